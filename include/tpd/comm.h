@@ -1,0 +1,56 @@
+/* Collectives between ranks, behind a gate.
+ *
+ * A Comm belongs to one rank, which holds the gate for each call into the transport and never while it
+ * waits. The watchdog only tries the gate. An abort takes the gate and takes the link out, so it happens
+ * exactly once, with no thread inside the transport. Every wait here ends when the fault flag is raised. */
+#pragma once
+
+#include "tpd/base.h"
+#include "tpd/step.h"
+
+/* What the ranks of one group share: the transport and its means of meeting. */
+typedef struct CommGroup CommGroup;
+typedef struct Comm Comm;
+
+/* For CPU ranks, and for a lone rank of any kind. Sums are taken in rank order, and only of TYPE_F32. */
+CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Error *error);
+/* In libtpd-cuda.so. Loads NCCL by name. Touches no GPU. */
+CommGroup *comm_group_nccl(int rank_count, const char *library, Error *error);
+/* Such as "NCCL 2.30.7". */
+const char *comm_group_version(const CommGroup *group);
+void comm_group_free(CommGroup *group); /* after every Comm */
+
+/* ---- The rank's side. `stream` is a cudaStream_t for NCCL; a collective is then enqueued, not finished. */
+
+/* Not yet connected, so that the watchdog can be given it before any wait begins. */
+Comm *comm_new(CommGroup *group, int rank, const Fault *fault);
+/* Meets the other ranks. For NCCL, the rank's GPU is current on this thread. */
+bool comm_connect(Comm *comm, Error *error);
+int comm_rank(const Comm *comm);
+int comm_rank_count(const Comm *comm);
+bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void *stream, Error *error);
+/* `gathered` is [rank count][count]. */
+bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
+                     void *stream, Error *error);
+/* The orderly end, on the rank's thread. The watchdog may go on polling until comm_free(). */
+void comm_disconnect(Comm *comm);
+void comm_free(Comm *comm);
+
+/* ---- The watchdog's side */
+
+/* False when the transport reports an asynchronous error. Never waits: a busy gate counts as no news. */
+bool comm_poll(Comm *comm, Error *error);
+
+typedef enum AbortOutcome {
+    ABORT_RETURNED,
+    ABORT_NOT_NEEDED, /* never connected, or already ended */
+    ABORT_GATE_BUSY,  /* the rank was still inside the transport after `patience_s` */
+} AbortOutcome;
+
+/* May never return: call it on a thread that can be lost. */
+AbortOutcome comm_abort(Comm *comm, double patience_s);
+
+/* ---- Drills, from any thread */
+
+void comm_drill_async_error(Comm *comm); /* the next poll reports an error */
+void comm_drill_abort_hang(Comm *comm);  /* the abort will never return */

@@ -1,0 +1,71 @@
+/* The daemon's configuration. It is filled in before any thread starts and only read afterwards.
+ * docs/configuration.md describes each key. */
+#pragma once
+
+#include "tpd/base.h"
+#include "tpd/step.h"
+
+typedef enum DeviceKind {
+    DEVICE_CPU,
+    DEVICE_CUDA,
+} DeviceKind;
+
+typedef struct DeviceName {
+    DeviceKind kind;
+    int index; /* CUDA's ordinal */
+} DeviceName;
+
+/* One device for each rank, all of one kind. */
+typedef struct DeviceList {
+    int count; /* 0 is "auto" */
+    DeviceName names[MAX_RANKS];
+} DeviceList;
+
+/* A string is NULL when its key is unset and has no default. */
+typedef struct Config {
+    char *model;
+    char *served_name;
+    char *listen;
+    DeviceList devices;
+    bool require_gpu; /* "auto" fails instead of taking the CPU */
+    int max_context;  /* 0: the model's own, or as much of it as fits */
+    int max_sequences;
+    int max_queue;
+    int max_step_tokens; /* 0: the backend's choice */
+    int kv_cache_tokens; /* 0: what memory allows */
+    double gpu_memory_fraction;
+    int cpu_threads; /* for all ranks together; 0: the cores that the process may use */
+    char *api_key_file;
+    char *admin_key_file;
+    char *state_dir;
+    double drain_timeout_s;
+    double device_wait_s; /* under systemd, for a missing or still occupied GPU */
+    struct {
+        char *library;
+    } nccl;
+    struct {
+        double stall_timeout_s;
+        double abort_timeout_s;
+        double start_timeout_s; /* the stall timeout until READY */
+        double probe_interval_s;
+    } watchdog;
+    struct {
+        bool keep_requests;
+        bool keep_weights;
+    } restart;
+} Config;
+
+void config_init(Config *config); /* the defaults */
+bool config_read_file(Config *config, const char *path, Error *error);
+/* Sets one key, such as "watchdog.stall_timeout_s", from the text of a command-line flag. */
+bool config_set(Config *config, const char *key, const char *text, Error *error);
+/* Requires `model`, and fills in the defaults that depend on other keys or on the environment. */
+bool config_finish(Config *config, Error *error);
+void config_free(Config *config);
+
+/* "cpu" or "cuda:1". */
+typedef struct DeviceLabel {
+    char text[16];
+} DeviceLabel;
+
+DeviceLabel device_label(DeviceName name);

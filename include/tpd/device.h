@@ -1,0 +1,174 @@
+/* The backend interface: what the one forward pass needs of a CPU or a GPU.
+ *
+ * A Device belongs to the thread that opened it. Operations only enqueue. The first error sticks in
+ * `error`, and later operations do nothing. Whatever changes between steps is read from the step given to
+ * begin_step(), so on a device with graphs the same operations replay for any step that fits their shapes.
+ * Tensors there may have more rows than the step; the extra rows hold rubbish and reach no result. */
+#pragma once
+
+#include "tpd/base.h"
+#include "tpd/comm.h"
+#include "tpd/config.h"
+#include "tpd/step.h"
+
+/* A dense row-major matrix in device memory. */
+typedef struct Tensor {
+    void *data;
+    DataType type;
+    int rows;
+    int columns;
+} Tensor;
+
+/* One rank's share of one attention layer. Pointers are to device memory. */
+typedef struct Attention {
+    int heads;
+    int kv_heads;
+    int head_size;
+    int window;               /* a token sees this many positions, its own included; 0 is all */
+    const float *frequencies; /* [head_size / 2]: element i turns with element i + head_size / 2 */
+    bool normalizes;          /* RMSNorm on each query and key head, before RoPE */
+    const float *query_norm;  /* [head_size] */
+    const float *key_norm;    /* [head_size] */
+    float epsilon;
+    void *cache; /* [page][kv_heads][key, value][PAGE_TOKENS][head_size], of the activation type */
+} Attention;
+
+typedef struct Norm {
+    const float *weight; /* [hidden] */
+    float epsilon;
+} Norm;
+
+typedef enum ResidualMode {
+    RESIDUAL_START, /* the sum replaces the residual */
+    RESIDUAL_ADD,
+} ResidualMode;
+
+typedef enum StepKind {
+    STEP_SINGLES, /* every sequence has one row */
+    STEP_MIXED,
+} StepKind;
+
+/* The largest shapes that one rank will use, from which a backend sizes its scratch memory. */
+typedef struct DeviceLimits {
+    int tokens;    /* rows in a step */
+    int sequences; /* slots, and sequences in a step */
+    int samples;   /* in a step */
+    int context;   /* positions in a sequence */
+    int hidden;
+    int feed_forward;
+    int heads;
+    int kv_heads;
+    int head_size;
+    int vocabulary_rows; /* this rank's, with padding */
+} DeviceLimits;
+
+/* A backend reports its own memory as the host's available memory, or the GPU's. */
+typedef struct DeviceMemory {
+    size_t free;
+    size_t total;
+} DeviceMemory;
+
+typedef enum StepState {
+    STEP_RUNNING,
+    STEP_DONE,
+    STEP_FAILED,
+} StepState;
+
+enum {
+    UPLOAD_MAX_BYTES = 16 << 20
+};
+
+typedef struct Device Device;
+
+typedef struct DeviceOps {
+    /* ---- Memory. Allocations are zeroed, aligned to 256 bytes, and last until close(). NULL sets `error`.
+     */
+    DeviceMemory (*memory)(Device *device);
+    void *(*allocate)(Device *device, size_t bytes);
+    /* Returns host memory to fill with at most UPLOAD_MAX_BYTES, which upload_end() sends on. */
+    void *(*upload_begin)(Device *device, void *destination, size_t bytes);
+    void (*upload_end)(Device *device);
+    /* Waits for all earlier work, watching the fault flag. False if it failed or the flag was raised. */
+    bool (*download)(Device *device, void *host, const void *source, size_t bytes);
+
+    /* ---- Steps. At most STEPS_IN_FLIGHT are between begin_step() and a poll that says STEP_DONE. */
+    void (*begin_step)(Device *device, const Step *step); /* `step` stays unchanged until it is done */
+    void (*end_step)(Device *device);
+    /* About the oldest step. When done, `results` is filled: [its sample_count]. */
+    StepState (*poll_step)(Device *device, Sampled *results);
+
+    /* ---- Operations. Activations have the device's activation type unless a comment says f32. */
+
+    /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
+    void (*gather)(Device *device, Tensor out, Tensor table, int first_id);
+    /* out = in * weight^T + bias. weight is [out.columns][in.columns]; bias is [out.columns] or NULL;
+     * out may be f32. */
+    void (*matmul)(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
+    /* out = silu(in * gate^T) * (in * up^T). weight is the gate's rows, then as many up rows. */
+    void (*gated_matmul)(Device *device, Tensor out, Tensor in, Tensor weight);
+    /* Sums f32 `values` over the ranks, in place. Counts as one collective, even with one rank. */
+    void (*all_reduce)(Device *device, Tensor values);
+    /* Sums `partial` over the ranks (spoiling it) into the f32 `residual`; out = RMSNorm(residual).
+     * Counts as one collective, even with one rank. */
+    void (*reduce_norm)(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
+                        ResidualMode mode);
+    /* qkv is [rows][heads + 2 * kv_heads][head_size]. Turns queries in place; stores keys and values. */
+    void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
+    /* out is [rows][heads][head_size]: causal attention over each sequence's pages. */
+    void (*attend)(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
+    /* out[i] = in[the row of sample i]. */
+    void (*select)(Device *device, Tensor out, Tensor in);
+    /* Gathers the ranks' f32 logits, [samples][vocabulary_rows] each, and answers each StepSample from the
+     * first `vocabulary` of them. A drawn token is remembered for its slot (0 if none could be drawn). */
+    void (*sample)(Device *device, Tensor logits, int vocabulary);
+
+    /* ---- Graphs, where `has_graphs`. Operations between the two calls are recorded instead of run. */
+    void (*capture_begin)(Device *device);
+    int (*capture_end)(Device *device);
+    void (*replay)(Device *device, int graph);
+    /* An NCCL abort waits for this. */
+    void (*destroy_graphs)(Device *device);
+
+    /* The device-fault drill. */
+    void (*sabotage)(Device *device);
+    void (*close)(Device *device);
+} DeviceOps;
+
+struct Device {
+    const DeviceOps *ops;
+    char description[96];
+    DataType weight_type; /* what matrices are converted to as they load */
+    DataType activation_type;
+    bool has_graphs;
+    bool failed;
+    Error error;
+};
+
+typedef struct DeviceOptions {
+    DeviceName name;
+    DataType stored_type; /* of the checkpoint's matrices */
+    DeviceLimits limits;
+    int threads; /* CPU: for this rank, its own included */
+    Comm *comm;  /* not connected yet; the device uses it from its first collective on */
+    Progress *progress;
+    const Fault *fault;
+} DeviceOptions;
+
+/* A kind of device, before any is open. */
+typedef struct Backend {
+    int default_step_tokens;
+    /* How many there are; 0 sets the error, with the cause. */
+    int (*count)(Error *error);
+    CommGroup *(*new_group)(const Config *config, int rank_count, const DeviceLimits *limits, Error *error);
+    Device *(*open)(const DeviceOptions *options, Error *error);
+} Backend;
+
+/* For DEVICE_CUDA, loads libtpd-cuda.so from beside the program or from ../lib/tpd. */
+const Backend *backend_load(DeviceKind kind, Error *error);
+
+/* Records the device's first error. */
+PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
+/* Copies host memory of any size to the device. */
+void device_upload(Device *device, void *destination, const void *source, size_t bytes);
+/* Converts between element types on the host, rounding to nearest even. */
+void convert_elements(void *destination, DataType to, const void *source, DataType from, size_t count);

@@ -1,0 +1,88 @@
+/* The engine thread and the rank threads under it. These functions are for the loop; none of them waits for
+ * a device. */
+#pragma once
+
+#include "tpd/checkpoint.h"
+#include "tpd/config.h"
+#include "tpd/sched.h"
+#include "tpd/supervise.h"
+
+typedef struct Engine Engine;
+
+/* All of these outlive the engine. */
+typedef struct EngineOptions {
+    const Config *config;
+    const Checkpoint *checkpoint;
+    Supervisor *supervisor;
+    Store *store;
+    FlightRecord *flight; /* or NULL */
+    /* Called from the engine's thread when there are events or the state has changed. Must not block. */
+    void (*wake)(void *context);
+    void *wake_context;
+} EngineOptions;
+
+/* Returns at once; devices are chosen and weights loaded in the background. */
+Engine *engine_start(const EngineOptions *options, Error *error);
+/* Drops every job and waits for the threads; supervisor_stopping() bounds that wait. */
+void engine_stop(Engine *engine);
+void engine_free(Engine *engine); /* after supervisor_stop() */
+
+typedef enum EngineState {
+    ENGINE_STARTING,
+    ENGINE_READY,
+    ENGINE_FAILED, /* could not start */
+} EngineState;
+
+/* Fills in the error for ENGINE_FAILED. Faults are not shown here, but by the fault flag. */
+EngineState engine_state(Engine *engine, Error *error);
+
+/* Once ready. */
+typedef struct EngineLoad {
+    int context; /* the longest sequence; one of this length always fits the cache */
+    int rank_count;
+    int running;
+    int waiting;
+    int pages_used;
+    int page_count;
+    uint64_t preemptions;
+    uint64_t steps;
+} EngineLoad;
+
+EngineLoad engine_load(Engine *engine);
+
+/* Once ready. Copies the job and its arrays. */
+void engine_submit(Engine *engine, const Job *job);
+/* Frees the job wherever it is. Events that were already queued may still arrive. An unknown id is fine. */
+void engine_cancel(Engine *engine, uint64_t id);
+/* Replaces the list's contents with the events since the last call. Each comes from a step that every rank
+ * finished before any fault. */
+void engine_take_events(Engine *engine, EventList *list);
+
+typedef enum DrillKind {
+    DRILL_WEDGE,
+    DRILL_ABORT_HANG,
+    DRILL_ASYNC_ERROR,
+    DRILL_DEVICE_FAULT,
+    DRILL_POISON, /* a wedge in any step that runs a sequence holding `token` */
+} DrillKind;
+
+typedef enum DrillPhase {
+    PHASE_ANY, /* an idle probe too */
+    PHASE_PREFILL,
+    PHASE_DECODE,
+} DrillPhase;
+
+typedef struct Drill {
+    DrillKind kind;
+    DrillPhase phase;
+    int rank;
+    int32_t token;
+} Drill;
+
+/* Causes the fault in the next step of that phase, and leaves its detection to the ordinary code. */
+void engine_drill(Engine *engine, const Drill *drill);
+
+/* For `tpd check`: opens the devices, connects the ranks, verifies a collective and plans the memory as
+ * engine_start() would, but loads no weights. Describes the plan in `report`. This one does wait. */
+bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
+                  Error *error);

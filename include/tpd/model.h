@@ -1,0 +1,39 @@
+/* One rank's share of a model: which slices of which weights it holds, and the forward pass that every
+ * backend and every family runs. A Model belongs to its rank's thread. */
+#pragma once
+
+#include "tpd/checkpoint.h"
+#include "tpd/device.h"
+
+/* Whether the model splits over this many ranks. The error lists the counts that work. */
+bool model_can_split(const Architecture *architecture, int rank_count, Error *error);
+/* Fills in the limits that follow from the model; the caller sets tokens, sequences, samples and context. */
+void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits);
+
+typedef struct Model Model;
+
+/* Checks that every tensor is there with the right shape, and lays out the rank's memory. Reads no weights
+ * and allocates nothing on the device. */
+Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int rank_count,
+                 const DeviceLimits *limits, Error *error);
+void model_free(Model *model);
+
+/* What the rank needs, in bytes. The layout inside each block depends only on model_new()'s arguments. */
+typedef struct ModelMemory {
+    size_t weights; /* never written after loading */
+    size_t activations;
+    size_t page; /* one KV page, over all layers */
+} ModelMemory;
+
+ModelMemory model_memory(const Model *model);
+/* Gives the model its three blocks of device memory. */
+void model_place(Model *model, void *weights, void *activations, void *cache, int page_count);
+
+/* Called after each piece that is read. Returning false stops the load. */
+typedef bool LoadObserver(void *context, size_t loaded_bytes);
+/* Reads this rank's slices, and nothing else, into the weights' block. */
+bool model_load(Model *model, LoadObserver *observer, void *context, Error *error);
+
+/* The forward pass over the device's current step, in two parts so that each has graphs of its own sizes. */
+void model_run_layers(Model *model, int rows, StepKind kind);
+void model_run_head(Model *model, int samples);

@@ -1,0 +1,89 @@
+/* The plain data that passes between the engine and the ranks: element types, one step, and its results.
+ * Part of `base`. It holds no pointers, so it can be copied to a GPU as it is; kernels include it too. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum DataType {
+    TYPE_F32,
+    TYPE_F16,
+    TYPE_BF16,
+} DataType;
+
+static inline size_t type_size(DataType type) {
+    return type == TYPE_F32 ? 4 : 2;
+}
+
+enum {
+    MAX_RANKS = 16,
+    PAGE_TOKENS = 16, /* positions in one KV page */
+    STEPS_IN_FLIGHT = 2,
+    STEP_MAX_TOKENS = 8192,
+    STEP_MAX_SEQUENCES = 1024,
+    STEP_MAX_CHUNKS = 16, /* sequences that bring more than one token to a step */
+    MAX_TOP_LOGPROBS = 20,
+    NO_TOKEN = -1,
+};
+
+/* How the next token is drawn. src/device/sampling.h gives the rule. */
+typedef struct Sampling {
+    uint64_t seed;
+    float temperature; /* 0 is greedy */
+    float top_p;       /* 1 keeps all */
+    float min_p;       /* 0 keeps all */
+    int32_t top_k;     /* 0 keeps all */
+} Sampling;
+
+/* One row of the step's activations. */
+typedef struct StepToken {
+    int32_t id;       /* NO_TOKEN: the one last sampled for `slot`, which only the device knows yet */
+    int32_t slot;     /* below max_sequences; stays with a sequence while it runs */
+    int32_t position; /* within its sequence */
+    int32_t kv_index; /* where its key and value go: page * PAGE_TOKENS + position % PAGE_TOKENS */
+} StepToken;
+
+typedef struct StepSequence {
+    int32_t first_row;
+    int32_t row_count;
+    int32_t length;     /* positions in the cache once this step's rows are stored */
+    int32_t first_page; /* index into Step.pages of the page that holds position 0 */
+} StepSequence;
+
+/* A row whose logits are wanted. */
+typedef struct StepSample {
+    Sampling sampling;
+    int32_t row;
+    int32_t slot;
+    int32_t position;  /* of the token to be drawn: with the seed, the counter it is drawn from */
+    int32_t given;     /* a prompt token to score instead of drawing one, or NO_TOKEN */
+    int32_t top_count; /* how many alternatives to report */
+} StepSample;
+
+typedef struct Step {
+    int32_t token_count;
+    int32_t sequence_count;
+    int32_t single_count; /* the first sequences have one row each; the others are chunks of prompts */
+    int32_t sample_count;
+    int32_t page_count;
+    StepSequence sequences[STEP_MAX_SEQUENCES];
+    StepSample samples[STEP_MAX_SEQUENCES];
+    StepToken tokens[STEP_MAX_TOKENS];
+    int32_t pages[]; /* [page_count] */
+} Step;
+
+static inline size_t step_size(size_t page_count) {
+    return sizeof(Step) + page_count * sizeof(int32_t);
+}
+
+typedef struct ScoredToken {
+    int32_t id;
+    float logprob; /* of the model's own distribution: before temperature and truncation */
+} ScoredToken;
+
+/* What one StepSample produced. */
+typedef struct Sampled {
+    ScoredToken token; /* the id is NO_TOKEN when the row's logits were not all finite */
+    int32_t top_count;
+    ScoredToken top[MAX_TOP_LOGPROBS]; /* likeliest first; the lower id first among equals */
+} Sampled;

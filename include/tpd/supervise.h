@@ -1,0 +1,91 @@
+/* Supervision: the watchdog thread, the fault path that ends in _exit(70), incidents, and everything that
+ * is said to systemd. Every function here may be called from any thread unless it says otherwise. */
+#pragma once
+
+#include "tpd/base.h"
+#include "tpd/comm.h"
+#include "tpd/config.h"
+
+/* ---- The watchdog */
+
+typedef struct Supervisor Supervisor;
+
+/* Starts the watchdog. `config` outlives it. */
+Supervisor *supervisor_start(const Config *config, Error *error);
+/* After an orderly shutdown. If a fault has been raised, this waits for the exit instead. */
+void supervisor_stop(Supervisor *supervisor);
+
+Fault *supervisor_fault(Supervisor *supervisor);
+Progress *supervisor_loop_progress(Supervisor *supervisor);
+Progress *supervisor_engine_progress(Supervisor *supervisor);
+/* Adds the next rank. Its record is aligned to, and alone in, PROGRESS_ALIGNMENT bytes. */
+Progress *supervisor_add_rank(Supervisor *supervisor, DeviceName device);
+/* From now on the watchdog polls `comm`, and aborts it on a fault. It must outlive supervisor_stop(). */
+void supervisor_watch_comm(Supervisor *supervisor, int rank, Comm *comm);
+/* A fact for incidents and /status, such as ("transport", "NCCL 2.30.7"). Both are copied. */
+void supervisor_note_version(Supervisor *supervisor, const char *part, const char *version);
+
+/* `wake` is called once, by the watchdog, after the fault flag is raised. It must not block. */
+void supervisor_on_fault(Supervisor *supervisor, void (*wake)(void *context), void *context);
+/* The loop has told the clients that cannot resume; the exit need not wait for it any longer. */
+void supervisor_clients_told(Supervisor *supervisor);
+
+/* What the daemon is doing, for STATUS=. */
+PRINTF(2) void supervisor_set_status(Supervisor *supervisor, const char *format, ...);
+/* READY=1. From here a stall is measured against stall_timeout_s instead of start_timeout_s. */
+void supervisor_ready(Supervisor *supervisor);
+/* STOPPING=1. The process will be gone in `bound_s`, with `exit_code`, even if the shutdown hangs. */
+void supervisor_stopping(Supervisor *supervisor, double bound_s, int exit_code);
+/* Ready, without a fault, and with no outstanding work that has stopped advancing. */
+bool supervisor_is_healthy(Supervisor *supervisor);
+bool supervisor_under_systemd(void);
+
+/* For /status and /metrics; never blocks on a disk. An object with:
+ *   "ranks": [{"rank", "device", "steps_begun", "steps_finished", "collectives_entered",
+ *              "collectives_left"}],
+ *   "incidents": [the latest incident files, newest first], "faults": {cause: count, over restarts},
+ *   "restarts": count, "versions": {part: version}, "status": text */
+json_t *supervisor_report(Supervisor *supervisor);
+
+/* How the process before this one ended, as far as the state directory shows. */
+typedef enum Ending {
+    ENDING_CLEAN,        /* also when there was none, or it handed over */
+    ENDING_KILLED,       /* from outside, or by systemd's watchdog */
+    ENDING_CRASH,        /* SIGSEGV, SIGABRT and the like */
+    ENDING_FAULT,        /* exit 70 */
+    ENDING_DEVICE_FAULT, /* exit 70 after an error that casts doubt on the hardware */
+} Ending;
+
+Ending supervisor_previous_ending(const Supervisor *supervisor);
+
+void supervisor_drill_watchdog_hang(Supervisor *supervisor);
+
+/* ---- Descriptors from and for systemd. Without systemd the store is empty and has no room. */
+
+typedef struct Store Store;
+
+/* Takes over what systemd passed. Call once, before any thread starts. */
+Store *store_open(void);
+void store_close(Store *store);
+/* The next passed descriptor whose name starts with `prefix`, now the caller's to close, or -1. It stays in
+ * systemd's store. `name`, unless NULL, receives the whole name. */
+int store_claim(Store *store, const char *prefix, Buffer *name);
+/* The next passed listening socket, from a socket unit or from the store, or -1. */
+int store_claim_listener(Store *store, bool *from_socket_unit);
+/* Gives systemd a duplicate under a name that is not in use. False when there is no room. */
+bool store_put(Store *store, const char *name, int descriptor);
+void store_remove(Store *store, const char *name);
+/* Closes and removes whatever was passed under `prefix` and has not been claimed. */
+void store_drop_unclaimed(Store *store, const char *prefix);
+
+/* ---- Which sequences the ranks were running, kept in memory that outlives the process. The engine writes
+ * it; the next process blames the oldest unfinished step. */
+
+typedef struct FlightRecord {
+    _Atomic uint64_t begun; /* step n, counted from 0, is in steps[n % STEPS_IN_FLIGHT] */
+    _Atomic uint64_t finished;
+    struct {
+        uint64_t count;
+        uint64_t ids[STEP_MAX_SEQUENCES];
+    } steps[STEPS_IN_FLIGHT];
+} FlightRecord;
