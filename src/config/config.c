@@ -1,0 +1,199 @@
+/* Fills a Config from defaults, a file, flags and the environment. All of them go through store(). */
+#include "tpd/config.h"
+
+#include <math.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "config/devices.h"
+#include "config/keys.h"
+
+enum {
+    MAX_CREDENTIAL_BYTES = 1 << 20
+};
+
+/* ---- One value */
+
+static void *field_of(Config *config, const ConfigKey *key) {
+    return (char *)config + key->offset;
+}
+
+static bool refuse(const ConfigKey *key, const char *expected, const json_t *value, Error *error) {
+    AUTO_BUFFER given = {0};
+    buffer_append_json(&given, value);
+    return fail(error, ERROR_INVALID, "\"%s\" must be %s, not %.128s", key->name, expected, given.data);
+}
+
+static bool store_string(char **field, const ConfigKey *key, const json_t *value, Error *error) {
+    const char *text = json_string_value(value);
+    if (!text || !*text || strlen(text) != json_string_length(value))
+        return refuse(key, "a string that is not empty", value, error);
+    free(*field);
+    *field = string_copy(text);
+    return true;
+}
+
+static bool store_boolean(bool *field, const ConfigKey *key, const json_t *value, Error *error) {
+    if (!json_is_boolean(value))
+        return refuse(key, "true or false", value, error);
+    *field = json_is_true(value);
+    return true;
+}
+
+static bool store_number(void *field, const ConfigKey *key, const json_t *value, Error *error) {
+    bool whole = key->type == KEY_INTEGER;
+    double number = json_number_value(value);
+    double fallback = strtod(key->fallback, NULL);
+    bool in_range = number == fallback || (number >= key->minimum && number <= key->maximum);
+    if (!json_is_number(value) || !in_range || (whole && number != floor(number))) {
+        AUTO_FREE char *range =
+            string_format("%s%s from %.10g to %.10g", fallback < key->minimum ? "0 (automatic) or " : "",
+                          whole ? "a whole number" : "a number", key->minimum, key->maximum);
+        return refuse(key, range, value, error);
+    }
+    if (whole)
+        *(int *)field = (int)number;
+    else
+        *(double *)field = number;
+    return true;
+}
+
+static bool store(Config *config, const ConfigKey *key, const json_t *value, Error *error) {
+    void *field = field_of(config, key);
+    switch (key->type) {
+    case KEY_STRING:
+        return store_string(field, key, value, error);
+    case KEY_BOOLEAN:
+        return store_boolean(field, key, value, error);
+    case KEY_INTEGER:
+    case KEY_NUMBER:
+        return store_number(field, key, value, error);
+    case KEY_DEVICES:
+        return devices_parse(value, field, error) || fail_in(error, "\"%s\"", key->name);
+    }
+    abort();
+}
+
+/* Flags spell numbers and booleans as JSON does, and strings without quotes. */
+static bool store_text(Config *config, const ConfigKey *key, const char *text, Error *error) {
+    bool is_literal = key->type != KEY_STRING && key->type != KEY_DEVICES;
+    json_auto_t *value = is_literal ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
+    if (!value)
+        value = json_string_nocheck(text);
+    return store(config, key, value, error);
+}
+
+/* ---- Defaults, the file and flags */
+
+void config_init(Config *config) {
+    *config = (Config){0};
+    Error error;
+    for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++)
+        if (key->fallback && !store_text(config, key, key->fallback, &error))
+            abort(); /* the table contradicts itself */
+}
+
+static bool read_key(Config *config, const char *name, const json_t *value, Error *error) {
+    const ConfigKey *key = config_key_find(name, error);
+    return key && (json_is_null(value) || store(config, key, value, error));
+}
+
+static bool read_section(Config *config, const char *section, json_t *object, Error *error) {
+    if (!json_is_object(object) && !json_is_null(object))
+        return fail(error, ERROR_INVALID, "\"%s\" must be an object of further keys", section);
+    const char *member;
+    json_t *value;
+    json_object_foreach(object, member, value) {
+        AUTO_FREE char *name = string_format("%s.%s", section, member);
+        if (!read_key(config, name, value, error))
+            return false;
+    }
+    return true;
+}
+
+bool config_read_file(Config *config, const char *path, Error *error) {
+    json_auto_t *root = json_parse_file(path, error);
+    if (!root)
+        return false;
+    if (!json_is_object(root))
+        return fail(error, ERROR_INVALID, "%s must hold one object, such as {\"model\": \"ORG/NAME\"}", path);
+    const char *name;
+    json_t *value;
+    json_object_foreach(root, name, value) {
+        if (!(config_is_section(name) ? read_section(config, name, value, error)
+                                      : read_key(config, name, value, error)))
+            return fail_in(error, "%s", path);
+    }
+    return true;
+}
+
+bool config_set(Config *config, const char *key, const char *text, Error *error) {
+    const ConfigKey *found = config_key_find(key, error);
+    if (found && store_text(config, found, text, error))
+        return true;
+    error->kind = ERROR_USAGE;
+    return false;
+}
+
+/* ---- Defaults from the environment */
+
+static const char *environment_value(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static const char *home_directory(void) {
+    const char *home = environment_value("HOME");
+    const struct passwd *user = home ? NULL : getpwuid(getuid());
+    return user ? user->pw_dir : home;
+}
+
+static bool default_state_dir(char **folder, Error *error) {
+    const char *from_systemd = environment_value("STATE_DIRECTORY");
+    const char *state_home = environment_value("XDG_STATE_HOME");
+    const char *home = home_directory();
+    if (from_systemd)
+        *folder = string_format("%.*s", (int)strcspn(from_systemd, ":"), from_systemd);
+    else if (state_home)
+        *folder = string_format("%s/tpd", state_home);
+    else if (home)
+        *folder = string_format("%s/.local/state/tpd", home);
+    else
+        return fail(error, ERROR_INVALID, "this user has no home directory; set \"state_dir\"");
+    return true;
+}
+
+/* The unit passes a blank credential where the operator has given none. One that exists and cannot be read
+ * is an error: ignoring it would serve without authentication. */
+static bool default_to_credential(char **file, const char *name, Error *error) {
+    const char *folder = environment_value("CREDENTIALS_DIRECTORY");
+    if (*file || !folder)
+        return true;
+    AUTO_FREE char *path = string_format("%s/%s", folder, name);
+    AUTO_BUFFER contents = {0};
+    if (file_exists(path) && !file_read(path, MAX_CREDENTIAL_BYTES, &contents, error))
+        return false;
+    if (strspn(buffer_string(&contents), " \t\r\n") < contents.length)
+        *file = string_copy(path);
+    return true;
+}
+
+bool config_finish(Config *config, Error *error) {
+    if (!config->model)
+        return fail(error, ERROR_INVALID,
+                    "no model is set; pass --model, or set \"model\" in the configuration");
+    if (!config->served_name)
+        config->served_name = string_copy(config->model);
+    return (config->state_dir || default_state_dir(&config->state_dir, error)) &&
+           default_to_credential(&config->api_key_file, "api-keys", error) &&
+           default_to_credential(&config->admin_key_file, "admin-key", error);
+}
+
+void config_free(Config *config) {
+    for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++)
+        if (key->type == KEY_STRING)
+            free_pointer(field_of(config, key));
+    *config = (Config){0};
+}

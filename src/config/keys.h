@@ -1,0 +1,29 @@
+/* The table of configuration keys. */
+#pragma once
+
+#include "tpd/config.h"
+
+typedef enum KeyType {
+    KEY_STRING,  /* char *, never empty */
+    KEY_BOOLEAN, /* bool */
+    KEY_INTEGER, /* int */
+    KEY_NUMBER,  /* double */
+    KEY_DEVICES, /* DeviceList */
+} KeyType;
+
+typedef struct ConfigKey {
+    const char *name; /* a dot leads into a section: "nccl.library" */
+    size_t offset;    /* of its field in Config */
+    KeyType type;
+    const char *fallback; /* the default, as a flag would spell it; NULL leaves a string unset */
+    double minimum;       /* a number may also equal its default: that is how 0 comes to mean "automatic" */
+    double maximum;
+} ConfigKey;
+
+extern const ConfigKey config_keys[];
+extern const size_t config_key_count;
+
+/* The error names the nearest known key. */
+const ConfigKey *config_key_find(const char *name, Error *error);
+/* Whether `name` is an object of further keys, such as "watchdog". */
+bool config_is_section(const char *name);
