@@ -1,0 +1,57 @@
+/* `tpd check`: the steps of a start that can fail, short of loading weights and listening. It may run beside
+ * a daemon with the same configuration, or as that daemon's ExecStartPre=. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/commands.h"
+#include "cli/setup.h"
+#include "tpd/engine.h"
+#include "tpd/supervise.h"
+#include "tpd/text.h"
+
+static bool check_text(const char *folder, Error *error) {
+    Tokenizer *tokenizer = tokenizer_load(folder, error);
+    if (!tokenizer)
+        return false;
+    tokenizer_free(tokenizer);
+
+    ChatTemplate *chat = chat_template_load(folder, error);
+    if (!chat)
+        return false;
+    chat_template_free(chat);
+    return true;
+}
+
+/* The watchdog bounds the check as it bounds a start. The state directory and systemd's ear belong to the
+ * daemon, so it gets neither. */
+static bool check_devices(const Setup *setup, Buffer *plan, Error *error) {
+    Config config = setup->config;
+    config.state_dir = NULL;
+    unsetenv("NOTIFY_SOCKET");
+
+    Supervisor *supervisor = supervisor_start(&config, error);
+    if (!supervisor)
+        return false;
+    bool planned = engine_check(&config, setup->checkpoint, supervisor, plan, error);
+    supervisor_stop(supervisor);
+    return planned;
+}
+
+bool command_check(int argc, char **argv, Error *error) {
+    const char *summary =
+        "Checks the configuration, the model, the devices and the memory plan, without serving.";
+    AUTO_SETUP setup = {0};
+    if (!setup_open(&setup, argc, argv, summary, error))
+        return false;
+
+    const char *folder = checkpoint_folder(setup.checkpoint);
+    AUTO_BUFFER plan = {0};
+    if (!check_text(folder, error) || !check_devices(&setup, &plan, error))
+        return false;
+
+    const Architecture *model = checkpoint_architecture(setup.checkpoint);
+    printf("model: %s (%s, %d layers) in %s\n", setup.config.served_name, model->family, model->layers,
+           folder);
+    printf("listen: %s\n%s", setup.config.listen, buffer_string(&plan));
+    return true;
+}

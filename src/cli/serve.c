@@ -1,0 +1,16 @@
+/* `tpd serve`: the daemon. */
+#include "cli/commands.h"
+#include "cli/setup.h"
+#include "tpd/api.h"
+#include "tpd/supervise.h"
+
+bool command_serve(int argc, char **argv, Error *error) {
+    AUTO_SETUP setup = {0};
+    if (!setup_open(&setup, argc, argv, "Serves a model until SIGTERM.", error))
+        return false;
+
+    Store *store = store_open();
+    bool served = api_serve(&setup.config, setup.checkpoint, store, error);
+    store_close(store);
+    return served;
+}

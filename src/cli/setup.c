@@ -1,0 +1,75 @@
+/* Builds the configuration from the defaults, then the file, then the flags, and opens its model. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/flags.h"
+#include "cli/setup.h"
+
+typedef struct Arguments {
+    const char *file;
+    const char *model;
+    const char *listen;
+    const char *devices;
+    bool require_gpu;
+    FlagList assignments;
+} Arguments;
+
+/* A value that no key accepts is a mistake on the command line, not in the file. `text` may be NULL. */
+static bool override(Config *config, const char *key, const char *text, Error *error) {
+    if (!text || config_set(config, key, text, error))
+        return true;
+    error->kind = ERROR_USAGE;
+    return false;
+}
+
+static bool assign(Config *config, const char *assignment, Error *error) {
+    const char *equals = strchr(assignment, '=');
+    if (!equals)
+        return fail(error, ERROR_USAGE, "--set takes KEY=VALUE, not \"%s\"", assignment);
+    AUTO_FREE char *key = string_format("%.*s", (int)(equals - assignment), assignment);
+    return override(config, key, equals + 1, error);
+}
+
+static bool configure(Config *config, const Arguments *arguments, Error *error) {
+    config_init(config);
+    if (arguments->file && !config_read_file(config, arguments->file, error))
+        return false;
+    for (size_t i = 0; i < arguments->assignments.count; i++)
+        if (!assign(config, arguments->assignments.items[i], error))
+            return false;
+    config->require_gpu |= arguments->require_gpu;
+    return override(config, "model", arguments->model, error) &&
+           override(config, "listen", arguments->listen, error) &&
+           override(config, "devices", arguments->devices, error) && config_finish(config, error);
+}
+
+bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error) {
+    Arguments given = {0};
+    const Flag flags[] = {
+        {FLAG_TEXT, "--config", "FILE", "Read this JSON file; flags override it", .text = &given.file},
+        {FLAG_TEXT, "--model", "MODEL", "A folder, or ORG/NAME in the Hugging Face cache",
+         .text = &given.model},
+        {FLAG_TEXT, "--listen", "ADDRESS", "HOST:PORT, [IPV6]:PORT or unix:PATH", .text = &given.listen},
+        {FLAG_TEXT, "--devices", "LIST", "One for each rank, as in cuda:0,cuda:1 or cpu,cpu; or auto",
+         .text = &given.devices},
+        {FLAG_SWITCH, "--require-gpu", "", "Make auto fail instead of taking the CPU",
+         .on = &given.require_gpu},
+        {FLAG_LIST, "--set", "KEY=VALUE", "Set any key, as in watchdog.stall_timeout_s=5; may be repeated",
+         .list = &given.assignments},
+    };
+    bool configured = flags_parse(argc, argv, summary, flags, COUNT_OF(flags), error) &&
+                      configure(&setup->config, &given, error);
+    free(given.assignments.items);
+    if (!configured)
+        return false;
+
+    AUTO_FREE char *folder = checkpoint_locate(setup->config.model, error);
+    setup->checkpoint = folder ? checkpoint_open(folder, error) : NULL;
+    return setup->checkpoint != NULL;
+}
+
+void setup_free(Setup *setup) {
+    if (setup->checkpoint)
+        checkpoint_close(setup->checkpoint);
+    config_free(&setup->config);
+}

@@ -1,0 +1,15 @@
+/* What `serve` and `check` both start from: the configuration that their flags describe, and its model. */
+#pragma once
+
+#include "tpd/checkpoint.h"
+#include "tpd/config.h"
+
+typedef struct Setup {
+    Config config;
+    Checkpoint *checkpoint;
+} Setup;
+
+/* `setup` starts as all zeroes, and is to be freed after a failure too. `summary` is for --help. */
+bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error);
+void setup_free(Setup *setup);
+#define AUTO_SETUP CLEANUP(setup_free) Setup
