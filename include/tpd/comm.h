@@ -12,6 +12,9 @@
 typedef struct CommGroup CommGroup;
 typedef struct Comm Comm;
 
+/* Sets the variables that NCCL must see. Call before any thread starts: setenv() races with getenv(). */
+void comm_prepare_environment(void);
+
 /* For CPU ranks, and for a lone rank of any kind. Sums are taken in rank order, and only of TYPE_F32. */
 CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Error *error);
 /* In libtpd-cuda.so. Loads NCCL by name. Touches no GPU. */
@@ -24,7 +27,8 @@ void comm_group_free(CommGroup *group); /* after every Comm */
 
 /* Not yet connected, so that the watchdog can be given it before any wait begins. */
 Comm *comm_new(CommGroup *group, int rank, const Fault *fault);
-/* Meets the other ranks. For NCCL, the rank's GPU is current on this thread. */
+/* Meets the other ranks. For NCCL, the rank's GPU is current on this thread. If one rank cannot connect, the
+ * ranks that wait for it fail too, with the same ERROR_UNAVAILABLE. */
 bool comm_connect(Comm *comm, Error *error);
 int comm_rank(const Comm *comm);
 int comm_rank_count(const Comm *comm);
@@ -32,7 +36,8 @@ bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void
 /* `gathered` is [rank count][count]. */
 bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
                      void *stream, Error *error);
-/* The orderly end, on the rank's thread. The watchdog may go on polling until comm_free(). */
+/* The orderly end, on the rank's thread, after its graphs are destroyed. A communicator that cannot be
+ * finalized is aborted. The watchdog may go on polling until comm_free(). */
 void comm_disconnect(Comm *comm);
 void comm_free(Comm *comm);
 
@@ -40,6 +45,8 @@ void comm_free(Comm *comm);
 
 /* False when the transport reports an asynchronous error. Never waits: a busy gate counts as no news. */
 bool comm_poll(Comm *comm, Error *error);
+/* The transport's latest complaint in this process, or "". Needs no gate, and works after an abort. */
+const char *comm_last_error(const Comm *comm);
 
 typedef enum AbortOutcome {
     ABORT_RETURNED,

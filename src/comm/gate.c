@@ -1,0 +1,224 @@
+/* The gate: who may be inside a transport, and how a rank waits outside it. */
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "comm/transport.h"
+
+static const double FINALIZE_TIMEOUT_S = 3;
+
+typedef enum CommState {
+    COMM_NEW,
+    COMM_CONNECTING, /* errors are the rank's to report: they mean "unavailable", not a fault */
+    COMM_OPEN,
+    COMM_CLOSING,
+    COMM_ENDED,
+} CommState;
+
+struct Comm {
+    CommGroup *group;
+    int rank;
+    const Fault *fault;
+    atomic_bool drill_async_error;
+    atomic_bool drill_abort_hang;
+
+    pthread_mutex_t gate;
+    CommState state;
+    Link *link;
+};
+
+void comm_prepare_environment(void) {
+    /* NCCL lets this variable overrule the communicator's configuration, and a blocking communicator cannot
+     * be aborted safely. Setting it, rather than removing it, overrules nccl.conf too. */
+    setenv("NCCL_COMM_BLOCKING", "0", true);
+    /* Connections made on first use would allocate and wait in the middle of a step. */
+    setenv("NCCL_RUNTIME_CONNECT", "0", false);
+}
+
+const char *comm_group_version(const CommGroup *group) {
+    return group->version;
+}
+
+void comm_group_free(CommGroup *group) {
+    if (group)
+        group->transport->free_group(group);
+}
+
+Comm *comm_new(CommGroup *group, int rank, const Fault *fault) {
+    Comm *comm = allocate(1, sizeof *comm);
+    comm->group = group;
+    comm->rank = rank;
+    comm->fault = fault;
+    pthread_mutex_init(&comm->gate, NULL);
+    return comm;
+}
+
+void comm_free(Comm *comm) {
+    if (!comm)
+        return;
+    if (comm->link)
+        comm->group->transport->abort(comm->link);
+    pthread_mutex_destroy(&comm->gate);
+    free(comm);
+}
+
+int comm_rank(const Comm *comm) {
+    return comm->rank;
+}
+
+int comm_rank_count(const Comm *comm) {
+    return comm->group->rank_count;
+}
+
+/* ---- The rank's side */
+
+/* The watchdog holds the gate for a moment at a time, unless the transport hangs under it. So even this wait
+ * watches the fault flag. */
+static bool enter(Comm *comm, CommState expected, Error *error) {
+    for (unsigned attempts = 0;; back_off(&attempts)) {
+        if (fault_is_raised(comm->fault))
+            return fail(error, ERROR_FAULT, "rank %d gave up waiting after a fault", comm->rank);
+        if (pthread_mutex_trylock(&comm->gate) == 0)
+            break;
+    }
+    if (comm->state == expected)
+        return true;
+    pthread_mutex_unlock(&comm->gate);
+    return fail(error, ERROR_FAULT, "the communicator of rank %d is not open", comm->rank);
+}
+
+static void leave(Comm *comm) {
+    pthread_mutex_unlock(&comm->gate);
+}
+
+/* Advances the operation that answered `status` to its end, leaving the gate between polls. */
+static bool finish(Comm *comm, CommState state, LinkStatus status, double deadline, Error *error) {
+    const Fault *refusal = &comm->group->refusal;
+    for (unsigned attempts = 0; status == LINK_PENDING;) {
+        back_off(&attempts);
+        if (fault_is_raised(refusal))
+            return fail(error, ERROR_UNAVAILABLE, "%s", refusal->message);
+        if (isfinite(deadline) && clock_seconds() > deadline)
+            return fail(error, ERROR_FAULT, "the communicator of rank %d did not answer in time", comm->rank);
+        if (!enter(comm, state, error))
+            return false;
+        status = comm->group->transport->advance(comm->link, error);
+        leave(comm);
+    }
+    return status == LINK_DONE;
+}
+
+bool comm_connect(Comm *comm, Error *error) {
+    CommGroup *group = comm->group;
+    if (!enter(comm, COMM_NEW, error))
+        return false;
+    comm->state = COMM_CONNECTING;
+    LinkStatus status = group->transport->connect(group, comm->rank, &comm->link, error);
+    leave(comm);
+
+    if (!finish(comm, COMM_CONNECTING, status, INFINITY, error)) {
+        if (fault_is_raised(comm->fault) || fault_is_raised(&group->refusal))
+            return false;
+        error->kind = ERROR_UNAVAILABLE;
+        error_prefix(error, "rank %d cannot connect to the other ranks", comm->rank);
+        fault_raise(&group->refusal, FAULT_COMM_ERROR, comm->rank, "%s", error->message);
+        return false;
+    }
+
+    if (!enter(comm, COMM_CONNECTING, error))
+        return false;
+    comm->state = COMM_OPEN;
+    leave(comm);
+    return true;
+}
+
+static bool run(Comm *comm, const Collective *collective, Error *error) {
+    if (!enter(comm, COMM_OPEN, error))
+        return false;
+    LinkStatus status = comm->group->transport->start(comm->link, collective, error);
+    leave(comm);
+    return finish(comm, COMM_OPEN, status, INFINITY, error);
+}
+
+bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void *stream, Error *error) {
+    return run(comm, &(Collective){COLLECTIVE_SUM, values, values, count, type, stream}, error);
+}
+
+bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
+                     void *stream, Error *error) {
+    return run(comm, &(Collective){COLLECTIVE_GATHER, values, gathered, count, type, stream}, error);
+}
+
+/* Leaves the gate for good. Whoever gets the link is the only one who can still reach it. */
+static Link *leave_with_link(Comm *comm) {
+    Link *link = comm->link;
+    comm->link = NULL;
+    comm->state = COMM_ENDED;
+    leave(comm);
+    return link;
+}
+
+static bool finalize(Comm *comm) {
+    Error ignored;
+    if (!enter(comm, COMM_OPEN, &ignored))
+        return false;
+    comm->state = COMM_CLOSING;
+    LinkStatus status = comm->group->transport->finalize(comm->link, &ignored);
+    leave(comm);
+    return finish(comm, COMM_CLOSING, status, clock_seconds() + FINALIZE_TIMEOUT_S, &ignored);
+}
+
+void comm_disconnect(Comm *comm) {
+    bool is_finalized = finalize(comm);
+    for (unsigned attempts = 0;; back_off(&attempts)) {
+        if (fault_is_raised(comm->fault))
+            return; /* the link is the watchdog's to abort */
+        if (pthread_mutex_trylock(&comm->gate) == 0)
+            break;
+    }
+    Link *link = leave_with_link(comm);
+    if (link && is_finalized)
+        comm->group->transport->destroy(link);
+    else if (link)
+        comm->group->transport->abort(link);
+}
+
+/* ---- The watchdog's side */
+
+bool comm_poll(Comm *comm, Error *error) {
+    if (atomic_load(&comm->drill_async_error))
+        return fail(error, ERROR_FAULT, "%s reports an asynchronous error (a drill)", comm->group->version);
+    if (pthread_mutex_trylock(&comm->gate) != 0)
+        return true;
+    bool is_sound = comm->state != COMM_OPEN || comm->group->transport->check(comm->link, error);
+    leave(comm);
+    return is_sound;
+}
+
+const char *comm_last_error(const Comm *comm) {
+    return comm->group->transport->last_error(comm->group);
+}
+
+AbortOutcome comm_abort(Comm *comm, double patience_s) {
+    double deadline = clock_seconds() + patience_s;
+    while (pthread_mutex_trylock(&comm->gate) != 0) {
+        if (clock_seconds() > deadline)
+            return ABORT_GATE_BUSY;
+        sleep_seconds(200e-6);
+    }
+    Link *link = leave_with_link(comm);
+    while (atomic_load(&comm->drill_abort_hang))
+        pause();
+    if (!link)
+        return ABORT_NOT_NEEDED;
+    comm->group->transport->abort(link);
+    return ABORT_RETURNED;
+}
+
+void comm_drill_async_error(Comm *comm) {
+    atomic_store(&comm->drill_async_error, true);
+}
+
+void comm_drill_abort_hang(Comm *comm) {
+    atomic_store(&comm->drill_abort_hang, true);
+}
