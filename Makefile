@@ -5,6 +5,10 @@ CFLAGS ?= -O2 -g
 SANITIZE ?=
 # Empty builds without CUDA.
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+# The Python environment of the tests and linters. It is made, or brought up to date, when needed.
+VENV ?= $(BUILD)/venv
+
+MAKEFLAGS += --no-print-directory
 
 PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
@@ -50,8 +54,16 @@ $(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a
 unit-tests: $(UNIT_TESTS)
 	@set -e; for test in $^; do echo "$$test"; $$test; done
 
+VENV_READY := $(VENV)/requirements.txt
+$(VENV_READY): tests/requirements.txt
+	@echo "tpd: installing the tests' Python packages in $(VENV)"
+	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@cp $< $@
+
 clean:
 	rm -rf $(BUILD)
 
+include scripts/lint.mk
 -include $(wildcard src/*/*.mk src/*/*/*.mk tests/*/*.mk)
 -include $(shell find $(BUILD)/src $(BUILD)/tests -name '*.d' 2>/dev/null)

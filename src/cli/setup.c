@@ -14,12 +14,9 @@ typedef struct Arguments {
     FlagList assignments;
 } Arguments;
 
-/* A value that no key accepts is a mistake on the command line, not in the file. `text` may be NULL. */
+/* `text` is NULL for a flag that was not given. */
 static bool override(Config *config, const char *key, const char *text, Error *error) {
-    if (!text || config_set(config, key, text, error))
-        return true;
-    error->kind = ERROR_USAGE;
-    return false;
+    return !text || config_set(config, key, text, error);
 }
 
 static bool assign(Config *config, const char *assignment, Error *error) {
@@ -27,7 +24,7 @@ static bool assign(Config *config, const char *assignment, Error *error) {
     if (!equals)
         return fail(error, ERROR_USAGE, "--set takes KEY=VALUE, not \"%s\"", assignment);
     AUTO_FREE char *key = string_format("%.*s", (int)(equals - assignment), assignment);
-    return override(config, key, equals + 1, error);
+    return config_set(config, key, equals + 1, error);
 }
 
 static bool configure(Config *config, const Arguments *arguments, Error *error) {

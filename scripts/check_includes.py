@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Enforces which module may include which. usage: check_includes.py FILE...
+
+A module is a folder of src/ together with its headers in include/tpd/. Other modules see only those headers.
+"""
+
+import pathlib
+import re
+import sys
+from collections.abc import Iterator
+
+# Besides its own headers and those of base and config.
+MAY_INCLUDE: dict[str, set[str]] = {
+    "base": set(),
+    "config": set(),
+    "checkpoint": set(),
+    "text": set(),
+    "http": set(),
+    "sched": set(),
+    "comm": set(),
+    "device": {"comm"},
+    "model": {"checkpoint", "device"},
+    "supervise": {"comm"},
+    "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise"},
+    # The engine's interface is written in the types of checkpoint and sched.
+    "api": {"http", "text", "engine", "supervise", "checkpoint", "sched"},
+}
+MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
+
+# Public headers that are not named after their module.
+HEADER_OWNERS = {"step": "base", "journal": "supervise"}
+
+# Headers of libraries that must stay replaceable or optional, and where each may be included.
+CONFINED = {
+    r"(cuda|cublas|nccl)\w*\.h": ("src/device/cuda/", "src/comm/nccl"),
+    r"http_parser\.h": ("src/http/",),
+    r"ev\.h": ("src/http/", "src/api/", "include/tpd/http.h"),
+    r"curl/.*": ("src/cli/",),
+}
+
+INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
+
+
+def header_owner(header: str) -> str:
+    name = pathlib.PurePath(header).stem
+    return HEADER_OWNERS.get(name, name)
+
+
+def check_foreign(path: str, header: str) -> str | None:
+    for pattern, places in CONFINED.items():
+        if re.fullmatch(pattern, header) and not path.startswith(places):
+            return f"<{header}> belongs in {' or '.join(places)}"
+    return None
+
+
+def check_own(path: str, header: str) -> str | None:
+    is_public = path.startswith("include/")
+    module = header_owner(path) if is_public else path.split("/")[1]
+    if module not in MAY_INCLUDE:
+        return f"{module} is not in the table of modules"
+
+    if header.startswith("tpd/"):
+        shared = {"base"} if module == "base" else {"base", "config"}
+        allowed = MAY_INCLUDE[module] | shared | {module}
+        owner = header_owner(header)
+        return None if owner in allowed else f"{module} may not include {owner}"
+    if is_public:
+        return f'a public header may not include the private "{header}"'
+    folder = header.split("/")[0]
+    if ".." in header or (folder in MAY_INCLUDE and folder != module):
+        return f'"{header}" is private to another module'
+    return None
+
+
+def violations(path: str, text: str) -> Iterator[str]:
+    """`path` is relative to the top of the repository, under src/ or include/."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if match := INCLUDE.match(line):
+            check = check_foreign if match[1] == "<" else check_own
+            if problem := check(path, match[2]):
+                yield f"{path}:{number}: {problem}"
+
+
+def main() -> int:
+    found = [line for path in sys.argv[1:] for line in violations(path, pathlib.Path(path).read_text())]
+    for line in found:
+        print(line, file=sys.stderr)
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""The lint rule that keeps the modules apart."""
+
+import pytest
+
+import check_includes
+
+
+@pytest.mark.parametrize(
+    ("path", "include"),
+    [
+        ("src/engine/rank.c", '"tpd/model.h"'),
+        ("src/sched/pages.c", '"tpd/step.h"'),
+        ("src/api/resume.c", '"tpd/journal.h"'),
+        ("src/device/cuda/backend.c", '"device/sampling.h"'),
+        ("src/device/cuda/backend.c", "<cublasLt.h>"),
+    ],
+)
+def test_allowed(path, include):
+    assert not list(check_includes.violations(path, f"#include {include}\n"))
+
+
+@pytest.mark.parametrize(
+    ("path", "include", "problem"),
+    [
+        ("src/sched/pages.c", '"tpd/device.h"', "sched may not include device"),
+        ("src/base/log.c", '"tpd/config.h"', "base may not include config"),
+        ("include/tpd/http.h", '"tpd/journal.h"', "http may not include supervise"),
+        ("src/cli/check.c", '"api/keys.h"', '"api/keys.h" is private to another module'),
+        ("src/cli/check.c", '"../api/keys.h"', '"../api/keys.h" is private to another module'),
+        ("include/tpd/api.h", '"api/keys.h"', 'a public header may not include the private "api/keys.h"'),
+        ("src/cli/check.c", "<ev.h>", "<ev.h> belongs in src/http/"),
+        ("src/engine/rank.c", "<nccl.h>", "<nccl.h> belongs in src/device/cuda/"),
+    ],
+)
+def test_refused(path, include, problem):
+    [violation] = check_includes.violations(path, f"\n#include {include}\n")
+    assert violation.startswith(f"{path}:2: {problem}")
