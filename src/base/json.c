@@ -175,7 +175,7 @@ static const char *hint_for(const Buffer *text, size_t after_mistake) {
     if (after_mistake == 0 || after_mistake > text->length)
         return "";
     size_t at = after_mistake - 1;
-    char mistake = text->data[at];
+    char mistake = buffer_string(text)[at];
     if (mistake == '/' || mistake == '#')
         return "; JSON has no comments";
     while (at > 0 && isspace((unsigned char)text->data[at - 1]))
