@@ -172,10 +172,10 @@ static bool rewrite(Rewriter *rewriter, JsonLimits limits, Error *error) {
 
 /* Names the two mistakes that people carry over from other formats. */
 static const char *hint_for(const Buffer *text, size_t after_mistake) {
-    if (after_mistake == 0 || after_mistake > text->length)
+    if (!text->data || after_mistake == 0 || after_mistake > text->length)
         return "";
     size_t at = after_mistake - 1;
-    char mistake = buffer_string(text)[at];
+    char mistake = text->data[at];
     if (mistake == '/' || mistake == '#')
         return "; JSON has no comments";
     while (at > 0 && isspace((unsigned char)text->data[at - 1]))
