@@ -114,6 +114,7 @@ typedef enum LogLevel {
 } LogLevel;
 
 PRINTF(2) void log_write(LogLevel level, const char *format, ...);
+bool log_goes_to_journal(void);
 #define log_error(...) log_write(LEVEL_ERROR, __VA_ARGS__)
 #define log_warning(...) log_write(LEVEL_WARNING, __VA_ARGS__)
 #define log_info(...) log_write(LEVEL_INFO, __VA_ARGS__)

@@ -8,7 +8,7 @@
 #include "tpd/base.h"
 
 /* $JOURNAL_STREAM is inherited even when standard error has been redirected, so compare the two. */
-static bool logs_to_journal(void) {
+bool log_goes_to_journal(void) {
     const char *stream = getenv("JOURNAL_STREAM");
     struct stat status;
     if (!stream || fstat(STDERR_FILENO, &status) < 0)
@@ -32,8 +32,8 @@ void log_write(LogLevel level, const char *format, ...) {
 
     const char *label = level == LEVEL_ERROR ? "error: " : level == LEVEL_WARNING ? "warning: " : "";
     char line[sizeof message + 32];
-    int length = logs_to_journal() ? snprintf(line, sizeof line, "<%d>%s\n", level, message)
-                                   : snprintf(line, sizeof line, "tpd: %s%s\n", label, message);
+    int length = log_goes_to_journal() ? snprintf(line, sizeof line, "<%d>%s\n", level, message)
+                                       : snprintf(line, sizeof line, "tpd: %s%s\n", label, message);
     ssize_t written = write(STDERR_FILENO, line, length);
     (void)written; /* there is nowhere left to report a failure */
 }
