@@ -10,10 +10,15 @@
 
 typedef struct Supervisor Supervisor;
 
-/* Starts the watchdog. `config` outlives it. */
+/* Starts the watchdog, and records the death of the previous process. `config` outlives it; its state_dir may
+ * be NULL. Until supervisor_ready(), the engine's or a rank's counters must move within each start_timeout_s.
+ */
 Supervisor *supervisor_start(const Config *config, Error *error);
-/* After an orderly shutdown. If a fault has been raised, this waits for the exit instead. */
+/* After an orderly shutdown. Frees the Fault and every Progress. If a fault has been raised, this waits for
+ * the exit instead. */
 void supervisor_stop(Supervisor *supervisor);
+/* Exits 0 at once, leaving the store to the next process, which sees ENDING_CLEAN. A fault goes first. */
+_Noreturn void supervisor_hand_over(Supervisor *supervisor);
 
 Fault *supervisor_fault(Supervisor *supervisor);
 Progress *supervisor_loop_progress(Supervisor *supervisor);
@@ -36,7 +41,7 @@ PRINTF(2) void supervisor_set_status(Supervisor *supervisor, const char *format,
 void supervisor_ready(Supervisor *supervisor);
 /* STOPPING=1. The process will be gone in `bound_s`, with `exit_code`, even if the shutdown hangs. */
 void supervisor_stopping(Supervisor *supervisor, double bound_s, int exit_code);
-/* Ready, without a fault, and with no outstanding work that has stopped advancing. */
+/* Ready and not stopping, without a fault, and with no outstanding work that has stopped advancing. */
 bool supervisor_is_healthy(Supervisor *supervisor);
 bool supervisor_under_systemd(void);
 
@@ -72,7 +77,8 @@ void store_close(Store *store);
 int store_claim(Store *store, const char *prefix, Buffer *name);
 /* The next passed listening socket, from a socket unit or from the store, or -1. */
 int store_claim_listener(Store *store, bool *from_socket_unit);
-/* Gives systemd a duplicate under a name that is not in use. False when there is no room. */
+/* Gives systemd a duplicate under a name that is not in use: printable ASCII without a colon. False when
+ * there is no room. */
 bool store_put(Store *store, const char *name, int descriptor);
 void store_remove(Store *store, const char *name);
 /* Closes and removes whatever was passed under `prefix` and has not been claimed. */
