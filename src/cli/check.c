@@ -40,6 +40,7 @@ static bool check_devices(const Setup *setup, Buffer *plan, Error *error) {
 bool command_check(int argc, char **argv, Error *error) {
     const char *summary =
         "Checks the configuration, the model, the devices and the memory plan, without serving.";
+    comm_prepare_environment();
     AUTO_SETUP setup = {0};
     if (!setup_open(&setup, argc, argv, summary, error))
         return false;

@@ -5,6 +5,7 @@
 #include "tpd/supervise.h"
 
 bool command_serve(int argc, char **argv, Error *error) {
+    comm_prepare_environment();
     AUTO_SETUP setup = {0};
     if (!setup_open(&setup, argc, argv, "Serves a model until SIGTERM.", error))
         return false;
