@@ -1,4 +1,4 @@
-# `make` builds; README.md lists the other targets. Variables that people set:
+# `make` builds; docs/development.md lists the other targets. Variables that people set:
 BUILD ?= build
 CFLAGS ?= -O2 -g
 # A list for -fsanitize=, such as address,undefined. Give it a BUILD of its own.
@@ -7,28 +7,37 @@ SANITIZE ?=
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 # The Python environment of the tests and linters. It is made, or brought up to date, when needed.
 VENV ?= $(BUILD)/venv
+# What `make run` serves, and where.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+LISTEN ?= 127.0.0.1:8000
 
 MAKEFLAGS += --no-print-directory
+ifeq ($(MAKELEVEL),0)
+MAKEFLAGS += --jobs=$(shell nproc)
+endif
+# These goals install packages or remove files, so `make clean test` takes them in turn. Each does its work
+# in a second make, which is parallel, and finds the packages in place when it starts.
+ifneq ($(filter clean run test test-sanitizers test-asan test-tsan lint install deb,$(MAKECMDGOALS)),)
+.NOTPARALLEL:
+endif
+NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
 
 PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl
+package_flags = $(shell pkg-config $1 $(PACKAGES))$(if $(filter 0,$(.SHELLSTATUS)),,$(error run "$(NEED)" first))
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-TPD_CPPFLAGS = -D_GNU_SOURCE -Iinclude -Isrc $(shell pkg-config --cflags $(PACKAGES)) $(CPPFLAGS)
+TPD_CPPFLAGS = -D_GNU_SOURCE -Iinclude -Isrc $(call package_flags,--cflags) $(CPPFLAGS)
 # No contraction: the CPU backend's results must not depend on what the compiler chose to fuse.
 TPD_CFLAGS = -std=c11 -pthread -ffp-contract=off $(WARNINGS) $(SANITIZER_FLAGS) $(CFLAGS)
 # libtpd-cuda.so calls back into the program for errors and the communicator's gate.
 TPD_LDFLAGS = -pthread -rdynamic -Wl,--as-needed $(SANITIZER_FLAGS) $(LDFLAGS)
-LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -lev -lhttp_parser -ldl -lm
+LIBRARIES = $(call package_flags,--libs) -lev -lhttp_parser -ldl -lm
 
 CUDA_SOURCES := $(wildcard src/device/cuda/*.c src/device/cuda/*.cu src/comm/nccl.c)
 HOST_SOURCES := $(filter-out $(CUDA_SOURCES) src/cli/main.c,$(shell find src -name '*.c' | sort))
 HOST_OBJECTS := $(HOST_SOURCES:%=$(BUILD)/%.o)
 
-# Each tests/MODULE/test_*.c is a cmocka program. Each tests/MODULE/tool_*.c is a program for pytest to drive.
-UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(filter-out tests/gpu/%,$(wildcard tests/*/test_*.c)))
-TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
-
-.PHONY: all unit-tests clean
+.PHONY: all run clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -45,25 +54,18 @@ $(BUILD)/libtpd.a: $(HOST_OBJECTS)
 $(BUILD)/tpd: $(BUILD)/src/cli/main.c.o $(HOST_OBJECTS)
 	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -o $@
 
-$(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
-$(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
-
-$(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a
-	$(CC) $(TPD_LDFLAGS) $(filter %.o,$^) $(BUILD)/libtpd.a $(LIBRARIES) -lcmocka -o $@
-
-unit-tests: $(UNIT_TESTS)
-	@set -e; for test in $^; do echo "$$test"; $$test; done
-
-VENV_READY := $(VENV)/requirements.txt
-$(VENV_READY): tests/requirements.txt
-	@echo "tpd: installing the tests' Python packages in $(VENV)"
-	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
-	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
-	@cp $< $@
+run:
+	@$(NEED)
+	@$(MAKE) all
+	@test -d '$(MODEL)' || $(BUILD)/tpd pull '$(MODEL)' >/dev/null
+	@printf '\nTry it from another terminal; Ctrl-C here stops it:\n\n  %s %s \\\n    -d %s\n\n' \
+		"curl http://$(LISTEN)/v1/chat/completions" "-H 'Content-Type: application/json'" \
+		\''{"messages": [{"role": "user", "content": "What is the capital of France?"}]}'\'
+	@exec $(BUILD)/tpd serve --model '$(MODEL)' --listen '$(LISTEN)'
 
 clean:
 	rm -rf $(BUILD)
 
-include scripts/lint.mk
+include scripts/test.mk scripts/lint.mk scripts/install.mk
 -include $(wildcard src/*/*.mk src/*/*/*.mk tests/*/*.mk)
 -include $(shell find $(BUILD)/src $(BUILD)/tests -name '*.d' 2>/dev/null)

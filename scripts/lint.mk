@@ -18,7 +18,7 @@ LINT_STAMPS := $(LINT_TIDY:%=$(BUILD)/lint/%.tidy)
 .PHONY: lint lint-format lint-includes lint-python lint-shell lint-tidy
 
 lint:
-	@scripts/install-dependencies build test lint
+	@$(NEED) lint
 	@$(MAKE) --keep-going --output-sync lint-format lint-includes lint-python lint-shell lint-tidy
 
 lint-format:
@@ -27,7 +27,7 @@ lint-format:
 lint-includes:
 	@python3 scripts/check_includes.py $(LINT_MODULES)
 
-lint-python: $(if $(LINT_PYTHON),$(VENV_READY))
+lint-python: $(if $(LINT_PYTHON),venv)
 	@$(if $(LINT_PYTHON),$(VENV)/bin/ruff check --quiet $(LINT_PYTHON))
 	@$(if $(LINT_PYTHON),$(VENV)/bin/ruff format --quiet --diff $(LINT_PYTHON))
 	@$(if $(LINT_TYPED),$(VENV)/bin/mypy --no-error-summary $(LINT_TYPED))

@@ -393,7 +393,10 @@ class Service(harness.Client):
         }
         if not self.manager.journal:
             settings["StandardOutput"] = "append:/var/log/tpd"
-        return settings if self.manager.user else settings | sanitizer_settings()
+        if is_sanitized() and not self.manager.user:
+            # LeakSanitizer traces the process's threads; ThreadSanitizer may turn address randomisation off.
+            settings |= {"SystemCallFilter": "ptrace", "LockPersonality": "no"}
+        return settings
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -487,8 +490,5 @@ class Service(harness.Client):
         return path.read_text(errors="replace") if path.exists() else ""
 
 
-def sanitizer_settings():
-    """What the sandbox must allow a sanitizer's runtime: LeakSanitizer traces its own threads."""
-    if not re.search(rb"__[at]san_init", harness.TPD.read_bytes()):
-        return {}
-    return {"SystemCallFilter": "ptrace", "LockPersonality": "no"}
+def is_sanitized():
+    return harness.TPD.exists() and bool(re.search(rb"__[at]san_init", harness.TPD.read_bytes()))

@@ -1,0 +1,44 @@
+# `make install`, `make uninstall` and `make deb`.
+
+PREFIX ?= /usr/local
+SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+
+# The program looks for libtpd-cuda.so in ../lib/tpd, so those two folders are not variables.
+INSTALLED := $(DESTDIR)$(PREFIX)
+INSTALLED_UNITS := $(DESTDIR)$(UNITDIR)
+INSTALLED_CONFIG := $(DESTDIR)$(SYSCONFDIR)/tpd/tpd.json
+RELOAD_SYSTEMD := $(if $(DESTDIR),,if [ -w /run/systemd/system ]; then systemctl daemon-reload; fi)
+
+# $(call install_with_paths,SOURCE,TARGET)
+install_with_paths = sed -e 's|/usr/local/bin/|$(PREFIX)/bin/|' -e 's|/etc/tpd/|$(SYSCONFDIR)/tpd/|g' $1 | \
+	install -D -m 644 /dev/stdin '$2'
+
+.PHONY: install uninstall deb
+
+install:
+	@$(NEED)
+	@$(MAKE) all
+	install -D -m 755 -t '$(INSTALLED)/bin' $(BUILD)/tpd
+	$(if $(NVCC),install -D -m 644 -t '$(INSTALLED)/lib/tpd' $(BUILD)/libtpd-cuda.so)
+	$(call install_with_paths,systemd/tpd.service,$(INSTALLED_UNITS)/tpd.service)
+	$(call install_with_paths,systemd/tpd.service,$(INSTALLED_UNITS)/tpd@.service)
+	install -D -m 644 -t '$(INSTALLED_UNITS)' systemd/tpd.socket
+	$(call install_with_paths,docs/tpd.1,$(INSTALLED)/share/man/man1/tpd.1)
+	install -D -m 644 -t '$(INSTALLED)/share/doc/tpd' $(wildcard README.md docs/*.md)
+	install -D -m 644 -t '$(INSTALLED)/share/tpd' $(wildcard config/*)
+	test -e '$(INSTALLED_CONFIG)' || install -D -m 644 config/tpd.json '$(INSTALLED_CONFIG)'
+	@$(RELOAD_SYSTEMD)
+
+# The configuration, the keys, the state and the models stay.
+uninstall:
+	rm -f '$(INSTALLED)/bin/tpd' '$(INSTALLED)/share/man/man1/tpd.1'
+	rm -f $(foreach unit,tpd.service tpd@.service tpd.socket,'$(INSTALLED_UNITS)/$(unit)')
+	rm -rf '$(INSTALLED)/lib/tpd' '$(INSTALLED)/share/doc/tpd' '$(INSTALLED)/share/tpd'
+	@$(RELOAD_SYSTEMD)
+
+deb:
+	@$(NEED) deb
+	rm -rf $(BUILD)/deb
+	@$(MAKE) install DESTDIR=$(abspath $(BUILD))/deb/debian/tpd PREFIX=/usr
+	scripts/deb/assemble $(BUILD)/deb $(BUILD)

@@ -1,0 +1,53 @@
+# `make test`, and the same suite under the sanitizers. PYTEST_ADDOPTS="-k wedge" picks tests.
+
+# Each tests/MODULE/test_*.c is a cmocka program. Each tests/MODULE/tool_*.c is a program for pytest to drive.
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(filter-out tests/gpu/%,$(wildcard tests/*/test_*.c)))
+TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
+
+.PHONY: test test-sanitizers test-asan test-tsan test-programs unit-tests sanitized-suite suite venv
+
+test:
+	@$(NEED) test
+	@$(MAKE) all suite
+
+# A module's own *.mk may add further prerequisites.
+test-programs: $(BUILD)/tpd $(UNIT_TESTS) $(TEST_TOOLS)
+
+suite: test-programs venv
+	@$(MAKE) unit-tests
+	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu
+
+$(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
+$(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
+
+$(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a
+	$(CC) $(TPD_LDFLAGS) $(filter %.o,$^) $(BUILD)/libtpd.a $(LIBRARIES) -lcmocka -o $@
+
+unit-tests: $(UNIT_TESTS)
+	@set -e; for test in $^; do echo "$$test"; $$test; done
+
+# The copy records what was installed. Contents decide, not times, so that checkouts can share one VENV.
+venv:
+	@cmp -s tests/requirements.txt $(VENV)/requirements.txt || { \
+		echo "tpd: installing the tests' Python packages in $(VENV)" && \
+		{ test -x $(VENV)/bin/pip || python3 -m venv $(VENV); } && \
+		$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt && \
+		cp tests/requirements.txt $(VENV); }
+
+test-sanitizers: test-asan test-tsan
+
+test-asan: SANITIZERS := address,undefined
+test-tsan: SANITIZERS := thread
+test-asan test-tsan: test-%:
+	@$(NEED) test
+	@$(MAKE) sanitized-suite BUILD=$(BUILD)/$* VENV=$(VENV) SANITIZE=$(SANITIZERS)
+
+# Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.
+# So reports go to files, and any file fails the run. ThreadSanitizer must not linger in _exit(): that is timed.
+REPORTS = $(abspath $(BUILD))/reports
+sanitized-suite: export ASAN_OPTIONS = log_path=$(REPORTS)/asan:detect_stack_use_after_return=1
+sanitized-suite: export UBSAN_OPTIONS = log_path=$(REPORTS)/ubsan:print_stacktrace=1:print_summary=1
+sanitized-suite: export TSAN_OPTIONS = log_path=$(REPORTS)/tsan:atexit_sleep_ms=0
+sanitized-suite:
+	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
+	@$(MAKE) suite; passed=$$?; if grep -r '' $(REPORTS) --no-filename; then exit 1; fi; exit $$passed
