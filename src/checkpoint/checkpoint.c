@@ -1,0 +1,246 @@
+/* An open model folder: its descriptions, and the files among which its tensors are found by name. */
+#include <glob.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include "checkpoint/description.h"
+#include "checkpoint/safetensors.h"
+
+#define SINGLE_FILE "model.safetensors"
+#define INDEX_FILE "model.safetensors.index.json"
+
+struct Checkpoint {
+    char *folder;
+    Architecture architecture;
+    GenerationDefaults generation;
+    TensorFile **files;
+    size_t file_count;
+    uint64_t fingerprint;
+};
+
+static char *path_of(const Checkpoint *checkpoint, const char *name) {
+    return string_format("%s/%s", checkpoint->folder, name);
+}
+
+/* A dangling symbolic link counts, so that opening it reports the name. */
+static bool has_file(const Checkpoint *checkpoint, const char *name) {
+    AUTO_FREE char *path = path_of(checkpoint, name);
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+static json_t *read_object(const Checkpoint *checkpoint, const char *name, Error *error) {
+    AUTO_FREE char *path = path_of(checkpoint, name);
+    json_auto_t *value = json_parse_file(path, error);
+    if (value && !json_is_object(value)) {
+        error_set(error, ERROR_INVALID, "%s does not hold a JSON object", path);
+        return NULL;
+    }
+    return json_incref(value);
+}
+
+static bool read_descriptions(Checkpoint *checkpoint, Error *error) {
+    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    if (!config)
+        return false;
+    if (!description_architecture(config, &checkpoint->architecture, error))
+        return fail_in(error, "%s/config.json", checkpoint->folder);
+
+    json_auto_t *generation = has_file(checkpoint, "generation_config.json")
+                                  ? read_object(checkpoint, "generation_config.json", error)
+                                  : json_object();
+    if (!generation)
+        return false;
+    return description_generation(config, generation, checkpoint->architecture.vocabulary,
+                                  &checkpoint->generation, error) ||
+           fail_in(error, "%s", checkpoint->folder);
+}
+
+/* ---- Weight files. Only those that transformers would read are opened, whatever lies beside them. */
+
+static bool add_file(Checkpoint *checkpoint, const char *name, Error *error) {
+    AUTO_FREE char *path = path_of(checkpoint, name);
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        if (strcmp(checkpoint->files[i]->path, path) == 0)
+            return true;
+    TensorFile *file = safetensors_open(path, error);
+    if (!file)
+        return false;
+    checkpoint->files = reallocate(checkpoint->files, checkpoint->file_count + 1, sizeof(TensorFile *));
+    checkpoint->files[checkpoint->file_count++] = file;
+    return true;
+}
+
+static bool add_shards(Checkpoint *checkpoint, Error *error) {
+    json_auto_t *index = read_object(checkpoint, INDEX_FILE, error);
+    if (!index)
+        return false;
+    json_t *map = json_member(index, "weight_map");
+    if (json_object_size(map) == 0)
+        return fail(error, ERROR_INVALID, "%s/" INDEX_FILE " has no weight_map", checkpoint->folder);
+    const char *tensor;
+    const json_t *value;
+    json_object_foreach(map, tensor, value) {
+        const char *name = json_string_value(value);
+        if (!name || strchr(name, '/'))
+            return fail(error, ERROR_INVALID, "%s/" INDEX_FILE " must give a file of that folder for %s",
+                        checkpoint->folder, tensor);
+        if (!add_file(checkpoint, name, error))
+            return false;
+    }
+    return true;
+}
+
+static bool has_match(const Checkpoint *checkpoint, const char *pattern) {
+    AUTO_FREE char *path = path_of(checkpoint, pattern);
+    glob_t matches = {0};
+    bool found = glob(path, GLOB_NOSORT, NULL, &matches) == 0;
+    globfree(&matches);
+    return found;
+}
+
+static bool add_files(Checkpoint *checkpoint, Error *error) {
+    static const struct {
+        const char *pattern;
+        const char *hint;
+    } near_misses[] = {
+        {"model-*.safetensors", "its shards cannot be used without the index"},
+        {"consolidated*", "consolidated files have other tensor names, so download the transformers layout"},
+        {"pytorch_model*.bin", "PyTorch pickles are not supported, so convert them to safetensors"},
+        {"*.gguf", "GGUF is not supported"},
+    };
+    if (has_file(checkpoint, SINGLE_FILE))
+        return add_file(checkpoint, SINGLE_FILE, error);
+    if (has_file(checkpoint, INDEX_FILE))
+        return add_shards(checkpoint, error);
+
+    const char *hint = "download the weights with \"tpd pull\"";
+    for (size_t i = COUNT_OF(near_misses); i-- > 0;)
+        if (has_match(checkpoint, near_misses[i].pattern))
+            hint = near_misses[i].hint;
+    return fail(error, ERROR_INVALID, "%s has neither " SINGLE_FILE " nor " INDEX_FILE "; %s",
+                checkpoint->folder, hint);
+}
+
+/* ---- Tensors */
+
+static const StoredTensor *find_tensor(const Checkpoint *checkpoint, const char *name) {
+    const StoredTensor *tensor = NULL;
+    for (size_t i = 0; i < checkpoint->file_count && !tensor; i++)
+        tensor = safetensors_find(checkpoint->files[i], name);
+    return tensor;
+}
+
+/* The type that holds the most elements. */
+static DataType prevailing_type(const Checkpoint *checkpoint) {
+    int64_t elements[] = {[TYPE_F32] = 0, [TYPE_F16] = 0, [TYPE_BF16] = 0};
+    DataType prevailing = TYPE_F32;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
+            const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
+            if (!tensor->is_float)
+                continue;
+            elements[tensor->type] += tensor->bytes / (int64_t)type_size(tensor->type);
+            if (elements[tensor->type] > elements[prevailing])
+                prevailing = tensor->type;
+        }
+    }
+    return prevailing;
+}
+
+static bool check_tensor(const StoredTensor *tensor, int rows, int columns, Error *error) {
+    if (!tensor->is_float)
+        return fail(error, ERROR_INVALID, "%s: tensor %s is %s; only BF16, F16 and F32 are supported",
+                    tensor->file->path, tensor->name, tensor->type_name);
+    if (tensor->dimensions > 2 || tensor->rows != rows || tensor->columns != columns)
+        return fail(error, ERROR_INVALID,
+                    "%s: tensor %s is %" PRId64 " by %" PRId64 " in %d dimensions, but config.json implies "
+                    "%d by %d",
+                    tensor->file->path, tensor->name, tensor->rows, tensor->columns, tensor->dimensions, rows,
+                    columns);
+    return true;
+}
+
+const StoredTensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name, int rows, int columns,
+                                      Error *error) {
+    const StoredTensor *tensor = find_tensor(checkpoint, name);
+    if (!tensor && checkpoint->architecture.tied && strcmp(name, EMBEDDING_TENSOR) == 0)
+        tensor = find_tensor(checkpoint, HEAD_TENSOR);
+    if (!tensor)
+        error_set(error, ERROR_INVALID, "%s has no tensor %s, which its config.json calls for",
+                  checkpoint->folder, name);
+    return tensor && check_tensor(tensor, rows, columns, error) ? tensor : NULL;
+}
+
+/* ---- The checkpoint */
+
+static uint64_t hash_identity(uint64_t hash, const struct stat *status) {
+    const uint64_t facts[] = {
+        status->st_dev,          status->st_ino,         status->st_size,         status->st_mtim.tv_sec,
+        status->st_mtim.tv_nsec, status->st_ctim.tv_sec, status->st_ctim.tv_nsec,
+    };
+    return XXH3_64bits_withSeed(facts, sizeof facts, hash);
+}
+
+static uint64_t take_fingerprint(const Checkpoint *checkpoint) {
+    static const char *const names[] = {
+        "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
+        "chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
+    };
+    uint64_t hash = 0;
+    struct stat status;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        AUTO_FREE char *path = path_of(checkpoint, names[i]);
+        if (stat(path, &status) == 0)
+            hash = hash_identity(hash, &status);
+    }
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        if (fstat(checkpoint->files[i]->descriptor, &status) == 0)
+            hash = hash_identity(hash, &status);
+    return hash;
+}
+
+Checkpoint *checkpoint_open(const char *folder, Error *error) {
+    Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+    checkpoint->folder = string_copy(folder);
+    if (!read_descriptions(checkpoint, error) || !add_files(checkpoint, error)) {
+        checkpoint_close(checkpoint);
+        return NULL;
+    }
+    checkpoint->architecture.stored_type = prevailing_type(checkpoint);
+    /* Fine-tuned models store a head of their own and still claim to be tied. Two stored matrices are both
+     * used, as transformers uses them when they differ; to learn that they do not would take reading both. */
+    if (find_tensor(checkpoint, EMBEDDING_TENSOR) && find_tensor(checkpoint, HEAD_TENSOR))
+        checkpoint->architecture.tied = false;
+    checkpoint->fingerprint = take_fingerprint(checkpoint);
+    return checkpoint;
+}
+
+void checkpoint_close(Checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        safetensors_close(checkpoint->files[i]);
+    free(checkpoint->files);
+    free(checkpoint->folder);
+    free(checkpoint);
+}
+
+const char *checkpoint_folder(const Checkpoint *checkpoint) {
+    return checkpoint->folder;
+}
+
+const Architecture *checkpoint_architecture(const Checkpoint *checkpoint) {
+    return &checkpoint->architecture;
+}
+
+const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint) {
+    return &checkpoint->generation;
+}
+
+uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint) {
+    return checkpoint->fingerprint;
+}

@@ -1,0 +1,26 @@
+"""The models that tests share. Each is made or fetched once in a session, and must not be changed."""
+
+import pathlib
+import subprocess
+
+import pytest
+
+import harness
+import tiny
+
+TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A seeded Llama folder with a tokenizer and a chat template, which splits over 1, 2, 4 and 8 ranks."""
+    return tiny.write(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def trained_model():
+    """SmolLM2's folder in the Hugging Face cache, which splits over 1, 3 and 9 ranks."""
+    pull = subprocess.run([harness.TPD, "pull", TRAINED_MODEL], capture_output=True, text=True, timeout=900)
+    if pull.returncode != 0:
+        pytest.skip(f"cannot get {TRAINED_MODEL}: {pull.stderr.strip()[-400:]}")
+    return pathlib.Path(pull.stdout.strip())
