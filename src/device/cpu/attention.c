@@ -1,0 +1,155 @@
+/* RoPE, and attention over the paged KV cache. Each row is computed by itself from the cache, in order of
+ * position, so a prompt's row and a generated one take the same path. */
+#include <math.h>
+#include <string.h>
+
+#include "device/cpu/internal.h"
+
+typedef enum CacheHalf {
+    CACHE_KEYS,
+    CACHE_VALUES,
+} CacheHalf;
+
+typedef struct AttentionJob {
+    const Cpu *cpu;
+    const Attention *attention;
+    Tensor qkv;
+    Tensor out;
+    int heads_in_task; /* they share a KV head */
+} AttentionJob;
+
+/* [head_size], followed by the page's later positions. */
+static float *cache_entry(const Attention *attention, int page, int kv_head, CacheHalf half, int offset) {
+    size_t block = ((size_t)page * attention->kv_heads + kv_head) * 2 + half;
+    return (float *)attention->cache + (block * PAGE_TOKENS + offset) * attention->head_size;
+}
+
+static void rotate_and_store(void *context, int row, int thread) {
+    (void)thread;
+    const AttentionJob *job = context;
+    const Attention *attention = job->attention;
+    const StepToken *token = &job->cpu->step->tokens[row];
+    size_t size = attention->head_size, half = size / 2;
+    int turned_heads = attention->heads + attention->kv_heads;
+    float *qkv = row_of(job->qkv, row);
+
+    for (int head = 0; attention->normalizes && head < turned_heads; head++) {
+        const float *weight = head < attention->heads ? attention->query_norm : attention->key_norm;
+        cpu_normalize(qkv + head * size, qkv + head * size, attention->head_size,
+                      (Norm){weight, attention->epsilon});
+    }
+    for (size_t i = 0; i < half; i++) {
+        float angle = (float)token->position * attention->frequencies[i];
+        float cosine = cosf(angle), sine = sinf(angle);
+        for (float *pair = qkv + i; pair < qkv + turned_heads * size; pair += size) {
+            float x = pair[0], y = pair[half];
+            pair[0] = x * cosine - y * sine;
+            pair[half] = y * cosine + x * sine;
+        }
+    }
+
+    int page = token->kv_index / PAGE_TOKENS, offset = token->kv_index % PAGE_TOKENS;
+    for (int head = 0; head < attention->kv_heads; head++) {
+        const float *key = qkv + (attention->heads + head) * size,
+                    *value = qkv + (turned_heads + head) * size;
+        memcpy(cache_entry(attention, page, head, CACHE_KEYS, offset), key, size * sizeof(float));
+        memcpy(cache_entry(attention, page, head, CACHE_VALUES, offset), value, size * sizeof(float));
+    }
+}
+
+void cpu_rope_store(Device *device, Tensor qkv, const Attention *attention) {
+    Cpu *cpu = cpu_of(device);
+    AttentionJob job = {.cpu = cpu, .attention = attention, .qkv = qkv};
+    cpu_run(cpu, rotate_and_store, &job, cpu->step->token_count);
+}
+
+/* The positions that one row sees through one KV head. */
+typedef struct View {
+    const Attention *attention;
+    const int32_t *pages; /* from the one that holds position 0 */
+    int kv_head;
+    int first;
+    int count;
+} View;
+
+static View view_of(const Step *step, const Attention *attention, int row, int head) {
+    const StepSequence *sequence = step->sequences;
+    while (row < sequence->first_row || row >= sequence->first_row + sequence->row_count)
+        sequence++;
+    int end = sequence->length - sequence->row_count + (row - sequence->first_row) + 1;
+    int count = attention->window > 0 ? MIN(end, attention->window) : end;
+    return (View){
+        .attention = attention,
+        .pages = step->pages + sequence->first_page,
+        .kv_head = head / (attention->heads / attention->kv_heads),
+        .first = end - count,
+        .count = count,
+    };
+}
+
+/* The view's entries from number `at` to the end of that page: [*count][head_size]. */
+static const float *view_run(const View *view, CacheHalf half, int at, int *count) {
+    int position = view->first + at, offset = position % PAGE_TOKENS;
+    *count = MIN(PAGE_TOKENS - offset, view->count - at);
+    return cache_entry(view->attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
+}
+
+static void softmax(const Kernels *kernels, float *scores, int count, float scale) {
+    float largest = scores[0];
+    for (int i = 1; i < count; i++)
+        largest = MAX(largest, scores[i]);
+    float inverse_sum = 1 / kernels->exponentiate(scores, scores, count, largest, scale);
+    for (int i = 0; i < count; i++)
+        scores[i] *= inverse_sum;
+}
+
+/* Consecutive tasks are consecutive rows of the same heads, and so read the same keys. */
+static void attend_heads(void *context, int index, int thread) {
+    const AttentionJob *job = context;
+    const Kernels *kernels = job->cpu->kernels;
+    const Step *step = job->cpu->step;
+    int heads = job->heads_in_task, size = job->attention->head_size;
+    int row = index % step->token_count, first_head = index / step->token_count * heads;
+    View view = view_of(step, job->attention, row, first_head);
+    size_t stride = view.count;
+    float *scores = cpu_scratch(job->cpu, thread);                  /* [heads][view.count] */
+    float *out = row_of(job->out, row) + (size_t)first_head * size; /* [heads][size] */
+
+    Product product = {
+        .out_stride = stride,
+        .in = row_of(job->qkv, row) + (size_t)first_head * size,
+        .weight_type = TYPE_F32,
+        .rows = heads,
+        .depth = size,
+    };
+    for (int at = 0; at < view.count; at += product.outputs) {
+        product.out = scores + at;
+        product.weight = view_run(&view, CACHE_KEYS, at, &product.outputs);
+        kernels->multiply(&product);
+    }
+    for (int head = 0; head < heads; head++)
+        softmax(kernels, scores + head * stride, view.count, 1 / sqrtf((float)size));
+
+    memset(out, 0, sizeof(float) * heads * size);
+    for (int at = 0, count; at < view.count; at += count) {
+        const float *values = view_run(&view, CACHE_VALUES, at, &count);
+        for (int head = 0; head < heads; head++)
+            kernels->accumulate(out + (size_t)head * size, scores + head * stride + at, values, count, size);
+    }
+}
+
+void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
+    (void)kind;
+    Cpu *cpu = cpu_of(device);
+    int rows = cpu->step->token_count;
+    /* Heads that share keys go together, unless that leaves threads without work. */
+    bool grouped = rows * attention->kv_heads >= cpu->options.threads;
+    AttentionJob job = {
+        .cpu = cpu,
+        .attention = attention,
+        .qkv = qkv,
+        .out = out,
+        .heads_in_task = grouped ? attention->heads / attention->kv_heads : 1,
+    };
+    cpu_run(cpu, attend_heads, &job, rows * (attention->heads / job.heads_in_task));
+}

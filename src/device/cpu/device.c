@@ -1,0 +1,237 @@
+/* A CPU device's life: its memory, its steps, its collectives and its errors. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "device/cpu/cpu.h"
+#include "device/cpu/internal.h"
+
+/* The fastest first. */
+static const Kernels *const kernel_sets[] = {
+#if defined(__x86_64__)
+    &kernels_avx2,
+#endif
+    &kernels_portable,
+};
+
+/* ---- Running and failing */
+
+bool cpu_is_working(Cpu *cpu) {
+    if (fault_is_raised(cpu->options.fault))
+        device_fail(&cpu->device, ERROR_FAULT, "work was abandoned after a fault");
+    return !cpu->device.failed;
+}
+
+void cpu_run(Cpu *cpu, PoolTask *task, void *context, int count) {
+    if (cpu_is_working(cpu))
+        pool_run(cpu->pool, task, context, count);
+}
+
+static void sabotage(Device *device) {
+    device_fail(device, ERROR_FAULT, "a sticky error was injected by the device-fault drill");
+}
+
+/* ---- Collectives */
+
+static bool enter_collective(Cpu *cpu) {
+    if (!cpu_is_working(cpu))
+        return false;
+    atomic_fetch_add(&cpu->options.progress->entered, 1);
+    return true;
+}
+
+static bool leave_collective(Cpu *cpu, bool succeeded, const Error *error) {
+    if (succeeded)
+        atomic_fetch_add(&cpu->options.progress->left, 1);
+    else
+        device_fail(&cpu->device, ERROR_FAULT, "%s", error->message);
+    return succeeded;
+}
+
+bool cpu_sum_over_ranks(Cpu *cpu, Tensor values) {
+    if (!enter_collective(cpu))
+        return false;
+    Error error;
+    size_t count = (size_t)values.rows * values.columns;
+    bool summed = comm_all_reduce(cpu->options.comm, values.data, count, TYPE_F32, NULL, &error);
+    return leave_collective(cpu, summed, &error);
+}
+
+bool cpu_gather_from_ranks(Cpu *cpu, Tensor values, float *gathered) {
+    if (!enter_collective(cpu))
+        return false;
+    Error error;
+    size_t count = (size_t)values.rows * values.columns;
+    bool complete = comm_all_gather(cpu->options.comm, values.data, gathered, count, TYPE_F32, NULL, &error);
+    return leave_collective(cpu, complete, &error);
+}
+
+static void all_reduce(Device *device, Tensor values) {
+    cpu_sum_over_ranks(cpu_of(device), values);
+}
+
+/* ---- Memory */
+
+static DeviceMemory report_memory(Device *device) {
+    (void)device;
+    return cpu_host_memory("");
+}
+
+/* Pages cost nothing until they are written, so a large KV cache is only as large as its use. */
+static void *map_memory(Device *device, size_t bytes) {
+    Cpu *cpu = cpu_of(device);
+    bytes = MAX(bytes, 1);
+    void *address =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (address == MAP_FAILED) {
+        device_fail(device, ERROR_UNAVAILABLE, "cannot map %zu MiB of host memory: %m", bytes >> 20);
+        return NULL;
+    }
+    cpu->mappings =
+        array_reserve(cpu->mappings, &cpu->mapping_capacity, cpu->mapping_count + 1, sizeof(Mapping));
+    cpu->mappings[cpu->mapping_count++] = (Mapping){address, bytes};
+    return address;
+}
+
+static void *upload_begin(Device *device, void *destination, size_t bytes) {
+    (void)device;
+    (void)bytes;
+    return destination;
+}
+
+static void do_nothing(Device *device) {
+    (void)device;
+}
+
+static bool download(Device *device, void *host, const void *source, size_t bytes) {
+    if (!cpu_is_working(cpu_of(device)))
+        return false;
+    memcpy(host, source, bytes);
+    return true;
+}
+
+/* ---- Steps */
+
+static void begin_step(Device *device, const Step *step) {
+    Cpu *cpu = cpu_of(device);
+    cpu->step = step;
+    cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT].count = 0;
+}
+
+static void end_step(Device *device) {
+    cpu_of(device)->steps_ended++;
+}
+
+static StepState poll_step(Device *device, Sampled *samples) {
+    Cpu *cpu = cpu_of(device);
+    if (!cpu_is_working(cpu))
+        return STEP_FAILED;
+    if (cpu->steps_polled == cpu->steps_ended)
+        return STEP_RUNNING;
+    const StepResults *results = &cpu->results[cpu->steps_polled++ % STEPS_IN_FLIGHT];
+    for (int i = 0; i < results->count; i++)
+        samples[i] = results->samples[i];
+    return STEP_DONE;
+}
+
+/* ---- Opening and closing */
+
+static void close_device(Device *device) {
+    Cpu *cpu = cpu_of(device);
+    pool_free(cpu->pool);
+    for (size_t i = 0; i < cpu->mapping_count; i++)
+        munmap(cpu->mappings[i].address, cpu->mappings[i].bytes);
+    free(cpu->mappings);
+    free(cpu);
+}
+
+static const DeviceOps operations = {
+    .memory = report_memory,
+    .allocate = map_memory,
+    .upload_begin = upload_begin,
+    .upload_end = do_nothing,
+    .download = download,
+    .begin_step = begin_step,
+    .end_step = end_step,
+    .poll_step = poll_step,
+    .gather = cpu_gather,
+    .matmul = cpu_matmul,
+    .gated_matmul = cpu_gated_matmul,
+    .all_reduce = all_reduce,
+    .reduce_norm = cpu_reduce_norm,
+    .rope_store = cpu_rope_store,
+    .attend = cpu_attend,
+    .select = cpu_select,
+    .sample = cpu_sample,
+    .destroy_graphs = do_nothing,
+    .sabotage = sabotage,
+    .close = close_device,
+};
+
+static const Kernels *choose_kernels(Error *error) {
+    const char *wanted = getenv("TPD_CPU_KERNELS");
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++)
+        if ((!wanted || !*wanted || strcmp(wanted, kernel_sets[i]->name) == 0) &&
+            kernel_sets[i]->is_supported())
+            return kernel_sets[i];
+    error_set(error, ERROR_INVALID,
+              "TPD_CPU_KERNELS=%s names no kernels that run here; unset it, or use portable", wanted);
+    return NULL;
+}
+
+static bool map_scratch(Cpu *cpu, Error *error) {
+    Device *device = &cpu->device;
+    const DeviceLimits *limits = &cpu->options.limits;
+    size_t vocabulary = (size_t)comm_rank_count(cpu->options.comm) * limits->vocabulary_rows;
+    /* A thread holds either attention's scores, or two copies of one row's logits. */
+    cpu->scratch_floats = MAX((size_t)limits->heads * limits->context, 2 * vocabulary);
+    cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
+    cpu->gathered_logits = map_memory(device, limits->samples * vocabulary * sizeof(float));
+    cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++)
+        cpu->results[i].samples = map_memory(device, limits->samples * sizeof(Sampled));
+    if (device->failed)
+        *error = device->error;
+    return !device->failed;
+}
+
+static Device *open_device(const DeviceOptions *options, Error *error) {
+    const Kernels *kernels = choose_kernels(error);
+    if (!kernels)
+        return NULL;
+    int threads = MAX(options->threads, 1);
+    Cpu *cpu = allocate(1, sizeof *cpu);
+    *cpu = (Cpu){
+        .device = {.ops = &operations, .weight_type = options->stored_type, .activation_type = TYPE_F32},
+        .options = *options,
+        .kernels = kernels,
+        .pool = pool_new(threads, options->progress, options->fault, error),
+    };
+    cpu->options.threads = threads;
+    snprintf(cpu->device.description, sizeof cpu->device.description, "CPU, %d thread%s, %s kernels", threads,
+             threads == 1 ? "" : "s", kernels->name);
+    if (cpu->pool && map_scratch(cpu, error))
+        return &cpu->device;
+    close_device(&cpu->device);
+    return NULL;
+}
+
+static int count_devices(Error *error) {
+    (void)error;
+    return MAX_RANKS;
+}
+
+static CommGroup *new_group(const Config *config, int rank_count, const DeviceLimits *limits, Error *error) {
+    (void)config;
+    size_t summed = (size_t)limits->tokens * limits->hidden;
+    size_t gathered = (size_t)limits->samples * limits->vocabulary_rows;
+    return comm_group_shared_memory(rank_count, MAX(summed, gathered) * sizeof(float), error);
+}
+
+const Backend cpu_backend = {
+    .default_step_tokens = 256,
+    .count = count_devices,
+    .new_group = new_group,
+    .open = open_device,
+};

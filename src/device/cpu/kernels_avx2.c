@@ -1,0 +1,205 @@
+/* The inner loops for x86 processors with AVX2, FMA and F16C. Only these functions are compiled for them, so
+ * the program still starts on any other. Rows that are no multiple of eight long go to the portable kernels.
+ */
+#include "device/cpu/kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define KERNEL static __attribute__((target("avx2,fma,f16c")))
+/* Inlined, so that constant arguments leave one loop for each type and tile, with its sums in registers. */
+#define PART KERNEL inline __attribute__((always_inline))
+
+/* A tile's twelve sums, three inputs and one weight fill the sixteen registers. */
+enum {
+    LANES = 8,
+    TILE_ROWS = 3,
+    TILE_OUTPUTS = 4,
+};
+
+/* ---- Products */
+
+PART __m256 load_weights(const char *source, DataType type) {
+    if (type == TYPE_F32)
+        return _mm256_loadu_ps((const float *)source);
+    __m128i halves = _mm_loadu_si128((const __m128i *)source);
+    if (type == TYPE_F16)
+        return _mm256_cvtph_ps(halves);
+    /* A bf16 is the upper half of an f32. The load does the broadcast, which leaves one shuffle. */
+    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1,
+                                             0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
+}
+
+/* The sum of each vector's lanes. All four are added in the same order. */
+PART __m128 sum_four(__m256 a, __m256 b, __m256 c, __m256 d) {
+    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    return _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+}
+
+PART __m256i first_lanes(int count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+/* `rows` rows from `first_row`, by TILE_OUTPUTS from `first_output`. A tile that overhangs the last output
+ * computes that one again instead, and does not store it. */
+PART void multiply_tile(const Product *product, DataType type, int first_row, int rows, int first_output) {
+    size_t depth = product->depth, element = type_size(type);
+    int outputs = MIN(product->outputs - first_output, TILE_OUTPUTS);
+    const float *in = product->in + first_row * depth;
+    const char *weights[TILE_OUTPUTS];
+#pragma GCC unroll 8
+    for (int i = 0; i < TILE_OUTPUTS; i++)
+        weights[i] = (const char *)product->weight + (first_output + MIN(i, outputs - 1)) * depth * element;
+    const char *next_tile = weights[0] + TILE_OUTPUTS * depth * element;
+
+    __m256 sums[TILE_ROWS][TILE_OUTPUTS] = {0};
+    for (size_t at = 0; at < depth; at += LANES) {
+        /* The processor's own prefetcher loses track of four short streams. */
+        __builtin_prefetch(next_tile + at * element * TILE_OUTPUTS);
+        __m256 inputs[TILE_ROWS];
+#pragma GCC unroll 8
+        for (int row = 0; row < rows; row++)
+            inputs[row] = _mm256_loadu_ps(in + row * depth + at);
+#pragma GCC unroll 8
+        for (int i = 0; i < TILE_OUTPUTS; i++) {
+            __m256 weight = load_weights(weights[i] + at * element, type);
+#pragma GCC unroll 8
+            for (int row = 0; row < rows; row++)
+                sums[row][i] = _mm256_fmadd_ps(inputs[row], weight, sums[row][i]);
+        }
+    }
+
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; row++) {
+        float *out = product->out + (first_row + row) * product->out_stride + first_output;
+        __m128 four = sum_four(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
+        if (outputs == TILE_OUTPUTS)
+            _mm_storeu_ps(out, four);
+        else
+            _mm_maskstore_ps(out, _mm256_castsi256_si128(first_lanes(outputs)), four);
+    }
+}
+
+PART void multiply_as(const Product *product, DataType type) {
+    for (int row = 0; row < product->rows; row += TILE_ROWS) {
+        for (int output = 0; output < product->outputs; output += TILE_OUTPUTS) {
+            if (product->rows - row == 1)
+                multiply_tile(product, type, row, 1, output);
+            else if (product->rows - row == 2)
+                multiply_tile(product, type, row, 2, output);
+            else
+                multiply_tile(product, type, row, TILE_ROWS, output);
+        }
+    }
+}
+
+KERNEL void multiply(const Product *product) {
+    if (product->depth % LANES != 0)
+        kernels_portable.multiply(product);
+    else if (product->weight_type == TYPE_BF16)
+        multiply_as(product, TYPE_BF16);
+    else if (product->weight_type == TYPE_F16)
+        multiply_as(product, TYPE_F16);
+    else
+        multiply_as(product, TYPE_F32);
+}
+
+/* ---- Exponentials */
+
+/* e^x as 2^n * e^r, where |r| <= ln(2) / 2 makes seven terms of the series enough for a float. The result is
+ * 0 below -80, which keeps slow subnormals out of later sums, and stops growing at 88. NaN stays NaN. */
+PART __m256 exponential(__m256 x) {
+    static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    const __m256 least = _mm256_set1_ps(-80);
+    __m256 vanishes = _mm256_cmp_ps(x, least, _CMP_LT_OQ);
+    x = _mm256_min_ps(_mm256_set1_ps(88), _mm256_max_ps(least, x));
+
+    __m256i n = _mm256_cvtps_epi32(_mm256_mul_ps(x, _mm256_set1_ps(0x1.715476p0f))); /* x / ln(2) */
+    __m256 whole = _mm256_cvtepi32_ps(n);
+    __m256 r = _mm256_fnmadd_ps(whole, _mm256_set1_ps(0x1.62e43p-1f), x); /* ln(2), then its rounding error */
+    r = _mm256_fnmadd_ps(whole, _mm256_set1_ps(-0x1.05c61p-29f), r);
+
+    __m256 series = _mm256_set1_ps(1.f / 5040);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < COUNT_OF(terms); i++)
+        series = _mm256_fmadd_ps(series, r, _mm256_set1_ps(terms[i]));
+    __m256i power = _mm256_slli_epi32(_mm256_add_epi32(n, _mm256_set1_epi32(127)), 23);
+    return _mm256_andnot_ps(vanishes, _mm256_mul_ps(series, _mm256_castsi256_ps(power)));
+}
+
+/* These two touch no more than `count` floats. */
+PART __m256 load_up_to(const float *source, int count) {
+    return count >= LANES ? _mm256_loadu_ps(source) : _mm256_maskload_ps(source, first_lanes(count));
+}
+
+PART void store_up_to(float *destination, int count, __m256 values) {
+    if (count >= LANES)
+        _mm256_storeu_ps(destination, values);
+    else
+        _mm256_maskstore_ps(destination, first_lanes(count), values);
+}
+
+KERNEL void gate(float *out, const float *gates, const float *ups, int count) {
+    for (int at = 0; at < count; at += LANES) {
+        __m256 x = load_up_to(gates + at, count - at);
+        __m256 divisor = _mm256_add_ps(_mm256_set1_ps(1), exponential(_mm256_sub_ps(_mm256_setzero_ps(), x)));
+        store_up_to(out + at, count - at,
+                    _mm256_mul_ps(_mm256_div_ps(x, divisor), load_up_to(ups + at, count - at)));
+    }
+}
+
+KERNEL float exponentiate(float *out, const float *in, int count, float largest, float scale) {
+    __m256d sums = _mm256_setzero_pd(); /* floats would lose a vocabulary's worth of small terms */
+    for (int at = 0; at < count; at += LANES) {
+        __m256 x = _mm256_sub_ps(load_up_to(in + at, count - at), _mm256_set1_ps(largest));
+        __m256 y = exponential(_mm256_mul_ps(x, _mm256_set1_ps(scale)));
+        y = _mm256_and_ps(y, _mm256_castsi256_ps(first_lanes(count - at)));
+        store_up_to(out + at, count - at, y);
+        __m128 pairs = _mm_add_ps(_mm256_castps256_ps128(y), _mm256_extractf128_ps(y, 1));
+        sums = _mm256_add_pd(sums, _mm256_cvtps_pd(pairs));
+    }
+    return (float)((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+/* ---- Weighted sums of rows */
+
+/* The first `vectors` * LANES columns. */
+PART void accumulate_strip(float *sum, const float *weights, const float *rows, int count, size_t size,
+                           size_t vectors) {
+    __m256 sums[8];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < vectors; i++)
+        sums[i] = _mm256_loadu_ps(sum + i * LANES);
+    for (int row = 0; row < count; row++) {
+        __m256 weight = _mm256_set1_ps(weights[row]);
+#pragma GCC unroll 8
+        for (size_t i = 0; i < vectors; i++)
+            sums[i] = _mm256_fmadd_ps(weight, _mm256_loadu_ps(rows + row * size + i * LANES), sums[i]);
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < vectors; i++)
+        _mm256_storeu_ps(sum + i * LANES, sums[i]);
+}
+
+KERNEL void accumulate(float *sum, const float *weights, const float *rows, int count, int size) {
+    if (size % LANES != 0) {
+        kernels_portable.accumulate(sum, weights, rows, count, size);
+        return;
+    }
+    int at = 0;
+    for (; at + 8 * LANES <= size; at += 8 * LANES)
+        accumulate_strip(sum + at, weights, rows + at, count, size, 8);
+    for (; at < size; at += LANES)
+        accumulate_strip(sum + at, weights, rows + at, count, size, 1);
+}
+
+static bool is_supported(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+const Kernels kernels_avx2 = {"avx2", is_supported, multiply, gate, exponentiate, accumulate};
+#endif

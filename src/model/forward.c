@@ -1,0 +1,87 @@
+/* The forward pass, for every family and every backend. */
+#include "model/layout.h"
+
+static Tensor weight(const Model *model, int layer, Weight which) {
+    Placement placed = model->weights[layer][which];
+    return (Tensor){model->weight_block + placed.offset, placed.type, placed.rows, placed.columns};
+}
+
+/* NULL where the model has none. */
+static const float *vector(const Model *model, int layer, Weight which) {
+    Tensor tensor = weight(model, layer, which);
+    return tensor.rows > 0 ? tensor.data : NULL;
+}
+
+static Tensor activation(const Model *model, Activation which, int rows) {
+    Placement placed = model->activations[which];
+    return (Tensor){model->activation_block + placed.offset, placed.type, rows, placed.columns};
+}
+
+static Norm norm(const Model *model, int layer, Weight which) {
+    return (Norm){.weight = vector(model, layer, which), .epsilon = model->architecture->epsilon};
+}
+
+/* What follows the last layer is the head. */
+static Norm norm_before(const Model *model, int layer) {
+    return layer < model->architecture->layers ? norm(model, layer, WEIGHT_ATTENTION_NORM)
+                                               : norm(model, 0, WEIGHT_FINAL_NORM);
+}
+
+static Attention attention_of(const Model *model, int layer) {
+    return (Attention){
+        .heads = model->limits.heads,
+        .kv_heads = model->limits.kv_heads,
+        .head_size = model->limits.head_size,
+        .window = model->architecture->windows[layer],
+        .frequencies = vector(model, 0, WEIGHT_FREQUENCIES),
+        .normalizes = model->architecture->normalizes_heads,
+        .query_norm = vector(model, layer, WEIGHT_QUERY_NORM),
+        .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
+        .epsilon = model->architecture->epsilon,
+        .cache = model->cache_block + layer * model->layer_cache_bytes,
+    };
+}
+
+void model_run_layers(Model *model, int rows, StepKind kind) {
+    Device *device = model->device;
+    const DeviceOps *ops = device->ops;
+    Tensor residual = activation(model, ACTIVATION_RESIDUAL, rows); /* [rows][hidden] */
+    Tensor normed = activation(model, ACTIVATION_NORMED, rows);     /* [rows][hidden] */
+    Tensor qkv = activation(model, ACTIVATION_QKV, rows); /* [rows][heads + 2 * kv_heads][head_size] */
+    Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
+    Tensor gated = activation(model, ACTIVATION_GATED, rows);       /* [rows][feed_forward] */
+    Tensor partial = activation(model, ACTIVATION_PARTIAL, rows);   /* [rows][hidden] */
+
+    ops->gather(device, partial, weight(model, 0, WEIGHT_EMBEDDING),
+                model->shares[AXIS_VOCABULARY].own.first);
+    ops->reduce_norm(device, normed, residual, partial, norm_before(model, 0), RESIDUAL_START);
+
+    for (int layer = 0; layer < model->architecture->layers; layer++) {
+        Attention attention = attention_of(model, layer);
+        /* The ranks' outputs are summed, so only one of them adds the bias. */
+        const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
+
+        ops->matmul(device, qkv, normed, weight(model, layer, WEIGHT_QKV),
+                    vector(model, layer, WEIGHT_QKV_BIAS));
+        ops->rope_store(device, qkv, &attention);
+        ops->attend(device, attended, qkv, &attention, kind);
+        ops->matmul(device, partial, attended, weight(model, layer, WEIGHT_OUTPUT), output_bias);
+        ops->reduce_norm(device, normed, residual, partial, norm(model, layer, WEIGHT_FEED_FORWARD_NORM),
+                         RESIDUAL_ADD);
+
+        ops->gated_matmul(device, gated, normed, weight(model, layer, WEIGHT_GATE_UP));
+        ops->matmul(device, partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+        ops->reduce_norm(device, normed, residual, partial, norm_before(model, layer + 1), RESIDUAL_ADD);
+    }
+}
+
+void model_run_head(Model *model, int samples) {
+    Device *device = model->device;
+    const DeviceOps *ops = device->ops;
+    Tensor selected = activation(model, ACTIVATION_SELECTED, samples); /* [samples][hidden] */
+    Tensor logits = activation(model, ACTIVATION_LOGITS, samples);     /* [samples][vocabulary_rows] */
+
+    ops->select(device, selected, activation(model, ACTIVATION_NORMED, model->limits.tokens));
+    ops->matmul(device, logits, selected, weight(model, 0, WEIGHT_HEAD), NULL);
+    ops->sample(device, logits, model->architecture->vocabulary);
+}
