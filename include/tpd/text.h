@@ -25,7 +25,7 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
 /* Appends the ids of UTF-8 `text`. `add_special` adds what the post-processor adds, such as a BOS; a
- * rendered chat template already has it. */
+ * rendered chat template already has it. Bytes that are not UTF-8 are read as U+FFFD. */
 bool tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length, bool add_special,
                       TokenList *tokens, Error *error);
 

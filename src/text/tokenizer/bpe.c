@@ -47,7 +47,7 @@ static uint8_t last_byte(const Bpe *bpe, int32_t id) {
 
 /* ---- Loading */
 
-/* Files write a merge as ["a", "b"] or, before 2024, as "a b". */
+/* Files write a merge as ["a", "b"] or, if they are older, as "a b". */
 static bool read_pair(const json_t *entry, Span *left, Span *right) {
     Span text = span_of_json(entry);
     const char *space = memchr(text.data, ' ', text.length);

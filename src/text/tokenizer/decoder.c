@@ -107,7 +107,8 @@ static void decode_token(const Recipe *recipe, Span spelling, Buffer *bytes) {
         buffer_append_span(bytes, spelling);
 }
 
-bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const json_t *section, Error *error) {
+bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const Vocabulary *respelled,
+                  const json_t *section, Error *error) {
     static const StepReader readers[] = {
         {"ByteFallback", read_byte_fallback},
         {"ByteLevel", read_byte_level},
@@ -127,7 +128,9 @@ bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const json_t *
     decoder->extents = allocate(vocabulary->size, sizeof(Extent));
     for (int32_t id = 0; id < vocabulary->size; id++) {
         size_t start = decoder->bytes.length;
-        decode_token(&recipe, vocabulary_spelling(vocabulary, id), &decoder->bytes);
+        Span spelling = vocabulary_spelling(respelled, id);
+        decode_token(&recipe, spelling.length > 0 ? spelling : vocabulary_spelling(vocabulary, id),
+                     &decoder->bytes);
         decoder->extents[id] = (Extent){(uint32_t)start, (uint32_t)(decoder->bytes.length - start)};
     }
     return true;

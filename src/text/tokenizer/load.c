@@ -71,7 +71,7 @@ static bool assign_id(Vocabulary *vocabulary, Span content, const json_t *declar
         return true;
     if (!vocabulary_read_id(json_member(declaration, "id"), id, error))
         return false;
-    if (*id < vocabulary->size && vocabulary_spelling(vocabulary, *id).length > 0)
+    if (vocabulary_spelling(vocabulary, *id).length > 0)
         return fail(error, ERROR_INVALID, "its id, %d, belongs to another token", *id);
     vocabulary_set(vocabulary, *id, content);
     return true;
@@ -100,6 +100,7 @@ static bool add_token(Tokenizer *tokenizer, Span content, const json_t *declarat
     if (!normalizer_apply(&tokenizer->normalizer, &searcher, &normalized, error))
         return false;
     added_tokens_insert(&tokenizer->normalized_added, span_of_buffer(&normalized), token);
+    vocabulary_set(&tokenizer->normalized_spellings, token.id, span_of_buffer(&normalized));
     return true;
 }
 
@@ -192,7 +193,8 @@ static bool load_sections(Tokenizer *tokenizer, const json_t *root, const json_t
         return false;
     if (!load_post_processor(tokenizer, json_member(root, "post_processor"), error))
         return fail_in(error, "post_processor");
-    if (!decoder_load(&tokenizer->decoder, &tokenizer->vocabulary, json_member(root, "decoder"), error))
+    if (!decoder_load(&tokenizer->decoder, &tokenizer->vocabulary, &tokenizer->normalized_spellings,
+                      json_member(root, "decoder"), error))
         return fail_in(error, "decoder");
     tokenizer->end_token = find_end_token(&tokenizer->vocabulary, settings);
     return true;
@@ -235,6 +237,7 @@ void tokenizer_free(Tokenizer *tokenizer) {
     added_tokens_free(&tokenizer->raw_added);
     normalizer_free(&tokenizer->normalizer);
     added_tokens_free(&tokenizer->normalized_added);
+    vocabulary_free(&tokenizer->normalized_spellings);
     pretokenizer_free(&tokenizer->pretokenizer);
     bpe_free(&tokenizer->bpe);
     token_list_free(&tokenizer->before);

@@ -82,7 +82,7 @@ bool vocabulary_read_id(const json_t *value, int32_t *id, Error *error);
 /* Gives `id` a spelling, which vocabulary_find() does not learn. */
 void vocabulary_set(Vocabulary *vocabulary, int32_t id, Span spelling);
 int32_t vocabulary_find(const Vocabulary *vocabulary, Span spelling); /* or NO_TOKEN */
-Span vocabulary_spelling(const Vocabulary *vocabulary, int32_t id);
+Span vocabulary_spelling(const Vocabulary *vocabulary, int32_t id);   /* empty if no token has the id */
 
 /* ---- Normalizer */
 
@@ -181,7 +181,9 @@ typedef struct Decoder {
     LeadingSpace leading_space;
 } Decoder;
 
-bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const json_t *section, Error *error);
+/* A spelling in `respelled` replaces the vocabulary's. */
+bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const Vocabulary *respelled,
+                  const json_t *section, Error *error);
 void decoder_free(Decoder *decoder);
 
 /* ---- The whole */
@@ -191,6 +193,7 @@ struct Tokenizer {
     AddedTokens raw_added;
     Normalizer normalizer;
     AddedTokens normalized_added;
+    Vocabulary normalized_spellings; /* of those tokens: they decode to the text that they match */
     PreTokenizer pretokenizer;
     Bpe bpe;
     TokenList before; /* what the post-processor puts around a text */

@@ -26,8 +26,8 @@ void vocabulary_set(Vocabulary *vocabulary, int32_t id, Span spelling) {
 }
 
 Span vocabulary_spelling(const Vocabulary *vocabulary, int32_t id) {
-    Extent extent = vocabulary->extents[id];
-    return (Span){vocabulary->spellings.data + extent.start, extent.length};
+    Extent extent = id < vocabulary->size ? vocabulary->extents[id] : (Extent){0};
+    return (Span){buffer_string(&vocabulary->spellings) + extent.start, extent.length};
 }
 
 /* The slot that holds this spelling's id, or the empty one where it belongs. */
@@ -63,7 +63,7 @@ bool vocabulary_load(Vocabulary *vocabulary, json_t *vocab, Error *error) {
         int32_t id;
         if (!vocabulary_read_id(value, &id, error))
             return fail_in(error, "\"%.64s\"", key);
-        if (id < vocabulary->size && vocabulary->extents[id].length > 0)
+        if (vocabulary_spelling(vocabulary, id).length > 0)
             return fail(error, ERROR_INVALID, "two tokens have the id %d", id);
         Span spelling = span_of_string(key);
         vocabulary_set(vocabulary, id, spelling);
