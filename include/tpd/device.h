@@ -10,38 +10,7 @@
 #include "tpd/comm.h"
 #include "tpd/config.h"
 #include "tpd/step.h"
-
-/* A dense row-major matrix in device memory. */
-typedef struct Tensor {
-    void *data;
-    DataType type;
-    int rows;
-    int columns;
-} Tensor;
-
-/* One rank's share of one attention layer. Pointers are to device memory. */
-typedef struct Attention {
-    int heads;
-    int kv_heads;
-    int head_size;
-    int window;               /* a token sees this many positions, its own included; 0 is all */
-    const float *frequencies; /* [head_size / 2]: element i turns with element i + head_size / 2 */
-    bool normalizes;          /* RMSNorm on each query and key head, before RoPE */
-    const float *query_norm;  /* [head_size] */
-    const float *key_norm;    /* [head_size] */
-    float epsilon;
-    void *cache; /* [page][kv_heads][key, value][PAGE_TOKENS][head_size], of the activation type */
-} Attention;
-
-typedef struct Norm {
-    const float *weight; /* [hidden] */
-    float epsilon;
-} Norm;
-
-typedef enum ResidualMode {
-    RESIDUAL_START, /* the sum replaces the residual */
-    RESIDUAL_ADD,
-} ResidualMode;
+#include "tpd/tensor.h"
 
 typedef enum StepKind {
     STEP_SINGLES, /* every sequence has one row */
@@ -129,6 +98,14 @@ typedef struct DeviceOps {
     /* An NCCL abort waits for this. */
     void (*destroy_graphs)(Device *device);
 
+    /* ---- The one block that can outlive the process, where `can_keep`. It lives for as long as anyone holds
+     * its descriptor. These return NULL, without an error, when the driver or the descriptor will not do. */
+    void *(*keep_new)(Device *device, size_t bytes, int *descriptor);
+    void *(*keep_adopt)(Device *device, size_t bytes, int descriptor);
+    /* Makes the block read-only, and gives a checksum of all of it. */
+    bool (*keep_seal)(Device *device, uint64_t *checksum);
+    void (*keep_release)(Device *device);
+
     /* The device-fault drill. */
     void (*sabotage)(Device *device);
     void (*close)(Device *device);
@@ -139,7 +116,9 @@ struct Device {
     char description[96];
     DataType weight_type; /* what matrices are converted to as they load */
     DataType activation_type;
+    uint64_t identity; /* of the hardware, whatever its ordinal */
     bool has_graphs;
+    bool can_keep;
     bool failed;
     Error error;
 };
@@ -157,6 +136,9 @@ typedef struct DeviceOptions {
 /* A kind of device, before any is open. */
 typedef struct Backend {
     int default_step_tokens;
+    /* Such as "driver 13.0, runtime 13.0", once count() has found a device; NULL if there is nothing to say.
+     */
+    const char *version;
     /* How many there are; 0 sets the error, with the cause. */
     int (*count)(Error *error);
     CommGroup *(*new_group)(const Config *config, int rank_count, const DeviceLimits *limits, Error *error);

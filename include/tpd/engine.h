@@ -83,6 +83,7 @@ typedef struct Drill {
 void engine_drill(Engine *engine, const Drill *drill);
 
 /* For `tpd check`: opens the devices, connects the ranks, verifies a collective and plans the memory as
- * engine_start() would, but loads no weights. Describes the plan in `report`. This one does wait. */
+ * engine_start() would, but loads no weights. Describes the plan in `report`. This one does wait, and it
+ * calls supervisor_stop() itself, since the watchdog must stop before the communicators are freed. */
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
                   Error *error);

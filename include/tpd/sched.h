@@ -48,3 +48,47 @@ typedef struct EventList {
     size_t count;
     size_t capacity;
 } EventList;
+
+void event_list_append(EventList *list, const Event *event);
+
+/* `sequences` is at most `samples`, which is at most `tokens`, so every sequence that is generating fits in
+ * every step. A sequence of the longest length that will be submitted fits in `pages`. */
+typedef struct SchedulerLimits {
+    int tokens;
+    int samples;
+    int sequences;
+    int pages;
+} SchedulerLimits;
+
+typedef struct Scheduler Scheduler;
+
+Scheduler *scheduler_new(SchedulerLimits limits);
+void scheduler_free(Scheduler *scheduler);
+
+void scheduler_add(Scheduler *scheduler, const Job *job); /* copies it */
+void scheduler_cancel(Scheduler *scheduler, uint64_t id);
+
+/* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
+ * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
+ * in order, since a later one may reuse an earlier one's pages and slots. */
+bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
+/* Takes the results of the oldest planned step, and appends what clients should hear. */
+void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events);
+
+typedef struct StepContents {
+    bool prefills;
+    bool decodes;
+    bool holds_token; /* anywhere in one of its sequences */
+} StepContents;
+
+/* For drills: what the step that was just planned does. */
+StepContents scheduler_last_step(const Scheduler *scheduler, int32_t token);
+
+typedef struct SchedulerLoad {
+    int running;
+    int waiting;
+    int pages_used;
+    uint64_t preemptions;
+} SchedulerLoad;
+
+SchedulerLoad scheduler_load(const Scheduler *scheduler);

@@ -30,11 +30,7 @@ static bool check_devices(const Setup *setup, Buffer *plan, Error *error) {
     unsetenv("NOTIFY_SOCKET");
 
     Supervisor *supervisor = supervisor_start(&config, error);
-    if (!supervisor)
-        return false;
-    bool planned = engine_check(&config, setup->checkpoint, supervisor, plan, error);
-    supervisor_stop(supervisor);
-    return planned;
+    return supervisor && engine_check(&config, setup->checkpoint, supervisor, plan, error);
 }
 
 bool command_check(int argc, char **argv, Error *error) {

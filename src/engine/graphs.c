@@ -1,0 +1,64 @@
+/* Runs the forward pass for a step: directly, or by replaying the smallest captured graph that holds it. */
+#include "team.h"
+
+typedef void Part(Model *model, int rows);
+
+static void run_singles(Model *model, int rows) {
+    model_run_layers(model, rows, STEP_SINGLES);
+}
+
+static void run_mixed(Model *model, int rows) {
+    model_run_layers(model, rows, STEP_MIXED);
+}
+
+/* Up to 64 rows, reading the weights is all the cost and padding is free. Beyond, it is at most a third. */
+static int next_size(int size) {
+    bool power_of_two = (size & (size - 1)) == 0;
+    if (size < 64)
+        return size * 2;
+    return power_of_two ? size / 2 * 3 : size / 3 * 4;
+}
+
+static void capture(Rank *rank, GraphSet *set, Part *part, int smallest, int largest) {
+    Device *device = rank->device;
+    for (int size = smallest; !device->failed; size = next_size(size)) {
+        device->ops->capture_begin(device);
+        part(rank->model, MIN(size, largest));
+        set->graphs[set->count] = device->ops->capture_end(device);
+        set->sizes[set->count++] = MIN(size, largest);
+        progress_tick(rank->progress);
+        if (size >= largest)
+            return;
+    }
+}
+
+void graphs_capture(Rank *rank) {
+    if (!rank->device->has_graphs)
+        return;
+    const DeviceLimits *limits = &rank->team->limits;
+    capture(rank, &rank->singles, run_singles, 1, limits->sequences);
+    capture(rank, &rank->mixed, run_mixed, 64, limits->tokens);
+    capture(rank, &rank->heads, model_run_head, 1, limits->samples);
+}
+
+static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
+    if (!rank->device->has_graphs) {
+        part(rank->model, rows);
+        return;
+    }
+    int fitting = 0;
+    while (set->sizes[fitting] < rows)
+        fitting++;
+    rank->device->ops->replay(rank->device, set->graphs[fitting]);
+}
+
+void graphs_run_step(Rank *rank, const Step *step) {
+    rank->device->ops->begin_step(rank->device, step);
+    if (step->single_count == step->sequence_count)
+        run(rank, &rank->singles, run_singles, step->token_count);
+    else
+        run(rank, &rank->mixed, run_mixed, step->token_count);
+    if (step->sample_count > 0)
+        run(rank, &rank->heads, model_run_head, step->sample_count);
+    rank->device->ops->end_step(rank->device);
+}

@@ -1,0 +1,121 @@
+/* A rank's thread: it owns one device and one communicator, does the tasks that it is given, and decides
+ * nothing. It starts the next step while the last is still running, and every wait watches the fault flag. */
+#include "team.h"
+
+/* A ring ends an idle wait; the bound is only a backstop. */
+static const double IDLE_WAIT_S = 1;
+
+bool rank_device_ok(const Rank *rank, Error *error) {
+    if (rank->device->failed)
+        *error = rank->device->error;
+    return !rank->device->failed;
+}
+
+static void raise_fault(Rank *rank, const Error *error) {
+    Error comm_error;
+    FaultCause cause = comm_poll(rank->comm, &comm_error) ? FAULT_DEVICE : FAULT_COMM_ERROR;
+    fault_raise(rank->team->fault, cause, rank->index, "rank %d (%s): %s", rank->index,
+                device_label(rank->team->devices.names[rank->index]).text, error->message);
+}
+
+static void hand_back(Rank *rank) {
+    atomic_fetch_add(&rank->progress->finished, 1);
+    doorbell_ring(&rank->team->doorbell);
+}
+
+static void do_chore(Rank *rank, Chore *chore) {
+    if (!chore(rank, &rank->error)) {
+        if (rank->error.kind == ERROR_FAULT) {
+            raise_fault(rank, &rank->error);
+            return;
+        }
+        atomic_store(&rank->failed, true);
+    }
+    hand_back(rank);
+}
+
+/* Causes a drill's fault. Except after sabotage, the rank then leaves its peers alone in their collective. */
+static void do_drill(Rank *rank, DrillKind kind) {
+    if (kind == DRILL_DEVICE_FAULT) {
+        rank->device->ops->sabotage(rank->device);
+        return;
+    }
+    if (kind == DRILL_ABORT_HANG)
+        comm_drill_abort_hang(rank->comm);
+    if (kind == DRILL_ASYNC_ERROR)
+        comm_drill_async_error(rank->comm);
+    while (!fault_is_raised(rank->team->fault))
+        doorbell_wait(&rank->doorbell, IDLE_WAIT_S);
+}
+
+static bool is_drilled(const Rank *rank, const Task *task) {
+    return task->has_drill && task->drill.rank == rank->index;
+}
+
+static bool may_overlap(const Rank *rank, const Task *task) {
+    return task->kind == TASK_STEP && !is_drilled(rank, task);
+}
+
+/* Hands back the oldest step if the device has finished it. */
+static bool collect(Rank *rank, const Task *task) {
+    StepState state = rank->device->ops->poll_step(rank->device, task->results[rank->index]);
+    if (state == STEP_FAILED)
+        raise_fault(rank, &rank->device->error);
+    /* An aborted step looks like a success, but an abort comes only after the flag. */
+    if (state != STEP_DONE || fault_is_raised(rank->team->fault))
+        return false;
+    hand_back(rank);
+    return true;
+}
+
+/* Returns false for TASK_EXIT. */
+static bool start(Rank *rank, const Task *task) {
+    if (is_drilled(rank, task))
+        do_drill(rank, task->drill.kind);
+    if (fault_is_raised(rank->team->fault))
+        return true;
+    if (task->kind == TASK_STEP)
+        graphs_run_step(rank, task->step);
+    else if (task->kind == TASK_CHORE)
+        do_chore(rank, task->chore);
+    return task->kind != TASK_EXIT;
+}
+
+static void close_device(Rank *rank) {
+    if (rank->model)
+        model_free(rank->model);
+    if (rank->device)
+        rank->device->ops->close(rank->device);
+    hand_back(rank);
+}
+
+void *rank_run(void *argument) {
+    Rank *rank = argument;
+    Team *team = rank->team;
+    uint64_t started = 0;
+    unsigned attempts = 0;
+    while (!fault_is_raised(team->fault)) {
+        uint64_t finished = atomic_load(&rank->progress->finished);
+        bool in_flight = finished < started;
+        bool has_next = started < atomic_load(&rank->progress->begun);
+
+        if (in_flight && collect(rank, team_task(team, finished)))
+            continue;
+        if (has_next && (!in_flight || may_overlap(rank, team_task(team, started)))) {
+            if (!start(rank, team_task(team, started++))) {
+                close_device(rank);
+                return NULL;
+            }
+        } else if (in_flight) {
+            back_off(&attempts);
+        } else {
+            doorbell_wait(&rank->doorbell, IDLE_WAIT_S);
+        }
+    }
+
+    /* The watchdog's abort cannot return while a graph holds the communicator. */
+    if (rank->device && rank->device->has_graphs)
+        rank->device->ops->destroy_graphs(rank->device);
+    for (;;)
+        sleep_seconds(IDLE_WAIT_S); /* until the watchdog ends the process */
+}
