@@ -1,6 +1,7 @@
 /* Fills a Config from defaults, a file, flags and the environment. All of them go through store(). */
 #include "tpd/config.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <pwd.h>
 #include <stdlib.h>
@@ -14,6 +15,17 @@ enum {
     MAX_CREDENTIAL_BYTES = 1 << 20
 };
 
+static const char *environment_value(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static const char *home_directory(void) {
+    const char *home = environment_value("HOME");
+    const struct passwd *user = home ? NULL : getpwuid(getuid());
+    return user ? user->pw_dir : home;
+}
+
 /* ---- One value */
 
 static void *field_of(Config *config, const ConfigKey *key) {
@@ -26,12 +38,22 @@ static bool refuse(const ConfigKey *key, const char *expected, const json_t *val
     return fail(error, ERROR_INVALID, "\"%s\" must be %s, not %.128s", key->name, expected, given.data);
 }
 
+static bool is_printable(const char *text, size_t length) {
+    for (size_t i = 0; i < length; i++)
+        if (iscntrl((unsigned char)text[i]))
+            return false;
+    return true;
+}
+
 static bool store_string(char **field, const ConfigKey *key, const json_t *value, Error *error) {
     const char *text = json_string_value(value);
-    if (!text || !*text || strlen(text) != json_string_length(value))
+    if (!text || json_string_length(value) == 0)
         return refuse(key, "a string that is not empty", value, error);
+    if (!is_printable(text, json_string_length(value)))
+        return refuse(key, "free of control characters", value, error);
+    const char *home = key->type == KEY_PATH && strncmp(text, "~/", 2) == 0 ? home_directory() : NULL;
     free(*field);
-    *field = string_copy(text);
+    *field = home ? string_format("%s%s", home, text + 1) : string_copy(text);
     return true;
 }
 
@@ -64,6 +86,7 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
     void *field = field_of(config, key);
     switch (key->type) {
     case KEY_STRING:
+    case KEY_PATH:
         return store_string(field, key, value, error);
     case KEY_BOOLEAN:
         return store_boolean(field, key, value, error);
@@ -78,7 +101,7 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
 
 /* Flags spell numbers and booleans as JSON does, and strings without quotes. */
 static bool store_text(Config *config, const ConfigKey *key, const char *text, Error *error) {
-    bool is_literal = key->type != KEY_STRING && key->type != KEY_DEVICES;
+    bool is_literal = key->type == KEY_BOOLEAN || key->type == KEY_INTEGER || key->type == KEY_NUMBER;
     json_auto_t *value = is_literal ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
     if (!value)
         value = json_string_nocheck(text);
@@ -130,6 +153,8 @@ bool config_read_file(Config *config, const char *path, Error *error) {
 }
 
 bool config_set(Config *config, const char *key, const char *text, Error *error) {
+    if (config_is_section(key))
+        return fail(error, ERROR_USAGE, "\"%s\" holds further keys; set one as %s.KEY", key, key);
     const ConfigKey *found = config_key_find(key, error);
     if (found && store_text(config, found, text, error))
         return true;
@@ -138,17 +163,6 @@ bool config_set(Config *config, const char *key, const char *text, Error *error)
 }
 
 /* ---- Defaults from the environment */
-
-static const char *environment_value(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
-static const char *home_directory(void) {
-    const char *home = environment_value("HOME");
-    const struct passwd *user = home ? NULL : getpwuid(getuid());
-    return user ? user->pw_dir : home;
-}
 
 static bool default_state_dir(char **folder, Error *error) {
     const char *from_systemd = environment_value("STATE_DIRECTORY");
@@ -193,7 +207,7 @@ bool config_finish(Config *config, Error *error) {
 
 void config_free(Config *config) {
     for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++)
-        if (key->type == KEY_STRING)
+        if (key->type == KEY_STRING || key->type == KEY_PATH)
             free_pointer(field_of(config, key));
     *config = (Config){0};
 }

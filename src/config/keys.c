@@ -13,7 +13,7 @@ enum {
 #define FIELD(path) .name = #path, .offset = offsetof(Config, path)
 
 const ConfigKey config_keys[] = {
-    {FIELD(model), KEY_STRING, NULL, 0, 0},
+    {FIELD(model), KEY_PATH, NULL, 0, 0},
     {FIELD(served_name), KEY_STRING, NULL, 0, 0},
     {FIELD(listen), KEY_STRING, "127.0.0.1:8000", 0, 0},
     {FIELD(devices), KEY_DEVICES, "auto", 0, 0},
@@ -25,12 +25,12 @@ const ConfigKey config_keys[] = {
     {FIELD(kv_cache_tokens), KEY_INTEGER, "0", PAGE_TOKENS, 1 << 30},
     {FIELD(gpu_memory_fraction), KEY_NUMBER, "0.9", 0.01, 1},
     {FIELD(cpu_threads), KEY_INTEGER, "0", 1, 1024},
-    {FIELD(api_key_file), KEY_STRING, NULL, 0, 0},
-    {FIELD(admin_key_file), KEY_STRING, NULL, 0, 0},
-    {FIELD(state_dir), KEY_STRING, NULL, 0, 0},
+    {FIELD(api_key_file), KEY_PATH, NULL, 0, 0},
+    {FIELD(admin_key_file), KEY_PATH, NULL, 0, 0},
+    {FIELD(state_dir), KEY_PATH, NULL, 0, 0},
     {FIELD(drain_timeout_s), KEY_NUMBER, "15", 0, HOUR},
     {FIELD(device_wait_s), KEY_NUMBER, "60", 0, HOUR},
-    {FIELD(nccl.library), KEY_STRING, "libnccl.so.2", 0, 0},
+    {FIELD(nccl.library), KEY_PATH, "libnccl.so.2", 0, 0},
     {FIELD(watchdog.stall_timeout_s), KEY_NUMBER, "3", 0.05, HOUR},
     {FIELD(watchdog.abort_timeout_s), KEY_NUMBER, "1", 0.05, HOUR},
     {FIELD(watchdog.start_timeout_s), KEY_NUMBER, "120", 0.05, HOUR},

@@ -5,6 +5,7 @@
 
 typedef enum KeyType {
     KEY_STRING,  /* char *, never empty */
+    KEY_PATH,    /* a string, in which a leading ~/ is the home directory */
     KEY_BOOLEAN, /* bool */
     KEY_INTEGER, /* int */
     KEY_NUMBER,  /* double */

@@ -78,6 +78,7 @@ def test_a_wrong_flag_is_wrong_usage(tmp_path):
     result = run(tmp_path, {}, "max_queue", "many")
     assert result.returncode == 64
     assert '"max_queue" must be a whole number from 0 to 65536, not "many"' in result.stderr
+    assert "watchdog.KEY" in run(tmp_path, {}, "watchdog", "3").stderr
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,7 @@ def test_a_wrong_flag_is_wrong_usage(tmp_path):
         ({"require_gpu": "yes"}, "must be true or false"),
         ({"listen": 8000}, '"listen" must be a string'),
         ({"api_key_file": ""}, "not empty"),
+        ({"served_name": "a\0b"}, "control characters"),
         ({"devices": ["cpu", "cuda:0"]}, "cannot be mixed"),
         ({"devices": ["gpu0"]}, '"devices": "gpu0" is not a device'),
         ({"devices": ["cuda:-1"]}, "is not a device"),
@@ -129,6 +131,12 @@ def test_the_state_directory_follows_the_environment(tmp_path):
     environment["STATE_DIRECTORY"] = "/var/lib/tpd:/var/lib/other"
     assert read(tmp_path, {}, **environment)["state_dir"] == "/var/lib/tpd"
     assert read(tmp_path, {"state_dir": "/srv"}, **environment)["state_dir"] == "/srv"
+
+
+def test_a_tilde_starts_a_path_at_home(tmp_path):
+    values = read(tmp_path, {"state_dir": "~/state", "served_name": "~/x"}, "model", "~/m", HOME="/home/ada")
+    assert values["state_dir"] == "/home/ada/state"
+    assert (values["model"], values["served_name"]) == ("/home/ada/m", "~/x")
 
 
 def test_key_files_default_to_credentials_that_are_not_blank(tmp_path):

@@ -19,6 +19,7 @@ static json_t *describe(const Config *config, const ConfigKey *key) {
     const void *field = (const char *)config + key->offset;
     switch (key->type) {
     case KEY_STRING:
+    case KEY_PATH:
         return json_pack("s?", *(char *const *)field);
     case KEY_BOOLEAN:
         return json_boolean(*(const bool *)field);
