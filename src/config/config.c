@@ -128,7 +128,7 @@ static bool read_section(Config *config, const char *section, json_t *object, Er
         return fail(error, ERROR_INVALID, "\"%s\" must be an object of further keys", section);
     const char *member;
     json_t *value;
-    json_object_foreach(object, member, value) {
+    json_object_foreach (object, member, value) {
         AUTO_FREE char *name = string_format("%s.%s", section, member);
         if (!read_key(config, name, value, error))
             return false;
@@ -144,7 +144,7 @@ bool config_read_file(Config *config, const char *path, Error *error) {
         return fail(error, ERROR_INVALID, "%s must hold one object, such as {\"model\": \"ORG/NAME\"}", path);
     const char *name;
     json_t *value;
-    json_object_foreach(root, name, value) {
+    json_object_foreach (root, name, value) {
         if (!(config_is_section(name) ? read_section(config, name, value, error)
                                       : read_key(config, name, value, error)))
             return fail_in(error, "%s", path);

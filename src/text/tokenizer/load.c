@@ -29,7 +29,7 @@ static bool declare_listed(json_t *declared, const json_t *list, Error *error) {
 static void declare_by_id(json_t *declared, json_t *tokens_by_id) {
     const char *id;
     json_t *token;
-    json_object_foreach(tokens_by_id, id, token) {
+    json_object_foreach (tokens_by_id, id, token) {
         const char *content = json_member_string(token, "content");
         if (!content)
             continue;
@@ -115,7 +115,7 @@ static bool load_added_tokens(Tokenizer *tokenizer, const json_t *root, const js
     AUTO_TOKENS special = {0};
     const char *content;
     json_t *declaration;
-    json_object_foreach(declared, content, declaration) {
+    json_object_foreach (declared, content, declaration) {
         if (!add_token(tokenizer, span_of_string(content), declaration, &special, error))
             return fail_in(error, "added token \"%.64s\"", content);
     }

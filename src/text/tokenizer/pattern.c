@@ -78,7 +78,7 @@ Searcher searcher_make(void) {
     Searcher searcher = {pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL)};
     if (!searcher.match || !searcher.limits)
         abort(); /* as allocate() would */
-    /* The default would refuse a run of some million spaces, which is backtracked over once. */
+    /* A long run of spaces is backtracked over once, so the limit must lie well above the longest text. */
     pcre2_set_match_limit(searcher.limits, 1 << 30);
     return searcher;
 }

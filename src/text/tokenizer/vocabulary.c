@@ -59,7 +59,7 @@ bool vocabulary_load(Vocabulary *vocabulary, json_t *vocab, Error *error) {
 
     const char *key;
     json_t *value;
-    json_object_foreach(vocab, key, value) {
+    json_object_foreach (vocab, key, value) {
         int32_t id;
         if (!vocabulary_read_id(value, &id, error))
             return fail_in(error, "\"%.64s\"", key);
