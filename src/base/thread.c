@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -25,6 +26,24 @@ void sleep_seconds(double seconds) {
         continue;
 }
 
+typedef struct ThreadEntry {
+    void *(*run)(void *);
+    void *argument;
+} ThreadEntry;
+
+/* Sets aside the top of the thread's stack for signal handlers, so that one can run when the rest overflows.
+ */
+static void *enter_thread(void *memory) {
+    ThreadEntry entry = *(ThreadEntry *)memory;
+    free(memory);
+    char handler_stack[1 << 16];
+    stack_t previous;
+    sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, &previous);
+    void *result = entry.run(entry.argument);
+    sigaltstack(&previous, NULL);
+    return result;
+}
+
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument, Error *error) {
     static const int synchronous[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS};
     sigset_t blocked, previous;
@@ -32,11 +51,14 @@ bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), voi
     for (size_t i = 0; i < COUNT_OF(synchronous); i++)
         sigdelset(&blocked, synchronous[i]);
 
+    ThreadEntry *entry = duplicate(&(ThreadEntry){run, argument}, 1, sizeof *entry);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    int status = pthread_create(thread, NULL, run, argument);
+    int status = pthread_create(thread, NULL, enter_thread, entry);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (status != 0)
+    if (status != 0) {
+        free(entry);
         return fail(error, ERROR_UNAVAILABLE, "cannot start the %s thread: %s", name, strerror(status));
+    }
     pthread_setname_np(*thread, name);
     return true;
 }
