@@ -158,7 +158,7 @@ static bool send_to_journal(const json_t *incident, const char *summary) {
     fields[count++].iov_base = string_copy("SYSLOG_IDENTIFIER=tpd");
     const char *key;
     json_t *value;
-    json_object_foreach((json_t *)incident, key, value) {
+    json_object_foreach ((json_t *)incident, key, value) {
         if (!json_is_null(value))
             fields[count++].iov_base = journal_field(key, value);
     }

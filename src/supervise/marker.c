@@ -65,6 +65,12 @@ static void note_crash(int signal, siginfo_t *details, void *context) {
 }
 
 static void catch_crashes(const Marker *marker, const Fault *fault) {
+    /* So that the handler runs after a stack overflow too. thread_start() gives the other threads theirs. */
+    static char handler_stack[1 << 16];
+    stack_t current;
+    if (sigaltstack(NULL, &current) == 0 && (current.ss_flags & SS_DISABLE))
+        sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, NULL);
+
     crashes.marker = marker;
     crashes.fault = fault;
     struct sigaction action = {.sa_sigaction = note_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};

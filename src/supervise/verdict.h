@@ -27,12 +27,12 @@ typedef struct Snapshot {
     Counters ranks[MAX_RANKS];
 } Snapshot;
 
-/* What one look leaves for the next. Set the timeouts and zero the rest. */
+/* What one look leaves for the next. Set the timeouts and the time, and zero the rest. */
 typedef struct Watch {
     double start_timeout_s;
     double stall_timeout_s;
-
     double time;
+
     Snapshot previous;
     bool has_served; /* a stop during start-up keeps the start timeout */
     /* For how long each has had work and not advanced. */

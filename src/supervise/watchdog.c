@@ -67,6 +67,7 @@ static void *run_watchdog(void *argument) {
     Watch watch = {
         .start_timeout_s = supervisor->config->watchdog.start_timeout_s,
         .stall_timeout_s = supervisor->config->watchdog.stall_timeout_s,
+        .time = clock_seconds(),
     };
     Assurance assurance = {.has_news = true};
 

@@ -1,0 +1,245 @@
+/* A stand-in for NCCL that works on host memory and ends the process with status 99 when it is misused.
+ *
+ * FAKE_NCCL="CALL RANK ACTION [SKIP]" spoils a call of one rank, after letting SKIP of them pass:
+ *   hang        never returns
+ *   fail        returns an error
+ *   fail-later  answers ncclInProgress, and a later poll reports an error
+ *   pend        stays ncclInProgress for ever
+ *   crash       dies of SIGSEGV
+ * CALL "watchdog-poll" is ncclCommGetAsyncError from any thread but the owner's.
+ * FAKE_NCCL_VERSION is the version code to claim. Each abort and destroy is logged. */
+#include <nccl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    MAX_RANKS = 16,
+    MAX_COUNT = 64,
+    POLLS_BEFORE_DONE = 2,
+    MISUSE_STATUS = 99,
+};
+
+typedef enum Operation {
+    OPERATION_NONE,
+    OPERATION_INIT,
+    OPERATION_SUM,
+    OPERATION_GATHER,
+    OPERATION_FINALIZE,
+} Operation;
+
+typedef enum Action {
+    ACTION_NONE,
+    ACTION_HANG,
+    ACTION_FAIL,
+    ACTION_FAIL_LATER,
+    ACTION_PEND,
+    ACTION_CRASH,
+    ACTION_COUNT,
+} Action;
+
+/* Never freed, so that a use after the end can be told. */
+struct ncclComm {
+    int rank;
+    int rank_count;
+    pthread_t owner;
+    atomic_bool is_occupied;
+    atomic_bool has_ended;
+    bool is_finalized;
+    ncclResult_t error;
+
+    Operation pending;
+    Action spoilt_by;
+    int polls;
+    float *output;
+    size_t count;
+    _Atomic long posted;
+    float parts[2][MAX_COUNT];
+};
+
+static struct ncclComm comms[MAX_RANKS];
+static const char *_Atomic last_error = "";
+
+static void require(bool condition, const char *misuse) {
+    if (condition)
+        return;
+    dprintf(STDERR_FILENO, "fake NCCL: MISUSE: %s\n", misuse);
+    _exit(MISUSE_STATUS);
+}
+
+static Action scripted_action(const char *call, int rank) {
+    static const char *const names[ACTION_COUNT] = {"", "hang", "fail", "fail-later", "pend", "crash"};
+    static _Atomic long calls;
+    char scripted_call[32], scripted_rank[8], name[16], skip[16] = "0";
+    const char *script = getenv("FAKE_NCCL");
+    if (!script || sscanf(script, "%31s %7s %15s %15s", scripted_call, scripted_rank, name, skip) < 3 ||
+        strcmp(scripted_call, call) != 0 || strtol(scripted_rank, NULL, 10) != rank ||
+        calls++ < strtol(skip, NULL, 10))
+        return ACTION_NONE;
+    Action action = ACTION_NONE;
+    while (action < ACTION_COUNT && strcmp(names[action], name) != 0)
+        action++;
+    require(action < ACTION_COUNT, "FAKE_NCCL names no action");
+    return action;
+}
+
+/* Does what is done at once, and returns the action for the caller to do the rest. */
+static Action perform(const char *call, int rank) {
+    Action action = scripted_action(call, rank);
+    if (action != ACTION_NONE)
+        dprintf(STDERR_FILENO, "fake NCCL: spoiling %s\n", call);
+    if (action == ACTION_FAIL || action == ACTION_FAIL_LATER)
+        last_error = "the fake link is down";
+    if (action == ACTION_CRASH)
+        raise(SIGSEGV);
+    while (action == ACTION_HANG)
+        pause();
+    return action;
+}
+
+static void enter(ncclComm_t comm) {
+    require(!atomic_exchange(&comm->is_occupied, true), "two threads are inside one communicator");
+    require(!comm->has_ended, "a communicator was used, or ended again, after its abort or destruction");
+    sched_yield(); /* gives a second thread its chance */
+}
+
+static ncclResult_t leave(ncclComm_t comm, ncclResult_t result) {
+    comm->is_occupied = false;
+    return result;
+}
+
+/* Inside the communicator; leaves it. */
+static ncclResult_t begin(ncclComm_t comm, const char *call, Operation operation) {
+    require(comm->pending == OPERATION_NONE, "a call came before the previous one was polled to its end");
+    require(!comm->is_finalized, "a call came after ncclCommFinalize");
+    require(pthread_equal(comm->owner, pthread_self()), "a call came from another thread than the rank's");
+    comm->spoilt_by = perform(call, comm->rank);
+    if (comm->spoilt_by == ACTION_FAIL)
+        return leave(comm, comm->error = ncclSystemError);
+    comm->pending = operation;
+    comm->polls = 0;
+    comm->posted += comm->spoilt_by == ACTION_NONE && operation != OPERATION_FINALIZE;
+    return leave(comm, ncclInProgress);
+}
+
+static ncclResult_t advance(ncclComm_t comm) {
+    if (comm->error != ncclSuccess || comm->pending == OPERATION_NONE)
+        return comm->error;
+    if (++comm->polls < POLLS_BEFORE_DONE || comm->spoilt_by == ACTION_PEND)
+        return ncclInProgress;
+    if (comm->spoilt_by == ACTION_FAIL_LATER)
+        return comm->error = ncclRemoteError;
+    for (int rank = 0; rank < comm->rank_count; rank++)
+        if (comms[rank].posted < comm->posted)
+            return ncclInProgress;
+
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        const float *part = comms[rank].parts[comm->posted % 2];
+        for (size_t i = 0; i < comm->count; i++) {
+            if (comm->pending == OPERATION_SUM)
+                comm->output[i] = rank == 0 ? part[i] : comm->output[i] + part[i];
+            else if (comm->pending == OPERATION_GATHER)
+                comm->output[rank * comm->count + i] = part[i];
+        }
+    }
+    comm->is_finalized = comm->pending == OPERATION_FINALIZE;
+    comm->pending = OPERATION_NONE;
+    return ncclSuccess;
+}
+
+static void post(ncclComm_t comm, const void *input, void *output, size_t count, ncclDataType_t type) {
+    require(type == ncclFloat32 && count <= MAX_COUNT, "the fake carries only a few f32 values");
+    memcpy(comm->parts[(comm->posted + 1) % 2], input, count * sizeof(float));
+    comm->output = output;
+    comm->count = count;
+}
+
+static ncclResult_t end(ncclComm_t comm, const char *call) {
+    comm->has_ended = true;
+    dprintf(STDERR_FILENO, "fake NCCL: %s of rank %d\n", call, comm->rank);
+    return leave(comm, perform(call, comm->rank) == ACTION_FAIL ? ncclSystemError : ncclSuccess);
+}
+
+/* ---- NCCL's functions */
+
+ncclResult_t ncclGetVersion(int *version) {
+    const char *claimed = getenv("FAKE_NCCL_VERSION");
+    *version = claimed ? (int)strtol(claimed, NULL, 10) : NCCL_VERSION_CODE;
+    return perform("ncclGetVersion", 0) == ACTION_FAIL ? ncclSystemError : ncclSuccess;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
+    *uniqueId = (ncclUniqueId){"fake"};
+    return perform("ncclGetUniqueId", 0) == ACTION_FAIL ? ncclSystemError : ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result) {
+    return result == ncclRemoteError ? "remote error" : "system error";
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+    (void)comm;
+    return last_error;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config) {
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    require(config->blocking == 0 && blocking && strcmp(blocking, "0") == 0, "the communicator could block");
+    require(getenv("NCCL_RUNTIME_CONNECT"), "connections would be made lazily");
+    require(strcmp(commId.internal, "fake") == 0, "the id is not the one that was given out");
+    *comm = &comms[rank];
+    enter(*comm);
+    comms[rank].rank = rank;
+    comms[rank].rank_count = nranks;
+    comms[rank].owner = pthread_self();
+    return begin(*comm, __func__, OPERATION_INIT);
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+    (void)stream;
+    require(op == ncclSum, "the fake only sums");
+    enter(comm);
+    post(comm, sendbuff, recvbuff, count, datatype);
+    return begin(comm, __func__, OPERATION_SUM);
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream) {
+    (void)stream;
+    enter(comm);
+    post(comm, sendbuff, recvbuff, sendcount, datatype);
+    return begin(comm, __func__, OPERATION_GATHER);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
+    enter(comm);
+    Action action =
+        perform(pthread_equal(comm->owner, pthread_self()) ? __func__ : "watchdog-poll", comm->rank);
+    *asyncError = action == ACTION_FAIL_LATER ? ncclRemoteError : advance(comm);
+    return leave(comm, action == ACTION_FAIL ? ncclSystemError : ncclSuccess);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    enter(comm);
+    comm->count = 0;
+    return begin(comm, __func__, OPERATION_FINALIZE);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    enter(comm);
+    require(comm->is_finalized, "a communicator was destroyed before it was finalized");
+    return end(comm, __func__);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    enter(comm);
+    return end(comm, __func__);
+}

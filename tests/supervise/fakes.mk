@@ -1,0 +1,21 @@
+# The libraries that tool_ranks loads. Each needs NVIDIA's header for it; without one, its tests are skipped.
+FAKE_NCCL_CPPFLAGS = $(if $(NVCC),-idirafter $(dir $(NVCC))../include)
+HAS_NCCL_HEADER := $(shell $(CC) $(CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) -include nccl.h -E -xc /dev/null >/dev/null 2>&1 && echo yes)
+FAKE_NCCL := $(BUILD)/tests/comm/libfake-nccl.so $(BUILD)/tests/comm/libnccl-transport.so
+FAKE_NVML := $(BUILD)/tests/supervise/libnvidia-ml.so.1
+
+$(BUILD)/tests/supervise/tool_ranks: $(if $(HAS_NCCL_HEADER),$(FAKE_NCCL) $(BUILD)/tests/comm/misuse_nccl)
+$(BUILD)/tests/supervise/tool_ranks: $(if $(NVML_INCLUDE),$(FAKE_NVML))
+
+$(BUILD)/tests/comm/libfake-nccl.so: tests/comm/fake_nccl.c
+# The real wrapper, in a library of its own as it is in libtpd-cuda.so.
+$(BUILD)/tests/comm/libnccl-transport.so: src/comm/nccl.c src/comm/transport.h $(wildcard include/tpd/*.h)
+$(FAKE_NVML): tests/supervise/fake_nvml.c
+
+$(FAKE_NCCL) $(FAKE_NVML):
+	@mkdir -p $(@D)
+	$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(NVML_CPPFLAGS) $(TPD_CFLAGS) -fPIC -shared $(filter %.c,$^) -o $@
+
+$(BUILD)/tests/comm/misuse_nccl: tests/comm/misuse_nccl.c tests/comm/fake_nccl.c
+	@mkdir -p $(@D)
+	$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(TPD_CFLAGS) $^ -o $@
