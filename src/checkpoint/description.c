@@ -260,8 +260,9 @@ static bool read_rope(const json_t *config, Architecture *model, Error *error) {
     for (int i = 0; i < model->head_size / 2; i++)
         model->frequencies[i] = 1 / powf(base, (float)(2 * i) / (float)model->head_size);
 
-    const char *type = json_member_string(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
-    if (!type || strcmp(type, "default") == 0)
+    const json_t *named = json_member(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
+    const char *type = json_is_string(named) ? json_string_value(named) : "(no name)";
+    if (!named || strcmp(type, "default") == 0)
         return true;
     if (strcmp(type, "linear") == 0)
         return scale_linearly(rope, model, error);

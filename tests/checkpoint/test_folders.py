@@ -1,0 +1,328 @@
+"""Model folders as people have them: found, read as transformers reads them, or clearly refused."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import harness
+import tiny
+
+DESCRIBE = harness.BUILD / "tests" / "checkpoint" / "tool_describe"
+CACHE_VARIABLES = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"]
+ABSENT = object()
+
+
+def run(model, **variables):
+    environment = {k: v for k, v in os.environ.items() if k not in CACHE_VARIABLES} | variables
+    return subprocess.run(
+        [DESCRIBE, model], capture_output=True, errors="replace", env=environment, timeout=60
+    )
+
+
+def describe(model, **variables):
+    result = run(model, **variables)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(model, **variables):
+    result = run(model, **variables)
+    assert result.returncode == os.EX_CONFIG, result
+    return result.stderr
+
+
+def configure(folder, base, **changes):
+    """Writes a config.json beside one token tensor, which is all that a description needs."""
+    config = {key: value for key, value in (base | changes).items() if value is not ABSENT}
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.write_weights(folder, {"only": np.zeros((2, 2))}, "bfloat16")
+    return folder
+
+
+def config_of(name):
+    return tiny.FAMILIES[name].config
+
+
+def published(name):
+    path = harness.REFERENCE_DATA / "configs" / f"{name}.json"
+    if not path.exists():
+        pytest.skip(f"{path} is not there")
+    return json.loads(path.read_text())
+
+
+# ---- Finding
+
+
+def cache_snapshot(cache, source, commit):
+    """Lays a model out as huggingface_hub does: a folder of relative links to blobs."""
+    repository = cache / "models--some-org--tiny_1.0"
+    snapshot = repository / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    shutil.copytree(source, repository / "blobs", dirs_exist_ok=True)
+    for file in source.iterdir():
+        (snapshot / file.name).symlink_to(f"../../blobs/{file.name}")
+    return snapshot
+
+
+@pytest.mark.parametrize(
+    ("variable", "below"),
+    [
+        ("HF_HUB_CACHE", "."),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+        ("HOME", ".cache/huggingface/hub"),
+    ],
+)
+def test_the_first_cache_variable_that_is_set_wins(tmp_path, tiny_model, variable, below):
+    snapshot = cache_snapshot(tmp_path / below, tiny_model, "abc123")
+    later = CACHE_VARIABLES[CACHE_VARIABLES.index(variable) + 1 :]
+    variables = {name: str(tmp_path / "elsewhere") for name in later} | {variable: str(tmp_path)}
+    assert describe("some-org/tiny_1.0", **variables)["folder"] == str(snapshot)
+
+
+def test_the_main_reference_chooses_among_snapshots(tmp_path, tiny_model):
+    _, wanted, _ = (cache_snapshot(tmp_path, tiny_model, commit) for commit in ["aaa", "bbb", "ccc"])
+    repository = wanted.parent.parent
+    assert "tpd pull some-org/tiny_1.0" in refusal("some-org/tiny_1.0", HF_HUB_CACHE=str(tmp_path))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("bbb\n")
+    assert describe("some-org/tiny_1.0", HF_HUB_CACHE=str(tmp_path))["folder"] == str(wanted)
+    assert describe(repository)["folder"] == str(wanted)
+
+
+def test_a_model_that_is_not_there_says_what_to_do(tmp_path, tiny_model):
+    assert 'run "tpd pull org/absent"' in refusal("org/absent", HF_HOME=str(tmp_path))
+    assert f"{tmp_path}/absent: No such file" in refusal(tmp_path / "absent")
+    assert "give the folder" in refusal(tiny_model / "model.safetensors")
+    assert "config.json: No such file" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model-00002-of-00002.safetensors"])
+def test_the_fingerprint_follows_each_file(tmp_path, name):
+    before = describe(tiny.write(tmp_path, "qwen2"))["fingerprint"]
+    (tmp_path / "README.md").write_text("unrelated")
+    assert describe(tmp_path)["fingerprint"] == before
+    os.utime(tmp_path / name, (1, 1))
+    assert describe(tmp_path)["fingerprint"] != before
+
+
+# ---- config.json
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("meta-llama--Meta-Llama-3.1-8B", (32, 8, 128, 131072, False)),
+        ("meta-llama--Meta-Llama-3.1-70B", (64, 8, 128, 131072, False)),
+        ("Qwen--Qwen3-0.6B", (16, 8, 128, 40960, True)),
+        ("Qwen--Qwen3-8B", (32, 8, 128, 40960, False)),
+    ],
+)
+def test_published_configurations_are_read(tmp_path, name, sizes):
+    model = describe(configure(tmp_path, published(name)))
+    assert tuple(model[key] for key in ["heads", "kv_heads", "head_size", "max_positions", "tied"]) == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("google--gemma-4-26B-A4B", "Gemma4ForConditionalGeneration"),
+        ("openai--gpt-oss-20b", "GptOssForCausalLM"),
+        ("Qwen--Qwen3-30B-A3B", "Qwen3MoeForCausalLM"),
+        ("Qwen--Qwen3.5-27B", "qwen3_5"),
+        ("Qwen--Qwen3-32B-FP8", "quantisation (fp8)"),
+    ],
+)
+def test_published_models_that_would_run_wrongly_are_refused_before_their_weights(tmp_path, name, cause):
+    (tmp_path / "config.json").write_text(json.dumps(published(name)))
+    message = refusal(tmp_path)
+    assert cause in message and "not supported" in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "llama, mistral, qwen2, qwen3"),
+        ({"model_type": ABSENT}, "model_type is missing"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantisation (awq)"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "RoPE type yarn"),
+        ({"rope_parameters": {"rope_type": 3}}, "RoPE type"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 10}}}, "each layer type"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer type linear_attention"),
+        ({"layer_types": ["full_attention"]}, "must list 2 layers"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be an integer"),
+        ({"hidden_size": "128"}, "hidden_size must be an integer"),
+        ({"num_hidden_layers": 10**30}, "num_hidden_layers must be an integer"),
+        ({"num_key_value_heads": 3}, "not a multiple"),
+        ({"head_dim": 33}, "must be even"),
+        ({"tie_word_embeddings": "no"}, "true or false"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be"),
+    ],
+)
+def test_a_wrong_or_unsupported_setting_is_named(tmp_path, changes, cause):
+    message = refusal(configure(tmp_path, config_of("qwen3"), **changes))
+    assert "config.json" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", (64, 64, 2048, 0)),
+        ("mistral", (8, 64, 131072, 4096)),
+        ("qwen2", (32, 64, 32768, 0)),
+        ("qwen3", (32, 128, 32768, 0)),
+    ],
+)
+def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family, expected):
+    model = describe(configure(tmp_path, {"model_type": family, "num_attention_heads": 64}))
+    assert (model["kv_heads"], model["head_size"], model["max_positions"], model["windows"][-1]) == expected
+
+
+def test_both_spellings_of_rope_give_the_same_frequencies(tmp_path):
+    old = config_of("llama3")
+    parameters = old["rope_scaling"] | {"rope_theta": old["rope_theta"]}
+    new = {"rope_parameters": parameters, "rope_scaling": ABSENT, "rope_theta": ABSENT}
+    new |= {"dtype": "bfloat16", "torch_dtype": ABSENT}
+    frequencies = describe(configure(tmp_path, old))["frequencies"]
+    assert describe(configure(tmp_path, old, **new))["frequencies"] == frequencies
+    assert describe(configure(tmp_path, old, rope_scaling=None))["frequencies"] != frequencies
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "windows"),
+    [
+        ("mistral", {}, [24, 24]),
+        ("mistral", {"sliding_window": None}, [0, 0]),
+        ("llama3", {"sliding_window": 8}, [0, 0]),
+        ("qwen2", {}, [0, 0, 40]),
+        ("qwen2", {"use_sliding_window": False}, [0, 0, 0]),
+        ("qwen2", {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}, [40, 0, 0]),
+    ],
+)
+def test_each_layer_gets_its_window(tmp_path, name, changes, windows):
+    assert describe(configure(tmp_path, config_of(name), **changes))["windows"] == windows
+
+
+def test_generation_defaults_and_every_end_token_are_read(tmp_path):
+    keys = ["temperature", "top_p", "min_p", "top_k", "end_tokens"]
+    model = describe(configure(tmp_path, config_of("llama3"), eos_token_id=7))
+    assert [model[key] for key in keys] == [1, 1, 0, 0, [7]]
+    generation = {
+        "temperature": 0.5,
+        "top_p": 0.75,
+        "min_p": 0.125,
+        "top_k": 20,
+        "eos_token_id": [9, 8, 9, -1],
+    }
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    model = describe(tmp_path)
+    assert [model[key] for key in keys] == [0.5, 0.75, 0.125, 20, [9, 8, 7]]
+    (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
+    assert "generation_config.json: top_p must be" in refusal(tmp_path)
+
+
+# ---- Weight files
+
+
+@pytest.mark.parametrize(("name", "stored"), [("llama3", "bf16"), ("llama2", "f16"), ("mistral", "f32")])
+def test_the_tensors_decide_the_type_and_other_files_are_left_alone(tmp_path, name, stored):
+    tiny.write(tmp_path, name)
+    (tmp_path / "config.json").write_text(json.dumps(config_of(name) | {"torch_dtype": "float64"}))
+    (tmp_path / "consolidated.safetensors").write_text("never opened")
+    assert describe(tmp_path)["type"] == stored
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n"
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(LFS_POINTER), 'run "git lfs pull"'),
+        (lambda path: path.write_bytes(b"<!DOCTYPE html><html>"), "not a safetensors file"),
+        (lambda path: os.truncate(path, 0), "cut off"),
+        (lambda path: os.truncate(path, 100), "cut off"),
+        (lambda path: os.truncate(path, path.stat().st_size - 1), "cut off"),
+        (lambda path: os.truncate(path, path.stat().st_size + 1), "too long"),
+        (lambda path: path.unlink(), "No such file"),
+        (lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
+    ],
+)
+def test_a_bad_shard_is_named_with_the_cause(tmp_path, damage, cause):
+    shard = tiny.write(tmp_path, "llama2") / "model-00002-of-00003.safetensors"
+    damage(shard)
+    message = refusal(tmp_path)
+    assert shard.name in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("notes.txt", "", "tpd pull"),
+        ("pytorch_model.bin", "", "pickles are not supported"),
+        ("model-q4.gguf", "", "GGUF is not supported"),
+        ("consolidated.safetensors", "", "transformers layout"),
+        ("model-00001-of-00002.safetensors", "", "without the index"),
+        ("model.safetensors.index.json", "{}", "no weight_map"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "a file of that folder"),
+    ],
+)
+def test_a_folder_without_usable_weights_says_why(tmp_path, name, text, cause):
+    (configure(tmp_path, config_of("llama3")) / "model.safetensors").unlink()
+    (tmp_path / name).write_text(text)
+    assert cause in refusal(tmp_path)
+
+
+def write_header(folder, text):
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(32))
+
+
+def header_with(**changes):
+    first = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]}
+    second = {"dtype": "I64", "shape": [2], "data_offsets": [16, 32]}
+    return json.dumps({"first": first, "second": second | changes}).encode()
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b"[]", "no JSON object"),
+        (b'{"first": ', "damaged header"),
+        (b'{"first": 1}', "dtype (none)"),
+        (header_with(dtype="F4"), "dtype F4"),
+        (header_with(shape=None), "no shape"),
+        (header_with(shape=[-2]), "shape is impossible"),
+        (header_with(shape=[2**32, 2**32]), "shape is impossible"),
+        (header_with(shape=[3]), "needs 24 bytes"),
+        (header_with(data_offsets=[32, 16]), "data_offsets are impossible"),
+        (header_with(data_offsets=[2**63 - 17, 2**63 - 1]), "data_offsets are impossible"),
+        (header_with(data_offsets=[8, 24]), "overlaps another"),
+        (header_with(data_offsets=[24, 40]), "follows a gap"),
+    ],
+)
+def test_a_header_is_checked_against_its_file(tmp_path, header, cause):
+    write_header(configure(tmp_path, config_of("llama3")), header)
+    message = refusal(tmp_path)
+    assert "model.safetensors" in message and cause in message
+
+
+def test_a_header_with_any_byte_changed_is_read_or_refused(tmp_path):
+    configure(tmp_path, config_of("llama3"))
+    generator, outcomes = random.Random(1), set()
+    for _ in range(60):
+        header = bytearray(header_with())
+        header[generator.randrange(len(header))] = generator.choice(b'09-e"[]{},: \0\xff')
+        write_header(tmp_path, header)
+        outcomes.add(run(tmp_path).returncode)
+    assert outcomes == {0, os.EX_CONFIG}

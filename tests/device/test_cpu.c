@@ -1,0 +1,185 @@
+/* The CPU backend's operations against their definitions in double precision, and its behaviour in a fault.
+ */
+#include "device/rig.h"
+
+static double dot(Tensor in, int row, Tensor weight, int output) {
+    double sum = 0;
+    for (int i = 0; i < in.columns; i++)
+        sum += element(in, row, i) * element(weight, output, i);
+    return sum;
+}
+
+static void check_products(Rig *rig, DataType type, int rows, int outputs, int depth) {
+    Tensor in = rig_tensor(rig, TYPE_F32, rows, depth), weight = rig_tensor(rig, type, 2 * outputs, depth);
+    Tensor plain = rig_tensor(rig, TYPE_F32, rows, 2 * outputs),
+           gated = rig_tensor(rig, TYPE_F32, rows, outputs);
+    Tensor bias = rig_tensor(rig, TYPE_F32, 1, 2 * outputs);
+    rig->ops->matmul(rig->device, plain, in, weight, bias.data);
+    rig->ops->gated_matmul(rig->device, gated, in, weight);
+    for (int row = 0; row < rows; row++) {
+        for (int i = 0; i < outputs; i++) {
+            double gate = dot(in, row, weight, i), up = dot(in, row, weight, outputs + i);
+            double expected = gate / (1 + exp(-gate)) * up;
+            assert_near(element(plain, row, i), gate + element(bias, 0, i), 1e-5);
+            assert_near(element(plain, row, outputs + i), up + element(bias, 0, outputs + i), 1e-5);
+            assert_near(element(gated, row, i), expected, fabs(expected) * 1e-6);
+        }
+    }
+}
+
+static void products_are_right_for_every_type_and_ragged_shape(void **kernels) {
+    Rig *rig = rig_open(*kernels, 3);
+    for (DataType type = TYPE_F32; type <= TYPE_BF16; type++) {
+        check_products(rig, type, 1, 37, 64);
+        check_products(rig, type, 50, 33, 8);
+        check_products(rig, type, 3, 5, 520);
+        check_products(rig, type, 4, 6, 13);
+    }
+    rig_close(rig);
+}
+
+static void a_row_of_a_product_does_not_depend_on_its_batch(void **kernels) {
+    Rig *rig = rig_open(*kernels, 3);
+    Tensor in = rig_tensor(rig, TYPE_F32, 53, 72), weight = rig_tensor(rig, TYPE_BF16, 70, 72);
+    Tensor batched = rig_tensor(rig, TYPE_F32, 53, 35), alone = rig_tensor(rig, TYPE_F32, 1, 35);
+    float *values = in.data;
+    for (int i = 0; i < 53 * 72; i++)
+        values[i] /= 3; /* so that sums round */
+    rig->ops->gated_matmul(rig->device, batched, in, weight);
+    for (size_t row = 0; row < 53; row++) {
+        rig->ops->gated_matmul(rig->device, alone, (Tensor){values + row * 72, TYPE_F32, 1, 72}, weight);
+        assert_memory_equal(alone.data, (float *)batched.data + row * 35, 35 * sizeof(float));
+    }
+    rig_close(rig);
+}
+
+enum {
+    HEADS = 6,
+    KV_HEADS = 2,
+    LARGEST_HEAD = 72,
+    LENGTH = 37,
+    PAGES = 4,
+};
+
+/* What one head of one row should give, from queries and keys that have been turned. */
+static void check_head(Tensor out, Tensor qkv, const Attention *attention, int row, int head) {
+    int size = attention->head_size;
+    int key = (HEADS + head / (HEADS / KV_HEADS)) * size, value = key + KV_HEADS * size;
+    double sums[LARGEST_HEAD] = {0}, total = 0;
+    for (int seen = attention->window ? MAX(row + 1 - attention->window, 0) : 0; seen <= row; seen++) {
+        double score = 0;
+        for (int i = 0; i < size; i++)
+            score += element(qkv, row, head * size + i) * element(qkv, seen, key + i);
+        double weight = exp(score / sqrt(size));
+        total += weight;
+        for (int i = 0; i < size; i++)
+            sums[i] += weight * element(qkv, seen, value + i);
+    }
+    for (int i = 0; i < size; i++)
+        assert_near(element(out, row, head * size + i), sums[i] / total, 1e-6);
+}
+
+static void check_attention(Rig *rig, int size, int window) {
+    Tensor qkv = rig_tensor(rig, TYPE_F32, LENGTH, (HEADS + 2 * KV_HEADS) * size);
+    Tensor out = rig_tensor(rig, TYPE_F32, LENGTH, HEADS * size);
+    Tensor cache = rig_tensor(rig, TYPE_F32, PAGES * KV_HEADS * 2 * PAGE_TOKENS, size);
+    memset(cache.data, 0xFF, sizeof(float) * cache.rows * size); /* NaN */
+    Attention attention = {
+        .heads = HEADS,
+        .kv_heads = KV_HEADS,
+        .head_size = size,
+        .window = window,
+        .frequencies = rig_tensor(rig, TYPE_F32, 1, size / 2).data,
+        .cache = cache.data,
+    };
+    Step *step = rig->step;
+    memcpy(step->pages, (int32_t[]){1, 3, 0, 2}, PAGES * sizeof(int32_t));
+    step->token_count = LENGTH;
+    step->sequence_count = 1;
+    step->sequences[0] = (StepSequence){.row_count = LENGTH, .length = LENGTH, .first_page = 1};
+    for (int at = 0; at < LENGTH; at++) {
+        int page = step->pages[1 + at / PAGE_TOKENS];
+        step->tokens[at] = (StepToken){.position = at, .kv_index = page * PAGE_TOKENS + at % PAGE_TOKENS};
+    }
+
+    rig->ops->begin_step(rig->device, step);
+    rig->ops->rope_store(rig->device, qkv, &attention);
+    rig->ops->attend(rig->device, out, qkv, &attention, STEP_MIXED);
+    rig->ops->end_step(rig->device);
+    assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_DONE);
+    for (int row = 0; row < LENGTH; row++)
+        for (int head = 0; head < HEADS; head++)
+            check_head(out, qkv, &attention, row, head);
+}
+
+static void attention_follows_the_page_table_and_never_reads_unused_slots(void **kernels) {
+    Rig *rig = rig_open(*kernels, 2);
+    check_attention(rig, LARGEST_HEAD, 0);
+    check_attention(rig, 16, 19);
+    check_attention(rig, 10, 1);
+    rig_close(rig);
+}
+
+static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
+    Rig *rig = rig_open("", 2);
+    Tensor rows = rig_tensor(rig, TYPE_F32, 4, 16), residual = rig_tensor(rig, TYPE_F32, 4, 16);
+    Norm norm = {.weight = rig_tensor(rig, TYPE_F32, 1, 16).data};
+    rig->ops->all_reduce(rig->device, rows);
+    rig->ops->reduce_norm(rig->device, rig_tensor(rig, TYPE_F32, 4, 16), residual, rows, norm,
+                          RESIDUAL_START);
+    assert_int_equal(rig->progress.entered, 2);
+    assert_int_equal(rig->progress.left, 2);
+
+    rig->progress.ticks = 0;
+    rig->ops->matmul(rig->device, rig_tensor(rig, TYPE_F32, 4, 1024), rows,
+                     rig_tensor(rig, TYPE_F16, 1024, 16), NULL);
+    assert_true(rig->progress.ticks >= 16);
+    rig_close(rig);
+}
+
+static void check_that_nothing_runs(Rig *rig, const char *cause) {
+    Tensor in = rig_tensor(rig, TYPE_F32, 8, 8), out = rig_tensor(rig, TYPE_F32, 8, 8);
+    AUTO_FREE float *before = duplicate(out.data, 64, sizeof(float));
+    rig->ops->begin_step(rig->device, rig->step);
+    rig->ops->matmul(rig->device, out, in, in, NULL);
+    rig->ops->all_reduce(rig->device, out);
+    rig->ops->end_step(rig->device);
+    assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_FAILED);
+    assert_memory_equal(out.data, before, 64 * sizeof(float));
+    assert_false(rig->ops->download(rig->device, before, out.data, sizeof(float)));
+    assert_int_equal(rig->progress.entered, 0);
+    assert_int_equal(rig->device->error.kind, ERROR_FAULT);
+    assert_contains(rig->device->error.message, cause);
+    rig_close(rig);
+}
+
+static void a_fault_or_a_sticky_error_stops_all_work(void **state) {
+    Rig *rig = rig_open("", 2);
+    fault_raise(&rig->fault, FAULT_STALL, NO_RANK, "elsewhere");
+    check_that_nothing_runs(rig, "after a fault");
+    rig = rig_open("", 2);
+    rig->ops->sabotage(rig->device);
+    check_that_nothing_runs(rig, "drill");
+}
+
+static void memory_that_cannot_be_had_is_an_error(void **state) {
+    Rig *rig = rig_open("", 1);
+    assert_null(rig->ops->allocate(rig->device, (size_t)1 << 60));
+    assert_int_equal(rig->device->error.kind, ERROR_UNAVAILABLE);
+    rig_close(rig);
+}
+
+#define WITH_BOTH_KERNELS(test)                                                                              \
+    cmocka_unit_test_prestate(test, ""), cmocka_unit_test_prestate(test, "portable")
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        WITH_BOTH_KERNELS(products_are_right_for_every_type_and_ragged_shape),
+        WITH_BOTH_KERNELS(a_row_of_a_product_does_not_depend_on_its_batch),
+        WITH_BOTH_KERNELS(attention_follows_the_page_table_and_never_reads_unused_slots),
+        cmocka_unit_test(collectives_and_ticks_are_counted_even_with_one_rank),
+        cmocka_unit_test(a_fault_or_a_sticky_error_stops_all_work),
+        cmocka_unit_test(memory_that_cannot_be_had_is_an_error),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

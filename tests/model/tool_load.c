@@ -1,0 +1,99 @@
+/* tool_load FOLDER RANK RANK_COUNT TYPE OUTPUT: loads one rank's share as TYPE (f32, f16 or bf16) into memory
+ * that held rubbish, and writes the weights' block to OUTPUT. Prints JSON: what the load read, as the kernel
+ * counted it, and where the weights of layer 0 are, in the order of the Weight enum. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/cpu/cpu.h"
+#include "model/layout.h"
+
+typedef struct Reads {
+    long long bytes; /* -1 if the kernel does not count */
+    long long calls;
+    long long own_bytes; /* which the next count will include */
+} Reads;
+
+static Reads count_reads(void) {
+    AUTO_BUFFER text = {0};
+    Error ignored;
+    if (!file_read("/proc/self/io", 4096, &text, &ignored))
+        return (Reads){.bytes = -1};
+    const char *bytes = strstr(text.data, "rchar:"), *calls = strstr(text.data, "syscr:");
+    if (!bytes || !calls)
+        return (Reads){.bytes = -1};
+    return (Reads){strtoll(bytes + 6, NULL, 10), strtoll(calls + 6, NULL, 10), (long long)text.length};
+}
+
+static bool note_progress(void *last, size_t loaded_bytes) {
+    bool advanced = loaded_bytes > *(size_t *)last;
+    *(size_t *)last = loaded_bytes;
+    return advanced;
+}
+
+static bool load(Model *model, const char *output, Error *error) {
+    size_t bytes = model_memory(model).weights, loaded = 0;
+    AUTO_FREE char *block = memset(allocate(bytes, 1), 0xFF, bytes);
+    model_place(model, block, NULL, NULL, 0);
+    Reads before = count_reads();
+    if (!model_load(model, note_progress, &loaded, error))
+        return false;
+    Reads after = count_reads();
+
+    printf("{\"read_bytes\": %lld, \"read_calls\": %lld, \"loaded\": %zu, \"weights\": [",
+           before.bytes < 0 ? -1 : after.bytes - before.bytes - before.own_bytes, after.calls - before.calls,
+           loaded);
+    for (Weight i = 0; i < WEIGHT_COUNT; i++) {
+        Placement placed = model->weights[0][i];
+        printf("%s[%zu, %d, %d]", i > 0 ? ", " : "", placed.offset, placed.rows, placed.columns);
+    }
+    puts("]}");
+    FILE *file = fopen(output, "we");
+    bool written = file && fwrite(block, 1, bytes, file) == bytes;
+    return (file && fclose(file) == 0 && written) || fail(error, ERROR_FAULT, "cannot write %s: %m", output);
+}
+
+static bool open_and_load(const Checkpoint *checkpoint, int rank, int rank_count, DataType type,
+                          const char *output, Error *error) {
+    static Progress progress;
+    static Fault fault;
+    if (!model_can_split(checkpoint_architecture(checkpoint), rank_count, error))
+        return false;
+    DeviceOptions options = {
+        .stored_type = type,
+        .limits = {.tokens = 1, .sequences = 1, .samples = 1, .context = 1},
+        .progress = &progress,
+        .fault = &fault,
+    };
+    model_limits(checkpoint_architecture(checkpoint), rank_count, &options.limits);
+    CommGroup *group = cpu_backend.new_group(NULL, rank_count, &options.limits, error);
+    if (!group)
+        return false;
+    options.comm = comm_new(group, rank, &fault);
+    Device *device = cpu_backend.open(&options, error);
+    Model *model = device ? model_new(checkpoint, device, rank, rank_count, &options.limits, error) : NULL;
+    bool loaded = model && load(model, output, error);
+
+    model_free(model);
+    if (device)
+        device->ops->close(device);
+    comm_free(options.comm);
+    comm_group_free(group);
+    return loaded;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 6)
+        return EXIT_FAILURE;
+    int rank = (int)strtol(argv[2], NULL, 10), rank_count = (int)strtol(argv[3], NULL, 10);
+    DataType type = strcmp(argv[4], "f32") == 0   ? TYPE_F32
+                    : strcmp(argv[4], "f16") == 0 ? TYPE_F16
+                                                  : TYPE_BF16;
+    Error error;
+    Checkpoint *checkpoint = checkpoint_open(argv[1], &error);
+    bool loaded = checkpoint && open_and_load(checkpoint, rank, rank_count, type, argv[5], &error);
+    checkpoint_close(checkpoint);
+    if (!loaded)
+        fputs(error.message, stderr);
+    return loaded ? 0 : error_exit_code(&error);
+}
