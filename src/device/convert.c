@@ -54,31 +54,41 @@ static inline uint16_t narrow_bf16(uint32_t bits) {
     return (uint16_t)choose(is_nan, bits >> 16 | 0x40, round_off(bits, 16));
 }
 
-static inline void convert_block(void *destination, DataType to, const void *source, DataType from) {
-    uint32_t wide[BLOCK];
+/* Sources and destinations go through memcpy() because they may have any alignment. */
+static inline void widen_block(uint32_t *wide, const void *source, DataType from) {
     uint16_t narrow[BLOCK];
-    if (from == TYPE_F32)
-        memcpy(wide, source, sizeof wide);
-    else
-        memcpy(narrow, source, sizeof narrow);
-
+    if (from == TYPE_F32) {
+        memcpy(wide, source, BLOCK * sizeof *wide);
+        return;
+    }
+    memcpy(narrow, source, sizeof narrow);
     if (from == TYPE_BF16)
         for (int i = 0; i < BLOCK; i++)
             wide[i] = (uint32_t)narrow[i] << 16;
-    if (from == TYPE_F16)
+    else
         for (int i = 0; i < BLOCK; i++)
             wide[i] = widen_f16(narrow[i]);
+}
+
+static inline void narrow_block(void *destination, DataType to, const uint32_t *wide) {
+    uint16_t narrow[BLOCK];
+    if (to == TYPE_F32) {
+        memcpy(destination, wide, BLOCK * sizeof *wide);
+        return;
+    }
     if (to == TYPE_BF16)
         for (int i = 0; i < BLOCK; i++)
             narrow[i] = narrow_bf16(wide[i]);
-    if (to == TYPE_F16)
+    else
         for (int i = 0; i < BLOCK; i++)
             narrow[i] = narrow_f16(wide[i]);
+    memcpy(destination, narrow, sizeof narrow);
+}
 
-    if (to == TYPE_F32)
-        memcpy(destination, wide, sizeof wide);
-    else
-        memcpy(destination, narrow, sizeof narrow);
+static inline void convert_block(void *destination, DataType to, const void *source, DataType from) {
+    uint32_t wide[BLOCK];
+    widen_block(wide, source, from);
+    narrow_block(destination, to, wide);
 }
 
 void convert_elements(void *destination, DataType to, const void *source, DataType from, size_t count) {
