@@ -1,0 +1,161 @@
+/* An HTTP/1.1 server on libev whose connections can outlive the process. Everything here belongs to the
+ * loop's thread.
+ *
+ * A connection has one request at a time. Answering only queues bytes: the socket is written later in the
+ * same turn of the loop, so no function that takes a connection calls back into its caller. */
+#pragma once
+
+#include <ev.h>
+
+#include "tpd/base.h"
+
+typedef struct HttpServer HttpServer;
+typedef struct HttpConnection HttpConnection;
+
+/* ---- Addresses: "HOST:PORT", "[IPV6]:PORT" or "unix:PATH" */
+
+/* A listening socket, or -1. */
+int http_listen(const char *address, Error *error);
+bool http_listens_on(int listener, const char *address);
+bool http_listens_locally(int listener); /* on a loopback address or a Unix socket */
+char *http_listener_url(int listener);   /* the caller frees it */
+
+/* ---- Requests */
+
+/* All that is remembered of a request's head. It has no query and no header that could hold a secret. */
+typedef struct HttpHead {
+    char method[16];
+    char path[256];
+    uint64_t content_length;
+    bool chunked;
+    bool expects_continue;
+    bool keep_alive;
+    bool is_http_1_0;
+} HttpHead;
+
+const HttpHead *http_head(const HttpConnection *connection);
+/* Hands the body over to the caller. */
+Buffer http_take_body(HttpConnection *connection);
+
+/* For a handler that answers later. It is dropped when the answer is complete. */
+typedef struct HttpObserver {
+    void (*drained)(void *context); /* the stream has room again */
+    void (*gone)(void *context);    /* the client left; the connection must not be used again */
+    void *context;
+} HttpObserver;
+
+void http_observe(HttpConnection *connection, HttpObserver observer);
+
+/* ---- Answers. After http_respond() or http_stream_end() the connection must not be used again. */
+
+/* `headers` is any number of lines, each ending in CRLF. */
+void http_respond(HttpConnection *connection, int status, const char *headers, const Buffer *body);
+/* Status 200, and server-sent events. */
+void http_stream_begin(HttpConnection *connection);
+void http_stream_write(HttpConnection *connection, const Buffer *events);
+void http_stream_end(HttpConnection *connection);
+bool http_is_streaming(const HttpConnection *connection);
+/* The client is not keeping up. Write no more until `drained` is called. */
+bool http_is_congested(const HttpConnection *connection);
+
+/* ---- Outliving the process
+ *
+ * A kept connection is a socket, an HttpState and three tracks of bytes, all held by a keeper. Bytes from the
+ * client are committed before they are taken out of the socket, and bytes for it before they are put in. */
+
+typedef enum HttpTrack {
+    TRACK_REQUEST, /* an HttpHead, then the body as it arrived */
+    TRACK_NOTES,   /* whatever the handler needs to go on with its answer */
+    TRACK_OUTPUT,  /* wire bytes that the socket may not have taken */
+    TRACK_COUNT,
+} HttpTrack;
+
+enum {
+    HTTP_MARK_COUNT = 4
+};
+
+typedef struct HttpState {
+    uint64_t received;     /* bytes of the client's that have been committed */
+    uint64_t unconsumed;   /* how many of those may still be in the socket */
+    uint64_t output_start; /* bytes sent before the first one in TRACK_OUTPUT */
+    uint64_t output_sent;  /* bytes of TRACK_OUTPUT that the socket is known to have taken */
+    uint64_t marks[HTTP_MARK_COUNT];
+    uint32_t phase;
+    bool writing; /* the socket may have taken more */
+    bool closing; /* no request follows this one */
+} HttpState;
+
+typedef struct HttpRecord HttpRecord; /* the keeper's own */
+
+typedef struct HttpKeeper {
+    HttpRecord *(*keep)(void *context, int socket, const HttpState *state); /* NULL: no room */
+    bool (*append)(HttpRecord *record, HttpTrack track, const void *bytes,
+                   size_t length); /* false: no room */
+    void (*clear)(HttpRecord *record, HttpTrack track);
+    /* The state and every change to the tracks take effect together, or not at all. */
+    void (*commit)(HttpRecord *record, const HttpState *state);
+    void (*forget)(HttpRecord *record);
+    void *context;
+} HttpKeeper;
+
+bool http_is_kept(const HttpConnection *connection);
+/* Nothing more of this connection reaches the keeper, and it will end with the process. */
+void http_forget(HttpConnection *connection);
+/* Notes and marks belong to the current request. They are committed together with whatever is written in the
+ * same turn of the loop, or by http_commit(). Marks start at zero. */
+void http_note(HttpConnection *connection, const void *bytes, size_t length);
+uint64_t *http_marks(HttpConnection *connection); /* [HTTP_MARK_COUNT] */
+void http_commit(HttpConnection *connection);
+
+/* ---- The server */
+
+typedef struct HttpLimits {
+    size_t connections;
+    size_t head_bytes;
+    size_t body_bytes;
+    size_t all_body_bytes;    /* of all unanswered requests together */
+    double idle_timeout_s;    /* between requests */
+    double request_timeout_s; /* for a head, and for a body beyond what its length allows it */
+    double body_bytes_per_s;
+    double write_timeout_s; /* for a client that reads nothing */
+} HttpLimits;
+
+typedef struct HttpHandlers {
+    /* A head has arrived. Answering here refuses the request before its body is read. `credential` is the
+     * bearer token or X-Api-Key, or "". */
+    void (*screen)(void *context, HttpConnection *connection, const char *credential);
+    /* A whole request has arrived. */
+    void (*handle)(void *context, HttpConnection *connection);
+    /* An earlier process had a whole request, and may have begun to stream its answer. */
+    void (*resume)(void *context, HttpConnection *connection, const Buffer *notes);
+    /* Must answer a request that breaks the protocol or a limit. */
+    void (*refuse)(void *context, HttpConnection *connection, int status, const char *reason);
+    void *context;
+} HttpHandlers;
+
+typedef struct HttpOptions {
+    struct ev_loop *loop;
+    Progress *progress; /* ticks for each connection served */
+    HttpLimits limits;
+    HttpHandlers handlers;
+    HttpKeeper keeper;
+} HttpOptions;
+
+HttpServer *http_server_new(const HttpOptions *options);
+/* Closes every connection and listener. */
+void http_server_free(HttpServer *server);
+/* Takes over a listening socket. */
+void http_server_listen(HttpServer *server, int listener);
+/* New clients wait in the listeners from now on. */
+void http_server_stop_accepting(HttpServer *server);
+/* Takes over a connection that an earlier process kept, and its record. False if it had to be closed: the
+ * client has left, or there is no knowing how much it was sent. */
+bool http_server_adopt(HttpServer *server, int socket, HttpRecord *record, const HttpState *state,
+                       const Buffer tracks[TRACK_COUNT]);
+/* Commits and writes now, instead of later in the turn. May call observers. */
+void http_server_flush(HttpServer *server);
+/* For a process that is ending: answers the requests that are half received and not kept, or all of them. */
+void http_server_refuse_partial(HttpServer *server, bool kept_too, const char *reason);
+size_t http_server_connections(const HttpServer *server);
+/* Whether any request is half received, unanswered or not yet written out. */
+bool http_server_is_busy(const HttpServer *server);

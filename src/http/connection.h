@@ -1,0 +1,89 @@
+/* The server and its connections, as the files of this module share them. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "http/parser.h"
+#include "tpd/http.h"
+
+enum {
+    READ_BYTES = 64 << 10
+};
+
+/* The values are kept in HttpState.phase. */
+typedef enum Stage {
+    STAGE_HEAD,      /* idle, or a head is arriving; it stays in the socket until it is whole */
+    STAGE_BODY,      /* a body is arriving */
+    STAGE_HANDLING,  /* the handler has the request */
+    STAGE_STREAMING, /* and has begun to answer */
+    STAGE_ANSWERED,  /* the rest of the answer is in `output` */
+    STAGE_LINGERING, /* all is sent; reading on until the client closes, so that it gets no reset */
+    STAGE_CLOSED,    /* freed in the loop's next turn */
+} Stage;
+
+struct HttpConnection {
+    LIST_ENTRY(HttpConnection) link;
+    HttpServer *server;
+    int socket;
+    bool is_tcp;
+    bool is_kept;
+    HttpRecord *record;
+    HttpState state;
+    Buffer output; /* what TRACK_OUTPUT holds */
+
+    HttpHead head;
+    size_t head_seen; /* bytes of an incomplete head at the last look */
+    BodyParser *body_parser;
+    Buffer body;
+    size_t body_bytes; /* as they arrived; counted in the server's total */
+    double body_started;
+    HttpObserver observer;
+
+    ev_io reader;
+    ev_io writer;
+    ev_timer second_look; /* stands in for `reader` while unread bytes are left in the socket */
+    ev_timer deadline;
+};
+
+typedef struct Listener {
+    LIST_ENTRY(Listener) link;
+    ev_io watcher;
+} Listener;
+
+struct HttpServer {
+    HttpOptions options;
+    LIST_HEAD(, Listener) listeners;
+    LIST_HEAD(, HttpConnection) connections;
+    size_t connection_count;
+    size_t body_bytes;
+    ev_timer accept_pause;
+    char scratch[READ_BYTES];
+};
+
+/* ---- connection.c */
+
+HttpConnection *connection_new(HttpServer *server, int socket);
+void connection_close(HttpConnection *connection);
+void connection_free(HttpConnection *connection);
+void connection_set_deadline(HttpConnection *connection, double seconds); /* 0 is none */
+void connection_await_request(HttpConnection *connection);
+void connection_end_request(HttpConnection *connection);
+void connection_linger(HttpConnection *connection);
+/* Answers through the `refuse` handler, and reads no further request. */
+void connection_refuse(HttpConnection *connection, int status, const char *reason);
+void connection_keep(HttpConnection *connection, HttpTrack track, const void *bytes, size_t length);
+void connection_clear(HttpConnection *connection, HttpTrack track);
+
+/* ---- receive.c */
+
+void connection_receive(HttpConnection *connection);
+/* Rebuilds the request from its track, and finishes a read that was cut short. */
+bool connection_restore_input(HttpConnection *connection, const Buffer *track);
+
+/* ---- send.c */
+
+void connection_queue(HttpConnection *connection, const void *bytes, size_t length);
+void connection_flush_soon(HttpConnection *connection);
+void connection_flush(HttpConnection *connection);
+/* Finds out how far a write got that was cut short. */
+bool connection_restore_output(HttpConnection *connection, const Buffer *track);
