@@ -1,0 +1,48 @@
+/* The journal: memory that outlives the process, in a memfd that systemd's store holds. It belongs to one
+ * thread.
+ *
+ * An entry has a key, a small state and a few tracks of bytes. Changes become visible to the next process
+ * only at a commit, all at once; a kill at any instruction leaves the last commit. Every commit is
+ * checksummed. The cost of one is that of hashing the new bytes: there is no system call. */
+#pragma once
+
+#include "tpd/supervise.h"
+
+enum {
+    /* Covers the layout of what callers put in entries too. A journal of another version is not read. */
+    JOURNAL_VERSION = 1,
+    JOURNAL_TRACKS = 3,
+    JOURNAL_STATE_BYTES = 96,
+    JOURNAL_MAX_ENTRIES = 8192,
+    JOURNAL_BLOCK_BYTES = 16 << 10, /* tracks take room in whole blocks */
+    JOURNAL_BLOCKS = 32768,
+};
+
+typedef struct Journal Journal;
+typedef struct JournalEntry JournalEntry;
+
+Journal *journal_create(Error *error);
+/* Takes over the descriptor of an earlier process's journal, and drops its damaged entries, counting them. */
+Journal *journal_recover(int descriptor, size_t *damaged, Error *error);
+/* Leaves the entries as they were last committed. */
+void journal_close(Journal *journal);
+int journal_descriptor(const Journal *journal);
+size_t journal_used_bytes(const Journal *journal);
+/* As the earlier process left it. It has no checksum: the engine writes it directly. */
+FlightRecord *journal_flight(Journal *journal);
+
+/* An entry that does not exist for the next process until it is committed. NULL when there is no room. */
+JournalEntry *journal_add(Journal *journal, uint64_t key);
+/* The recovered entry with this key, once, or NULL. */
+JournalEntry *journal_claim(Journal *journal, uint64_t key);
+void journal_drop_unclaimed(Journal *journal);
+/* Takes effect at once. */
+void journal_remove(JournalEntry *entry);
+
+/* False, with nothing appended, when there is no room. */
+bool journal_append(JournalEntry *entry, int track, const void *bytes, size_t length);
+void journal_clear(JournalEntry *entry, int track);
+void journal_commit(JournalEntry *entry, const void *state, size_t size);
+
+void journal_read_state(const JournalEntry *entry, void *state, size_t size);
+void journal_read_track(const JournalEntry *entry, int track, Buffer *bytes);
