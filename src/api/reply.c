@@ -1,0 +1,162 @@
+/* Tokens become text: the detokenizer, then the stop strings. */
+#include "api/reply.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static uint32_t count_characters(const Buffer *text) {
+    uint32_t count = 0;
+    for (size_t i = 0; i < text->length; i++)
+        count += (text->data[i] & 0xC0) != 0x80;
+    return count;
+}
+
+static void add_event(Reply *reply, ReplyEvent event) {
+    event.text_end = (uint32_t)reply->text.length;
+    event.top_end = (uint32_t)reply->top_count;
+    reply->events =
+        array_reserve(reply->events, &reply->event_capacity, reply->event_count + 1, sizeof *reply->events);
+    reply->events[reply->event_count++] = event;
+}
+
+static void add_alternatives(Reply *reply, const Sampled *sampled) {
+    reply->top = array_reserve(reply->top, &reply->top_capacity, reply->top_count + sampled->top_count,
+                               sizeof *reply->top);
+    memcpy(reply->top + reply->top_count, sampled->top, sampled->top_count * sizeof *reply->top);
+    reply->top_count += sampled->top_count;
+}
+
+/* Decodes a token into `piece`. A silent one has an event but no text. */
+static ReplyEvent decode(Reply *reply, ScoredToken token, bool is_silent, bool is_last, Buffer *piece) {
+    ReplyEvent event = {.kind = REPLY_TOKEN, .token = token, .offset = reply->characters};
+    size_t length;
+    const char *bytes = tokenizer_token_bytes(reply->model->tokenizer, token.id, &length);
+    if (is_silent) {
+        event.silent_bytes = (uint32_t)length;
+    } else {
+        bool may_lose_space = reply->detokenizer.at_start && length > 0 && bytes[0] == ' ';
+        detokenizer_push(&reply->detokenizer, token.id, piece);
+        event.silent_bytes = may_lose_space && piece->length + reply->detokenizer.held_length < length;
+    }
+    if (is_last)
+        detokenizer_flush(&reply->detokenizer, piece);
+    reply->characters += count_characters(piece);
+    return event;
+}
+
+/* ---- The prompt, when it is echoed */
+
+/* A BOS that the tokenizer put before the client's text is no part of it. */
+static bool was_added(const Reply *reply, int32_t id) {
+    const Request *request = reply->request;
+    size_t length;
+    const char *bytes = tokenizer_token_bytes(reply->model->tokenizer, id, &length);
+    return request->prompt_kind == PROMPT_TEXT && tokenizer_is_special(reply->model->tokenizer, id) &&
+           strncmp(json_string_value(request->source), bytes, length) != 0;
+}
+
+static void push_prompt_token(Reply *reply, const Sampled *sampled) {
+    bool is_first = reply->scored++ == 0;
+    bool is_last = reply->scored == reply->request->prompt.count;
+    AUTO_BUFFER piece = {0};
+    ReplyEvent event =
+        decode(reply, sampled->token, is_first && was_added(reply, sampled->token.id), is_last, &piece);
+    event.kind = is_first ? REPLY_FIRST : REPLY_TOKEN;
+    buffer_append(&reply->text, piece.data, piece.length);
+    add_alternatives(reply, sampled);
+    add_event(reply, event);
+}
+
+static void echo_text(Reply *reply) {
+    const Request *request = reply->request;
+    if (request->prompt_kind == PROMPT_TEXT) {
+        buffer_append(&reply->text, json_string_value(request->source), json_string_length(request->source));
+        reply->detokenizer.at_start = false;
+    } else {
+        for (size_t i = 0; i < request->prompt.count; i++)
+            detokenizer_push(&reply->detokenizer, request->prompt.ids[i], &reply->text);
+        detokenizer_flush(&reply->detokenizer, &reply->text);
+    }
+}
+
+/* ---- Generated tokens */
+
+static void push_generated_token(Reply *reply, const Event *drawn) {
+    int32_t id = drawn->sampled.token.id;
+    bool is_last = drawn->finish != FINISH_NONE;
+    bool is_silent = drawn->finish == FINISH_END_TOKEN || (reply->request->skip_special_tokens &&
+                                                           tokenizer_is_special(reply->model->tokenizer, id));
+    AUTO_BUFFER piece = {0};
+    ReplyEvent event = decode(reply, drawn->sampled.token, is_silent, is_last, &piece);
+
+    if (stop_matcher_push(reply->stops, buffer_string(&piece), piece.length, &reply->text)) {
+        reply->end = END_STOP_STRING;
+    } else if (is_last) {
+        stop_matcher_flush(reply->stops, &reply->text);
+        reply->end = drawn->finish == FINISH_END_TOKEN ? END_TOKEN : END_LENGTH;
+    }
+    token_list_append(&reply->generated, id);
+    add_alternatives(reply, &drawn->sampled);
+    add_event(reply, event);
+}
+
+/* With max_tokens 0, the prompt is all there is. */
+static void end_after_prompt(Reply *reply) {
+    if (reply->request->max_tokens == 0 && reply->scored == reply->request->prompt.count)
+        reply->end = END_LENGTH;
+}
+
+void reply_push(Reply *reply, const Event *event) {
+    if (event->kind == EVENT_TOKEN) {
+        push_generated_token(reply, event);
+    } else {
+        push_prompt_token(reply, &event->sampled);
+        end_after_prompt(reply);
+    }
+}
+
+void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id,
+                int64_t created) {
+    *reply = (Reply){
+        .request = request,
+        .model = model,
+        .id = id,
+        .created = created,
+        /* A completion continues its prompt, so its first space counts. */
+        .detokenizer = {.tokenizer = model->tokenizer,
+                        .at_start = request->echo || request->prompt_kind == PROMPT_MESSAGES},
+        .stops = stop_matcher_new(request->stops, request->stop_count),
+    };
+    if (request_scores_prompt(request)) {
+        push_prompt_token(reply, &(Sampled){.token.id = request->prompt.ids[0]});
+    } else {
+        reply->scored = request->prompt.count;
+        if (request->echo)
+            echo_text(reply);
+        if (request->echo || request->max_tokens == 0)
+            add_event(reply, (ReplyEvent){.kind = REPLY_TEXT});
+    }
+    end_after_prompt(reply);
+}
+
+void reply_free(Reply *reply) {
+    free(reply->events);
+    free(reply->top);
+    buffer_free(&reply->text);
+    token_list_free(&reply->generated);
+    if (reply->stops)
+        stop_matcher_free(reply->stops);
+    *reply = (Reply){0};
+}
+
+const char *reply_text(const Reply *reply, ReplySpan span, size_t *length) {
+    size_t start = span.first > 0 ? reply->events[span.first - 1].text_end : 0;
+    *length = reply->events[span.end - 1].text_end - start;
+    return buffer_string(&reply->text) + start;
+}
+
+const ScoredToken *reply_alternatives(const Reply *reply, size_t index, size_t *count) {
+    size_t start = index > 0 ? reply->events[index - 1].top_end : 0;
+    *count = reply->events[index].top_end - start;
+    return reply->top + start;
+}

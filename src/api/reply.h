@@ -1,0 +1,65 @@
+/* An answer as a list of events, whichever wire format will carry it. It follows from the request and the
+ * engine's events alone, so pushing the same events again rebuilds it. Any one thread at a time. */
+#pragma once
+
+#include "api/request.h"
+#include "tpd/sched.h"
+
+typedef enum ReplyEventKind {
+    REPLY_TEXT,  /* text alone: an echoed prompt */
+    REPLY_FIRST, /* a prompt's first token, which has no log-probability */
+    REPLY_TOKEN, /* a later token of the prompt, or a generated one */
+} ReplyEventKind;
+
+typedef struct ReplyEvent {
+    ReplyEventKind kind;
+    ScoredToken token;
+    uint32_t silent_bytes; /* of the token's own, which the text leaves out from the front */
+    uint32_t offset;       /* where the token starts in the text, in characters */
+    uint32_t text_end;     /* the event releases Reply.text from the previous event's end to here */
+    uint32_t top_end;      /* likewise for its alternatives in Reply.top */
+} ReplyEvent;
+
+typedef enum ReplyEnd {
+    END_NONE,
+    END_TOKEN,
+    END_STOP_STRING,
+    END_LENGTH,
+} ReplyEnd;
+
+typedef struct Reply {
+    const Request *request;
+    const ServedModel *model;
+    uint64_t id;
+    int64_t created;
+
+    ReplyEvent *events;
+    size_t event_count;
+    size_t event_capacity;
+    Buffer text;
+    ScoredToken *top;
+    size_t top_count;
+    size_t top_capacity;
+    TokenList generated;
+    size_t scored; /* tokens of the prompt that have had their event */
+    ReplyEnd end;  /* comes with the last event */
+
+    Detokenizer detokenizer;
+    StopMatcher *stops;
+    uint32_t characters; /* decoded so far, released or not */
+} Reply;
+
+/* The request and the model outlive the reply. It may be complete at once. */
+void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id, int64_t created);
+void reply_free(Reply *reply);
+/* Adds one event. Not for FINISH_NOT_FINITE, nor once the reply has ended. */
+void reply_push(Reply *reply, const Event *event);
+
+/* The events from `first` up to `end`: one for a chunk of a stream, all for a whole answer. */
+typedef struct ReplySpan {
+    size_t first;
+    size_t end;
+} ReplySpan;
+
+const char *reply_text(const Reply *reply, ReplySpan span, size_t *length);
+const ScoredToken *reply_alternatives(const Reply *reply, size_t index, size_t *count);

@@ -1,0 +1,118 @@
+/* The table of routes, and who may use them. */
+#include "api/routes.h"
+
+#include <string.h>
+
+#include "api/server.h"
+#include "api/wire.h"
+
+static const Route routes[] = {
+    {"POST", "/v1/chat/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_chat},
+    {"POST", "/v1/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_completions},
+    {"POST", "/tokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_tokenize},
+    {"POST", "/detokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_detokenize},
+    {"GET", "/v1/models", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_models},
+    {"GET", "/v1/models/", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_model},
+    {"GET", "/status", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_status},
+    {"GET", "/health", ACCESS_OPEN, ROUTE_IMMEDIATE, .answer = route_health},
+    {"GET", "/metrics", ACCESS_OPEN, ROUTE_IMMEDIATE, .answer = route_metrics},
+    {"POST", "/admin/drill", ACCESS_ADMIN_KEY, ROUTE_IMMEDIATE, .answer = route_drill},
+};
+
+void route_respond_json(HttpConnection *connection, int status, const json_t *value) {
+    AUTO_BUFFER body = {0};
+    buffer_append_json(&body, value);
+    http_respond(connection, status, JSON_HEADERS, &body);
+}
+
+static void respond_problem(HttpConnection *connection, const Problem *problem, const char *headers) {
+    AUTO_BUFFER body = {0};
+    problem_write(problem, &body);
+    http_respond(connection, problem_status(problem), headers, &body);
+}
+
+void route_respond_problem(HttpConnection *connection, const Problem *problem) {
+    respond_problem(connection, problem, problem_headers(problem));
+}
+
+static const Route *find_route(const Server *server, const char *path) {
+    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
+        size_t length = strlen(route->path);
+        bool matches = strncmp(path, route->path, length) == 0 && (!path[length] || path[length - 1] == '/');
+        if (matches && (route->access != ACCESS_ADMIN_KEY || server->admin_keys.count > 0))
+            return route;
+    }
+    return NULL;
+}
+
+static bool allows_method(const Route *route, const char *method) {
+    return strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) == 0;
+}
+
+static bool may_use(const Server *server, const Route *route, const char *credential) {
+    if (route->access == ACCESS_ADMIN_KEY)
+        return keys_accept(&server->admin_keys, credential);
+    return route->access == ACCESS_OPEN || server->api_keys.count == 0 ||
+           keys_accept(&server->api_keys, credential);
+}
+
+/* The request's route; or NULL, after answering that there is none. */
+static const Route *require_route(const Server *server, HttpConnection *connection) {
+    const HttpHead *head = http_head(connection);
+    const Route *route = find_route(server, head->path);
+    Problem problem;
+    if (!route) {
+        problem_set(&problem, PROBLEM_NO_ROUTE, "", "there is no route %s", head->path);
+        route_respond_problem(connection, &problem);
+    } else if (!allows_method(route, head->method)) {
+        AUTO_FREE char *headers = string_format(JSON_HEADERS "Allow: %s\r\n", route->method);
+        problem_set(&problem, PROBLEM_METHOD, "", "%s takes %s, not %s", head->path, route->method,
+                    head->method);
+        respond_problem(connection, &problem, headers);
+        route = NULL;
+    }
+    return route;
+}
+
+/* ---- The HTTP server's handlers */
+
+static void screen(void *context, HttpConnection *connection, const char *credential) {
+    const Server *server = context;
+    /* No later process may see an operator's command, let alone carry it out again. */
+    if (strncmp(http_head(connection)->path, "/admin", strlen("/admin")) == 0)
+        http_forget(connection);
+    const Route *route = require_route(server, connection);
+    if (route && !may_use(server, route, credential)) {
+        Problem problem;
+        problem_set(&problem, PROBLEM_BAD_KEY, "", "%s; send it as \"Authorization: Bearer KEY\"",
+                    *credential ? "the key is not valid" : "this route needs a key");
+        route_respond_problem(connection, &problem);
+    }
+}
+
+static void handle(void *context, HttpConnection *connection) {
+    const Route *route = require_route(context, connection);
+    if (route && route->kind == ROUTE_IMMEDIATE)
+        route->answer(context, connection);
+    else if (route)
+        call_begin(context, route, connection);
+}
+
+static void resume(void *context, HttpConnection *connection, const Buffer *notes) {
+    const Route *route = find_route(context, http_head(connection)->path);
+    if (route && route->kind != ROUTE_IMMEDIATE)
+        call_resume(context, route, connection, notes);
+    else
+        handle(context, connection);
+}
+
+static void refuse(void *context, HttpConnection *connection, int status, const char *reason) {
+    (void)context;
+    Problem problem;
+    problem_set(&problem, problem_kind_for_status(status), "", "%s", reason);
+    route_respond_problem(connection, &problem);
+}
+
+HttpHandlers routes_handlers(Server *server) {
+    return (HttpHandlers){screen, handle, resume, refuse, server};
+}

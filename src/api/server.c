@@ -1,0 +1,335 @@
+/* The daemon's life: starting, the event loop, and its three endings: a stop, a hand-over and a fault. */
+#include "api/server.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#include "tpd/api.h"
+
+/* How long the threads get to end, once no request is left. */
+static const double TEARDOWN_S = 4;
+static const double DRAIN_CHECK_S = 0.01;
+
+static const HttpLimits http_limits = {
+    .head_bytes = 32 << 10,
+    .body_bytes = 32 << 20,
+    .all_body_bytes = 384 << 20,
+    .idle_timeout_s = 120,
+    .request_timeout_s = 30,
+    .body_bytes_per_s = 4096,
+    .write_timeout_s = 300,
+};
+
+/* ---- Endings */
+
+static void stop(Server *server) {
+    server->state = SERVER_STOPPED;
+    ev_break(server->loop, EVBREAK_ALL);
+}
+
+static void fail_to_start(Server *server, const Error *error) {
+    server->has_failed = true;
+    server->error = *error;
+    supervisor_stopping(server->supervisor, TEARDOWN_S, error_exit_code(error));
+    stop(server);
+}
+
+static void deliver_events(Server *server) {
+    engine_take_events(server->engine, &server->events);
+    for (size_t i = 0; i < server->events.count; i++) {
+        progress_tick(supervisor_loop_progress(server->supervisor));
+        calls_deliver(server, &server->events.events[i]);
+    }
+}
+
+/* Sends an error to the clients that no later process will answer. */
+static void tell_clients(Server *server, bool kept_too, const char *reason) {
+    calls_fail(server, kept_too, reason);
+    http_server_refuse_partial(server->http, kept_too, reason);
+    http_server_flush(server->http);
+}
+
+static void on_fault(struct ev_loop *loop, ev_async *watcher, int events) {
+    (void)loop, (void)events;
+    Server *server = watcher->data;
+    if (server->state == SERVER_STOPPED)
+        return;
+    /* A unit that is being stopped is not restarted. */
+    bool was_draining = server->state == SERVER_DRAINING;
+    server->state = SERVER_FAULTED;
+    ev_timer_stop(server->loop, &server->drain);
+    if (server->keeper.is_keeping)
+        http_server_stop_accepting(server->http);
+    deliver_events(server);
+    tell_clients(server, was_draining, "the server has had a fault and is exiting; send the request again");
+    supervisor_clients_told(server->supervisor);
+}
+
+static void on_hand_over(struct ev_loop *loop, ev_signal *watcher, int events) {
+    (void)loop, (void)events;
+    Server *server = watcher->data;
+    if (server->state >= SERVER_FAULTED)
+        return;
+    log_info("handing over to the next process");
+    deliver_events(server);
+    tell_clients(server, false, "the server is restarting; send the request again");
+    supervisor_hand_over(server->supervisor);
+}
+
+static void on_drain_check(struct ev_loop *loop, ev_timer *timer, int events) {
+    (void)loop, (void)events;
+    Server *server = timer->data;
+    if (!http_server_is_busy(server->http) || clock_seconds() >= server->drain_ends)
+        stop(server);
+}
+
+/* A second signal does not wait for the drain; nor is there anything to drain while loading. */
+static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events) {
+    (void)events;
+    Server *server = watcher->data;
+    if (server->state == SERVER_LOADING || server->state == SERVER_DRAINING) {
+        supervisor_stopping(server->supervisor, TEARDOWN_S, EXIT_SUCCESS);
+        stop(server);
+    } else if (server->state == SERVER_READY) {
+        double timeout_s = server->config->drain_timeout_s;
+        log_info("stopping; %zu requests have up to %g s to finish", server->calls.count, timeout_s);
+        supervisor_stopping(server->supervisor, timeout_s + TEARDOWN_S, EXIT_SUCCESS);
+        supervisor_set_status(server->supervisor, "draining");
+        server->state = SERVER_DRAINING;
+        server->drain_ends = clock_seconds() + timeout_s;
+        ev_timer_start(loop, &server->drain);
+    }
+}
+
+/* ---- Becoming ready */
+
+static void become_ready(Server *server) {
+    ServedModel *model = &server->model;
+    const GenerationDefaults *defaults = checkpoint_generation_defaults(server->checkpoint);
+    EngineLoad load = engine_load(server->engine);
+    model->context = load.context;
+    model->sampling = defaults->sampling;
+    for (int i = 0; i < defaults->end_token_count; i++)
+        model->end_tokens[model->end_token_count++] = defaults->end_tokens[i];
+    if (tokenizer_end_token(model->tokenizer) >= 0)
+        model->end_tokens[model->end_token_count++] = tokenizer_end_token(model->tokenizer);
+
+    Drill poison = server->quarantine.record.poison;
+    poison.rank %= load.rank_count;
+    if (server->quarantine.record.has_poison)
+        engine_drill(server->engine, &poison);
+
+    server->state = SERVER_READY;
+    calls_admit(server);
+    supervisor_set_status(server->supervisor, "serving %s on %s", model->name, server->urls.data);
+    supervisor_ready(server->supervisor);
+    log_info("serving %s on %s", model->name, server->urls.data);
+}
+
+static void check_start(Server *server) {
+    if (server->state != SERVER_LOADING)
+        return;
+    Error error;
+    EngineState state = engine_state(server->engine, &error);
+    if (state == ENGINE_FAILED)
+        fail_to_start(server, &error);
+    else if (state == ENGINE_READY && server->loaders_left == 0)
+        become_ready(server);
+}
+
+static void on_engine_news(struct ev_loop *loop, ev_async *watcher, int events) {
+    (void)loop, (void)events;
+    check_start(watcher->data);
+    deliver_events(watcher->data);
+}
+
+static void load_tokenizer(void *context) {
+    Loader *loader = context;
+    Server *server = loader->server;
+    server->model.tokenizer = tokenizer_load(checkpoint_folder(server->checkpoint), &loader->error);
+    loader->has_failed = !server->model.tokenizer;
+}
+
+static void load_template(void *context) {
+    Loader *loader = context;
+    Server *server = loader->server;
+    server->model.chat = chat_template_load(checkpoint_folder(server->checkpoint), &loader->error);
+    loader->has_failed = !server->model.chat;
+}
+
+static void on_loaded(void *context) {
+    Loader *loader = context;
+    Server *server = loader->server;
+    server->loaders_left--;
+    if (loader->has_failed && server->state == SERVER_LOADING)
+        fail_to_start(server, &loader->error);
+    check_start(server);
+}
+
+static void start_loader(Server *server, void (*load)(void *context)) {
+    Loader *loader = &server->loaders[server->loaders_left++];
+    loader->server = server;
+    loader->task = (Task){.run = load, .finish = on_loaded, .context = loader};
+    helpers_submit(server->helpers, &loader->task);
+}
+
+/* ---- The loop */
+
+static void wake_for_engine(void *context) {
+    Server *server = context;
+    ev_async_send(server->loop, &server->engine_news);
+}
+
+static void wake_for_fault(void *context) {
+    Server *server = context;
+    ev_async_send(server->loop, &server->fault_news);
+}
+
+static void before_sleep(struct ev_loop *loop) {
+    Progress *progress = ev_userdata(loop);
+    progress->finished++;
+}
+
+static void after_sleep(struct ev_loop *loop) {
+    Progress *progress = ev_userdata(loop);
+    progress->begun++;
+}
+
+static void start_watchers(Server *server) {
+    ev_signal_init(&server->signals[0], on_stop_signal, SIGTERM);
+    ev_signal_init(&server->signals[1], on_stop_signal, SIGINT);
+    ev_signal_init(&server->signals[2], on_hand_over, SIGUSR2);
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++) {
+        server->signals[i].data = server;
+        ev_signal_start(server->loop, &server->signals[i]);
+    }
+    signal(SIGPIPE, SIG_IGN);
+    ev_async_init(&server->engine_news, on_engine_news);
+    ev_async_init(&server->fault_news, on_fault);
+    ev_timer_init(&server->drain, on_drain_check, 0, DRAIN_CHECK_S);
+    server->engine_news.data = server->fault_news.data = server->drain.data = server;
+    ev_async_start(server->loop, &server->engine_news);
+    ev_async_start(server->loop, &server->fault_news);
+}
+
+static void run_loop(Server *server) {
+    ev_set_userdata(server->loop, supervisor_loop_progress(server->supervisor));
+    ev_set_loop_release_cb(server->loop, before_sleep, after_sleep);
+    after_sleep(server->loop);
+    ev_run(server->loop, 0);
+    before_sleep(server->loop);
+}
+
+/* ---- Setting up and taking down */
+
+static bool start_http(Server *server, Error *error) {
+    HttpOptions options = {.loop = server->loop,
+                           .progress = supervisor_loop_progress(server->supervisor),
+                           .limits = http_limits,
+                           .handlers = routes_handlers(server),
+                           .keeper = keeper_for_http(&server->keeper)};
+    options.limits.connections = listeners_connection_limit();
+    server->http = http_server_new(&options);
+    return listeners_open(server, error);
+}
+
+static bool start_engine(Server *server, Error *error) {
+    const EngineOptions options = {
+        .config = server->config,
+        .checkpoint = server->checkpoint,
+        .supervisor = server->supervisor,
+        .store = server->store,
+        .flight = server->keeper.is_keeping ? journal_flight(server->keeper.journal) : NULL,
+        .wake = wake_for_engine,
+        .wake_context = server,
+    };
+    server->engine = engine_start(&options, error);
+    return server->engine != NULL;
+}
+
+static bool start(Server *server, Error *error) {
+    const Config *config = server->config;
+    if (!keys_read(&server->api_keys, config->api_key_file, error) ||
+        !keys_read(&server->admin_keys, config->admin_key_file, error))
+        return false;
+    server->loop = ev_loop_new(EVFLAG_AUTO | EVFLAG_NOENV);
+    if (!server->loop)
+        return fail(error, ERROR_UNAVAILABLE, "cannot create the event loop: %m");
+    start_watchers(server);
+    server->supervisor = supervisor_start(config, error);
+    if (!server->supervisor || !start_http(server, error))
+        return false;
+    supervisor_on_fault(server->supervisor, wake_for_fault, server);
+
+    keeper_open(&server->keeper, server->store, config->restart.keep_requests);
+    quarantine_open(&server->quarantine, &server->keeper, supervisor_previous_ending(server->supervisor));
+    server->helpers = helpers_start(server->loop, error);
+    if (!server->helpers || !start_engine(server, error))
+        return false;
+    start_loader(server, load_tokenizer);
+    start_loader(server, load_template);
+    ev_now_update(server->loop);
+    keeper_restore(&server->keeper, server->http);
+    return true;
+}
+
+static void destroy_loop(Server *server) {
+    /* Stopping a watcher restores the signal's default action, which would turn a clean stop into a kill. */
+    sigset_t all_three;
+    sigemptyset(&all_three);
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
+        sigaddset(&all_three, server->signals[i].signum);
+    pthread_sigmask(SIG_BLOCK, &all_three, NULL);
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
+        ev_signal_stop(server->loop, &server->signals[i]);
+    ev_loop_destroy(server->loop);
+}
+
+/* Accepts a server that only partly started. */
+static void server_free(Server *server) {
+    server->state = SERVER_STOPPED;
+    http_server_free(server->http);
+    listeners_remove_file(server);
+    if (server->engine)
+        engine_stop(server->engine);
+    helpers_stop(server->helpers);
+    supervisor_stop(server->supervisor);
+    if (server->engine)
+        engine_free(server->engine);
+    if (server->loop)
+        destroy_loop(server);
+
+    keeper_close(&server->keeper);
+    if (server->model.tokenizer)
+        tokenizer_free(server->model.tokenizer);
+    if (server->model.chat)
+        chat_template_free(server->model.chat);
+    keys_free(&server->api_keys);
+    keys_free(&server->admin_keys);
+    buffer_free(&server->urls);
+    free(server->events.events);
+    free(server);
+}
+
+bool api_serve(const Config *config, const Checkpoint *checkpoint, Store *store, Error *error) {
+    Server *server = allocate(1, sizeof *server);
+    server->config = config;
+    server->checkpoint = checkpoint;
+    server->store = store;
+    server->started = time(NULL);
+    server->model = (ServedModel){.name = config->served_name,
+                                  .fingerprint = checkpoint_fingerprint(checkpoint),
+                                  .vocabulary = checkpoint_architecture(checkpoint)->vocabulary};
+    calls_init(&server->calls);
+
+    bool served = start(server, error);
+    if (served) {
+        run_loop(server);
+        served = !server->has_failed;
+        *error = server->error;
+        tell_clients(server, true, served ? "the server is shutting down" : "the server could not start");
+        supervisor_clients_told(server->supervisor);
+    }
+    server_free(server);
+    return served;
+}

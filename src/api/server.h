@@ -1,0 +1,67 @@
+/* The daemon as the loop sees it. Helpers read `model` and nothing else. */
+#pragma once
+
+#include "api/call.h"
+#include "api/helpers.h"
+#include "api/keeper.h"
+#include "api/keys.h"
+#include "api/metrics.h"
+#include "api/quarantine.h"
+#include "tpd/engine.h"
+
+typedef enum ServerState {
+    SERVER_LOADING,
+    SERVER_READY,
+    SERVER_DRAINING,
+    SERVER_FAULTED, /* the watchdog is about to exit */
+    SERVER_STOPPED,
+} ServerState;
+
+/* A part of the model that a helper loads while the engine starts. */
+typedef struct Loader {
+    Server *server;
+    Task task;
+    bool has_failed;
+    Error error;
+} Loader;
+
+struct Server {
+    const Config *config;
+    const Checkpoint *checkpoint;
+    Store *store;
+    Supervisor *supervisor;
+    Engine *engine;
+    Helpers *helpers;
+    HttpServer *http;
+    Keeper keeper;
+    Quarantine quarantine;
+    Keys api_keys;
+    Keys admin_keys;
+    ServedModel model;
+    Calls calls;
+    Metrics metrics;
+
+    ServerState state;
+    time_t started;
+    Buffer urls;
+    bool owns_socket_file;
+    Loader loaders[2];
+    int loaders_left;
+    bool has_failed; /* to start */
+    Error error;
+    double drain_ends;
+    EventList events;
+
+    struct ev_loop *loop;
+    ev_async engine_news;
+    ev_async fault_news;
+    ev_signal signals[3];
+    ev_timer drain;
+    ev_timer hang; /* the loop-hang drill */
+};
+
+/* listeners.c: adopts systemd's listeners, or binds the configured address. */
+bool listeners_open(Server *server, Error *error);
+void listeners_remove_file(const Server *server);
+/* How many clients the limit on descriptors allows, after raising it. */
+size_t listeners_connection_limit(void);

@@ -1,0 +1,43 @@
+/* /tokenize and /detokenize, on a helper. */
+#include "api/fields.h"
+#include "api/openai.h"
+#include "api/routes.h"
+#include "api/wire.h"
+
+bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem) {
+    AUTO_REQUEST request;
+    request_init(&request, model, 0);
+    if (!openai_check_model(document, model, problem))
+        return false;
+    bool is_read = json_member(document, "messages") ? openai_read_messages(document, &request, problem)
+                                                     : openai_read_prompt(document, model, &request, problem);
+    if (!is_read || !request_tokenize(&request, model, time(NULL), problem))
+        return false;
+
+    buffer_printf(json, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", request.prompt.count,
+                  model->context);
+    for (size_t i = 0; i < request.prompt.count; i++) {
+        wire_separate(json);
+        wire_integer(json, request.prompt.ids[i]);
+    }
+    buffer_append_string(json, "]}");
+    return true;
+}
+
+bool route_detokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem) {
+    int vocabulary = MAX(model->vocabulary, tokenizer_size(model->tokenizer));
+    AUTO_TOKENS tokens = {0};
+    if (!openai_check_model(document, model, problem) ||
+        !field_tokens(json_member(document, "tokens"), "tokens", vocabulary, &tokens, problem))
+        return false;
+
+    Detokenizer detokenizer = {.tokenizer = model->tokenizer, .at_start = true};
+    AUTO_BUFFER text = {0};
+    for (size_t i = 0; i < tokens.count; i++)
+        detokenizer_push(&detokenizer, tokens.ids[i], &text);
+    detokenizer_flush(&detokenizer, &text);
+    buffer_append_string(json, "{\"prompt\":");
+    wire_text(json, text.data, text.length);
+    buffer_append_byte(json, '}');
+    return true;
+}

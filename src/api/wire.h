@@ -1,0 +1,15 @@
+/* JSON written straight into a buffer. Answers are not built as trees: one with log-probabilities can have
+ * millions of values. Any thread. */
+#pragma once
+
+#include "tpd/base.h"
+
+#define JSON_HEADERS "Content-Type: application/json\r\n"
+
+/* A quoted string that is one line by anyone's rule. Bytes that are not UTF-8 become U+FFFD. */
+void wire_text(Buffer *json, const char *bytes, size_t length);
+void wire_string(Buffer *json, const char *text);
+/* A comma, unless this is the first item of its array or object. */
+void wire_separate(Buffer *json);
+void wire_integer(Buffer *json, uint32_t value);
+void wire_logprob(Buffer *json, float logprob);
