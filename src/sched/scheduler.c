@@ -18,8 +18,8 @@ struct Scheduler {
     SchedulerLimits limits;
     TAILQ_HEAD(Queue, Sequence) queue; /* running and waiting */
     int queue_length;
-    Pool slots;
-    Pool pages;
+    IdPool slots;
+    IdPool pages;
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t planned;
     uint64_t finished;
@@ -35,8 +35,8 @@ Scheduler *scheduler_new(SchedulerLimits limits) {
     Scheduler *scheduler = allocate(1, sizeof *scheduler);
     scheduler->limits = limits;
     TAILQ_INIT(&scheduler->queue);
-    scheduler->slots = pool_new(limits.sequences);
-    scheduler->pages = pool_new(limits.pages);
+    scheduler->slots = id_pool_new(limits.sequences);
+    scheduler->pages = id_pool_new(limits.pages);
     return scheduler;
 }
 
@@ -47,9 +47,9 @@ static int running_count(const Scheduler *scheduler) {
 /* Steps run in order, so whatever a step in flight still uses can be promised to the next one at once. */
 static void release(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING)
-        pool_return(&scheduler->slots, sequence->slot);
+        id_pool_return(&scheduler->slots, sequence->slot);
     while (sequence->pages.count > 0)
-        pool_return(&scheduler->pages, sequence->pages.ids[--sequence->pages.count]);
+        id_pool_return(&scheduler->pages, sequence->pages.ids[--sequence->pages.count]);
     sequence->computed = 0;
     sequence->state = SEQUENCE_WAITING;
 }
@@ -114,7 +114,7 @@ static int pages_missing(const Sequence *sequence) {
 static void grow(Scheduler *scheduler, Sequence *sequence) {
     while (sequence->state == SEQUENCE_RUNNING && pages_missing(sequence) > 0) {
         if (scheduler->pages.count > 0)
-            token_list_append(&sequence->pages, pool_take(&scheduler->pages));
+            token_list_append(&sequence->pages, id_pool_take(&scheduler->pages));
         else
             preempt_youngest(scheduler);
     }
@@ -131,7 +131,7 @@ static bool admit(Scheduler *scheduler, Sequence *sequence) {
             return false;
         preempt_youngest(scheduler);
     }
-    sequence->slot = pool_take(&scheduler->slots);
+    sequence->slot = id_pool_take(&scheduler->slots);
     sequence->state = SEQUENCE_RUNNING;
     grow(scheduler, sequence);
     return true;

@@ -5,18 +5,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-Pool pool_new(int size) {
-    Pool pool = {.free = allocate(size, sizeof *pool.free)};
+IdPool id_pool_new(int size) {
+    IdPool pool = {.free = allocate(size, sizeof *pool.free)};
     while (size > 0)
-        pool_return(&pool, --size);
+        id_pool_return(&pool, --size);
     return pool;
 }
 
-int32_t pool_take(Pool *pool) {
+int32_t id_pool_take(IdPool *pool) {
     return pool->free[--pool->count];
 }
 
-void pool_return(Pool *pool, int32_t number) {
+void id_pool_return(IdPool *pool, int32_t number) {
     pool->free[pool->count++] = number;
 }
 

@@ -6,14 +6,14 @@
 #include "tpd/sched.h"
 
 /* The free numbers below a limit. The one returned last is taken first, which keeps few pages warm. */
-typedef struct Pool {
+typedef struct IdPool {
     int32_t *free;
     int count;
-} Pool;
+} IdPool;
 
-Pool pool_new(int size);
-int32_t pool_take(Pool *pool);
-void pool_return(Pool *pool, int32_t number);
+IdPool id_pool_new(int size);
+int32_t id_pool_take(IdPool *pool);
+void id_pool_return(IdPool *pool, int32_t number);
 
 typedef enum SequenceState {
     SEQUENCE_WAITING, /* has no slot and no pages */
