@@ -30,7 +30,8 @@ void supervisor_watch_comm(Supervisor *supervisor, int rank, Comm *comm);
 /* A fact for incidents and /status, such as ("transport", "NCCL 2.30.7"). Both are copied. */
 void supervisor_note_version(Supervisor *supervisor, const char *part, const char *version);
 
-/* `wake` is called once, by the watchdog, after the fault flag is raised. It must not block. */
+/* Adds a function for the watchdog to call once, after the fault flag is raised. It must not block, and its
+ * context must outlive supervisor_stop(). There is room for four. */
 void supervisor_on_fault(Supervisor *supervisor, void (*wake)(void *context), void *context);
 /* The loop has told the clients that cannot resume; the exit need not wait for it any longer. */
 void supervisor_clients_told(Supervisor *supervisor);

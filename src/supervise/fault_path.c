@@ -197,9 +197,9 @@ void fault_path_run(Supervisor *supervisor) {
     deadline_arm(&supervisor->deadline, timeout_s + RECORDING_S, EX_SOFTWARE);
     copy_evidence(&path, supervisor);
 
-    void (*wake)(void *) = atomic_load(&supervisor->wake);
-    if (wake)
-        wake(supervisor->wake_context);
+    size_t sleeper_count = atomic_load(&supervisor->sleeper_count);
+    for (size_t i = 0; i < sleeper_count; i++)
+        supervisor->sleepers[i].wake(supervisor->sleepers[i].context);
     for (int rank = 0; rank < path.snapshot.rank_count; rank++)
         start_abort(&path.aborts[rank], atomic_load(&supervisor->ranks[rank].comm), timeout_s);
     start_expendable("incident-file", run_saving, &path);
@@ -215,7 +215,7 @@ void fault_path_run(Supervisor *supervisor) {
     double deadline = atomic_load(&supervisor->deadline.time);
     await(&path.is_saved, deadline);
     await(&path.is_logged, deadline);
-    if (wake && supervisor->fault.cause != FAULT_LOOP_HANG)
+    if (sleeper_count > 0 && supervisor->fault.cause != FAULT_LOOP_HANG)
         await(&supervisor->clients_are_told, deadline);
     deadline_exit(&supervisor->deadline);
 }

@@ -179,8 +179,13 @@ Snapshot supervisor_snapshot(const Supervisor *supervisor) {
 }
 
 void supervisor_on_fault(Supervisor *supervisor, void (*wake)(void *context), void *context) {
-    supervisor->wake_context = context;
-    atomic_store(&supervisor->wake, wake);
+    pthread_mutex_lock(&supervisor->mutex);
+    size_t count = atomic_load(&supervisor->sleeper_count);
+    if (count == COUNT_OF(supervisor->sleepers))
+        abort();
+    supervisor->sleepers[count] = (Sleeper){wake, context};
+    atomic_store(&supervisor->sleeper_count, count + 1);
+    pthread_mutex_unlock(&supervisor->mutex);
 }
 
 void supervisor_clients_told(Supervisor *supervisor) {

@@ -13,6 +13,11 @@ typedef struct WatchedRank {
     Comm *_Atomic comm; /* NULL until it has one */
 } WatchedRank;
 
+typedef struct Sleeper {
+    void (*wake)(void *context);
+    void *context;
+} Sleeper;
+
 typedef struct Watchdog {
     pthread_t thread;
     pthread_t deputy;
@@ -40,11 +45,11 @@ struct Supervisor {
     Deadline deadline;
     Marker marker;
 
-    void (*_Atomic wake)(void *context);
-    void *wake_context; /* set before `wake` */
+    atomic_size_t sleeper_count; /* as with the ranks */
+    Sleeper sleepers[4];
     atomic_bool clients_are_told;
 
-    pthread_mutex_t mutex; /* for the rest, and for adding ranks */
+    pthread_mutex_t mutex; /* for the rest, and for adding ranks and sleepers */
     json_t *incidents;
     json_t *versions;
     char status[256];
