@@ -1,0 +1,148 @@
+/* Shows where a step's time goes on the first GPU: it times the step whole, and then with each operation left
+ * out. Kernels overlap, so that difference, not a kernel's own duration, is what an operation costs.
+ *
+ * usage: profile-step MODEL SEQUENCESxROWS@LENGTH...        such as 64x1@1024 1x2048@4096
+ *
+ * Only the model's shapes are read; its weights are noise. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tpd/model.h"
+
+enum {
+    CACHE_TOKENS = 1 << 18
+};
+
+static const struct {
+    const char *name;
+    size_t offset;
+} operations[] = {
+    {"matmul", offsetof(DeviceOps, matmul)},    {"gated", offsetof(DeviceOps, gated_matmul)},
+    {"norm", offsetof(DeviceOps, reduce_norm)}, {"rope", offsetof(DeviceOps, rope_store)},
+    {"attend", offsetof(DeviceOps, attend)},    {"sample", offsetof(DeviceOps, sample)},
+};
+
+static void skip(void) {
+}
+
+static void *allocate_noise(Device *device, size_t bytes) {
+    AUTO_FREE uint16_t *noise = allocate(UPLOAD_MAX_BYTES, 1);
+    for (uint32_t i = 0; i < UPLOAD_MAX_BYTES / sizeof *noise; i++)
+        noise[i] = (i * i * 2654435761u >> 16 & 0x80FF) | 0x3C00; /* bf16 of about 1/64, either sign */
+    char *memory = device->ops->allocate(device, bytes);
+    for (size_t at = 0; memory && at < bytes; at += UPLOAD_MAX_BYTES)
+        device_upload(device, memory + at, noise, MIN(bytes - at, (size_t)UPLOAD_MAX_BYTES));
+    return memory;
+}
+
+static void write_step(Step *step, int sequences, int rows, int length) {
+    step->token_count = step->page_count = 0;
+    step->sequence_count = step->sample_count = sequences;
+    step->single_count = rows == 1 ? sequences : 0;
+    for (int i = 0; i < sequences; i++) {
+        step->sequences[i] = (StepSequence){step->token_count, rows, length, step->page_count};
+        for (int at = length - rows; at < length; at++)
+            step->tokens[step->token_count++] = (StepToken){at, i, at, step->page_count * PAGE_TOKENS + at};
+        for (int at = 0; at < length; at += PAGE_TOKENS, step->page_count++)
+            step->pages[step->page_count] = step->page_count;
+        step->samples[i] = (StepSample){.row = step->token_count - 1, .slot = i, .given = NO_TOKEN};
+    }
+}
+
+/* The best of a few rounds, in microseconds. */
+static double time_step(Device *device, Model *model, const Step *step) {
+    enum {
+        ROUNDS = 3,
+        REPLAYS = 4
+    };
+    static Sampled results[STEP_MAX_SEQUENCES];
+    device->ops->capture_begin(device);
+    model_run_layers(model, step->token_count, step->single_count ? STEP_SINGLES : STEP_MIXED);
+    model_run_head(model, step->sample_count);
+    int graph = device->ops->capture_end(device);
+
+    double best = 1e9;
+    for (int round = 0; round < ROUNDS; round++) {
+        double start = clock_seconds();
+        device->ops->begin_step(device, step);
+        for (int i = 0; i < REPLAYS; i++)
+            device->ops->replay(device, graph);
+        device->ops->end_step(device);
+        while (device->ops->poll_step(device, results) == STEP_RUNNING)
+            continue;
+        double each = (clock_seconds() - start) / REPLAYS;
+        best = MIN(best, each);
+    }
+    return best * 1e6;
+}
+
+static bool profile(Device *device, Model *model, const DeviceLimits *limits, const char *shape,
+                    Error *error) {
+    int sequences, rows, length;
+    /* NOLINTNEXTLINE: the ranges are checked */
+    if (sscanf(shape, "%4dx%4d@%6d", &sequences, &rows, &length) != 3 || sequences < 1 || rows < 1 ||
+        length < rows || sequences > (rows == 1 ? limits->sequences : STEP_MAX_CHUNKS) ||
+        sequences * rows > limits->tokens || length > limits->context ||
+        sequences * round_up(length, PAGE_TOKENS) > CACHE_TOKENS)
+        return fail(error, ERROR_USAGE, "%s is not a step that fits, such as 64x1@1024", shape);
+    AUTO_FREE Step *step = allocate(1, step_size(CACHE_TOKENS / PAGE_TOKENS));
+    write_step(step, sequences, rows, length);
+
+    const DeviceOps *real = device->ops;
+    double whole = time_step(device, model, step);
+    printf("%-13s %7.0f us:", shape, whole);
+    for (size_t i = 0; i < COUNT_OF(operations); i++) {
+        DeviceOps reduced = *real;
+        memcpy((char *)&reduced + operations[i].offset, &(void (*)(void)){skip}, sizeof &skip);
+        device->ops = &reduced;
+        printf(" %s %.0f", operations[i].name, whole - time_step(device, model, step));
+        device->ops = real;
+    }
+    putchar('\n');
+    *error = device->error;
+    return !device->failed;
+}
+
+static bool run(const char *folder, char **shapes, Error *error) {
+    static _Alignas(PROGRESS_ALIGNMENT) union {
+        Progress progress;
+        char page[PROGRESS_ALIGNMENT];
+    } counters;
+    static Fault fault;
+    const Checkpoint *checkpoint = checkpoint_open(folder, error);
+    const Backend *backend = checkpoint ? backend_load(DEVICE_CUDA, error) : NULL;
+    if (!backend || backend->count(error) == 0)
+        return false;
+    DeviceOptions options = {
+        .name = {DEVICE_CUDA, 0},
+        .stored_type = TYPE_BF16,
+        .limits = {.tokens = 4096, .sequences = 256, .samples = 256, .context = 1 << 16},
+        .comm = comm_new(comm_group_shared_memory(1, 0, error), 0, &fault),
+        .progress = &counters.progress,
+        .fault = &fault,
+    };
+    model_limits(checkpoint_architecture(checkpoint), 1, &options.limits);
+    Device *device = backend->open(&options, error);
+    Model *model = device ? model_new(checkpoint, device, 0, 1, &options.limits, error) : NULL;
+    if (!model)
+        return false;
+
+    ModelMemory needs = model_memory(model);
+    int pages = CACHE_TOKENS / PAGE_TOKENS;
+    model_place(model, allocate_noise(device, needs.weights),
+                device->ops->allocate(device, needs.activations),
+                device->ops->allocate(device, needs.page * pages), pages);
+    for (; *shapes; shapes++)
+        if (!profile(device, model, &options.limits, *shapes, error))
+            return false;
+    return true;
+}
+
+int main(int argc, char **argv) {
+    Error error = {ERROR_USAGE, "usage: profile-step MODEL SEQUENCESxROWS@LENGTH..."};
+    if (argc > 2 && run(argv[1], argv + 2, &error))
+        return 0;
+    log_error("%s", error.message);
+    return error_exit_code(&error);
+}

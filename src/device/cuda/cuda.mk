@@ -1,0 +1,33 @@
+# libtpd-cuda.so: everything that needs NVIDIA's libraries.
+ifneq ($(NVCC),)
+
+# Code for 8.0 runs on every 8.x card. Later cards than the last one named compile its PTX when tpd starts.
+CUDA_ARCHS ?= $(filter 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
+CUDA_ROOT := $(abspath $(dir $(realpath $(NVCC)))..)
+CUDA_CPPFLAGS := $(if $(filter-out /usr,$(CUDA_ROOT)),-isystem $(CUDA_ROOT)/include)
+CUDA_NEWEST = $(lastword $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n))
+NVCC_FLAGS = -std=c++17 -O3 -lineinfo -Werror all-warnings -Xcompiler -fPIC,-Wall,-Wextra,-Werror \
+	-Xfatbin -compress-all $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST) $(NVCCFLAGS)
+
+CUDA_C_OBJECTS := $(patsubst %,$(BUILD)/%.pic.o,$(filter %.c,$(CUDA_SOURCES)))
+KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(wildcard src/device/cuda/kernels/*.cu))
+
+all: $(BUILD)/libtpd-cuda.so
+
+$(BUILD)/%.c.pic.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(TPD_CPPFLAGS) $(CUDA_CPPFLAGS) $(TPD_CFLAGS) -fPIC -MMD -MP -c $< -o $@
+
+$(BUILD)/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	$(NVCC) -Iinclude -Isrc $(NVCC_FLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/libtpd-cuda.so: $(CUDA_C_OBJECTS) $(KERNEL_OBJECTS)
+	$(CXX) -shared $(TPD_LDFLAGS) $^ -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib -Wl,-rpath,$(CUDA_ROOT)/lib64 \
+		-lcublasLt -lcudart_static -ldl -lrt -o $@
+
+$(BUILD)/read-bandwidth: scripts/read_bandwidth.cu
+	$(NVCC) $(NVCC_FLAGS) $< -o $@
+
+endif

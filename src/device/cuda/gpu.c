@@ -1,0 +1,138 @@
+/* Opens and closes a GPU on its rank's thread, and keeps its first error. */
+#include "gpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
+    if (status != cudaSuccess) {
+        bool shortage = status == cudaErrorMemoryAllocation || status == cudaErrorDevicesUnavailable;
+        device_fail(&gpu->device, shortage ? ERROR_UNAVAILABLE : ERROR_FAULT, "CUDA failed while %s: %s (%s)",
+                    doing, cudaGetErrorString(status), cudaGetErrorName(status));
+    }
+    return !gpu->device.failed;
+}
+
+Launch gpu_launch(Gpu *gpu) {
+    Launch launch = {
+        .stream = gpu->stream, .step = gpu->step, .overlap = gpu->can_overlap && gpu->follows_kernel};
+    gpu->follows_kernel = true;
+    return launch;
+}
+
+cudaStream_t gpu_stream(Gpu *gpu) {
+    gpu->follows_kernel = false;
+    return gpu->stream;
+}
+
+static bool select_gpu(Gpu *gpu) {
+    struct cudaDeviceProp properties;
+    int ordinal = gpu->options.name.index;
+    if (!gpu_check(gpu, cudaGetDeviceProperties(&properties, ordinal), "asking about the GPU"))
+        return false;
+    snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
+    memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
+    gpu->multiprocessors = properties.multiProcessorCount;
+    gpu->can_overlap = properties.major >= 9;
+    if (properties.major < 8)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "%s has compute capability %d.%d, and tpd needs 8.0 or later", properties.name,
+                    properties.major, properties.minor);
+    return !gpu->device.failed && gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
+           gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
+                     "creating a stream");
+}
+
+static bool prepare_kernels(Gpu *gpu) {
+    const DeviceLimits *limits = &gpu->options.limits;
+    cudaError_t status = prepare_attention(gpu->device.activation_type, limits->head_size);
+    if (status == cudaErrorNotSupported)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "the model's head size is %d, and the GPU kernels take 32, 64, 96 or 128",
+                    limits->head_size);
+    else if (limits->hidden % 8 != 0)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "the model's hidden size is %d, and the GPU kernels take multiples of 8", limits->hidden);
+    else if (status == cudaErrorNoKernelImageForDevice)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "this build has no kernels for %s; build it with other CUDA_ARCHS",
+                    gpu->device.description);
+    return gpu_check(gpu, status, "loading kernels");
+}
+
+/* Kernels write the rank's counters straight into the record that the watchdog reads. */
+static bool map_progress(Gpu *gpu) {
+    char *mapped = NULL;
+    void *progress = gpu->options.progress;
+    if (!gpu_check(gpu, cudaHostRegister(progress, PROGRESS_ALIGNMENT, cudaHostRegisterMapped),
+                   "pinning counters") ||
+        !gpu_check(gpu, cudaHostGetDevicePointer((void **)&mapped, progress, 0), "mapping counters"))
+        return false;
+    gpu->counters = (Counters){
+        .count = gpu_allocate(&gpu->device, sizeof *gpu->counters.count),
+        .entered = (unsigned long long *)(mapped + offsetof(Progress, entered)),
+        .left = (unsigned long long *)(mapped + offsetof(Progress, left)),
+    };
+    return !gpu->device.failed;
+}
+
+static bool allocate_scratch(Gpu *gpu) {
+    Device *device = &gpu->device;
+    const DeviceLimits *limits = &gpu->options.limits;
+    size_t ranks = comm_rank_count(gpu->options.comm);
+    gpu->checksum = gpu_allocate(device, sizeof *gpu->checksum);
+    gpu->gate_and_up = gpu_allocate(device, (size_t)limits->tokens * 2 * limits->feed_forward *
+                                                type_size(device->activation_type));
+    if (ranks > 1)
+        gpu->all_logits =
+            gpu_allocate(device, ranks * limits->samples * limits->vocabulary_rows * sizeof(float));
+    return !device->failed;
+}
+
+Device *gpu_open(const DeviceOptions *options, Error *error) {
+    Gpu *gpu = allocate(1, sizeof *gpu);
+    /* The tensor cores take 16 bits; f32 weights become bf16, which has their range. */
+    DataType type = options->stored_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
+    gpu->options = *options;
+    gpu->device = (Device){
+        .ops = &gpu_operations,
+        .weight_type = type,
+        .activation_type = type,
+        .has_graphs = true,
+        .can_keep = true,
+    };
+    if (select_gpu(gpu) && prepare_kernels(gpu) &&
+        gpu_staging_new(gpu, &gpu->transfers[0], UPLOAD_MAX_BYTES) &&
+        gpu_staging_new(gpu, &gpu->transfers[1], UPLOAD_MAX_BYTES) && map_progress(gpu) &&
+        allocate_scratch(gpu) && gpu_steps_open(gpu) && blas_open(gpu))
+        return &gpu->device;
+
+    *error = gpu->device.error;
+    if (error->kind == ERROR_FAULT)
+        error->kind = ERROR_UNAVAILABLE; /* nothing has run yet */
+    error_prefix(error, "%s", device_label(options->name).text);
+    gpu_close(&gpu->device);
+    return NULL;
+}
+
+void gpu_close(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    if (gpu->stream) {
+        gpu_destroy_graphs(device);
+        blas_close(&gpu->blas);
+        gpu_keep_release(device);
+        for (size_t i = 0; i < gpu->allocation_count; i++)
+            cudaFree(gpu->allocations[i]);
+        for (size_t i = 0; i < COUNT_OF(gpu->transfers); i++)
+            gpu_staging_free(&gpu->transfers[i]);
+        for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
+            gpu_staging_free(&gpu->steps[i]);
+        if (gpu->counters.entered)
+            cudaHostUnregister(gpu->options.progress);
+        cudaStreamDestroy(gpu->stream);
+    }
+    free(gpu->allocations);
+    free(gpu->graphs);
+    free(gpu);
+}

@@ -1,0 +1,159 @@
+/* One GPU, as its rank's thread holds it. Private to the CUDA backend. */
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda.h>
+
+#include "kernels/kernels.h"
+#include "tpd/device.h"
+
+/* The driver is loaded by name, so that its absence is an error message and not a failure to link. */
+typedef struct Driver {
+    __typeof__(cuInit) *init;
+    __typeof__(cuGetErrorString) *error_string;
+    __typeof__(cuMemGetAllocationGranularity) *granularity;
+    __typeof__(cuMemCreate) *create;
+    __typeof__(cuMemRelease) *release;
+    __typeof__(cuMemExportToShareableHandle) *export_handle;
+    __typeof__(cuMemImportFromShareableHandle) *import_handle;
+    __typeof__(cuMemAddressReserve) *reserve;
+    __typeof__(cuMemAddressFree) *unreserve;
+    __typeof__(cuMemMap) *map;
+    __typeof__(cuMemUnmap) *unmap;
+    __typeof__(cuMemSetAccess) *set_access;
+} Driver;
+
+/* Filled in when the GPUs are counted, before any rank exists. */
+extern Driver cuda_driver;
+
+/* Pinned host memory, and the event after which the GPU is done with it. */
+typedef struct Staging {
+    void *memory;
+    cudaEvent_t done;
+} Staging;
+
+/* How attention is divided among blocks. The lists lie in the device's copy of the step, before the Step. */
+typedef struct WorkLayout {
+    int spare_splits; /* a step has at most this many more splits than single rows */
+    int split_capacity;
+    int tile_capacity;
+} WorkLayout;
+
+/* How cuBLASLt computes one shape of product. */
+typedef struct BlasPlan {
+    int rows, outputs, depth;
+    DataType out_type;
+    cublasLtMatrixLayout_t weight, in, out;
+    cublasLtMatmulAlgo_t algorithm;
+} BlasPlan;
+
+typedef struct Blas {
+    cublasLtHandle_t handle;
+    cublasLtMatmulDesc_t operation;
+    void *workspace;
+    BlasPlan *plans;
+    size_t plan_count, plan_capacity;
+} Blas;
+
+/* The block that can outlive the process. */
+typedef struct KeptBlock {
+    CUdeviceptr address; /* 0 while there is none */
+    size_t bytes;
+    size_t mapped_bytes;
+} KeptBlock;
+
+typedef struct Gpu {
+    Device device; /* first, so that each points to the other */
+    DeviceOptions options;
+    cudaStream_t stream;
+    bool can_overlap;
+    bool follows_kernel; /* the last thing enqueued was one of our kernels */
+    int multiprocessors;
+    Counters counters;
+    Blas blas;
+    KeptBlock kept;
+
+    void **allocations;
+    size_t allocation_count, allocation_capacity;
+    cudaGraphExec_t *graphs;
+    size_t graph_count, graph_capacity;
+
+    Staging transfers[2]; /* uploads take turns */
+    unsigned transfer_count;
+    void *upload_destination;
+    size_t upload_bytes;
+
+    Staging steps[STEPS_IN_FLIGHT]; /* each: results, then work lists, then the Step */
+    int sample_counts[STEPS_IN_FLIGHT];
+    uint64_t steps_begun, steps_done;
+    WorkLayout work;
+
+    /* Device memory. */
+    AttentionWork *splits; /* [work.split_capacity], followed by... */
+    AttentionWork *tiles;  /* [work.tile_capacity], followed by... */
+    Step *step;
+    Sampled *results;     /* [limits.samples] */
+    int32_t *last_tokens; /* [limits.sequences] */
+    SplitScratch split_scratch;
+    void *gate_and_up; /* [limits.tokens][2][feed_forward] */
+    float *all_logits; /* [ranks][limits.samples][vocabulary_rows], with several ranks */
+    unsigned long long *checksum;
+} Gpu;
+
+static inline Gpu *gpu_of(Device *device) {
+    return (Gpu *)device;
+}
+
+/* ---- gpu.c */
+
+Device *gpu_open(const DeviceOptions *options, Error *error);
+void gpu_close(Device *device);
+/* Makes a failure the device's error. False if this or anything earlier failed. */
+bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
+/* The settings for the next kernel. */
+Launch gpu_launch(Gpu *gpu);
+/* The stream, for anything that is not one of our kernels. */
+cudaStream_t gpu_stream(Gpu *gpu);
+
+/* ---- memory.c */
+
+bool gpu_staging_new(Gpu *gpu, Staging *staging, size_t bytes);
+void gpu_staging_free(Staging *staging);
+/* Waits for all that was enqueued, watching the fault flag. */
+bool gpu_finish(Gpu *gpu);
+DeviceMemory gpu_memory(Device *device);
+void *gpu_allocate(Device *device, size_t bytes);
+void *gpu_upload_begin(Device *device, void *destination, size_t bytes);
+void gpu_upload_end(Device *device);
+bool gpu_download(Device *device, void *host, const void *source, size_t bytes);
+
+/* ---- keep.c */
+
+void *gpu_keep_new(Device *device, size_t bytes, int *descriptor);
+void *gpu_keep_adopt(Device *device, size_t bytes, int descriptor);
+bool gpu_keep_seal(Device *device, uint64_t *checksum);
+void gpu_keep_release(Device *device);
+
+/* ---- steps.c */
+
+bool gpu_steps_open(Gpu *gpu);
+/* How many entries of each work list a step of this many rows can fill. */
+int gpu_split_count(const Gpu *gpu, int rows);
+int gpu_tile_count(const Gpu *gpu, int rows);
+void gpu_begin_step(Device *device, const Step *step);
+void gpu_end_step(Device *device);
+StepState gpu_poll_step(Device *device, Sampled *results);
+void gpu_capture_begin(Device *device);
+int gpu_capture_end(Device *device);
+void gpu_replay(Device *device, int graph);
+void gpu_destroy_graphs(Device *device);
+
+/* ---- blas.c */
+
+bool blas_open(Gpu *gpu);
+void blas_matmul(Gpu *gpu, Tensor out, Tensor in, Tensor weight);
+void blas_close(Blas *blas);
+
+/* ---- operations.c */
+
+extern const DeviceOps gpu_operations;

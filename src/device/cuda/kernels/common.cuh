@@ -1,0 +1,116 @@
+/* What all kernels share: the two 16-bit types, reductions, the tensor-core product, and launching. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "kernels.h"
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+constexpr int PACK = 8; /* 16-bit elements in one 16-byte access */
+
+template <typename T> struct alignas(16) Pack { T at[PACK]; };
+
+__host__ __device__ constexpr int blocks_for(int items, int per_block) {
+    return (items + per_block - 1) / per_block;
+}
+
+/* ---- Overlap. Every kernel calls both. Before wait_for_previous() it may read only weights and the step,
+ * and may write nothing that another kernel uses. Where a launch does not overlap, neither call does
+ * anything. */
+
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+struct Shape {
+    dim3 grid;
+    int threads;
+    size_t shared_bytes = 0;
+};
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t enqueue(Launch launch, Shape shape, void (*kernel)(Parameters...), Arguments... arguments) {
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {};
+    config.gridDim = shape.grid;
+    config.blockDim = shape.threads;
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = launch.stream;
+    config.attrs = &overlap;
+    config.numAttrs = launch.overlap ? 1 : 0;
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+/* Calls `body` with a value of the C++ type that `type` names. */
+template <typename Body> cudaError_t with_type(DataType type, Body body) {
+    return type == TYPE_F16 ? body(__half()) : body(__nv_bfloat16());
+}
+
+/* ---- Reductions. Every thread gets the result, and the order of additions is fixed. */
+
+__device__ inline float warp_sum(float value) {
+    for (int distance = WARP / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+__device__ inline float block_sum(float value) {
+    __shared__ float sums[WARP];
+    value = warp_sum(value);
+    __syncthreads(); /* an earlier call may still be reading */
+    if (threadIdx.x % WARP == 0)
+        sums[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_sum(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : 0.0f);
+}
+
+__device__ inline float silu(float value) {
+    return value / (1.0f + __expf(-value));
+}
+
+/* ---- The tensor cores: c[16][8] += a[16][16] * b[8][16]^T, by one warp.
+ *
+ * With g = lane / 4 and t = lane % 4 * 2, a lane holds pairs of neighbouring columns:
+ *     a: (g, t)  (g + 8, t)  (g, t + 8)  (g + 8, t + 8)      b: (g, t)  (g, t + 8)      c: (g, t)  (g + 8, t)
+ */
+
+#define MMA(TYPE)                                                                                            \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                       \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                     \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+template <typename T> __device__ void multiply_add(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1);
+
+template <> __device__ inline void multiply_add<__half>(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    MMA("f16");
+}
+
+template <>
+__device__ inline void multiply_add<__nv_bfloat16>(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    MMA("bf16");
+}
+
+template <typename T> __device__ uint32_t make_pair(float first, float second);
+
+template <> __device__ inline uint32_t make_pair<__half>(float first, float second) {
+    __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<uint32_t &>(pair);
+}
+
+template <> __device__ inline uint32_t make_pair<__nv_bfloat16>(float first, float second) {
+    __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<uint32_t &>(pair);
+}

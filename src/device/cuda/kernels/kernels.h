@@ -1,0 +1,107 @@
+/* The launchers: the border between the backend's C and its kernels. Each enqueues one kernel. Pointers are
+ * to device memory. tpd/device.h says what the operations compute. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "tpd/tensor.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct Launch {
+    cudaStream_t stream;
+    const Step *step;
+    /* The kernel may start while the one before it, also ours, is still running (Hopper and later). */
+    bool overlap;
+} Launch;
+
+/* Lets the attention kernels use their shared memory. Once for each device, before any launch. */
+cudaError_t prepare_attention(DataType type, int head_size);
+
+/* ---- Progress. `count` is on the device; the other two are host memory that the watchdog reads. */
+
+typedef struct Counters {
+    unsigned long long *count;
+    unsigned long long *entered;
+    unsigned long long *left;
+} Counters;
+
+/* Flags: which side of a collective a kernel reports. */
+typedef enum Crossing {
+    CROSSING_ENTER = 1,
+    CROSSING_LEAVE = 2,
+    CROSSING_BOTH = 3,
+} Crossing;
+
+cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing);
+
+/* ---- Rows */
+
+cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
+cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
+cudaError_t launch_norm(Launch launch, Tensor out, Tensor residual, Tensor sum, Norm norm, ResidualMode mode,
+                        Counters counters, Crossing crossing);
+cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
+
+/* ---- Products. Up to THIN_MAX_ROWS rows have kernels of their own; cuBLASLt does the rest. */
+
+enum {
+    THIN_MAX_ROWS = 16
+};
+
+cudaError_t launch_thin_matmul(Launch launch, Tensor out, Tensor in, Tensor weight, const float *bias);
+cudaError_t launch_thin_gated_matmul(Launch launch, Tensor out, Tensor in, Tensor weight);
+cudaError_t launch_add_bias(Launch launch, Tensor values, const float *bias);
+/* `both` is [rows][gate, up][out.columns]. */
+cudaError_t launch_gate(Launch launch, Tensor out, Tensor both);
+
+/* ---- Attention. A query is one head of one row; the queries that share a KV head are served together. */
+
+enum {
+    SPLIT_QUERIES = 16, /* in one block of the kernel for single rows */
+    SPLIT_WARPS = 4,
+    MAX_SPLITS = 64,    /* of one sequence's context */
+    TILE_QUERIES = 128, /* in one block of the kernel for chunks */
+};
+
+/* One block's work, for each KV head. The host lays these out for each step. */
+typedef struct AttentionWork {
+    StepSequence sequence; /* row_count is 0 where there is no work */
+    int32_t part;          /* which split of the context, or which tile of the queries */
+    int32_t part_count;
+    int32_t unused[2];
+} AttentionWork;
+
+/* Where splits meet. For each block: SPLIT_QUERIES * (head size + 2) floats, and one counter that is 0. */
+typedef struct SplitScratch {
+    float *partials;
+    unsigned *arrivals;
+} SplitScratch;
+
+cudaError_t launch_attend_singles(Launch launch, Tensor out, Tensor qkv, Attention attention,
+                                  const AttentionWork *work, int work_count, SplitScratch scratch);
+cudaError_t launch_attend_chunks(Launch launch, Tensor out, Tensor qkv, Attention attention,
+                                 const AttentionWork *work, int work_count);
+
+/* ---- Sampling */
+
+typedef struct Logits {
+    const float *values; /* [rank][rows][columns] */
+    int rows;
+    int columns;
+    int vocabulary;
+} Logits;
+
+cudaError_t launch_sample(Launch launch, Logits logits, Sampled *results, int32_t *last_tokens);
+
+/* ---- Upkeep */
+
+/* Adds to `*sum` a hash of each 16 bytes and their place. */
+cudaError_t launch_checksum(Launch launch, const void *memory, size_t bytes, unsigned long long *sum);
+cudaError_t launch_illegal_write(Launch launch);
+
+#ifdef __cplusplus
+}
+#endif

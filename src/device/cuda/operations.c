@@ -1,0 +1,136 @@
+/* The backend interface's operations, each as the kernels and collectives that it enqueues. */
+#include "gpu.h"
+
+/* Enqueues launch_NAME(), unless the device has already failed. */
+#define LAUNCH(gpu, name, ...)                                                                               \
+    ((void)((gpu)->device.failed ||                                                                          \
+            gpu_check(gpu, launch_##name(gpu_launch(gpu), __VA_ARGS__), "launching " #name)))
+
+static bool has_peers(const Gpu *gpu) {
+    return comm_rank_count(gpu->options.comm) > 1;
+}
+
+static size_t element_count(Tensor tensor) {
+    return (size_t)tensor.rows * tensor.columns;
+}
+
+static void gather(Device *device, Tensor out, Tensor table, int first_id) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, gather, out, table, first_id, gpu->last_tokens);
+}
+
+static void matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
+    Gpu *gpu = gpu_of(device);
+    if (out.rows <= THIN_MAX_ROWS) {
+        LAUNCH(gpu, thin_matmul, out, in, weight, bias);
+        return;
+    }
+    blas_matmul(gpu, out, in, weight);
+    if (bias)
+        LAUNCH(gpu, add_bias, out, bias);
+}
+
+static void gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
+    Gpu *gpu = gpu_of(device);
+    if (out.rows <= THIN_MAX_ROWS) {
+        LAUNCH(gpu, thin_gated_matmul, out, in, weight);
+        return;
+    }
+    Tensor both = {.data = gpu->gate_and_up, .type = out.type, .rows = out.rows, .columns = 2 * out.columns};
+    blas_matmul(gpu, both, in, weight);
+    LAUNCH(gpu, gate, out, both);
+}
+
+/* Sums over the ranks. Returns what the next kernel must report to complete the count of this collective. */
+static Crossing sum_over_ranks(Gpu *gpu, Tensor values) {
+    if (!has_peers(gpu))
+        return CROSSING_BOTH;
+    Error error;
+    LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
+    if (!gpu->device.failed && !comm_all_reduce(gpu->options.comm, values.data, element_count(values),
+                                                values.type, gpu_stream(gpu), &error))
+        device_fail(&gpu->device, ERROR_FAULT, "%s", error.message);
+    return CROSSING_LEAVE;
+}
+
+static void all_reduce(Device *device, Tensor values) {
+    Gpu *gpu = gpu_of(device);
+    Crossing crossing = sum_over_ranks(gpu, values);
+    LAUNCH(gpu, cross, gpu->counters, crossing);
+}
+
+static void reduce_norm(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
+                        ResidualMode mode) {
+    Gpu *gpu = gpu_of(device);
+    Crossing crossing = sum_over_ranks(gpu, partial);
+    LAUNCH(gpu, norm, out, residual, partial, norm, mode, gpu->counters, crossing);
+}
+
+static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, rope_store, qkv, *attention);
+}
+
+static void attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, attend_singles, out, qkv, *attention, gpu->splits, gpu_split_count(gpu, out.rows),
+           gpu->split_scratch);
+    if (kind == STEP_MIXED)
+        LAUNCH(gpu, attend_chunks, out, qkv, *attention, gpu->tiles, gpu_tile_count(gpu, out.rows));
+}
+
+static void select_rows(Device *device, Tensor out, Tensor in) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, select, out, in);
+}
+
+static void sample(Device *device, Tensor logits, int vocabulary) {
+    Gpu *gpu = gpu_of(device);
+    Logits all = {
+        .values = logits.data, .rows = logits.rows, .columns = logits.columns, .vocabulary = vocabulary};
+    if (has_peers(gpu)) {
+        Error error;
+        all.values = gpu->all_logits;
+        LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
+        if (!device->failed && !comm_all_gather(gpu->options.comm, logits.data, gpu->all_logits,
+                                                element_count(logits), TYPE_F32, gpu_stream(gpu), &error))
+            device_fail(device, ERROR_FAULT, "%s", error.message);
+        LAUNCH(gpu, cross, gpu->counters, CROSSING_LEAVE);
+    }
+    LAUNCH(gpu, sample, all, gpu->results, gpu->last_tokens);
+}
+
+static void sabotage(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    gpu_check(gpu, launch_illegal_write(gpu_launch(gpu)), "launching the drill");
+}
+
+const DeviceOps gpu_operations = {
+    .memory = gpu_memory,
+    .allocate = gpu_allocate,
+    .upload_begin = gpu_upload_begin,
+    .upload_end = gpu_upload_end,
+    .download = gpu_download,
+    .begin_step = gpu_begin_step,
+    .end_step = gpu_end_step,
+    .poll_step = gpu_poll_step,
+    .gather = gather,
+    .matmul = matmul,
+    .gated_matmul = gated_matmul,
+    .all_reduce = all_reduce,
+    .reduce_norm = reduce_norm,
+    .rope_store = rope_store,
+    .attend = attend,
+    .select = select_rows,
+    .sample = sample,
+    .capture_begin = gpu_capture_begin,
+    .capture_end = gpu_capture_end,
+    .replay = gpu_replay,
+    .destroy_graphs = gpu_destroy_graphs,
+    .keep_new = gpu_keep_new,
+    .keep_adopt = gpu_keep_adopt,
+    .keep_seal = gpu_keep_seal,
+    .keep_release = gpu_keep_release,
+    .sabotage = sabotage,
+    .close = gpu_close,
+};

@@ -1,0 +1,152 @@
+/* A step's way onto the GPU and back, and the graphs that run in between.
+ *
+ * Graphs have the addresses of the step built in, so each step is copied to the same place; the stream keeps
+ * that copy behind the step before. With it goes the division of its attention among blocks. */
+#include <string.h>
+
+#include "gpu.h"
+
+static int query_group(const DeviceLimits *limits) {
+    return limits->heads / limits->kv_heads;
+}
+
+int gpu_split_count(const Gpu *gpu, int rows) {
+    return MIN(rows, gpu->options.limits.sequences) + gpu->work.spare_splits;
+}
+
+int gpu_tile_count(const Gpu *gpu, int rows) {
+    return (int)((int64_t)rows * query_group(&gpu->options.limits) / TILE_QUERIES) +
+           MIN(rows, STEP_MAX_CHUNKS);
+}
+
+static size_t work_bytes(const Gpu *gpu) {
+    return (size_t)(gpu->work.split_capacity + gpu->work.tile_capacity) * sizeof(AttentionWork);
+}
+
+static size_t result_bytes(const Gpu *gpu) {
+    return round_up((int64_t)(gpu->options.limits.samples * sizeof(Sampled)), 256);
+}
+
+bool gpu_steps_open(Gpu *gpu) {
+    Device *device = &gpu->device;
+    const DeviceLimits *limits = &gpu->options.limits;
+    /* Two blocks for each multiprocessor keep memory busy. */
+    int blocks_per_split = limits->kv_heads * (int)divide_up(query_group(limits), SPLIT_QUERIES);
+    gpu->work.spare_splits = MAX(2 * gpu->multiprocessors / blocks_per_split, 1);
+    gpu->work.split_capacity = gpu_split_count(gpu, limits->tokens);
+    gpu->work.tile_capacity = gpu_tile_count(gpu, limits->tokens);
+
+    size_t blocks = (size_t)gpu->work.split_capacity * blocks_per_split;
+    size_t bytes = work_bytes(gpu) + step_size(limits->sequences * divide_up(limits->context, PAGE_TOKENS));
+    gpu->split_scratch.partials =
+        gpu_allocate(device, blocks * SPLIT_QUERIES * (limits->head_size + 2) * sizeof(float));
+    gpu->split_scratch.arrivals = gpu_allocate(device, blocks * sizeof(unsigned));
+    gpu->results = gpu_allocate(device, result_bytes(gpu));
+    gpu->last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t));
+    gpu->splits = gpu_allocate(device, bytes);
+    for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
+        if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes))
+            return false;
+    gpu->tiles = gpu->splits + gpu->work.split_capacity;
+    gpu->step = (Step *)(gpu->tiles + gpu->work.tile_capacity);
+    return true;
+}
+
+/* Cuts the single rows' contexts into splits of about one size, so that a long one holds up no others. */
+static void divide_singles(const Gpu *gpu, const Step *step, AttentionWork *work) {
+    int64_t pages = 0;
+    for (int i = 0; i < step->single_count; i++)
+        pages += divide_up(step->sequences[i].length, PAGE_TOKENS);
+    int64_t split_pages = MAX(divide_up(pages, gpu->work.spare_splits), SPLIT_WARPS);
+    for (int i = 0; i < step->single_count; i++) {
+        int parts = (int)MIN(divide_up(step->sequences[i].length, split_pages * PAGE_TOKENS), MAX_SPLITS);
+        for (int part = 0; part < parts; part++)
+            *work++ = (AttentionWork){.sequence = step->sequences[i], .part = part, .part_count = parts};
+    }
+}
+
+/* A chunk's later queries see more keys, so they go first and the short ones fill the gaps. */
+static void divide_chunks(const Gpu *gpu, const Step *step, AttentionWork *work) {
+    for (int i = step->single_count; i < step->sequence_count; i++) {
+        int64_t queries = (int64_t)step->sequences[i].row_count * query_group(&gpu->options.limits);
+        int parts = (int)divide_up(queries, TILE_QUERIES);
+        for (int part = parts - 1; part >= 0; part--)
+            *work++ = (AttentionWork){.sequence = step->sequences[i], .part = part, .part_count = parts};
+    }
+}
+
+void gpu_begin_step(Device *device, const Step *step) {
+    Gpu *gpu = gpu_of(device);
+    size_t turn = gpu->steps_begun % STEPS_IN_FLIGHT;
+    gpu->sample_counts[turn] = step->sample_count;
+    AttentionWork *work = (AttentionWork *)((char *)gpu->steps[turn].memory + result_bytes(gpu));
+    memset(work, 0, work_bytes(gpu));
+    divide_singles(gpu, step, work);
+    divide_chunks(gpu, step, work + gpu->work.split_capacity);
+    memcpy((char *)work + work_bytes(gpu), step, step_size(step->page_count));
+
+    size_t bytes = work_bytes(gpu) + step_size(step->page_count);
+    if (!device->failed)
+        gpu_check(gpu, cudaMemcpyAsync(gpu->splits, work, bytes, cudaMemcpyHostToDevice, gpu_stream(gpu)),
+                  "sending a step");
+}
+
+void gpu_end_step(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    size_t turn = gpu->steps_begun++ % STEPS_IN_FLIGHT;
+    if (device->failed)
+        return;
+    cudaError_t status =
+        cudaMemcpyAsync(gpu->steps[turn].memory, gpu->results, gpu->sample_counts[turn] * sizeof(Sampled),
+                        cudaMemcpyDeviceToHost, gpu_stream(gpu));
+    gpu_check(gpu, status ?: cudaEventRecord(gpu->steps[turn].done, gpu->stream), "running a step");
+}
+
+StepState gpu_poll_step(Device *device, Sampled *results) {
+    Gpu *gpu = gpu_of(device);
+    size_t turn = gpu->steps_done % STEPS_IN_FLIGHT;
+    cudaError_t status = device->failed ? cudaSuccess : cudaEventQuery(gpu->steps[turn].done);
+    if (status == cudaErrorNotReady)
+        return STEP_RUNNING;
+    if (!gpu_check(gpu, status, "running a step"))
+        return STEP_FAILED;
+    memcpy(results, gpu->steps[turn].memory, gpu->sample_counts[turn] * sizeof *results);
+    gpu->steps_done++;
+    return STEP_DONE;
+}
+
+void gpu_capture_begin(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    /* Thread-local, so that what the other ranks and NCCL's threads do meanwhile cannot spoil it. */
+    gpu_check(gpu, cudaStreamBeginCapture(gpu_stream(gpu), cudaStreamCaptureModeThreadLocal),
+              "capturing a graph");
+}
+
+int gpu_capture_end(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t executable = NULL;
+    if (gpu_check(gpu, cudaStreamEndCapture(gpu_stream(gpu), &graph), "capturing a graph") &&
+        gpu_check(gpu, cudaGraphInstantiateWithFlags(&executable, graph, 0), "instantiating a graph")) {
+        gpu->graphs =
+            array_reserve(gpu->graphs, &gpu->graph_capacity, gpu->graph_count + 1, sizeof(cudaGraphExec_t));
+        gpu->graphs[gpu->graph_count++] = executable;
+        /* Otherwise the first replay would allocate. */
+        gpu_check(gpu, cudaGraphUpload(executable, gpu->stream), "uploading a graph");
+    }
+    if (graph)
+        cudaGraphDestroy(graph);
+    return (int)gpu->graph_count - 1;
+}
+
+void gpu_replay(Device *device, int graph) {
+    Gpu *gpu = gpu_of(device);
+    if (!device->failed)
+        gpu_check(gpu, cudaGraphLaunch(gpu->graphs[graph], gpu_stream(gpu)), "running a step");
+}
+
+void gpu_destroy_graphs(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    while (gpu->graph_count > 0)
+        cudaGraphExecDestroy(gpu->graphs[--gpu->graph_count]);
+}

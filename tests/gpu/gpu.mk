@@ -1,0 +1,23 @@
+# `make test-gpu`: the kernels, whole models and the fault matrix on a real GPU. docs/development.md says what
+# it needs.
+GPU_PYTHON ?= python3
+
+.PHONY: test-gpu gpu-programs gpu-suite
+
+test-gpu:
+	@test -n '$(NVCC)' || { echo 'make test-gpu needs the CUDA Toolkit: nvcc was not found' >&2; exit 1; }
+	@$(MAKE) gpu-programs
+	@$(MAKE) gpu-suite
+
+gpu-programs: all $(BUILD)/test-kernels $(BUILD)/read-bandwidth $(BUILD)/profile-step
+
+# These sit beside libtpd-cuda.so, and have every symbol that the library calls back into.
+$(BUILD)/test-kernels: $(BUILD)/tests/gpu/test_kernels.c.o $(BUILD)/tests/gpu/twins.c.o $(HOST_OBJECTS)
+	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -lcmocka -o $@
+
+$(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS)
+	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -o $@
+
+# Builds nothing, so the programs may come from another machine.
+gpu-suite:
+	TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest tests/gpu

@@ -1,0 +1,312 @@
+/* Every operation of the CUDA backend against its CPU twin. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "twins.h"
+
+static const DataType types[] = {TYPE_BF16, TYPE_F16};
+static const DeviceLimits usual = {
+    .tokens = 512,
+    .sequences = 32,
+    .samples = 32,
+    .context = 4096,
+    .hidden = 5128,
+    .feed_forward = 2312,
+    .heads = 8,
+    .kv_heads = 2,
+    .head_size = 64,
+    .vocabulary_rows = 50048,
+};
+
+#define ON_BOTH(twins, operation, ...)                                                                       \
+    EACH_SIDE (side)                                                                                         \
+    (twins)->devices[side]->ops->operation((twins)->devices[side], __VA_ARGS__)
+
+/* Rows on both sides of each kernel's limit; sizes that leave a block and a warp partly empty. */
+static const struct {
+    int rows, outputs, depth;
+} products[] = {{1, 520, 2312}, {3, 8, 8},      {8, 264, 1024}, {9, 72, 1160},
+                {16, 256, 64},  {17, 136, 200}, {200, 512, 576}};
+
+static void products_agree(void **state) {
+    for (size_t t = 0; t < COUNT_OF(types); t++) {
+        Twins *twins = twins_open(types[t], usual);
+        for (size_t p = 0; p < COUNT_OF(products); p++) {
+            int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
+            Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
+            Pair weight = pair_random(twins, ROLE_WEIGHT, outputs, depth, 2 / sqrtf((float)depth));
+            Pair both = pair_random(twins, ROLE_WEIGHT, 2 * outputs, depth, 2 / sqrtf((float)depth));
+            Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
+            Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+            Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+            Pair wide = pair_random(twins, ROLE_F32, rows, outputs, NAN);
+            ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
+            ON_BOTH(twins, matmul, wide.on[side], in.on[side], weight.on[side], NULL);
+            ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
+            assert_twins_agree(twins, biased, rows, 2);
+            assert_twins_agree(twins, wide, rows, 1);
+            assert_twins_agree(twins, gated, rows, 3);
+        }
+        twins_close(twins);
+    }
+}
+
+static void norms_agree_and_count_as_collectives(void **state) {
+    static const int widths[] = {8, 576, 4096, 5128};
+    for (size_t t = 0; t < COUNT_OF(types); t++) {
+        for (size_t w = 0; w < COUNT_OF(widths); w++) {
+            DeviceLimits limits = usual;
+            limits.hidden = widths[w];
+            Twins *twins = twins_open(types[t], limits);
+            Pair weight = pair_random(twins, ROLE_F32, 1, widths[w], 2);
+            Pair residual = pair_random(twins, ROLE_F32, 5, widths[w], NAN);
+            for (ResidualMode mode = RESIDUAL_START; mode <= RESIDUAL_ADD; mode++) {
+                Pair partial = pair_random(twins, ROLE_ACTIVATION, 5, widths[w], 3);
+                Pair out = pair_random(twins, ROLE_ACTIVATION, 5, widths[w], NAN);
+                ON_BOTH(twins, reduce_norm, out.on[side], residual.on[side], partial.on[side],
+                        (Norm){weight.on[side].data, 0.01f}, mode);
+                assert_twins_agree(twins, out, 5, 1.01f);
+            }
+            ON_BOTH(twins, all_reduce, weight.on[side]);
+            assert_twins_agree(twins, residual, 5, 0);
+            assert_int_equal(twins->progress[SIDE_GPU]->entered, 3);
+            assert_int_equal(twins->progress[SIDE_GPU]->left, 3);
+            twins_close(twins);
+        }
+    }
+}
+
+typedef struct Extent {
+    int rows, length;
+} Extent;
+
+/* Lays the sequences out over pages in a scattered order, and returns how many pages that takes. */
+static int write_step(Step *step, const Extent *extents, int count, int single_count) {
+    int total = 0;
+    for (int i = 0; i < count; i++)
+        total += (int)divide_up(extents[i].length, PAGE_TOKENS);
+    step->token_count = step->page_count = step->sample_count = 0;
+    step->sequence_count = count;
+    step->single_count = single_count;
+    for (int i = 0; i < count; i++) {
+        step->sequences[i] =
+            (StepSequence){step->token_count, extents[i].rows, extents[i].length, step->page_count};
+        const int32_t *pages = step->pages + step->page_count;
+        for (int at = 0; at < extents[i].length; at += PAGE_TOKENS, step->page_count++)
+            step->pages[step->page_count] = step->page_count * 7919 % total;
+        for (int at = extents[i].length - extents[i].rows; at < extents[i].length; at++)
+            step->tokens[step->token_count++] =
+                (StepToken){.slot = i,
+                            .position = at,
+                            .kv_index = pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS};
+    }
+    return total;
+}
+
+/* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
+static Pair make_cache(Twins *twins, int page_count, float beyond) {
+    int size = twins->limits.head_size, page_rows = twins->limits.kv_heads * 2 * PAGE_TOKENS;
+    AUTO_FREE float *values = allocate((size_t)page_count * page_rows * size, sizeof(float));
+    for (const StepSequence *sequence = twins->step->sequences;
+         sequence < twins->step->sequences + twins->step->sequence_count; sequence++) {
+        for (int first = 0; first < sequence->length; first += PAGE_TOKENS) {
+            size_t page = twins->step->pages[sequence->first_page + first / PAGE_TOKENS];
+            for (int i = 0; i < page_rows * size; i++)
+                values[page * page_rows * size + i] =
+                    first + i / size % PAGE_TOKENS < sequence->length ? random_value() * 2 : beyond;
+        }
+    }
+    return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
+}
+
+static const struct {
+    DataType type;
+    int heads, kv_heads, head_size, window;
+} attentions[] = {
+    {TYPE_BF16, 8, 2, 128, 0}, {TYPE_F16, 9, 3, 64, 0},    {TYPE_BF16, 20, 1, 32, 0},
+    {TYPE_F16, 2, 2, 96, 37},  {TYPE_BF16, 7, 1, 64, 300}, {TYPE_F16, 4, 1, 128, 1},
+};
+
+static Twins *open_for_attention(size_t a, Attention *attention) {
+    DeviceLimits limits = usual;
+    *attention = (Attention){
+        .heads = limits.heads = attentions[a].heads,
+        .kv_heads = limits.kv_heads = attentions[a].kv_heads,
+        .head_size = limits.head_size = attentions[a].head_size,
+        .window = attentions[a].window,
+        .epsilon = 0.01f,
+    };
+    return twins_open(attentions[a].type, limits);
+}
+
+/* Single rows, then chunks: at the start of a sequence, deep inside one, and of one row. */
+static const Extent extents[] = {{1, 1},     {1, 16},    {1, 17}, {1, 3000}, {1, 200},
+                                 {150, 150}, {70, 1111}, {1, 40}, {2, 2}};
+enum {
+    SINGLES = 5,
+    SPARE_ROWS = 3
+};
+
+static void rope_and_stored_pages_agree(void **state) {
+    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
+        Attention attention;
+        Twins *twins = open_for_attention(a, &attention);
+        Pair cache = make_cache(twins, write_step(twins->step, extents, COUNT_OF(extents), SINGLES), 0);
+        int rows = twins->step->token_count, size = attention.head_size;
+        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS,
+                               (attention.heads + 2 * attention.kv_heads) * size, 2);
+        Pair frequencies = pair_random(twins, ROLE_F32, 1, size / 2, 1);
+        Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
+        qkv.on[SIDE_CPU].rows = rows;
+        twins_begin_step(twins);
+        EACH_SIDE (side) {
+            attention.frequencies = frequencies.on[side].data;
+            attention.normalizes = a % 2 == 0;
+            attention.query_norm = norms.on[side].data;
+            attention.key_norm = attention.query_norm + size;
+            attention.cache = cache.on[side].data;
+            twins->devices[side]->ops->rope_store(twins->devices[side], qkv.on[side], &attention);
+        }
+        twins_finish_step(twins);
+        assert_twins_agree(twins, cache, cache.on[SIDE_CPU].rows, 1.01f);
+
+        /* Only the queries are defined afterwards. */
+        AUTO_FREE float *expected = pair_download(twins, qkv, SIDE_CPU);
+        AUTO_FREE float *actual = pair_download(twins, qkv, SIDE_GPU);
+        for (int row = 0, columns = qkv.on[SIDE_CPU].columns; row < rows; row++)
+            for (int i = row * columns; i < row * columns + attention.heads * size; i++)
+                assert_true(fabsf(actual[i] - expected[i]) <= 0x1p-8f * fabsf(expected[i]) + 1e-5f);
+        twins_close(twins);
+    }
+}
+
+static void attention_agrees_and_ignores_stale_slots(void **state) {
+    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
+        Attention attention;
+        Twins *twins = open_for_attention(a, &attention);
+        for (StepKind kind = STEP_SINGLES; kind <= STEP_MIXED; kind++) {
+            int count = kind == STEP_MIXED ? COUNT_OF(extents) : SINGLES;
+            Pair cache = make_cache(twins, write_step(twins->step, extents, count, SINGLES), NAN);
+            int rows = twins->step->token_count, size = attention.head_size;
+            Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS,
+                                   (attention.heads + 2 * attention.kv_heads) * size, 4);
+            Pair out = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, attention.heads * size, NAN);
+            qkv.on[SIDE_CPU].rows = out.on[SIDE_CPU].rows = rows;
+            twins_begin_step(twins);
+            EACH_SIDE (side) {
+                attention.cache = cache.on[side].data;
+                twins->devices[side]->ops->attend(twins->devices[side], out.on[side], qkv.on[side],
+                                                  &attention, kind);
+            }
+            twins_finish_step(twins);
+            assert_twins_agree(twins, out, rows, 3);
+        }
+        twins_close(twins);
+    }
+}
+
+static const Sampling samplings[] = {
+    {0, 0, 1, 0, 0},     {1, 1, 1, 0, 0},       {2, 0.7f, 0.9f, 0, 0},
+    {3, 1, 1, 0, 40},    {4, 2, 0.5f, 0, 1000}, {5, 1.5f, 1, 0.1f, 0},
+    {6, 1e-5f, 1, 0, 0}, {7, 1, 0, 0, 0},       {8, 1, 1, 0, 1 << 20},
+};
+
+enum {
+    VOCABULARY = 50001,
+    SAMPLES = 30,
+    BROKEN_ROW = 28,
+    GIVEN_ROW = 29
+};
+
+static Pair make_logits(Twins *twins) {
+    int columns = twins->limits.vocabulary_rows;
+    AUTO_FREE float *values = allocate((size_t)SAMPLES * columns, sizeof(float));
+    for (int i = 0; i < SAMPLES * columns; i++)
+        values[i] = i % columns < VOCABULARY ? (random_value() + random_value() + random_value()) * 4 : 99;
+    values[40000] = values[123] = 15; /* a tie, in a greedy row */
+    values[BROKEN_ROW * columns + 777] = INFINITY;
+    return pair_from(twins, ROLE_F32, SAMPLES, columns, values);
+}
+
+static void assert_scored_alike(ScoredToken expected, ScoredToken actual) {
+    assert_int_equal(actual.id, expected.id);
+    assert_true(expected.id == NO_TOKEN || fabsf(actual.logprob - expected.logprob) < 1e-4f);
+}
+
+static void draws_agree_and_feed_the_next_step(void **state) {
+    Twins *twins = twins_open(TYPE_BF16, usual);
+    Step *step = twins->step;
+    Pair logits = make_logits(twins);
+    step->sample_count = SAMPLES;
+    for (int i = 0; i < SAMPLES; i++)
+        step->samples[i] =
+            (StepSample){samplings[i % COUNT_OF(samplings)], .slot = SAMPLES - 1 - i, .position = i,
+                         .given = i == GIVEN_ROW ? 31 : NO_TOKEN, .top_count = i % 3 ? 0 : i % 21 + 2};
+    twins_begin_step(twins);
+    ON_BOTH(twins, sample, logits.on[side], VOCABULARY);
+    twins_finish_step(twins);
+    for (int i = 0; i < SAMPLES; i++) {
+        const Sampled *expected = &twins->results[SIDE_CPU][i], *actual = &twins->results[SIDE_GPU][i];
+        assert_scored_alike(expected->token, actual->token);
+        assert_int_equal(actual->top_count, expected->top_count);
+        for (int top = 0; top < expected->top_count; top++)
+            assert_scored_alike(expected->top[top], actual->top[top]);
+    }
+    assert_int_equal(twins->results[SIDE_GPU][0].token.id, 123);
+    assert_int_equal(twins->results[SIDE_GPU][BROKEN_ROW].token.id, NO_TOKEN);
+
+    /* This rank has only some ids; the rows of the others are zero. */
+    Pair table = pair_random(twins, ROLE_WEIGHT, 30000, 64, 1);
+    Pair rows = pair_random(twins, ROLE_ACTIVATION, SAMPLES, 64, NAN);
+    Pair selected = pair_random(twins, ROLE_ACTIVATION, SAMPLES, 64, NAN);
+    step->token_count = SAMPLES;
+    for (int i = 0; i < SAMPLES; i++) {
+        step->tokens[i] = (StepToken){.id = i % 4 ? NO_TOKEN : i * 1500, .slot = i};
+        step->samples[i].row = i * 7 % SAMPLES;
+    }
+    twins_begin_step(twins);
+    ON_BOTH(twins, gather, rows.on[side], table.on[side], 10000);
+    ON_BOTH(twins, select, selected.on[side], rows.on[side]);
+    twins_finish_step(twins);
+    assert_twins_agree(twins, rows, SAMPLES, 0);
+    assert_twins_agree(twins, selected, SAMPLES, 0);
+    twins_close(twins);
+}
+
+static void kept_memory_outlives_its_mapping_and_shows_any_change(void **state) {
+    enum {
+        BYTES = 3 << 20
+    };
+    Twins *twins = twins_open(TYPE_BF16, usual);
+    Device *device = twins->devices[SIDE_GPU];
+    uint64_t checksums[3];
+    for (int changed = 0; changed < 2; changed++) {
+        AUTO_CLOSE int descriptor = -1;
+        char *memory = device->ops->keep_new(device, BYTES, &descriptor), text[5];
+        assert_non_null(memory);
+        device_upload(device, memory + BYTES - sizeof text, changed ? "kepT" : "kept", sizeof text);
+        assert_true(device->ops->keep_seal(device, &checksums[changed]));
+        device->ops->keep_release(device);
+
+        assert_non_null(memory = device->ops->keep_adopt(device, BYTES, descriptor));
+        assert_true(device->ops->keep_seal(device, &checksums[2]));
+        assert_int_equal(checksums[2], checksums[changed]);
+        assert_true(device->ops->download(device, text, memory + BYTES - sizeof text, sizeof text));
+        assert_string_equal(text, changed ? "kepT" : "kept");
+        device->ops->keep_release(device);
+    }
+    assert_int_not_equal(checksums[0], checksums[1]);
+    twins_close(twins);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products_agree),
+        cmocka_unit_test(norms_agree_and_count_as_collectives),
+        cmocka_unit_test(rope_and_stored_pages_agree),
+        cmocka_unit_test(attention_agrees_and_ignores_stale_slots),
+        cmocka_unit_test(draws_agree_and_feed_the_next_step),
+        cmocka_unit_test(kept_memory_outlives_its_mapping_and_shows_any_change),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,120 @@
+"""Whole models on the GPU against transformers, with one rank and with two real NCCL ranks.
+
+The truth is transformers in f32. The tolerance is set by transformers itself: tpd's error may be no more than
+MEAN_RATIO and MAX_RATIO times the error that transformers makes in the same 16-bit type.
+"""
+
+import concurrent.futures
+import functools
+import random
+
+import pytest
+import torch
+import transformers
+
+import make_checkpoint
+import tiny
+from harness import Daemon
+
+MEAN_RATIO = 1.25
+MAX_RATIO = 2
+
+
+@functools.cache
+def reference_models(folder):
+    narrow = torch.float16 if '"float16"' in (folder / "config.json").read_text() else torch.bfloat16
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return [
+        load(folder, dtype=dtype, attn_implementation="eager").cuda() for dtype in (torch.float32, narrow)
+    ]
+
+
+@torch.no_grad()
+def reference_logprobs(model, tokens):
+    ids = torch.tensor([tokens], device="cuda")
+    return model(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+
+def generate(daemon, prompt, count):
+    """The prompt with its continuation, and the log-probability of each token but the first."""
+    answer = daemon.post(
+        "/v1/completions",
+        prompt=prompt,
+        max_tokens=count,
+        seed=len(prompt),
+        top_p=0.9,
+        ignore_eos=True,
+        echo=True,
+        logprobs=0,
+        return_tokens_as_token_ids=True,
+    )["choices"][0]["logprobs"]
+    tokens = [int(token.removeprefix("token_id:")) for token in answer["tokens"]]
+    assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + count
+    return tokens, torch.tensor(answer["token_logprobs"][1:])
+
+
+def error_ratios(folder, sequences):
+    exact, narrow = (
+        torch.cat([reference_logprobs(model, tokens) for tokens, _ in sequences])
+        for model in reference_models(folder)
+    )
+    ours, theirs = (torch.cat([logprobs for _, logprobs in sequences]) - exact).abs(), (narrow - exact).abs()
+    print(f"error of tpd: mean {ours.mean():.5f}, largest {ours.max():.4f}")
+    print(f"of transformers: mean {theirs.mean():.5f}, largest {theirs.max():.4f}")
+    return ours.mean() / theirs.mean(), ours.max() / theirs.max()
+
+
+def prompts(lengths):
+    return [random.Random(length).choices(range(256), k=length) for length in lengths]
+
+
+def generate_together(daemon, lengths, count):
+    with concurrent.futures.ThreadPoolExecutor(len(lengths)) as pool:
+        return list(pool.map(lambda prompt: generate(daemon, prompt, count), prompts(lengths)))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda family: tiny.write(root / family, family))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_agrees_alone_and_in_a_crowd(family, folders, gpu_settings, tmp_path):
+    # The crowd outgrows the cache, so it is chunked and preempted, and passes through every size of graph.
+    with Daemon(tmp_path, folders(family), max_sequences=32, kv_cache_tokens=2048, **gpu_settings) as daemon:
+        sequences = generate_together(daemon, [700], 40) + generate_together(daemon, range(1, 120, 5), 90)
+    mean, largest = error_ratios(folders(family), sequences)
+    assert mean <= MEAN_RATIO and largest <= MAX_RATIO
+
+
+def test_a_wrong_rope_base_is_outside_the_tolerance(folders, tmp_path):
+    wrong = tiny.write(tmp_path / "wrong", "llama3", rope_theta=400000.0)
+    with Daemon(tmp_path, wrong, devices=["cuda:0"], max_sequences=1) as daemon:
+        mean, largest = error_ratios(folders("llama3"), generate_together(daemon, [300], 20))
+    assert mean > MEAN_RATIO and largest > MAX_RATIO
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    return make_checkpoint.write(tmp_path_factory.mktemp("wide"), "llama-3.1-8b", num_hidden_layers=2)
+
+
+def test_layers_of_a_real_width_agree_and_repeat_exactly(wide_model, gpu_settings, tmp_path):
+    with Daemon(tmp_path, wide_model, kv_cache_tokens=16384, **gpu_settings) as daemon:
+        sequences = generate_together(daemon, [3000, 500, 33], 40)
+        (first,), (second,) = (generate_together(daemon, [10], 200) for _ in range(2))
+        # Without `echo` a prompt goes in whole chunks, which is the usual way.
+        plain = daemon.post(
+            "/v1/completions",
+            prompt=sequences[0][0],
+            max_tokens=1,
+            temperature=0,
+            logprobs=0,
+            return_tokens_as_token_ids=True,
+        )["choices"][0]["logprobs"]
+    assert first[0] == second[0] and first[1].equal(second[1])
+    tokens = [*sequences[0][0], int(plain["tokens"][0].removeprefix("token_id:"))]
+    sequences.append((tokens, torch.cat([sequences[0][1], torch.tensor(plain["token_logprobs"])])))
+    mean, largest = error_ratios(wide_model, [*sequences, first])
+    assert mean <= MEAN_RATIO and largest <= MAX_RATIO

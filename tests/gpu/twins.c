@@ -1,0 +1,125 @@
+#include "twins.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+Twins *twins_open(DataType type, DeviceLimits limits) {
+    static const DeviceKind kinds[] = {[SIDE_CPU] = DEVICE_CPU, [SIDE_GPU] = DEVICE_CUDA};
+    Twins *twins = allocate(1, sizeof *twins);
+    twins->type = type;
+    twins->limits = limits;
+    twins->step = allocate(1, step_size(limits.sequences * divide_up(limits.context, PAGE_TOKENS)));
+    EACH_SIDE (side) {
+        Error error;
+        const Backend *backend = backend_load(kinds[side], &error);
+        assert_succeeds(backend && backend->count(&error) > 0, error);
+        assert_succeeds(twins->groups[side] = backend->new_group(NULL, 1, &limits, &error), error);
+        twins->comms[side] = comm_new(twins->groups[side], 0, &twins->fault);
+        twins->progress[side] =
+            memset(aligned_alloc(PROGRESS_ALIGNMENT, PROGRESS_ALIGNMENT), 0, PROGRESS_ALIGNMENT);
+        DeviceOptions options = {
+            .name = {kinds[side]},
+            .stored_type = type,
+            .limits = limits,
+            .threads = 4,
+            .comm = twins->comms[side],
+            .progress = twins->progress[side],
+            .fault = &twins->fault,
+        };
+        assert_succeeds(twins->devices[side] = backend->open(&options, &error), error);
+        assert_succeeds(comm_connect(twins->comms[side], &error), error);
+    }
+    return twins;
+}
+
+void twins_close(Twins *twins) {
+    EACH_SIDE (side) {
+        Device *device = twins->devices[side];
+        assert_succeeds(!device->failed, device->error);
+        comm_disconnect(twins->comms[side]);
+        device->ops->close(device);
+        comm_free(twins->comms[side]);
+        comm_group_free(twins->groups[side]);
+        free(twins->progress[side]);
+    }
+    free(twins->step);
+    free(twins);
+}
+
+float random_value(void) {
+    static uint64_t state = 1;
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (float)(state >> 40) * 0x1p-23f - 1;
+}
+
+Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values) {
+    size_t count = (size_t)rows * columns;
+    /* Both sides start from what the GPU's type can hold. */
+    DataType narrow = role == ROLE_F32 ? TYPE_F32 : twins->type;
+    AUTO_FREE void *rounded = allocate(count, sizeof(float));
+    AUTO_FREE void *converted = allocate(count, sizeof(float));
+    convert_elements(rounded, narrow, values, TYPE_F32, count);
+
+    Pair pair;
+    EACH_SIDE (side) {
+        Device *device = twins->devices[side];
+        DataType type = role == ROLE_ACTIVATION ? device->activation_type : narrow;
+        pair.on[side] = (Tensor){device->ops->allocate(device, count * type_size(type)), type, rows, columns};
+        convert_elements(converted, type, rounded, narrow, count);
+        device_upload(device, pair.on[side].data, converted, count * type_size(type));
+    }
+    return pair;
+}
+
+Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale) {
+    AUTO_FREE float *values = allocate((size_t)rows * columns, sizeof(float));
+    for (size_t i = 0; i < (size_t)rows * columns; i++)
+        values[i] = random_value() * scale;
+    return pair_from(twins, role, rows, columns, values);
+}
+
+float *pair_download(Twins *twins, Pair pair, Side side) {
+    Device *device = twins->devices[side];
+    Tensor tensor = pair.on[side];
+    size_t count = (size_t)tensor.rows * tensor.columns;
+    AUTO_FREE void *raw = allocate(count, sizeof(float));
+    assert_succeeds(device->ops->download(device, raw, tensor.data, count * type_size(tensor.type)),
+                    device->error);
+    float *values = allocate(count, sizeof(float));
+    convert_elements(values, TYPE_F32, raw, tensor.type, count);
+    return values;
+}
+
+void twins_begin_step(Twins *twins) {
+    EACH_SIDE (side)
+        twins->devices[side]->ops->begin_step(twins->devices[side], twins->step);
+}
+
+void twins_finish_step(Twins *twins) {
+    EACH_SIDE (side) {
+        Device *device = twins->devices[side];
+        device->ops->end_step(device);
+        StepState state;
+        for (unsigned attempts = 0;
+             (state = device->ops->poll_step(device, twins->results[side])) == STEP_RUNNING;)
+            back_off(&attempts);
+        assert_succeeds(state == STEP_DONE, device->error);
+    }
+}
+
+void assert_twins_agree(Twins *twins, Pair pair, int rows, float roundings) {
+    /* For f32 it is the order of a long sum that differs, not one rounding. */
+    static const float units[] = {[TYPE_F32] = 0x1p-16f, [TYPE_F16] = 0x1p-11f, [TYPE_BF16] = 0x1p-8f};
+    AUTO_FREE float *expected = pair_download(twins, pair, SIDE_CPU);
+    AUTO_FREE float *actual = pair_download(twins, pair, SIDE_GPU);
+    size_t columns = pair.on[SIDE_GPU].columns;
+    for (size_t first = 0; first < rows * columns; first += columns) {
+        float largest = 0;
+        for (size_t i = first; i < first + columns; i++)
+            largest = fmaxf(largest, fabsf(expected[i]));
+        for (size_t i = first; i < first + columns; i++)
+            if (!(fabsf(actual[i] - expected[i]) <= roundings * units[pair.on[SIDE_GPU].type] * largest))
+                fail_msg("row %zu of %d, column %zu of %zu: the GPU has %g, the CPU %g (largest %g)",
+                         i / columns, rows, i % columns, columns, actual[i], expected[i], largest);
+    }
+}

@@ -1,0 +1,53 @@
+/* A CPU and a GPU side by side, so that a test can run one operation on both and compare. */
+#pragma once
+
+#include "tpd/device.h"
+#include "unit.h"
+
+typedef enum Side {
+    SIDE_CPU,
+    SIDE_GPU,
+    SIDE_COUNT
+} Side;
+
+#define EACH_SIDE(side) for (int side = 0; side < SIDE_COUNT; side++)
+
+typedef struct Twins {
+    DataType type; /* of the weights, and of the GPU's activations */
+    DeviceLimits limits;
+    Fault fault;
+    CommGroup *groups[SIDE_COUNT];
+    Comm *comms[SIDE_COUNT];
+    Progress *progress[SIDE_COUNT];
+    Device *devices[SIDE_COUNT];
+    Step *step;
+    Sampled results[SIDE_COUNT][STEP_MAX_SEQUENCES];
+} Twins;
+
+/* The same values on both sides. */
+typedef struct Pair {
+    Tensor on[SIDE_COUNT];
+} Pair;
+
+typedef enum Role {
+    ROLE_ACTIVATION,
+    ROLE_WEIGHT,
+    ROLE_F32
+} Role;
+
+Twins *twins_open(DataType type, DeviceLimits limits);
+void twins_close(Twins *twins);
+
+/* Seeded, and uniform between -1 and 1. */
+float random_value(void);
+Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values);
+/* A scale of NAN makes an output in which any element that was not written shows. */
+Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale);
+float *pair_download(Twins *twins, Pair pair, Side side);
+
+void twins_begin_step(Twins *twins);
+void twins_finish_step(Twins *twins); /* fills `results` */
+
+/* Each element of the first `rows` is within `roundings` of the GPU's type, at its row's largest magnitude.
+ */
+void assert_twins_agree(Twins *twins, Pair pair, int rows, float roundings);
