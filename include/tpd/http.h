@@ -16,6 +16,7 @@ typedef struct HttpConnection HttpConnection;
 
 /* A listening socket, or -1. */
 int http_listen(const char *address, Error *error);
+bool http_check_address(const char *address, Error *error); /* binds nothing */
 bool http_listens_on(int listener, const char *address);
 bool http_listens_locally(int listener); /* on a loopback address or a Unix socket */
 char *http_listener_url(int listener);   /* the caller frees it */

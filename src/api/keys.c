@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tpd/api.h"
+
 enum {
     MAX_KEY_FILE_BYTES = 1 << 20
 };
@@ -45,6 +47,11 @@ bool keys_read(Keys *keys, const char *path, Error *error) {
 void keys_free(Keys *keys) {
     free(keys->padded);
     *keys = (Keys){0};
+}
+
+char *api_first_key(const char *path, Error *error) {
+    CLEANUP(keys_free) Keys keys = {0};
+    return keys_read(&keys, path, error) && keys.count > 0 ? string_copy(keys.padded[0]) : NULL;
 }
 
 bool keys_accept(const Keys *keys, const char *credential) {

@@ -104,6 +104,11 @@ int http_listen(const char *text, Error *error) {
     return listener;
 }
 
+bool http_check_address(const char *text, Error *error) {
+    Address address;
+    return resolve(text, &address, error) || fail_in(error, "cannot listen on %s", text);
+}
+
 static Address bound_address(int listener) {
     Address address;
     memset(&address, 0, sizeof address);
