@@ -5,9 +5,22 @@
 
 #include "cli/commands.h"
 #include "cli/setup.h"
+#include "tpd/api.h"
 #include "tpd/engine.h"
+#include "tpd/http.h"
 #include "tpd/supervise.h"
 #include "tpd/text.h"
+
+/* `path` is NULL when the key is unset. */
+static bool check_key_file(const char *path, Error *error) {
+    AUTO_FREE char *key = path ? api_first_key(path, error) : NULL;
+    return !path || key;
+}
+
+static bool check_access(const Config *config, Error *error) {
+    return http_check_address(config->listen, error) && check_key_file(config->api_key_file, error) &&
+           check_key_file(config->admin_key_file, error);
+}
 
 static bool check_text(const char *folder, Error *error) {
     Tokenizer *tokenizer = tokenizer_load(folder, error);
@@ -43,7 +56,8 @@ bool command_check(int argc, char **argv, Error *error) {
 
     const char *folder = checkpoint_folder(setup.checkpoint);
     AUTO_BUFFER plan = {0};
-    if (!check_text(folder, error) || !check_devices(&setup, &plan, error))
+    if (!check_access(&setup.config, error) || !check_text(folder, error) ||
+        !check_devices(&setup, &plan, error))
         return false;
 
     const Architecture *model = checkpoint_architecture(setup.checkpoint);

@@ -14,6 +14,7 @@ static const struct {
 } commands[] = {
     {"serve", command_serve, "Run the daemon"},
     {"check", command_check, "Check the configuration, model, devices and memory plan"},
+    {"status", command_status, "Show a running daemon's ranks, load and latest incidents"},
 };
 
 static void print_help(FILE *stream) {
