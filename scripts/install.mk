@@ -11,8 +11,8 @@ INSTALLED_CONFIG := $(DESTDIR)$(SYSCONFDIR)/tpd/tpd.json
 RELOAD_SYSTEMD := $(if $(DESTDIR),,if [ -w /run/systemd/system ]; then systemctl daemon-reload; fi)
 
 # $(call install_with_paths,SOURCE,TARGET)
-install_with_paths = sed -e 's|/usr/local/bin/|$(PREFIX)/bin/|' -e 's|/etc/tpd/|$(SYSCONFDIR)/tpd/|g' $1 | \
-	install -D -m 644 /dev/stdin '$2'
+install_with_paths = install -D -m 644 $1 '$2' && \
+	sed -i -e 's|/usr/local/bin/|$(PREFIX)/bin/|' -e 's|/etc/tpd/|$(SYSCONFDIR)/tpd/|g' '$2'
 
 .PHONY: install uninstall deb
 

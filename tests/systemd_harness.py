@@ -56,6 +56,7 @@ Requires=systemd-journald.socket
 After=systemd-journald.socket
 [Service]
 Type=notify
+FileDescriptorStoreMax=64
 ExecStart=/usr/bin/env {command}
 StandardOutput=null
 """
