@@ -388,7 +388,7 @@ class Service(harness.Client):
         show = " ".join([*self.manager.systemctl_command(), "show", "%n", "-p", EXIT_PROPERTIES])
         record = f"echo code=$$EXIT_CODE result=$$SERVICE_RESULT $$({show}) >>/var/log/exits"
         settings = {
-            "Environment": [f'"{name}={text}"' for name, text in variables.items()],
+            "Environment": [f'"{name}={text}"'.replace("%", "%%") for name, text in variables.items()],
             "ExecStartPre": "",  # a test leaves the host's kernel modules alone
             "ExecStopPost": f'+/bin/sh -c "{record}"',
         }

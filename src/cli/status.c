@@ -77,9 +77,12 @@ static bool ask(const char *address, const char *key, Buffer *answer, Error *err
         return fail(error, ERROR_UNAVAILABLE,
                     "no daemon answers at %s (%s); see \"systemctl status tpd\", or pass --config or --url",
                     address, curl_easy_strerror(result));
+    if (status == 401 && key)
+        return fail(error, ERROR_INVALID,
+                    "the daemon at %s refused the API key; pass another with --key-file", address);
     if (status == 401)
-        return fail(error, ERROR_INVALID, "the daemon at %s %s; run this as root, or pass --key-file",
-                    address, key ? "refused the API key" : "needs an API key");
+        return fail(error, ERROR_INVALID,
+                    "the daemon at %s needs an API key; run this as root, or pass --key-file", address);
     return status == 200 || fail(error, ERROR_UNAVAILABLE, "%s answered with status %ld", url, status);
 }
 
