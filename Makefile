@@ -22,7 +22,7 @@ ifneq ($(filter clean run test test-sanitizers test-asan test-tsan lint install 
 endif
 NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
 
-PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl
+PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libcrypto
 package_flags = $(shell pkg-config $1 $(PACKAGES))$(if $(filter 0,$(.SHELLSTATUS)),,$(error run "$(NEED)" first))
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
