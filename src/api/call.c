@@ -227,6 +227,7 @@ void calls_deliver(Server *server, const Event *event) {
 
     Reply *reply = &call->generation.reply;
     measure(call, event);
+    drill_reach_phase(server, PHASE_DECODE);
     call->marks[MARK_STRIKES] = 0;
     http_note(call->connection, event, generation_note_size(event));
     reply_push(reply, event);
@@ -248,6 +249,7 @@ static void run(Call *call) {
     call->state = CALL_RUNNING;
     LIST_INSERT_HEAD(&server->calls.by_job[call->id % JOB_BUCKETS], call, job_link);
     engine_submit(server->engine, &job);
+    drill_reach_phase(server, PHASE_PREFILL);
     if (call->generation.request.stream)
         stream(call);
 }

@@ -59,13 +59,25 @@ static void hang(struct ev_loop *loop, ev_timer *timer, int events) {
         pause();
 }
 
-static void carry_out(Server *server, const Order *order) {
-    if (order->fault == DRILL_LOOP_HANG) {
-        ev_timer_stop(server->loop, &server->hang);
-        ev_timer_init(&server->hang, hang, 0, 0);
-        ev_timer_start(server->loop, &server->hang);
-    } else if (order->fault == DRILL_WATCHDOG_HANG) {
+void drill_reach_phase(Server *server, DrillPhase phase) {
+    if (!server->own_drill.is_waiting || server->own_drill.phase != phase)
+        return;
+    server->own_drill.is_waiting = false;
+    if (server->own_drill.fault == DRILL_WATCHDOG_HANG) {
         supervisor_drill_watchdog_hang(server->supervisor);
+        return;
+    }
+    ev_timer_stop(server->loop, &server->hang);
+    ev_timer_init(&server->hang, hang, 0, 0);
+    ev_timer_start(server->loop, &server->hang);
+}
+
+static void carry_out(Server *server, const Order *order) {
+    if (order->fault == DRILL_LOOP_HANG || order->fault == DRILL_WATCHDOG_HANG) {
+        server->own_drill.is_waiting = true;
+        server->own_drill.fault = order->fault;
+        server->own_drill.phase = (DrillPhase)order->phase;
+        drill_reach_phase(server, PHASE_ANY);
     } else {
         const Drill drill = {(DrillKind)order->fault, (DrillPhase)order->phase, order->rank, order->token};
         if (drill.kind == DRILL_POISON)

@@ -58,7 +58,15 @@ struct Server {
     ev_signal signals[3];
     ev_timer drain;
     ev_timer hang; /* the loop-hang drill */
+    struct {
+        bool is_waiting;
+        int fault;
+        DrillPhase phase;
+    } own_drill; /* one that is not the engine's */
 };
+
+/* drill.c: a request has entered this phase. */
+void drill_reach_phase(Server *server, DrillPhase phase);
 
 /* listeners.c: adopts systemd's listeners, or binds the configured address. */
 bool listeners_open(Server *server, Error *error);
