@@ -167,8 +167,11 @@ static Counters copy_counters(const Progress *progress) {
 }
 
 Snapshot supervisor_snapshot(const Supervisor *supervisor) {
+    bool was_ready = atomic_load(&supervisor->was_ready);
+    Stage running_stage = was_ready ? STAGE_SERVING : STAGE_STARTING;
     Snapshot snapshot = {
-        .stage = atomic_load(&supervisor->stage),
+        .stage = atomic_load(&supervisor->is_stopping) ? STAGE_STOPPING : running_stage,
+        .was_ready = was_ready,
         .loop = copy_counters(&supervisor->loop),
         .engine = copy_counters(&supervisor->engine),
         .rank_count = atomic_load(&supervisor->rank_count),
@@ -217,21 +220,24 @@ void supervisor_set_status(Supervisor *supervisor, const char *format, ...) {
 }
 
 void supervisor_ready(Supervisor *supervisor) {
-    if (atomic_compare_exchange_strong(&supervisor->stage, &(Stage){STAGE_STARTING}, STAGE_SERVING))
-        sd_notify(0, "READY=1");
+    if (atomic_load(&supervisor->is_stopping))
+        return;
+    sd_notify(0, "READY=1"); /* before the first ping */
+    atomic_store(&supervisor->was_ready, true);
 }
 
 void supervisor_stopping(Supervisor *supervisor, double bound_s, int exit_code) {
     deadline_arm(&supervisor->deadline, bound_s, exit_code);
-    atomic_store(&supervisor->stage, STAGE_STOPPING);
+    atomic_store(&supervisor->is_stopping, true);
     sd_notify(0, "STOPPING=1");
 }
 
 /* ---- Reports */
 
 bool supervisor_is_healthy(Supervisor *supervisor) {
-    return atomic_load(&supervisor->stage) == STAGE_SERVING && !fault_is_raised(&supervisor->fault) &&
-           atomic_load(&supervisor->watchdog.sees_progress) && !atomic_load(&supervisor->watchdog.is_silent);
+    return atomic_load(&supervisor->was_ready) && !atomic_load(&supervisor->is_stopping) &&
+           !fault_is_raised(&supervisor->fault) && atomic_load(&supervisor->watchdog.sees_progress) &&
+           !atomic_load(&supervisor->watchdog.is_silent);
 }
 
 void supervisor_note_version(Supervisor *supervisor, const char *part, const char *version) {

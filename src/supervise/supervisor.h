@@ -35,7 +35,8 @@ struct Supervisor {
     const Config *config;
     const char *state_dir; /* NULL when there is none that works */
     Fault fault;
-    _Atomic Stage stage;
+    atomic_bool was_ready;
+    atomic_bool is_stopping;
     Progress loop;
     Progress engine;
     atomic_int rank_count; /* an entry is filled in before it is counted */

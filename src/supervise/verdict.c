@@ -134,7 +134,6 @@ static bool account(Watch *watch, const Snapshot *after, double now) {
     watch->ranks_stuck_s = is_same_stage && ranks_stuck ? watch->ranks_stuck_s + elapsed : 0;
     watch->engine_stuck_s = is_same_stage && engine_stuck ? watch->engine_stuck_s + elapsed : 0;
     watch->loop_stuck_s = is_same_stage && loop_stuck ? watch->loop_stuck_s + elapsed : 0;
-    watch->has_served |= after->stage == STAGE_SERVING;
     watch->time = now;
     watch->previous = *after;
     return ranks_moved || engine_moved;
@@ -142,7 +141,7 @@ static bool account(Watch *watch, const Snapshot *after, double now) {
 
 Verdict verdict_next(Watch *watch, const Snapshot *snapshot, double now) {
     Verdict verdict = {.rank = NO_RANK, .has_advanced = account(watch, snapshot, now)};
-    double timeout_s = watch->has_served ? watch->stall_timeout_s : watch->start_timeout_s;
+    double timeout_s = snapshot->was_ready ? watch->stall_timeout_s : watch->start_timeout_s;
     double longest_s = MAX(watch->ranks_stuck_s, MAX(watch->engine_stuck_s, watch->loop_stuck_s));
     if (longest_s < timeout_s) {
         verdict.condition = longest_s < timeout_s / 2 ? CONDITION_SOUND : CONDITION_SUSPECT;
@@ -157,7 +156,7 @@ Verdict verdict_next(Watch *watch, const Snapshot *snapshot, double now) {
         explain(&verdict, "the event loop has not advanced for %g s", timeout_s);
     } else {
         verdict.cause = FAULT_ENGINE_HANG;
-        explain(&verdict, "%s has not advanced for %g s", watch->has_served ? "the engine" : "start-up",
+        explain(&verdict, "%s has not advanced for %g s", snapshot->was_ready ? "the engine" : "start-up",
                 timeout_s);
     }
     return verdict;

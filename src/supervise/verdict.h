@@ -21,6 +21,7 @@ typedef struct Counters {
 
 typedef struct Snapshot {
     Stage stage;
+    bool was_ready; /* a stop during start-up keeps the start timeout */
     Counters loop;
     Counters engine;
     int rank_count;
@@ -34,7 +35,6 @@ typedef struct Watch {
     double time;
 
     Snapshot previous;
-    bool has_served; /* a stop during start-up keeps the start timeout */
     /* For how long each has had work and not advanced. */
     double loop_stuck_s;
     double engine_stuck_s;

@@ -269,10 +269,7 @@ def test_a_slow_start_extends_systemds_timeout_and_pings_begin_at_ready(tmp_path
         ranks.send("load-slowly 1200\nready")
         starting = systemd.until("READY=1")
         assert len(starting) > 3
-        assert all(
-            message.startswith("EXTEND_TIMEOUT_USEC=") for message in starting[:-1] if "DOG" not in message
-        )
-        assert "WATCHDOG=1" not in starting[:-2]
+        assert all(message.startswith("EXTEND_TIMEOUT_USEC=") for message in starting[:-1])
         systemd.until("WATCHDOG=1")
         ranks.process.stdin.close()
         systemd.until("STOPPING=1")

@@ -15,7 +15,7 @@ typedef struct World {
 static World new_world(Stage stage, int rank_count) {
     return (World){
         .watch = {.start_timeout_s = START_S, .stall_timeout_s = STALL_S, .time = 1000},
-        .now = {.stage = stage, .rank_count = rank_count},
+        .now = {.stage = stage, .was_ready = stage == STAGE_SERVING, .rank_count = rank_count},
         .time = 1000,
     };
 }
@@ -129,12 +129,12 @@ static void a_quiet_spell_before_ready_is_forgiven_after_it(void **state) {
     world.now.ranks[0].begun = 1;
     watch_for(&world, 60, NULL);
     world.now.stage = STAGE_SERVING;
+    world.now.was_ready = true;
     assert_fault_at(&world, STALL_S, FAULT_STALL, NULL);
 }
 
 static void a_shutdown_may_wait_but_its_ranks_may_not_stall(void **state) {
     World world = new_world(STAGE_SERVING, 1);
-    look_after(&world, LOOK_S);
     world.now.stage = STAGE_STOPPING;
     world.now.loop.begun = world.now.engine.begun = 1;
     assert_true(watch_for(&world, 600, NULL) < 0);
