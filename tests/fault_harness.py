@@ -1,6 +1,8 @@
-"""What the tests of faults share: short timeouts, incident files, and a driver for tool_ranks."""
+"""What the tests of faults share: timeouts, each drill's outcome, streams, and a driver for tool_ranks."""
 
 import contextlib
+import dataclasses
+import http.client
 import json
 import os
 import subprocess
@@ -24,6 +26,69 @@ PROMPT_EXIT = {"TSAN_OPTIONS": os.environ.get("TSAN_OPTIONS", "") + " atexit_sle
 def incidents(state_dir):
     """Oldest first."""
     return [json.loads(path.read_text()) for path in sorted(state_dir.glob("incidents/*.json"))]
+
+
+@dataclasses.dataclass
+class Drill:
+    """What a drill must cause."""
+
+    cause: str
+    blame: str
+    waits_for_stall: bool
+
+    @property
+    def names_rank(self):
+        return self.blame in ("rank", "device")
+
+    def bound(self, watchdog):
+        """Seconds from the fault until the process is gone."""
+        return self.waits_for_stall * watchdog["stall_timeout_s"] + watchdog["abort_timeout_s"] + 1
+
+
+DRILLS = {
+    "wedge": Drill("stall", "rank", waits_for_stall=True),
+    "abort-hang": Drill("stall", "rank", waits_for_stall=True),
+    "async-error": Drill("comm_error", "rank", waits_for_stall=False),
+    "device-fault": Drill("device_fault", "device", waits_for_stall=False),
+    "loop-hang": Drill("loop_hang", "loop", waits_for_stall=True),
+    "watchdog-hang": Drill("watchdog_hang", "watchdog", waits_for_stall=False),
+}
+
+
+def assert_blamed(incident, name, rank):
+    drill = DRILLS[name]
+    found = (incident["cause"], incident["blame"], incident["rank"])
+    assert found == (drill.cause, drill.blame, rank if drill.names_rank else None), incident
+
+
+@dataclasses.dataclass
+class Answer:
+    """What a streaming client got. The ending is "finished", "error" (it was told) or "cut" (it was not)."""
+
+    text: str = ""
+    ending: str = "cut"
+
+
+def complete(client, prompt, **fields):
+    """Streams a completion that runs to max_tokens, greedily unless `fields` say otherwise."""
+    body = {"prompt": prompt, "stream": True, "ignore_eos": True, "temperature": 0} | fields
+    answer = Answer()
+    with (
+        contextlib.suppress(ConnectionError, http.client.HTTPException),
+        client.open("POST", "/v1/completions", body) as response,
+    ):
+        if response.status != 200:
+            assert json.loads(response.read())["error"]["message"]
+            answer.ending = "error"
+        for line in response:
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            if "error" in event:
+                answer.ending = "error"
+            for choice in event.get("choices", []):
+                answer.text += choice["text"]
+                if choice["finish_reason"] == "length":
+                    answer.ending = "finished"
+    return answer
 
 
 class Ranks:

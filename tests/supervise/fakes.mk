@@ -1,4 +1,4 @@
-# The libraries that tool_ranks loads. Each needs NVIDIA's header for it; without one, its tests are skipped.
+# The libraries that the tests of faults load. Where one needs a header of NVIDIA that is missing, its tests skip.
 FAKE_NCCL_CPPFLAGS = $(if $(NVCC),-idirafter $(dir $(NVCC))../include)
 HAS_NCCL_HEADER := $(shell $(CC) $(CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) -include nccl.h -E -xc /dev/null >/dev/null 2>&1 && echo yes)
 FAKE_NCCL := $(BUILD)/tests/comm/libfake-nccl.so $(BUILD)/tests/comm/libnccl-transport.so
@@ -19,3 +19,8 @@ $(FAKE_NCCL) $(FAKE_NVML):
 $(BUILD)/tests/comm/misuse_nccl: tests/comm/misuse_nccl.c tests/comm/fake_nccl.c
 	@mkdir -p $(@D)
 	$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(TPD_CFLAGS) $^ -o $@
+
+$(BUILD)/tests/supervise/tool_ranks: $(BUILD)/tests/supervise/libslow-disk.so
+$(BUILD)/tests/supervise/libslow-disk.so: tests/supervise/slow_disk.c
+	@mkdir -p $(@D)
+	$(CC) -D_GNU_SOURCE $(WARNINGS) -O2 -fPIC -shared $< -o $@

@@ -1,0 +1,34 @@
+"""A short run of each mode of the soak script."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import harness
+import systemd_harness
+
+
+def soak(model, *arguments):
+    if reason := systemd_harness.why_unavailable():
+        pytest.skip(reason)
+    command = [sys.executable, harness.ROOT / "scripts/soak.py", "--model", model, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    print(result.stdout)
+    return result.stdout
+
+
+def test_random_faults_never_hang(tiny_model):
+    figures = soak(tiny_model, "faults", "--count=12", "--seed=1", "--stall-timeout=0.5")
+    assert re.match(r"12 faults in \d+ s with seed 1: no hang", figures)
+
+
+def test_overload_raises_no_alarm_and_leaks_nothing(tiny_model):
+    # A sanitizer holds on to freed memory, and finds leaks by itself.
+    is_sanitized = re.search(rb"__[at]san_init", harness.TPD.read_bytes())
+    figures = soak(
+        tiny_model, "overload", "--seconds=3", "--rounds=2", *["--max-growth=inf"] * bool(is_sanitized)
+    )
+    assert "no false alarm" in figures
