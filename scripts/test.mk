@@ -13,8 +13,9 @@ test:
 # A module's own *.mk may add further prerequisites.
 test-programs: $(BUILD)/tpd $(UNIT_TESTS) $(TEST_TOOLS)
 
-suite: test-programs venv
-	@$(MAKE) unit-tests
+# The environment comes first: it may hold the only nvml.h.
+suite: venv
+	@$(MAKE) test-programs unit-tests
 	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu
 
 $(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
