@@ -5,7 +5,7 @@
 
 #include "comm/transport.h"
 
-static const double FINALIZE_TIMEOUT_S = 3;
+static const double finalize_timeout_s = 3;
 
 typedef enum CommState {
     COMM_NEW,
@@ -165,7 +165,7 @@ static bool finalize(Comm *comm) {
     comm->state = COMM_CLOSING;
     LinkStatus status = comm->group->transport->finalize(comm->link, &ignored);
     leave(comm);
-    return finish(comm, COMM_CLOSING, status, clock_seconds() + FINALIZE_TIMEOUT_S, &ignored);
+    return finish(comm, COMM_CLOSING, status, clock_seconds() + finalize_timeout_s, &ignored);
 }
 
 void comm_disconnect(Comm *comm) {

@@ -139,7 +139,7 @@ static void nccl_free_group(CommGroup *group) {
     free(group);
 }
 
-static const Transport NCCL = {
+static const Transport nccl_transport = {
     .connect = nccl_connect,
     .start = nccl_start,
     .finalize = nccl_finalize,
@@ -180,7 +180,7 @@ static bool open_group(NcclGroup *nccl, const char *library, Error *error) {
 
 CommGroup *comm_group_nccl(int rank_count, const char *library, Error *error) {
     NcclGroup *nccl = allocate(1, sizeof *nccl);
-    nccl->base.transport = &NCCL;
+    nccl->base.transport = &nccl_transport;
     nccl->base.rank_count = rank_count;
     if (open_group(nccl, library, error))
         return &nccl->base;

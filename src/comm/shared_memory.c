@@ -57,7 +57,7 @@ static LinkStatus shared_advance(Link *link, Error *error) {
             error_set(error, ERROR_FAULT, "ranks %d and %d are in different collectives", link->rank, rank);
             return LINK_FAILED;
         }
-        if (part->length == 0)
+        if (collective->count == 0)
             continue;
         if (collective->kind == COLLECTIVE_GATHER || rank == 0)
             memcpy((char *)collective->output + rank * part->length, part->bytes, part->length);
@@ -130,7 +130,7 @@ static void shared_free_group(CommGroup *base) {
     free(group);
 }
 
-static const Transport SHARED_MEMORY = {
+static const Transport shared_transport = {
     .connect = shared_connect,
     .start = shared_start,
     .finalize = shared_finalize,
@@ -148,7 +148,7 @@ CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Er
         return NULL;
     }
     SharedGroup *group = allocate(1, sizeof *group);
-    group->base.transport = &SHARED_MEMORY;
+    group->base.transport = &shared_transport;
     group->base.rank_count = rank_count;
     snprintf(group->base.version, sizeof group->base.version, "shared memory");
     group->max_message_bytes = max_message_bytes;

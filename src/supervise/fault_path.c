@@ -12,9 +12,9 @@
 
 /* The process is to be gone one second after the abort timeout. This much of that second is for recording how
  * the aborts went; the rest is for noticing the fault and for the kernel's teardown. */
-static const double RECORDING_S = 0.2;
+static const double recording_s = 0.2;
 /* NVML is waited for this long at most, and never beyond the abort timeout. */
-static const double NVML_PATIENCE_S = 0.4;
+static const double nvml_patience_s = 0.4;
 
 typedef struct Abort {
     Comm *comm;
@@ -194,7 +194,7 @@ void fault_path_run(Supervisor *supervisor) {
         pause();
 
     double start = clock_seconds(), timeout_s = supervisor->config->watchdog.abort_timeout_s;
-    deadline_arm(&supervisor->deadline, timeout_s + RECORDING_S, EX_SOFTWARE);
+    deadline_arm(&supervisor->deadline, timeout_s + recording_s, EX_SOFTWARE);
     copy_evidence(&path, supervisor);
 
     size_t sleeper_count = atomic_load(&supervisor->sleeper_count);
@@ -206,7 +206,7 @@ void fault_path_run(Supervisor *supervisor) {
     start_expendable("incident-log", run_logging, &path);
     /* Last, because loading a library can hold up the start of other threads. */
     if (path.has_gpus && start_expendable("incident-nvml", run_gpu_reading, &path))
-        await(&path.gpus_are_read, start + MIN(NVML_PATIENCE_S, timeout_s));
+        await(&path.gpus_are_read, start + MIN(nvml_patience_s, timeout_s));
 
     for (int rank = 0; rank < path.snapshot.rank_count; rank++)
         await(&path.aborts[rank].is_over, start + timeout_s);

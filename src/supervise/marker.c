@@ -11,7 +11,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-static const char MAGIC[8] = "tpdrun1";
+static const char marker_magic[8] = "tpdrun1";
 
 enum {
     MAX_MARKERS = 64
@@ -37,18 +37,18 @@ void marker_set_watchdog_silent(const Marker *marker, bool is_silent) {
 
 /* ---- Crashes */
 
-static const int CRASH_SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS};
+static const int crash_signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGSYS};
 
 /* A handler has no argument of its own. */
 static struct {
     const Marker *marker;
     const Fault *fault;
-    struct sigaction replaced[COUNT_OF(CRASH_SIGNALS)];
+    struct sigaction replaced[COUNT_OF(crash_signals)];
 } crashes;
 
 static void restore_handlers(void) {
-    for (size_t i = 0; i < COUNT_OF(CRASH_SIGNALS); i++)
-        sigaction(CRASH_SIGNALS[i], &crashes.replaced[i], NULL);
+    for (size_t i = 0; i < COUNT_OF(crash_signals); i++)
+        sigaction(crash_signals[i], &crashes.replaced[i], NULL);
 }
 
 static void note_crash(int signal, siginfo_t *details, void *context) {
@@ -74,8 +74,8 @@ static void catch_crashes(const Marker *marker, const Fault *fault) {
     crashes.marker = marker;
     crashes.fault = fault;
     struct sigaction action = {.sa_sigaction = note_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
-    for (size_t i = 0; i < COUNT_OF(CRASH_SIGNALS); i++)
-        sigaction(CRASH_SIGNALS[i], &action, &crashes.replaced[i]);
+    for (size_t i = 0; i < COUNT_OF(crash_signals); i++)
+        sigaction(crash_signals[i], &action, &crashes.replaced[i]);
 }
 
 /* ---- Taking over */
@@ -105,7 +105,7 @@ const char *marker_death_name(Death death) {
 static RunRecord read_record(int file) {
     RunRecord record;
     if (pread(file, &record, sizeof record, 0) != sizeof record ||
-        memcmp(record.magic, MAGIC, sizeof MAGIC) != 0)
+        memcmp(record.magic, marker_magic, sizeof marker_magic) != 0)
         return (RunRecord){0};
     RunOutcome outcome = record.outcome;
     if ((uint32_t)outcome.state > RUN_CRASH ||
@@ -146,7 +146,7 @@ static RunRecord successor(const RunRecord *previous, const char *listen) {
         record.faults[previous->outcome.detail]++;
     record.restarts += previous->outcome.state != RUN_CLEAN;
 
-    memcpy(record.magic, MAGIC, sizeof MAGIC);
+    memcpy(record.magic, marker_magic, sizeof marker_magic);
     record.outcome = (RunOutcome){.state = RUN_RUNNING};
     record.watchdog_is_silent = false;
     record.pid = getpid();

@@ -98,8 +98,9 @@ static Action perform(const char *call, int rank) {
         last_error = "the fake link is down";
     if (action == ACTION_CRASH)
         raise(SIGSEGV);
-    while (action == ACTION_HANG)
-        pause();
+    if (action == ACTION_HANG)
+        for (;;)
+            pause();
     return action;
 }
 

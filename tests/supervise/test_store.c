@@ -68,7 +68,7 @@ static void pass(const char *names, const int *descriptors, int count) {
 static void assert_told(const char *expected, bool with_descriptor) {
     char text[256] = "";
     struct msghdr message = {.msg_iov = &(struct iovec){text, sizeof text - 1}, .msg_iovlen = 1};
-    recvmsg(systemd, &message, 0);
+    assert_int_equal(recvmsg(systemd, &message, 0) > 0, *expected != 0);
     assert_string_equal(text, expected);
     assert_int_equal((message.msg_flags & MSG_CTRUNC) != 0, with_descriptor);
 }

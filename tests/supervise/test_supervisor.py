@@ -228,7 +228,10 @@ def test_a_kill_after_the_watchdog_stopped_is_blamed_on_it(tmp_path):
 
 @pytest.mark.parametrize("how", ["crash", "overflow-stack", signal.SIGABRT])
 def test_a_crash_is_recorded_by_the_next_process(tmp_path, how):
-    with Ranks(tmp_path) as ranks:
+    # These crashes are wanted, so a sanitizer's report of one stays out of the collected reports.
+    with Ranks(
+        tmp_path, environment=dict.fromkeys(["ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"], "")
+    ) as ranks:
         ranks.serve()
         if isinstance(how, str):
             ranks.send(how)

@@ -3,7 +3,7 @@
  *   tool_ranks KEY=VALUE...
  *
  * The keys are the configuration's. With cuda devices the ranks use the NCCL wrapper in the library that
- * $NCCL_TRANSPORT names. The main thread plays the loop: it obeys one command of COMMANDS for each line of
+ * $NCCL_TRANSPORT names. The main thread plays the loop: it obeys one of `commands` for each line of
  * standard input, answers with one line, and stops in order at the end of the input. */
 #include <dlfcn.h>
 #include <signal.h>
@@ -213,7 +213,7 @@ static void nothing(int unused) {
 static const struct {
     const char *name;
     void (*run)(int number);
-} COMMANDS[] = {
+} commands[] = {
     {"start-ranks", start_ranks},
     {"ready", ready},
     {"load-slowly", load_slowly},
@@ -234,11 +234,11 @@ static const struct {
 static void obey(char *line) {
     const char *name = strsep(&line, " \n");
     size_t i = 0;
-    while (i < COUNT_OF(COMMANDS) && strcmp(COMMANDS[i].name, name) != 0)
+    while (i < COUNT_OF(commands) && strcmp(commands[i].name, name) != 0)
         i++;
-    if (i == COUNT_OF(COMMANDS))
+    if (i == COUNT_OF(commands))
         give_up(&(Error){ERROR_USAGE, "no such command"});
-    COMMANDS[i].run(line ? (int)strtol(line, NULL, 10) : 0);
+    commands[i].run(line ? (int)strtol(line, NULL, 10) : 0);
 
     static const char *const endings[] = {"clean", "killed", "crash", "fault", "device_fault"};
     json_auto_t *report = supervisor_report(supervisor);
