@@ -97,6 +97,18 @@ void token_list_append(TokenList *list, int32_t id);
 void token_list_free(TokenList *list);
 #define AUTO_TOKENS CLEANUP(token_list_free) TokenList
 
+/* A rule for which tokens may come next, such as a grammar: `text` makes it and the engine applies it, on one
+ * thread at a time. Its state follows from the tokens alone. */
+typedef struct Constraint Constraint;
+
+struct Constraint {
+    /* Takes a generated token that the last mask allowed. */
+    void (*advance)(Constraint *constraint, int32_t token);
+    /* Writes bit id % 32 of allowed[id / 32] for every id of the model's vocabulary. One at least is set. */
+    void (*write_mask)(Constraint *constraint, uint32_t *allowed);
+    void (*free)(Constraint *constraint);
+};
+
 /* ---- Files */
 
 bool file_exists(const char *path);
