@@ -14,7 +14,9 @@ static const struct {
 } commands[] = {
     {"serve", command_serve, "Run the daemon"},
     {"check", command_check, "Check the configuration, model, devices and memory plan"},
+    {"pull", command_pull, "Download a model into the Hugging Face cache"},
     {"status", command_status, "Show a running daemon's ranks, load and latest incidents"},
+    {"bench", command_bench, "Measure the speed of an OpenAI-compatible server"},
 };
 
 static void print_help(FILE *stream) {
