@@ -24,7 +24,9 @@ NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
 
 PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libcrypto
 package_flags = $(shell pkg-config $1 $(PACKAGES))$(if $(filter 0,$(.SHELLSTATUS)),,$(error run "$(NEED)" first))
-WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+# Warnings are errors with the compiler that CI uses. What a later one newly warns of must not stop a user.
+WERROR := $(if $(filter 12,$(shell $(CC) -dumpversion 2>/dev/null)),-Werror)
+WARNINGS := -Wall -Wextra $(WERROR) -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 TPD_CPPFLAGS = -D_GNU_SOURCE -Iinclude -Isrc $(call package_flags,--cflags) $(CPPFLAGS)
 # No contraction: the CPU backend's results must not depend on what the compiler chose to fuse.

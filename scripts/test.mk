@@ -8,14 +8,16 @@ TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
 
 test:
 	@$(NEED) test
-	@$(MAKE) all suite
+	@$(MAKE) all venv
+	@$(MAKE) suite
 
 # A module's own *.mk may add further prerequisites.
 test-programs: $(BUILD)/tpd $(UNIT_TESTS) $(TEST_TOOLS)
 
 # The environment comes first: it may hold the only nvml.h.
 suite: venv
-	@$(MAKE) test-programs unit-tests
+	@$(MAKE) test-programs
+	@$(MAKE) unit-tests
 	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu
 
 $(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests

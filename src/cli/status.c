@@ -1,5 +1,4 @@
 /* `tpd status`: finds a running daemon, asks it for /status, and lays the answer out for a person. */
-#include <curl/curl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +6,7 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "cli/transfer.h"
 #include "tpd/api.h"
 #include "tpd/config.h"
 
@@ -52,11 +52,11 @@ static size_t collect(char *bytes, size_t size, size_t count, void *context) {
 
 /* `key` may be NULL. */
 static bool ask(const char *address, const char *key, Buffer *answer, Error *error) {
-    CURL *curl = curl_easy_init();
-    if (!curl)
-        return fail(error, ERROR_UNAVAILABLE, "libcurl cannot start");
+    if (!transfer_start_library(error))
+        return false;
     AUTO_FREE char *url = status_url(address);
-    curl_easy_setopt(curl, CURLOPT_URL, url);
+    char problem[CURL_ERROR_SIZE];
+    CURL *curl = transfer_new(url, TIMEOUT_S, problem);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)TIMEOUT_S);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, collect);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, answer);
@@ -76,7 +76,7 @@ static bool ask(const char *address, const char *key, Buffer *answer, Error *err
     if (result != CURLE_OK)
         return fail(error, ERROR_UNAVAILABLE,
                     "no daemon answers at %s (%s); see \"systemctl status tpd\", or pass --config or --url",
-                    address, curl_easy_strerror(result));
+                    address, *problem ? problem : curl_easy_strerror(result));
     if (status == 401 && key)
         return fail(error, ERROR_INVALID,
                     "the daemon at %s refused the API key; pass another with --key-file", address);

@@ -1,4 +1,4 @@
-/* What `pull` and `bench` share: libcurl, set up the same way, and bearer tokens. */
+/* What `pull`, `status` and `bench` share: libcurl, set up the same way, and bearer tokens. */
 #pragma once
 
 #include <curl/curl.h>
