@@ -46,6 +46,89 @@ def write_config(folder, model, port, **settings):
     return path
 
 
+def request_bytes(method, path, body=b"", headers=None):
+    """A request as it goes over the wire. A dict is sent as JSON."""
+    body = json.dumps(body).encode() if isinstance(body, dict) else body
+    fields = {"Host": "tpd", "Content-Length": len(body)} | (headers or {})
+    lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items() if value is not None)
+    return f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode() + body
+
+
+class Wire:
+    """One connection, byte for byte, and strict about framing. `address` is a port or a Unix socket's path.
+
+    A small `window` makes a client that the server soon has to wait for.
+    """
+
+    def __init__(self, address, window=None):
+        is_port = isinstance(address, int)
+        self.socket = socket.socket(socket.AF_INET if is_port else socket.AF_UNIX)
+        self.socket.settimeout(120)
+        if window:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+        self.socket.connect(("127.0.0.1", address) if is_port else str(address))
+        self.file = self.socket.makefile("rb")
+        self.send = self.socket.sendall
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, value, traceback):
+        self.close()
+
+    def close(self):
+        self.file.close()
+        self.socket.close()
+
+    def _exactly(self, length):
+        if len(data := self.file.read(length)) < length:
+            raise EOFError("the connection ended inside an answer")
+        return data
+
+    def _line(self):
+        if not (line := self.file.readline()).endswith(b"\n"):
+            raise EOFError("the connection ended inside an answer")
+        assert line.endswith(b"\r\n"), line
+        return line[:-2].decode()
+
+    def read_head(self):
+        """The status, and the headers by their names in lower case."""
+        version, status, _ = self._line().split(" ", 2)
+        assert version == "HTTP/1.1"
+        fields = [line.split(": ", 1) for line in iter(self._line, "")]
+        return int(status), {name.lower(): value for name, value in fields}
+
+    def read_answer(self):
+        """The status, the headers and the JSON of an answer that is not a stream."""
+        status, headers = self.read_head()
+        return status, headers, json.loads(self._exactly(int(headers["content-length"])))
+
+    def read_events(self):
+        """After a stream's head: yields each event's JSON, or "[DONE]", up to the last chunk."""
+        pending = b""
+        while size := int(self._line(), 16):
+            *events, pending = (pending + self._exactly(size)).split(b"\n\n")
+            assert self._line() == ""
+            for event in events:
+                assert event.startswith(b"data: ") and len(event.decode().splitlines()) == 1, event
+                yield "[DONE]" if event == b"data: [DONE]" else json.loads(event[6:])
+        assert self._line() == "" and not pending
+
+    def ask(self, method, path, body=b"", headers=None):
+        self.send(request_bytes(method, path, body, headers))
+        return self.read_answer()
+
+    def begin_stream(self, path, **body):
+        """Returns read_events(), once the head has come."""
+        self.send(request_bytes("POST", path, body | {"stream": True}))
+        status, headers = self.read_head()
+        assert status == 200, self._exactly(int(headers["content-length"]))
+        return self.read_events()
+
+    def has_ended(self):
+        return self.file.read(1) == b""
+
+
 class Client:
     """Plain HTTP to a daemon on the loopback address."""
 
@@ -90,6 +173,16 @@ class Client:
         body = {"fault": fault, "rank": rank} | details
         status, answer = self.request("POST", "/admin/drill", body, {"Authorization": f"Bearer {ADMIN_KEY}"})
         assert status == 202, answer
+
+    def load(self):
+        return self.get("/status")["load"]
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        wanted = [f"{name}{{", *(f'{key}="{value}"' for key, value in labels.items())]
+        samples = [line for line in self.get("/metrics").splitlines() if all(part in line for part in wanted)]
+        assert samples, f"no sample of {name} with {labels}"
+        return sum(float(line.rpartition(" ")[2]) for line in samples)
 
     def is_healthy(self):
         try:

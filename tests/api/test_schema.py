@@ -1,0 +1,73 @@
+"""Answers against OpenAI's published description of its API."""
+
+import json
+import lzma
+
+import pytest
+
+import harness
+
+TYPES = {
+    "object": dict,
+    "array": list,
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "null": type(None),
+}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def schemas():
+    path = harness.REFERENCE_DATA / "openai-openapi.json.xz"
+    if not path.exists():
+        pytest.skip(f"{path} is not there")
+    return json.loads(lzma.decompress(path.read_bytes()))["components"]["schemas"]
+
+
+def mistakes(value, schema, schemas, where=""):
+    """Yields each way in which the value breaks the schema. Knows the keywords that answers use."""
+    if value is None and schema.get("nullable"):
+        return
+    if "$ref" in schema:
+        yield from mistakes(value, schemas[schema["$ref"].rpartition("/")[2]], schemas, where)
+    for part in schema.get("allOf", []):
+        yield from mistakes(value, part, schemas, where)
+    choices = [
+        list(mistakes(value, part, schemas, where)) for part in schema.get("anyOf", schema.get("oneOf", []))
+    ]
+    yield from min(choices, key=len, default=[])
+    if not isinstance(value, TYPES.get(schema.get("type"), object)) or value not in schema.get(
+        "enum", [value]
+    ):
+        yield f"{where} is {value!r}"
+    elif isinstance(value, dict):
+        yield from (f"{where} lacks {key}" for key in schema.get("required", []) if key not in value)
+        for key, member in value.items():
+            yield from mistakes(member, schema.get("properties", {}).get(key, {}), schemas, f"{where}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from mistakes(item, schema.get("items", {}), schemas, f"{where}[]")
+
+
+def test_answers_follow_the_schema(daemon, schemas):
+    detailed = CHAT | {"logprobs": True, "top_logprobs": 2, "stream_options": {"include_usage": True}}
+    answers = {
+        "CreateChatCompletionResponse": [
+            daemon.post("/v1/chat/completions", **body) for body in [CHAT, detailed]
+        ],
+        "CreateChatCompletionStreamResponse": [
+            event for body in [CHAT, detailed] for event in daemon.stream("/v1/chat/completions", **body)
+        ],
+        "CreateCompletionResponse": [
+            daemon.post("/v1/completions", prompt="a", logprobs=n) for n in [None, 2]
+        ],
+        "ListModelsResponse": [daemon.get("/v1/models")],
+        "ErrorResponse": [daemon.request("POST", "/v1/completions", body)[1] for body in [b"", {"n": 2}]],
+    }
+    for name, examples in answers.items():
+        for answer in examples:
+            assert list(mistakes(answer, schemas[name], schemas)) == [], name
+        assert list(mistakes({"object": 1}, schemas[name], schemas))
