@@ -10,7 +10,7 @@ enum {
 };
 
 /* Far beyond what a real template needs for the largest request, yet over in a few seconds. */
-static const JinjaLimits LIMITS = {.steps = 300000000, .memory = 1 << 30, .output = 256 << 20};
+static const JinjaLimits LIMITS = {.steps = 300000000, .memory = 512 << 20, .output = 256 << 20};
 
 /* A model may have more named templates, but transformers picks only among these by itself. */
 typedef enum Purpose {

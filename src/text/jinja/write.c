@@ -95,7 +95,9 @@ void jinja_emit_repr(Run *run, Value value) {
         emit_real(run, value.real, "inf", "nan");
         break;
     case VALUE_STRING:
+        jinja_emit_string(run, value.is_markup ? "Markup(" : "");
         emit_string_repr(run, value.text);
+        jinja_emit_string(run, value.is_markup ? ")" : "");
         break;
     case VALUE_LIST:
         emit_list_repr(run, value.list, "[", "]");
