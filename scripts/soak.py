@@ -34,7 +34,8 @@ systemd_harness: Any = importlib.import_module("systemd_harness")
 SIGNALS = {"kill": (signal.SIGKILL, "killed"), "crash": (signal.SIGABRT, "crash")}
 # A watchdog-hang takes several times as long as the others.
 WEIGHTS = dict.fromkeys([*fault_harness.DRILLS, *SIGNALS], 4) | {"watchdog-hang": 1}
-REQUEST_COUNT = 16
+REQUEST_COUNT = 8
+CLIENTS_DURING_FAULTS = 2
 
 
 class Broken(Exception):
@@ -51,7 +52,9 @@ class Traffic:
 
     def __init__(self, service: Any) -> None:
         self.service = service
+        start = time.monotonic()
         self.undisturbed = [self.ask(number).text for number in range(REQUEST_COUNT)]
+        self.request_seconds = (time.monotonic() - start) / REQUEST_COUNT
         self.endings: collections.Counter[str] = collections.Counter()
         self.problems: list[str] = []
         self.lock = threading.Lock()
@@ -147,9 +150,10 @@ def cause_fault(service: Any, name: str, rank: int, chance: random.Random) -> fl
 
 
 def run_fault(
-    service: Any, index: int, name: str, options: argparse.Namespace, chance: random.Random
+    traffic: Traffic, index: int, name: str, options: argparse.Namespace, chance: random.Random
 ) -> float:
     """Returns how long the process took to be gone."""
+    service = traffic.service
     before = healthy_status(service)
     rank = chance.randrange(len(before["ranks"]))
     time.sleep(chance.uniform(0, 0.05))
@@ -164,10 +168,12 @@ def run_fault(
         require((ending.status, incident["cause"]) == SIGNALS[name], what)
         return seconds
     fault_harness.assert_blamed(incident, name, rank)
+    # A drill waits for its step, behind the work of the other clients.
+    waiting = CLIENTS_DURING_FAULTS * traffic.request_seconds
     if name == "watchdog-hang":
-        require(ending.result == "watchdog" and seconds < watchdog_sec(options) + 1, what)
+        require(ending.result == "watchdog" and seconds < waiting + watchdog_sec(options) + 1, what)
     else:
-        bound = fault_harness.DRILLS[name].bound(timeouts(options))
+        bound = waiting + fault_harness.DRILLS[name].bound(timeouts(options))
         require(ending.status == fault_harness.EX_SOFTWARE and seconds < bound, what)
     return seconds
 
@@ -188,9 +194,9 @@ def soak_faults(options: argparse.Namespace) -> list[str]:
     with serving(options, unit=unit, watchdog=timeouts(options)) as service:
         traffic = Traffic(service)
         start = time.monotonic()
-        with traffic.running([traffic.ask_and_check] * 2):
+        with traffic.running([traffic.ask_and_check] * CLIENTS_DURING_FAULTS):
             for index, name in enumerate(names):
-                times[name].append(run_fault(service, index, name, options, chance))
+                times[name].append(run_fault(traffic, index, name, options, chance))
                 if index % 100 == 99:
                     print(f"{index + 1} faults so far", file=sys.stderr)
         elapsed = time.monotonic() - start

@@ -19,8 +19,10 @@ EX_SOFTWARE = 70
 FAKE_NCCL = harness.BUILD / "tests/comm/libfake-nccl.so"
 FAKE_NVML = harness.BUILD / "tests/supervise/libnvidia-ml.so.1"
 
-# ThreadSanitizer would otherwise sleep for a second in every _exit().
-PROMPT_EXIT = {"TSAN_OPTIONS": os.environ.get("TSAN_OPTIONS", "") + " atexit_sleep_ms=0"}
+# In _exit(), ThreadSanitizer would otherwise sleep for a second, and report the threads that nobody joined.
+PROMPT_EXIT = {
+    "TSAN_OPTIONS": os.environ.get("TSAN_OPTIONS", "") + ":atexit_sleep_ms=0:report_thread_leaks=0"
+}
 
 
 def incidents(state_dir):
@@ -57,6 +59,9 @@ DRILLS = {
 
 def assert_blamed(incident, name, rank):
     drill = DRILLS[name]
+    # Ranks that share a GPU share its context, so any of them may be the first to see its error.
+    if drill.blame == "device" and incident["device"] == incident["ranks"][rank]["device"] != "cpu":
+        rank = incident["rank"]
     found = (incident["cause"], incident["blame"], incident["rank"])
     assert found == (drill.cause, drill.blame, rank if drill.names_rank else None), incident
 

@@ -92,7 +92,7 @@ static void blame_ranks(Verdict *verdict, const Watch *watch, double timeout_s) 
     verdict->rank = rank_behind(watch);
     explain(verdict, "no rank has advanced for %g s%s; ", timeout_s, is_starting ? " during start-up" : "");
     if (verdict->rank == NO_RANK)
-        explain(verdict, "all have entered %" PRIu64 " collectives", most_entered);
+        explain(verdict, "all are level, at collective %" PRIu64, most_entered);
     else if (snapshot->ranks[verdict->rank].entered < most_entered)
         explain(verdict, "rank %d has not entered collective %" PRIu64, verdict->rank,
                 snapshot->ranks[verdict->rank].entered + 1);

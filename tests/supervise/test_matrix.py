@@ -21,6 +21,8 @@ ON_GPUS = DEVICES[0].startswith("cuda")
 DEFAULT_WATCHDOG = {"stall_timeout_s": 3, "abort_timeout_s": 1}
 # NCCL's abort takes most of a second, and so may the kernel's teardown of a process that used a GPU.
 SHORT_WATCHDOG = {"stall_timeout_s": 1, "abort_timeout_s": 1} if ON_GPUS else WATCHDOG
+# Few graphs to capture and little memory to clear, so that a restart is quick.
+SMALL = {"max_sequences": 2, "max_step_tokens": 64, "kv_cache_tokens": 4096}
 WATCHDOG_SEC = 4 if ON_GPUS else 1.6
 
 
@@ -38,7 +40,7 @@ def gpu_memory_used():
 def running(folder, model, **settings):
     """The unit, with the answer that it gives undisturbed. Once it is stopped, it must hold no GPU memory."""
     before = gpu_memory_used() if ON_GPUS else 0
-    with Service(folder, model, devices=DEVICES, environment=PROMPT_EXIT, **settings) as service:
+    with Service(folder, model, devices=DEVICES, environment=PROMPT_EXIT, **SMALL, **settings) as service:
         service.undisturbed = ask(service)
         assert service.undisturbed.ending == "finished" and service.undisturbed.text
         yield service
@@ -82,6 +84,21 @@ def rehearse(service, name, rank, phase):
     return ending, ending.time - began, incident
 
 
+# First, because the matrix's service keeps the GPU until the end of this file.
+def test_a_wedge_with_the_shipped_timeouts_makes_one_structured_entry(tmp_path, tiny_model):
+    with running(tmp_path, tiny_model, journal=True) as service:
+        ending, seconds, incident = rehearse(service, "abort-hang", 1, "decode")
+        assert (ending.code, ending.status) == ("exited", EX_SOFTWARE)
+        assert DEFAULT_WATCHDOG["stall_timeout_s"] < seconds < DRILLS["abort-hang"].bound(DEFAULT_WATCHDOG)
+
+        errors = ["SYSLOG_IDENTIFIER=tpd", "PRIORITY=3"]
+        (entry,) = harness.wait_for(lambda: service.manager.journal_entries(*errors), "the journal entry")
+        assert entry["MESSAGE_ID"] in (harness.ROOT / "docs/faults.md").read_text()
+        assert (entry["TPD_CAUSE"], entry["TPD_BLAME"], entry["TPD_RANK"]) == ("stall", "rank", "1")
+        assert json.loads(entry["TPD_RANKS"]) == incident["ranks"]
+        assert incident["message"] in entry["MESSAGE"]
+
+
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.parametrize("rank", [0, len(DEVICES) - 1], ids=["first", "last"])
 @pytest.mark.parametrize("name", DRILLS)
@@ -109,17 +126,3 @@ def test_a_kill_from_outside_is_not_blamed_on_the_watchdog(service):
     service.wait_until_ready()
     incident = service.get("/status")["incidents"][0]
     assert (incident["cause"], incident["blame"]) == ("killed", "unknown")
-
-
-def test_a_wedge_with_everything_as_shipped_makes_one_structured_entry(tmp_path, tiny_model):
-    with running(tmp_path, tiny_model, journal=True) as service:
-        ending, seconds, incident = rehearse(service, "abort-hang", 1, "decode")
-        assert (ending.code, ending.status) == ("exited", EX_SOFTWARE)
-        assert DEFAULT_WATCHDOG["stall_timeout_s"] < seconds < DRILLS["abort-hang"].bound(DEFAULT_WATCHDOG)
-
-        errors = ["SYSLOG_IDENTIFIER=tpd", "PRIORITY=3"]
-        (entry,) = harness.wait_for(lambda: service.manager.journal_entries(*errors), "the journal entry")
-        assert entry["MESSAGE_ID"] in (harness.ROOT / "docs/faults.md").read_text()
-        assert (entry["TPD_CAUSE"], entry["TPD_BLAME"], entry["TPD_RANK"]) == ("stall", "rank", "1")
-        assert json.loads(entry["TPD_RANKS"]) == incident["ranks"]
-        assert incident["message"] in entry["MESSAGE"]

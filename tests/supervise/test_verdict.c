@@ -173,7 +173,7 @@ static void blame_goes_to_the_rank_that_fell_behind(void **state) {
         {STAGE_SERVING,
          {{5, 4, 0, 41, 40}, {5, 4, 0, 41, 40}, {5, 4, 0, 41, 40}},
          NO_RANK,
-         "all have entered 41"},
+         "level, at collective 41"},
         {STAGE_STARTING, {{1, 1, 0, 0, 0}, {1, 0, 0, 1, 1}, {1, 1, 0, 0, 0}}, 1, "during start-up"},
         {STAGE_STARTING, {{1, 0, 0, 1, 0}, {1, 0, 0, 1, 0}, {1, 0, 0, 1, 0}}, NO_RANK, "NCCL_P2P_DISABLE=1"},
     };
