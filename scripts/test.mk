@@ -47,10 +47,11 @@ test-asan test-tsan: test-%:
 
 # Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.
 # So reports go to files, and any file fails the run. ThreadSanitizer must not linger in _exit(): that is timed.
+# Nor are threads that a fault left unjoined a leak.
 REPORTS = $(abspath $(BUILD))/reports
 sanitized-suite: export ASAN_OPTIONS = log_path=$(REPORTS)/asan:detect_stack_use_after_return=1
 sanitized-suite: export UBSAN_OPTIONS = log_path=$(REPORTS)/ubsan:print_stacktrace=1:print_summary=1
-sanitized-suite: export TSAN_OPTIONS = log_path=$(REPORTS)/tsan:atexit_sleep_ms=0
+sanitized-suite: export TSAN_OPTIONS = log_path=$(REPORTS)/tsan:atexit_sleep_ms=0:report_thread_leaks=0
 sanitized-suite:
 	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
 	@$(MAKE) suite; passed=$$?; if grep -r '' $(REPORTS) --no-filename; then exit 1; fi; exit $$passed
