@@ -1,5 +1,6 @@
 """The models that tests share. Each is made or fetched once in a session, and must not be changed."""
 
+import os
 import pathlib
 import subprocess
 
@@ -21,6 +22,7 @@ def tiny_model(tmp_path_factory):
 def trained_model():
     """SmolLM2's folder in the Hugging Face cache, which splits over 1, 3 and 9 ranks."""
     pull = subprocess.run([harness.TPD, "pull", TRAINED_MODEL], capture_output=True, text=True, timeout=900)
-    if pull.returncode != 0:
+    if pull.returncode in (os.EX_UNAVAILABLE, os.EX_CONFIG):
         pytest.skip(f"cannot get {TRAINED_MODEL}: {pull.stderr.strip()[-400:]}")
+    assert pull.returncode == 0, pull.stderr
     return pathlib.Path(pull.stdout.strip())

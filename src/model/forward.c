@@ -47,7 +47,7 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
     const DeviceOps *ops = device->ops;
     Tensor residual = activation(model, ACTIVATION_RESIDUAL, rows); /* [rows][hidden] */
     Tensor normed = activation(model, ACTIVATION_NORMED, rows);     /* [rows][hidden] */
-    Tensor qkv = activation(model, ACTIVATION_QKV, rows); /* [rows][heads + 2 * kv_heads][head_size] */
+    Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values] */
     Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
     Tensor gated = activation(model, ACTIVATION_GATED, rows);       /* [rows][feed_forward] */
     Tensor partial = activation(model, ACTIVATION_PARTIAL, rows);   /* [rows][hidden] */

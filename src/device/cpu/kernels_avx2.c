@@ -8,7 +8,8 @@
 #include <immintrin.h>
 
 #define KERNEL static __attribute__((target("avx2,fma,f16c")))
-/* Inlined, so that constant arguments leave one loop for each type and tile, with its sums in registers. */
+/* Inlined and unrolled, so that constant arguments leave one loop for each type and tile, with its sums in
+ * registers. */
 #define PART KERNEL inline __attribute__((always_inline))
 
 /* A tile's twelve sums, three inputs and one weight fill the sixteen registers. */
