@@ -83,7 +83,7 @@ static bool add_shards(Checkpoint *checkpoint, Error *error) {
         return fail(error, ERROR_INVALID, "%s/" INDEX_FILE " has no weight_map", checkpoint->folder);
     const char *tensor;
     const json_t *value;
-    json_object_foreach(map, tensor, value) {
+    json_object_foreach (map, tensor, value) {
         const char *name = json_string_value(value);
         if (!name || strchr(name, '/'))
             return fail(error, ERROR_INVALID, "%s/" INDEX_FILE " must give a file of that folder for %s",

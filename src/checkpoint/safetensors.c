@@ -138,7 +138,7 @@ static bool parse_header(TensorFile *file, const char *text, size_t length, Erro
     file->tensors = allocate(json_object_size(header), sizeof *file->tensors);
     const char *name;
     const json_t *entry;
-    json_object_foreach(header, name, entry) {
+    json_object_foreach (header, name, entry) {
         if (strcmp(name, "__metadata__") == 0)
             continue;
         StoredTensor *tensor = &file->tensors[file->tensor_count++];
