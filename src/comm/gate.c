@@ -93,11 +93,10 @@ static void leave(Comm *comm) {
 
 /* Advances the operation that answered `status` to its end, leaving the gate between polls. */
 static bool finish(Comm *comm, CommState state, LinkStatus status, double deadline, Error *error) {
-    const Fault *refusal = &comm->group->refusal;
     for (unsigned attempts = 0; status == LINK_PENDING;) {
         back_off(&attempts);
-        if (fault_is_raised(refusal))
-            return fail(error, ERROR_UNAVAILABLE, "%s", refusal->message);
+        if (fault_is_raised(&comm->group->refusal))
+            return fail(error, ERROR_UNAVAILABLE, "another rank could not connect");
         if (isfinite(deadline) && clock_seconds() > deadline)
             return fail(error, ERROR_FAULT, "the communicator of rank %d did not answer in time", comm->rank);
         if (!enter(comm, state, error))
@@ -117,12 +116,14 @@ bool comm_connect(Comm *comm, Error *error) {
     leave(comm);
 
     if (!finish(comm, COMM_CONNECTING, status, INFINITY, error)) {
-        if (fault_is_raised(comm->fault) || fault_is_raised(&group->refusal))
+        if (fault_is_raised(comm->fault))
             return false;
-        error->kind = ERROR_UNAVAILABLE;
-        error_prefix(error, "rank %d cannot connect to the other ranks", comm->rank);
-        fault_raise(&group->refusal, FAULT_COMM_ERROR, comm->rank, "%s", error->message);
-        return false;
+        fault_raise(&group->refusal, FAULT_COMM_ERROR, comm->rank,
+                    "rank %d cannot connect to the other ranks: %s", comm->rank, error->message);
+        /* Every rank gives the first one's reason, which that one may still be writing. */
+        for (unsigned attempts = 0; !fault_is_raised(&group->refusal);)
+            back_off(&attempts);
+        return fail(error, ERROR_UNAVAILABLE, "%s", group->refusal.message);
     }
 
     if (!enter(comm, COMM_CONNECTING, error))

@@ -1,6 +1,6 @@
 /* A stand-in for NCCL that works on host memory and ends the process with status 99 when it is misused.
  *
- * FAKE_NCCL="CALL RANK ACTION [SKIP]" spoils a call of one rank, after letting SKIP of them pass:
+ * FAKE_NCCL="CALL RANK ACTION [SKIP]" spoils a call of one rank (or "all"), after letting SKIP of them pass:
  *   hang        never returns
  *   fail        returns an error
  *   fail-later  answers ncclInProgress, and a later poll reports an error
@@ -79,7 +79,8 @@ static Action scripted_action(const char *call, int rank) {
     char scripted_call[32], scripted_rank[8], name[16], skip[16] = "0";
     const char *script = getenv("FAKE_NCCL");
     if (!script || sscanf(script, "%31s %7s %15s %15s", scripted_call, scripted_rank, name, skip) < 3 ||
-        strcmp(scripted_call, call) != 0 || strtol(scripted_rank, NULL, 10) != rank ||
+        strcmp(scripted_call, call) != 0 ||
+        (strcmp(scripted_rank, "all") != 0 && strtol(scripted_rank, NULL, 10) != rank) ||
         calls++ < strtol(skip, NULL, 10))
         return ACTION_NONE;
     Action action = ACTION_NONE;

@@ -102,6 +102,7 @@ def test_a_call_that_stays_in_progress_is_aborted(tmp_path):
         "ncclGetUniqueId 0 fail",
         "ncclCommInitRankConfig 1 fail",
         "ncclCommInitRankConfig 1 fail-later",
+        "ncclCommInitRankConfig all fail",
     ],
 )
 def test_a_failed_set_up_is_unavailable_and_names_the_cause(tmp_path, script):

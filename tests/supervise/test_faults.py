@@ -209,3 +209,17 @@ def test_a_gpu_that_is_not_there_is_unavailable_and_no_incident(tmp_path, tiny_m
     assert "cuda" in daemon.log().lower()
     with start(tmp_path, tiny_model) as daemon:
         assert daemon.get("/status")["incidents"] == []
+
+
+def test_the_largest_requests_fit_at_full_batch_and_a_larger_one_is_refused(tmp_path, tiny_model, pool):
+    with start(tmp_path, tiny_model, max_sequences=4, kv_cache_tokens=256) as daemon:
+
+        def score(token, length=255):
+            body = {"prompt": [token] * length, "max_tokens": 1, "echo": True, "logprobs": 5}
+            return daemon.request("POST", "/v1/completions", body)
+
+        for status, answer in pool.map(score, range(8)):
+            assert status == 200 and len(answer["choices"][0]["logprobs"]["token_logprobs"]) == 256
+        status, answer = score(0, 257)
+        assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+        assert_undisturbed(daemon)
