@@ -11,7 +11,7 @@ enum {
     MAX_PENDING_BYTES = 16 << 20
 };
 
-static const JsonLimits ANSWER_LIMITS = {.max_depth = 64, .max_nodes = 1000000};
+static const JsonLimits answer_limits = {.max_depth = 64, .max_nodes = 1000000};
 
 static void samples_add(Samples *samples, double value) {
     samples->values = array_reserve(samples->values, &samples->capacity, samples->count + 1, sizeof value);
@@ -53,7 +53,7 @@ static void on_event(Stream *stream, const char *data, size_t length, double now
     if (stream->failure.length > 0 || strncmp(data + strspn(data, " "), "[DONE]", 6) == 0)
         return;
     Error error;
-    json_auto_t *event = json_parse(data, length, ANSWER_LIMITS, &error);
+    json_auto_t *event = json_parse(data, length, answer_limits, &error);
     if (!event || json_member(event, "error")) {
         buffer_append_string(&stream->failure,
                              event ? "the stream ended in an error" : "an event is not JSON");
@@ -129,7 +129,7 @@ char *load_find_model(const LoadPlan *plan, Error *error) {
     stream_open(&stream, plan, "/v1/models");
     if (check_answer(&stream, curl_easy_perform(stream.curl), error)) {
         json_auto_t *list =
-            json_parse(buffer_string(&stream.pending), stream.pending.length, ANSWER_LIMITS, error);
+            json_parse(buffer_string(&stream.pending), stream.pending.length, answer_limits, error);
         const char *model = json_member_string(json_array_get(json_member(list, "data"), 0), "id");
         if (model)
             return string_copy(model);

@@ -10,7 +10,7 @@ enum {
 };
 
 /* Far beyond what a real template needs for the largest request, yet over in a few seconds. */
-static const JinjaLimits LIMITS = {.steps = 300000000, .memory = 512 << 20, .output = 256 << 20};
+static const JinjaLimits render_limits = {.steps = 300000000, .memory = 512 << 20, .output = 256 << 20};
 
 /* A model may have more named templates, but transformers picks only among these by itself. */
 typedef enum Purpose {
@@ -19,7 +19,7 @@ typedef enum Purpose {
     PURPOSE_COUNT,
 } Purpose;
 
-static const char *const PURPOSE_NAMES[PURPOSE_COUNT] = {"default", "tool_use"};
+static const char *const purpose_names[PURPOSE_COUNT] = {"default", "tool_use"};
 
 struct ChatTemplate {
     JinjaTemplate *templates[PURPOSE_COUNT]; /* each may be NULL */
@@ -69,12 +69,12 @@ static bool load_template_files(ChatTemplate *chat, const char *folder, Error *e
 /* `templates` is one template, a list of {"name", "template"}, or an object from names to templates. */
 static const json_t *template_named(const json_t *templates, Purpose purpose) {
     if (json_is_object(templates))
-        return json_member(templates, PURPOSE_NAMES[purpose]);
+        return json_member(templates, purpose_names[purpose]);
     if (!json_is_array(templates))
         return purpose == PURPOSE_DEFAULT ? templates : NULL;
     for (size_t i = 0; i < json_array_size(templates); i++) {
         const char *name = json_member_string(json_array_get(templates, i), "name");
-        if (name && strcmp(name, PURPOSE_NAMES[purpose]) == 0)
+        if (name && strcmp(name, purpose_names[purpose]) == 0)
             return json_member(json_array_get(templates, i), "template");
     }
     return NULL;
@@ -113,12 +113,12 @@ static void add_special_token(ChatTemplate *chat, const char *name, json_t *toke
 static void add_special_tokens(ChatTemplate *chat, json_t *file) {
     const char *name;
     json_t *token;
-    json_object_foreach(file, name, token) {
+    json_object_foreach (file, name, token) {
         const char *suffix = strrchr(name, '_');
         if (suffix && strcmp(suffix, "_token") == 0)
             add_special_token(chat, name, token);
     }
-    json_object_foreach(json_member(file, "extra_special_tokens"), name, token) {
+    json_object_foreach (json_member(file, "extra_special_tokens"), name, token) {
         add_special_token(chat, name, token);
     }
 }
@@ -162,7 +162,7 @@ void chat_template_free(ChatTemplate *chat) {
 static JinjaVariable *list_members(JinjaVariable *next, const json_t *object) {
     const char *name;
     json_t *value;
-    json_object_foreach((json_t *)object, name, value) {
+    json_object_foreach ((json_t *)object, name, value) {
         *next++ = (JinjaVariable){name, value};
     }
     return next;
@@ -186,6 +186,6 @@ bool chat_template_render(const ChatTemplate *chat, const ChatInput *input, Buff
     *next++ = (JinjaVariable){"tools", input->tools};
     *next++ = (JinjaVariable){"add_generation_prompt", json_boolean(input->add_generation_prompt)};
 
-    JinjaInput rendering = {variables, next - variables, input->now, LIMITS};
+    JinjaInput rendering = {variables, next - variables, input->now, render_limits};
     return jinja_render(compiled, &rendering, prompt, error) || fail_in(error, "chat template");
 }

@@ -1,5 +1,6 @@
 """`tpd pull` against a mock hub, which redirects weights to a second server as the real one does."""
 
+import concurrent.futures
 import hashlib
 import json
 import os
@@ -238,3 +239,10 @@ def test_without_the_hub_only_a_complete_copy_will_do(hub):
 def test_bad_names_are_usage_errors(hub):
     assert hub.pull(model="../name").returncode == 64
     assert hub.pull("--revision", "../main").returncode == 64
+
+
+def test_two_pulls_at_once_download_once(hub):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda _: hub.pull().returncode, range(2))) == [0, 0]
+    assert hub.pulled() == NEEDED
+    assert hub.ranges == [0]

@@ -3,7 +3,7 @@
 
 #include "text/jinja/jinja.h"
 
-static const JinjaLimits SMALL = {.steps = 1000000, .memory = 1 << 20, .output = 100000};
+static const JinjaLimits small = {.steps = 1000000, .memory = 1 << 20, .output = 100000};
 
 static bool render(const char *source, const json_t *messages, JinjaLimits limits, Buffer *output,
                    Error *error) {
@@ -43,7 +43,7 @@ static void a_runaway_template_meets_a_limit_and_leaves_the_output_alone(void **
         AUTO_BUFFER output = {0};
         Error error;
         buffer_append_string(&output, "before");
-        assert_false(render(cases[i].source, NULL, SMALL, &output, &error));
+        assert_false(render(cases[i].source, NULL, small, &output, &error));
         assert_contains(error.message, cases[i].message);
         assert_string_equal(output.data, "before");
     }
@@ -68,7 +68,7 @@ static void a_loop_gives_back_the_memory_of_each_turn(void **state) {
     Error error;
     const char *source = "{% set n = namespace(size=0) %}{% for m in messages %}"
                          "{% set n.size = n.size + (m.content + '!') | length %}{% endfor %}{{ n.size }}";
-    assert_succeeds(render(source, messages, SMALL, &output, &error), error);
+    assert_succeeds(render(source, messages, small, &output, &error), error);
     assert_string_equal(output.data, "5000100");
 }
 
@@ -80,7 +80,7 @@ typedef struct Renderer {
 
 static void *render_often(void *argument) {
     Renderer *renderer = argument;
-    JinjaInput input = {&(JinjaVariable){"messages", renderer->messages}, 1, 0, SMALL};
+    JinjaInput input = {&(JinjaVariable){"messages", renderer->messages}, 1, 0, small};
     Error error;
     for (int i = 0; i < 200; i++)
         jinja_render(renderer->compiled, &input, &renderer->output, &error);

@@ -4,7 +4,7 @@
 #include "text/jinja/interpreter.h"
 #include "text/jinja/parser.h"
 
-static const JinjaLimits COMPILE_LIMITS = {.steps = 100000000, .memory = 256 << 20, .output = 16 << 20};
+static const JinjaLimits compile_limits = {.steps = 100000000, .memory = 256 << 20, .output = 16 << 20};
 
 struct JinjaTemplate {
     Buffer source;
@@ -30,7 +30,7 @@ JinjaTemplate *jinja_compile(const char *source, size_t length, Error *error) {
     JinjaTemplate *compiled = allocate(1, sizeof *compiled);
     buffer_append_utf8(&compiled->source, source, length);
     AUTO_BUFFER scratch = {0};
-    Run run = {.output = &scratch, .limits = COMPILE_LIMITS, .error = error};
+    Run run = {.output = &scratch, .limits = compile_limits, .error = error};
     bool succeeded = jinja_attempt(&run, compile, compiled);
     compiled->arena = run.arena;
     if (succeeded)

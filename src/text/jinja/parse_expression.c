@@ -74,7 +74,8 @@ Expression *jinja_parse_tuple(Parser *parser, Expression *(*parse_item)(Parser *
 
 static Expression *parse_collection(Parser *parser, ExpressionKind kind, const char *closer) {
     Expression *node = jinja_new_expression(parser, kind, NULL);
-    for (Expression **tail = &node->items; has_item(parser, closer, !node->items); tail = &(*tail)->next) {
+    for (Expression **tail = &node->items; has_item(parser, closer, tail == &node->items);
+         tail = &(*tail)->next) {
         if (kind == EXPRESSION_DICT) {
             *tail = jinja_parse_expression(parser);
             tail = &(*tail)->next;
@@ -152,7 +153,7 @@ static Expression *parse_argument(Parser *parser) {
 
 /* What follows a call's opening parenthesis. */
 static Expression *parse_arguments(Parser *parser, Expression *call) {
-    for (Expression **tail = &call->items; has_item(parser, ")", !call->items); tail = &(*tail)->next)
+    for (Expression **tail = &call->items; has_item(parser, ")", tail == &call->items); tail = &(*tail)->next)
         *tail = parse_argument(parser);
     return call;
 }
