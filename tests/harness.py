@@ -98,10 +98,13 @@ class Wire:
         fields = [line.split(": ", 1) for line in iter(self._line, "")]
         return int(status), {name.lower(): value for name, value in fields}
 
+    def read_json(self, headers):
+        return json.loads(self._exactly(int(headers["content-length"])))
+
     def read_answer(self):
         """The status, the headers and the JSON of an answer that is not a stream."""
         status, headers = self.read_head()
-        return status, headers, json.loads(self._exactly(int(headers["content-length"])))
+        return status, headers, self.read_json(headers)
 
     def read_events(self):
         """After a stream's head: yields each event's JSON, or "[DONE]", up to the last chunk."""
@@ -122,7 +125,7 @@ class Wire:
         """Returns read_events(), once the head has come."""
         self.send(request_bytes("POST", path, body | {"stream": True}))
         status, headers = self.read_head()
-        assert status == 200, self._exactly(int(headers["content-length"]))
+        assert status == 200, self.read_json(headers)
         return self.read_events()
 
     def has_ended(self):
