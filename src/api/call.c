@@ -22,17 +22,17 @@ enum {
 /* What a call keeps in its connection's marks, for the next process. */
 enum {
     MARK_JOB,
-    MARK_STREAMED, /* events of the reply that have become wire bytes */
-    MARK_STRIKES,
-    MARK_PREPARING,
+    MARK_STREAMED,  /* events of the reply that have become wire bytes */
+    MARK_STRIKES,   /* see quarantine.h */
+    MARK_PREPARING, /* a helper has it, or had it at a crash */
 };
 
 typedef enum CallState {
     CALL_WAITING,
     CALL_PREPARING, /* a helper has it */
-    CALL_RUNNING,
-    CALL_SENDING,
-    CALL_WRITING, /* a helper has it */
+    CALL_RUNNING,   /* the engine has it */
+    CALL_SENDING,   /* only the loop has it */
+    CALL_WRITING,   /* a helper has it */
 } CallState;
 
 struct Call {
@@ -256,6 +256,7 @@ static void run(Call *call) {
 
 /* ---- Preparing */
 
+/* Convicts a call that has reached the limit of strikes, and recognises its repeats. */
 static bool is_refused(Call *call, uint64_t hash) {
     Quarantine *quarantine = &call->server->quarantine;
     if (call->marks[MARK_STRIKES] >= STRIKE_LIMIT) {
@@ -329,14 +330,17 @@ static bool is_helper_suspect(const Call *call) {
     return call->marks[MARK_PREPARING] && call->marks[MARK_STRIKES] > 0;
 }
 
+/* One that crashes helpers never gets as far as a prompt, so the quarantine knows it by its body. */
+static bool is_body_refused(Call *call) {
+    bool is_new = call->marks[MARK_STRIKES] == 0;
+    bool may_be_repeat = is_new && !quarantine_is_empty(&call->server->quarantine, clock_seconds());
+    return (is_helper_suspect(call) || may_be_repeat) &&
+           is_refused(call, XXH3_64bits(call->body.data, call->body.length));
+}
+
 static void admit(Call *call) {
     Calls *calls = &call->server->calls;
-    /* Hashing a body is worth the loop's time only when something is in quarantine. */
-    bool may_be_refused =
-        is_helper_suspect(call) || !quarantine_is_empty(&call->server->quarantine, clock_seconds());
-    bool awaits_prompt = !call->marks[MARK_PREPARING] && call->marks[MARK_STRIKES] > 0;
-    if (may_be_refused && !awaits_prompt &&
-        is_refused(call, XXH3_64bits(call->body.data, call->body.length))) {
+    if (is_body_refused(call)) {
         end_with_problem(call, &call->problem);
         return;
     }

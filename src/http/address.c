@@ -122,6 +122,9 @@ bool http_listens_on(int listener, const char *text) {
     Error ignored;
     if (!resolve(text, &wanted, &ignored))
         return false;
+    /* Nobody can reach a socket whose file is gone, as when a runtime directory is cleared. */
+    if (wanted.any.sa_family == AF_UNIX && !file_exists(wanted.local.sun_path))
+        return false;
     /* Port 0 asks for any port. Both families keep it in the same place. */
     if (wanted.any.sa_family != AF_UNIX && wanted.v4.sin_port == 0)
         bound.v4.sin_port = 0;

@@ -98,7 +98,8 @@ static void release_chain(Journal *journal, Chain *chain) {
     uint32_t block = chain->first_block;
     for (size_t i = 0; i < blocks_for(chain->length); i++) {
         if (i >= WARM_BLOCKS)
-            madvise(journal->memory->blocks[block], JOURNAL_BLOCK_BYTES, MADV_REMOVE);
+            fallocate(journal->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                      journal->memory->blocks[block] - (char *)journal->memory, JOURNAL_BLOCK_BYTES);
         journal->free_blocks[journal->free_count++] = block;
         block = journal->memory->next_block[block];
     }
