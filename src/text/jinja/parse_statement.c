@@ -130,7 +130,7 @@ static void parse_with(Parser *parser, Statement *statement) {
     start_with(parser, statement);
     Expression **target = &statement->target->items, **value = &statement->value->items;
     for (; !token_is(parser->token, "%}"); target = &(*target)->next, value = &(*value)->next) {
-        if (statement->target->items)
+        if (target != &statement->target->items)
             jinja_expect(parser, ",");
         *target = parse_target(parser);
         jinja_expect(parser, "=");
@@ -149,7 +149,7 @@ static void parse_generation(Parser *parser, Statement *statement) {
 /* What follows the opening parenthesis. */
 static void parse_parameters(Parser *parser, Statement *statement) {
     for (Expression **tail = &statement->parameters; !jinja_accept(parser, ")"); tail = &(*tail)->next) {
-        if (statement->parameters)
+        if (tail != &statement->parameters)
             jinja_expect(parser, ",");
         *tail = jinja_new_expression(parser, EXPRESSION_KEYWORD, NULL);
         (*tail)->name = jinja_expect_name(parser);

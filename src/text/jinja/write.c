@@ -160,10 +160,10 @@ static void emit_json_string(Run *run, Text text, bool ascii_only) {
     jinja_emit_string(run, "\"");
     size_t copied = 0;
     for (size_t at = 0; at < text.length;) {
-        size_t start = at;
+        size_t before = at;
         int32_t character = jinja_next_character(text, &at);
         if (character < ' ' || character == '"' || character == '\\' || (ascii_only && character > '~')) {
-            jinja_emit(run, text_range(text, copied, start));
+            jinja_emit(run, text_range(text, copied, before));
             emit_json_escape(run, character);
             copied = at;
         }
