@@ -33,6 +33,8 @@ typedef struct Config {
     int max_queue;
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
+    bool prefix_cache;
+    bool peer_all_reduce;
     double gpu_memory_fraction;
     int cpu_threads; /* for all ranks together; 0: the cores that the process may use */
     char *api_key_file;

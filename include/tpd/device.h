@@ -47,6 +47,13 @@ enum {
     UPLOAD_MAX_BYTES = 16 << 20
 };
 
+/* One sum, by each way. */
+typedef struct PeerTrial {
+    bool right;
+    double peer_seconds;
+    double comm_seconds;
+} PeerTrial;
+
 typedef struct Device Device;
 
 typedef struct DeviceOps {
@@ -61,7 +68,8 @@ typedef struct DeviceOps {
     bool (*download)(Device *device, void *host, const void *source, size_t bytes);
 
     /* ---- Steps. At most STEPS_IN_FLIGHT are between begin_step() and a poll that says STEP_DONE. */
-    void (*begin_step)(Device *device, const Step *step); /* `step` stays unchanged until it is done */
+    void (*begin_step)(Device *device, const Step *step);    /* `step` stays unchanged until it is done */
+    void (*steer)(Device *device, const Steering *steering); /* likewise; before sample() */
     void (*end_step)(Device *device);
     /* About the oldest step. When done, `results` is filled: [its sample_count]. */
     StepState (*poll_step)(Device *device, Sampled *results);
@@ -95,7 +103,7 @@ typedef struct DeviceOps {
     void (*capture_begin)(Device *device);
     int (*capture_end)(Device *device);
     void (*replay)(Device *device, int graph);
-    /* An NCCL abort waits for this. */
+    /* Also ends any wait for a peer's memory. An NCCL abort waits for this. */
     void (*destroy_graphs)(Device *device);
 
     /* ---- The one block that can outlive the process, where `can_keep`. It lives for as long as anyone holds
@@ -105,6 +113,12 @@ typedef struct DeviceOps {
     /* Makes the block read-only, and gives a checksum of all of it. */
     bool (*keep_seal)(Device *device, uint64_t *checksum);
     void (*keep_release)(Device *device);
+
+    /* ---- Small sums straight through the peers' memory, where DeviceOptions.peer_all_reduce asked for them
+     * and `can_use_peers`. Every rank makes each call, with a barrier after it. */
+    bool (*link_peers)(Device *device,
+                       Device *const *all); /* false, without an error, if they are out of reach */
+    PeerTrial (*try_peers)(Device *device);
 
     /* The device-fault drill. */
     void (*sabotage)(Device *device);
@@ -119,6 +133,8 @@ struct Device {
     uint64_t identity; /* of the hardware, whatever its ordinal */
     bool has_graphs;
     bool can_keep;
+    bool can_use_peers;
+    bool uses_peers; /* set for all ranks or none, before any graph of the model is captured */
     bool failed;
     Error error;
 };
@@ -129,6 +145,7 @@ typedef struct DeviceOptions {
     DeviceLimits limits;
     int threads; /* CPU: for this rank, its own included */
     Comm *comm;  /* not connected yet; the device uses it from its first collective on */
+    bool peer_all_reduce;
     Progress *progress;
     const Fault *fault;
 } DeviceOptions;
@@ -136,6 +153,8 @@ typedef struct DeviceOptions {
 /* A kind of device, before any is open. */
 typedef struct Backend {
     int default_step_tokens;
+    /* Where untouched memory costs nothing, how much the prefix cache may keep by default; else 0. */
+    size_t idle_cache_bytes;
     /* Such as "driver 13.0, runtime 13.0", once count() has found a device; NULL if there is nothing to say.
      */
     const char *version;

@@ -45,12 +45,14 @@ typedef struct EngineLoad {
     int pages_used;
     int page_count;
     uint64_t preemptions;
+    uint64_t prefix_queries;
+    uint64_t prefix_hits;
     uint64_t steps;
 } EngineLoad;
 
 EngineLoad engine_load(Engine *engine);
 
-/* Once ready. Copies the job and its arrays. */
+/* Once ready. Copies the job and its arrays, and takes over its constraint. */
 void engine_submit(Engine *engine, const Job *job);
 /* Frees the job wherever it is. Events that were already queued may still arrive. An unknown id is fine. */
 void engine_cancel(Engine *engine, uint64_t id);

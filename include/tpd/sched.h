@@ -5,12 +5,25 @@
 #include "tpd/base.h"
 #include "tpd/step.h"
 
+/* All zeroes is none. */
+typedef struct Penalties {
+    float presence;
+    float frequency;
+    float repetition; /* 1 is none too */
+} Penalties;
+
+typedef struct LogitBias {
+    int32_t id;
+    float bias;
+} LogitBias;
+
 /* One sequence to generate. */
 typedef struct Job {
     uint64_t id; /* the caller's choice; never used twice in a process */
     /* The prompt, then whatever an earlier process had generated. At least one; all within the vocabulary. */
     const int32_t *tokens;
     int token_count;
+    int generated_count; /* how many of them came after the prompt */
     /* The sequence ends at this length, which is between token_count and the context. It equals token_count
      * only to score a prompt, and then scoring must have something left to do. */
     int max_length;
@@ -18,10 +31,18 @@ typedef struct Job {
     int score_from;
     int top_count;
     Sampling sampling;
+    Penalties penalties;
+    const LogitBias *biases;
+    int bias_count;
+    Constraint *constraint; /* or NULL; it has seen no token yet */
     const int32_t *end_tokens;
     int end_token_count;
     bool alone; /* suspected of causing a fault: shares no step until it has drawn a token */
 } Job;
+
+/* The copy owns its arrays, and takes over the constraint. */
+Job job_copy(const Job *job);
+void job_free(Job *copy);
 
 typedef enum EventKind {
     EVENT_SCORE, /* a token that was given, with its log-probability */
@@ -40,6 +61,7 @@ typedef struct Event {
     uint64_t id;
     EventKind kind;
     Finish finish;
+    int cached_tokens; /* how many of the job's tokens the prefix cache supplied */
     Sampled sampled;
 } Event;
 
@@ -58,6 +80,9 @@ typedef struct SchedulerLimits {
     int samples;
     int sequences;
     int pages;
+    int idle_pages; /* how many the prefix cache may keep while untouched ones remain */
+    bool prefix_cache;
+    int vocabulary;
 } SchedulerLimits;
 
 typedef struct Scheduler Scheduler;
@@ -65,13 +90,15 @@ typedef struct Scheduler Scheduler;
 Scheduler *scheduler_new(SchedulerLimits limits);
 void scheduler_free(Scheduler *scheduler);
 
-void scheduler_add(Scheduler *scheduler, const Job *job); /* copies it */
+void scheduler_add(Scheduler *scheduler, Job copy); /* takes over what job_copy() gave */
 void scheduler_cancel(Scheduler *scheduler, uint64_t id);
 
 /* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
  * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
  * in order, since a later one may reuse an earlier one's pages and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
+/* For the oldest planned step, if it has steered samples. `steering` has steering_capacity() words. */
+void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering);
 /* Takes the results of the oldest planned step, and appends what clients should hear. */
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events);
 
@@ -89,6 +116,8 @@ typedef struct SchedulerLoad {
     int waiting;
     int pages_used;
     uint64_t preemptions;
+    uint64_t prefix_queries; /* tokens looked up in the prefix cache, and found there */
+    uint64_t prefix_hits;
 } SchedulerLoad;
 
 SchedulerLoad scheduler_load(const Scheduler *scheduler);

@@ -58,6 +58,7 @@ typedef struct StepSample {
     int32_t position;  /* of the token to be drawn: with the seed, the counter it is drawn from */
     int32_t given;     /* a prompt token to score instead of drawing one, or NO_TOKEN */
     int32_t top_count; /* how many alternatives to report */
+    int32_t steered;   /* the draw waits for this sample's SteeringRow */
 } StepSample;
 
 typedef struct Step {
@@ -65,6 +66,7 @@ typedef struct Step {
     int32_t sequence_count;
     int32_t single_count; /* the first sequences have one row each; the others are chunks of prompts */
     int32_t sample_count;
+    int32_t steered_count; /* of the samples */
     int32_t page_count;
     StepSequence sequences[STEP_MAX_SEQUENCES];
     StepSample samples[STEP_MAX_SEQUENCES];
@@ -76,9 +78,49 @@ static inline size_t step_size(size_t page_count) {
     return sizeof(Step) + page_count * sizeof(int32_t);
 }
 
+/* A positive logit is divided by `divisor` and a negative one multiplied; then `shift` is added. */
+typedef struct LogitChange {
+    int32_t id;
+    float divisor;
+    float shift;
+} LogitChange;
+
+enum {
+    CHANGE_WORDS = sizeof(LogitChange) / sizeof(uint32_t),
+    NO_MASK = -1
+};
+
+/* Indices into Steering.words. */
+typedef struct SteeringRow {
+    int32_t changes; /* no id appears twice */
+    int32_t change_count;
+    int32_t mask; /* a bit for each id that may be drawn, or NO_MASK */
+} SteeringRow;
+
+/* What a step's steered samples do to their logits. It depends on the tokens of the step before, so it
+ * follows the step, and only sampling waits for it. */
+typedef struct Steering {
+    int32_t word_count;
+    SteeringRow rows[STEP_MAX_SEQUENCES]; /* for each sample */
+    uint32_t words[];                     /* [word_count] */
+} Steering;
+
+static inline size_t mask_words(int vocabulary) {
+    return ((size_t)vocabulary + 31) / 32;
+}
+
+/* Room for a mask for every sample, and for changes to every id of a few. */
+static inline size_t steering_capacity(int samples, int vocabulary) {
+    return (size_t)samples * mask_words(vocabulary) + ((size_t)vocabulary + 1) * CHANGE_WORDS * 4;
+}
+
+static inline size_t steering_size(size_t word_count) {
+    return sizeof(Steering) + word_count * sizeof(uint32_t);
+}
+
 typedef struct ScoredToken {
     int32_t id;
-    float logprob; /* of the model's own distribution: before temperature and truncation */
+    float logprob; /* of the model's own distribution: before steering, temperature and truncation */
 } ScoredToken;
 
 /* What one StepSample produced. */

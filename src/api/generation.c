@@ -134,6 +134,7 @@ Job generation_job(const Generation *generation, TokenList *tokens) {
         .id = reply->id,
         .tokens = tokens->ids,
         .token_count = (int)tokens->count,
+        .generated_count = (int)reply->generated.count,
         .max_length = MIN((int)request->prompt.count + request->max_tokens, reply->model->context),
         .score_from = (int)(reply->scored + reply->generated.count),
         .top_count = request->top_count,

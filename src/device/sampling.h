@@ -1,6 +1,7 @@
 /* The rule by which a token is drawn, shared by every backend so that they draw alike.
  *
- * A token's distance is (largest logit - its logit) / temperature, in nats.
+ * Steering, if any, comes first. A token's distance is then (largest logit - its logit) / temperature, in
+ * nats.
  *  1. Tokens at SAMPLING_REACH or beyond are out: all together they hold less than 1e-8 of the probability.
  *  2. top_k keeps the nearest buckets of distance that together hold at least k tokens.
  *  3. top_p keeps, of those, the nearest buckets that together hold at least that share of their mass.
@@ -32,6 +33,12 @@ enum {
 /* Greedy takes the largest logit; the lowest id on a tie. */
 SAMPLING_FUNCTION bool sampling_is_greedy(const Sampling *sampling) {
     return sampling->temperature < 1e-6f || sampling->top_k == 1;
+}
+
+/* The result stays finite, or minus infinity for a token that a mask has ruled out. */
+SAMPLING_FUNCTION float sampling_change(float logit, LogitChange change) {
+    float changed = (logit > 0 ? logit / change.divisor : logit * change.divisor) + change.shift;
+    return logit == -INFINITY ? logit : fminf(fmaxf(changed, -1e30f), 1e30f);
 }
 
 SAMPLING_FUNCTION float sampling_distance(float logit, float largest, float inverse_temperature) {

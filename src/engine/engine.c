@@ -13,7 +13,7 @@ typedef enum OrderKind {
 
 typedef struct Order {
     OrderKind kind;
-    Job job; /* owns its arrays; to cancel, only its id is set */
+    Job job; /* a copy; to cancel, only its id is set */
     Drill drill;
 } Order;
 
@@ -39,20 +39,13 @@ struct Engine {
     Scheduler *scheduler;
     FlightRecord *flight;
     FlightRecord unkept_flight;
+    EventList events; /* of the step being collected */
     uint64_t steps;
     uint64_t collected; /* tasks whose results have been taken */
     double last_heard;  /* when the ranks last finished one */
     bool has_drill, has_poison;
     Drill drill, poison;
 };
-
-static void free_orders(OrderList *list) {
-    for (size_t i = 0; i < list->count; i++) {
-        free((void *)list->orders[i].job.tokens);
-        free((void *)list->orders[i].job.end_tokens);
-    }
-    free(list->orders);
-}
 
 static void take_orders(Engine *engine) {
     pthread_mutex_lock(&engine->mutex);
@@ -63,7 +56,7 @@ static void take_orders(Engine *engine) {
     for (size_t i = 0; i < list.count; i++) {
         const Order *order = &list.orders[i];
         if (order->kind == ORDER_SUBMIT) {
-            scheduler_add(engine->scheduler, &order->job);
+            scheduler_add(engine->scheduler, order->job);
         } else if (order->kind == ORDER_CANCEL) {
             scheduler_cancel(engine->scheduler, order->job.id);
         } else if (order->drill.kind == DRILL_POISON) {
@@ -74,7 +67,7 @@ static void take_orders(Engine *engine) {
             engine->has_drill = true;
         }
     }
-    free_orders(&list);
+    free(list.orders);
 }
 
 /* Every rank samples from the same logits by the same rule, so any difference is corruption. */
@@ -106,6 +99,24 @@ static bool devices_are_sound(Team *team, const Task *task) {
     return !fault_is_raised(team->fault);
 }
 
+/* Steers a task that is now the oldest step, since every token before it is known. */
+static void steer(Engine *engine, uint64_t number) {
+    Team *team = &engine->team;
+    Task *task = team_task(team, number);
+    if (number == team->posted || !atomic_load(&task->steering_pending))
+        return;
+    scheduler_steer(engine->scheduler, task->step, task->steering);
+    atomic_store(&task->steering_pending, false);
+    team_wake_ranks(team);
+}
+
+static void publish_events(Engine *engine) {
+    pthread_mutex_lock(&engine->mutex);
+    for (size_t i = 0; i < engine->events.count; i++)
+        event_list_append(&engine->outbox, &engine->events.events[i]);
+    pthread_mutex_unlock(&engine->mutex);
+}
+
 /* Returns whether there is news for the loop. */
 static bool collect_steps(Engine *engine) {
     Team *team = &engine->team;
@@ -115,15 +126,18 @@ static bool collect_steps(Engine *engine) {
         engine->last_heard = clock_seconds();
         if (task->kind != TASK_STEP)
             continue;
-        if (!ranks_agree(team, task) || !devices_are_sound(team, task))
+        if (!ranks_agree(team, task))
+            break;
+        engine->events.count = 0;
+        scheduler_finish(engine->scheduler, task->results[0], &engine->events);
+        steer(engine, engine->collected + 1); /* before any probe, which would wait behind that step */
+        if (!devices_are_sound(team, task))
             break;
 
         atomic_fetch_add(&engine->flight->finished, 1);
         engine->steps++;
-        pthread_mutex_lock(&engine->mutex);
-        scheduler_finish(engine->scheduler, task->results[0], &engine->outbox);
-        news |= engine->outbox.count > 0;
-        pthread_mutex_unlock(&engine->mutex);
+        publish_events(engine);
+        news |= engine->events.count > 0;
     }
     return news;
 }
@@ -154,6 +168,7 @@ static void plan_steps(Engine *engine) {
         if (engine->has_drill || engine->has_poison)
             contents = scheduler_last_step(engine->scheduler, engine->poison.token);
         team_post(team, TASK_STEP, drill_for(engine, contents));
+        steer(engine, engine->collected);
     }
 }
 
@@ -184,6 +199,8 @@ static void publish_load(Engine *engine) {
         .pages_used = load.pages_used,
         .page_count = engine->team.page_count,
         .preemptions = load.preemptions,
+        .prefix_queries = load.prefix_queries,
+        .prefix_hits = load.prefix_hits,
         .steps = engine->steps,
     };
     pthread_mutex_unlock(&engine->mutex);
@@ -205,17 +222,17 @@ static void *run_engine(void *argument) {
         atomic_fetch_add(&progress->finished, 1);
         doorbell_wait(&team->doorbell, pause);
     }
+    /* The ranks cannot stop while a step of theirs waits to be steered. */
+    while (engine->collected < team->posted && !fault_is_raised(team->fault)) {
+        collect_steps(engine);
+        doorbell_wait(&team->doorbell, 0.001);
+    }
     return NULL;
 }
 
 static bool start_engine(Engine *engine, Error *error) {
     Team *team = &engine->team;
-    engine->scheduler = scheduler_new((SchedulerLimits){
-        .tokens = team->limits.tokens,
-        .samples = team->limits.samples,
-        .sequences = team->limits.sequences,
-        .pages = team->page_count,
-    });
+    engine->scheduler = scheduler_new(plan_scheduler(team));
     engine->collected = team->posted;
     engine->last_heard = clock_seconds();
     engine->flight = team->options.flight ?: &engine->unkept_flight;
@@ -268,7 +285,10 @@ void engine_free(Engine *engine) {
         return;
     team_destroy(&engine->team);
     scheduler_free(engine->scheduler);
-    free_orders(&engine->inbox);
+    for (size_t i = 0; i < engine->inbox.count; i++)
+        job_free(&engine->inbox.orders[i].job);
+    free(engine->inbox.orders);
+    free(engine->events.events);
     free(engine->outbox.events);
     free(engine);
 }
@@ -312,10 +332,7 @@ static void send_order(Engine *engine, Order order) {
 }
 
 void engine_submit(Engine *engine, const Job *job) {
-    Order order = {.kind = ORDER_SUBMIT, .job = *job};
-    order.job.tokens = duplicate(job->tokens, job->token_count, sizeof *job->tokens);
-    order.job.end_tokens = duplicate(job->end_tokens, job->end_token_count, sizeof *job->end_tokens);
-    send_order(engine, order);
+    send_order(engine, (Order){.kind = ORDER_SUBMIT, .job = job_copy(job)});
 }
 
 void engine_cancel(Engine *engine, uint64_t id) {

@@ -52,12 +52,17 @@ static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
     rank->device->ops->replay(rank->device, set->graphs[fitting]);
 }
 
-void graphs_run_step(Rank *rank, const Step *step) {
+void graphs_begin_step(Rank *rank, const Step *step) {
     rank->device->ops->begin_step(rank->device, step);
     if (step->single_count == step->sequence_count)
         run(rank, &rank->singles, run_singles, step->token_count);
     else
         run(rank, &rank->mixed, run_mixed, step->token_count);
+}
+
+void graphs_end_step(Rank *rank, const Step *step, const Steering *steering) {
+    if (step->steered_count > 0)
+        rank->device->ops->steer(rank->device, steering);
     if (step->sample_count > 0)
         run(rank, &rank->heads, model_run_head, step->sample_count);
     rank->device->ops->end_step(rank->device);

@@ -154,6 +154,20 @@ bool plan_memory(Team *team, bool *occupied, Error *error) {
     return true;
 }
 
+SchedulerLimits plan_scheduler(const Team *team) {
+    const Config *config = team->options.config;
+    size_t idle_bytes = config->kv_cache_tokens > 0 ? 0 : team->backend->idle_cache_bytes;
+    return (SchedulerLimits){
+        .tokens = team->limits.tokens,
+        .samples = team->limits.samples,
+        .sequences = team->limits.sequences,
+        .pages = team->page_count,
+        .idle_pages = idle_bytes > 0 ? (int)(idle_bytes / budget_of(team, 0).page) : team->page_count,
+        .prefix_cache = config->prefix_cache,
+        .vocabulary = architecture_of(team)->vocabulary,
+    };
+}
+
 void plan_describe(const Team *team, Buffer *report) {
     for (const Rank *rank = team->ranks; rank < team->ranks + team->rank_count; rank++) {
         ModelMemory needs = model_memory(rank->model);

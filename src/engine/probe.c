@@ -58,7 +58,8 @@ bool probe_forward(Rank *rank, Error *error) {
     step->sequences[0] = (StepSequence){.row_count = 1, .length = 1};
     step->samples[0] = (StepSample){.position = 1, .given = 0};
     step->pages[0] = page;
-    graphs_run_step(rank, step);
+    graphs_begin_step(rank, step);
+    graphs_end_step(rank, step, NULL);
 
     Sampled result;
     StepState state;

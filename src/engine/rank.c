@@ -75,7 +75,7 @@ static bool start(Rank *rank, const Task *task) {
     if (fault_is_raised(rank->team->fault))
         return true;
     if (task->kind == TASK_STEP)
-        graphs_run_step(rank, task->step);
+        graphs_begin_step(rank, task->step);
     else if (task->kind == TASK_CHORE)
         do_chore(rank, task->chore);
     return task->kind != TASK_EXIT;
@@ -93,16 +93,23 @@ void *rank_run(void *argument) {
     Rank *rank = argument;
     Team *team = rank->team;
     uint64_t started = 0;
+    const Task *half_sent = NULL; /* a step whose sampling is not enqueued yet */
     unsigned attempts = 0;
     while (!fault_is_raised(team->fault)) {
         uint64_t finished = atomic_load(&rank->progress->finished);
-        bool in_flight = finished < started;
-        bool has_next = started < atomic_load(&rank->progress->begun);
+        bool in_flight = finished + (half_sent != NULL) < started;
+        bool has_next = !half_sent && started < atomic_load(&rank->progress->begun);
+        const Task *next = team_task(team, started);
 
-        if (in_flight && collect(rank, team_task(team, finished)))
+        if (half_sent && !atomic_load(&half_sent->steering_pending)) {
+            graphs_end_step(rank, half_sent->step, half_sent->steering);
+            half_sent = NULL;
+        } else if (in_flight && collect(rank, team_task(team, finished))) {
             continue;
-        if (has_next && (!in_flight || may_overlap(rank, team_task(team, started)))) {
-            if (!start(rank, team_task(team, started++))) {
+        } else if (has_next && (!in_flight || may_overlap(rank, next))) {
+            half_sent = next->kind == TASK_STEP ? next : NULL;
+            started++;
+            if (!start(rank, next)) {
                 close_device(rank);
                 return NULL;
             }

@@ -23,6 +23,7 @@ static bool open_device(Rank *rank, Error *error) {
         .limits = team->limits,
         .threads = threads_per_rank(team),
         .comm = rank->comm,
+        .peer_all_reduce = team->options.config->peer_all_reduce,
         .progress = rank->progress,
         .fault = team->fault,
     };
@@ -135,7 +136,7 @@ static bool divide_memory(Team *team, double deadline, Error *error) {
 bool startup_prepare(Team *team, Error *error) {
     double deadline = clock_seconds() + team->options.config->device_wait_s;
     return start_ranks(team, deadline, error) && stage(team, "Checking the model", lay_out_model, error) &&
-           connect_ranks(team, error) && divide_memory(team, deadline, error);
+           connect_ranks(team, error) && peers_choose(team, error) && divide_memory(team, deadline, error);
 }
 
 static void log_plan(const Team *team) {

@@ -24,11 +24,15 @@ void doorbell_wait(Doorbell *doorbell, double seconds) {
     pthread_mutex_unlock(&doorbell->mutex);
 }
 
+void team_wake_ranks(Team *team) {
+    for (int i = 0; i < MAX_RANKS; i++)
+        doorbell_ring(&team->ranks[i].doorbell);
+}
+
 static void wake_everyone(void *context) {
     Team *team = context;
     doorbell_ring(&team->doorbell);
-    for (int i = 0; i < MAX_RANKS; i++)
-        doorbell_ring(&team->ranks[i].doorbell);
+    team_wake_ranks(team);
 }
 
 void team_init(Team *team, const EngineOptions *options) {
@@ -41,9 +45,11 @@ void team_init(Team *team, const EngineOptions *options) {
 }
 
 bool team_start_ranks(Team *team, Error *error) {
+    int vocabulary = checkpoint_architecture(team->options.checkpoint)->vocabulary;
     size_t max_pages = (size_t)team->limits.sequences * divide_up(team->limits.context, PAGE_TOKENS);
     for (Task *task = team->tasks; task < team->tasks + TASK_RING; task++) {
         task->step = allocate(1, step_size(max_pages));
+        task->steering = allocate(1, steering_size(steering_capacity(team->limits.samples, vocabulary)));
         for (int i = 0; i < team->devices.count; i++)
             task->results[i] = allocate(team->limits.samples, sizeof(Sampled));
     }
@@ -68,13 +74,13 @@ bool team_start_ranks(Team *team, Error *error) {
 void team_post(Team *team, TaskKind kind, const Drill *drill) {
     Task *task = team_task(team, team->posted++);
     task->kind = kind;
+    atomic_store(&task->steering_pending, kind == TASK_STEP && task->step->steered_count > 0);
     task->has_drill = drill != NULL;
     if (drill)
         task->drill = *drill;
-    for (int i = 0; i < team->rank_count; i++) {
+    for (int i = 0; i < team->rank_count; i++)
         atomic_store(&team->ranks[i].progress->begun, team->posted);
-        doorbell_ring(&team->ranks[i].doorbell);
-    }
+    team_wake_ranks(team);
 }
 
 uint64_t team_finished(const Team *team) {
@@ -155,6 +161,7 @@ void team_destroy(Team *team) {
         comm_group_free(team->group);
     for (Task *task = team->tasks; task < team->tasks + TASK_RING; task++) {
         free(task->step);
+        free(task->steering);
         for (int i = 0; i < MAX_RANKS; i++)
             free(task->results[i]);
     }

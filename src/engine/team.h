@@ -36,7 +36,9 @@ typedef struct Task {
     TaskKind kind;
     Chore *chore;
     Step *step;
-    Sampled *results[MAX_RANKS]; /* each [limits.samples] */
+    Steering *steering;
+    atomic_bool steering_pending; /* the step has steered samples, and the engine is still to write how */
+    Sampled *results[MAX_RANKS];  /* each [limits.samples] */
     bool has_drill;
     Drill drill;
 } Task;
@@ -68,6 +70,8 @@ struct Rank {
     int weights_descriptor; /* of a new block that will be kept, until it is stored; else -1 */
     bool weights_adopted;
     Tensor probe;
+    bool reaches_peers;
+    PeerTrial peer_trial;
     GraphSet singles, mixed, heads;
     int loaded_percent;
     atomic_bool failed; /* the last chore did, with `error` */
@@ -106,6 +110,7 @@ static inline Task *team_task(Team *team, uint64_t number) {
 
 /* Hands team_task(team, team->posted) to every rank. `drill` may be NULL. */
 void team_post(Team *team, TaskKind kind, const Drill *drill);
+void team_wake_ranks(Team *team);
 /* How many tasks every rank has finished. */
 uint64_t team_finished(const Team *team);
 /* Has every rank do a chore, and waits for them all, for the first failure, or for a fault. */
@@ -118,8 +123,9 @@ void *rank_run(void *rank);
 bool rank_device_ok(const Rank *rank, Error *error);
 
 void graphs_capture(Rank *rank);
-/* Enqueues the whole forward pass for a step. */
-void graphs_run_step(Rank *rank, const Step *step);
+/* These two enqueue the forward pass for a step. Only the second needs its steering. */
+void graphs_begin_step(Rank *rank, const Step *step);
+void graphs_end_step(Rank *rank, const Step *step, const Steering *steering);
 
 bool probe_prepare(Rank *rank, Error *error);
 Chore probe_collective; /* an all-reduce whose sums are known */
@@ -136,8 +142,12 @@ bool startup_prepare(Team *team, Error *error);
 /* The same, and then loads the weights, captures the graphs and tries them. */
 bool startup_run(Team *team, Error *error);
 
+/* Tries summing through peer memory, if that was asked for, and has the ranks use it if it wins. */
+bool peers_choose(Team *team, Error *error);
+
 bool plan_devices(Team *team, Error *error);
 bool plan_limits(Team *team, Error *error);
 /* `*occupied` says of a failure that the memory exists but something else holds it. */
 bool plan_memory(Team *team, bool *occupied, Error *error);
+SchedulerLimits plan_scheduler(const Team *team);
 void plan_describe(const Team *team, Buffer *report);

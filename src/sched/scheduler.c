@@ -5,12 +5,14 @@
  * a growing one finds no page, the youngest gives up all of its own and is computed again later, so the
  * oldest always finishes. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "sequence.h"
 
 /* A planned step: whose each sample is. */
 typedef struct Flight {
     int sample_count;
+    size_t steering_words; /* the most that they can need */
     Sequence *owners[STEP_MAX_SEQUENCES];
 } Flight;
 
@@ -18,12 +20,12 @@ struct Scheduler {
     SchedulerLimits limits;
     TAILQ_HEAD(Queue, Sequence) queue; /* running and waiting */
     int queue_length;
-    IdPool slots;
-    IdPool pages;
+    TokenList free_slots;
+    Pages *pages;
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t planned;
     uint64_t finished;
-    uint64_t preemptions;
+    SchedulerLoad totals;
 };
 
 void event_list_append(EventList *list, const Event *event) {
@@ -35,22 +37,21 @@ Scheduler *scheduler_new(SchedulerLimits limits) {
     Scheduler *scheduler = allocate(1, sizeof *scheduler);
     scheduler->limits = limits;
     TAILQ_INIT(&scheduler->queue);
-    scheduler->slots = id_pool_new(limits.sequences);
-    scheduler->pages = id_pool_new(limits.pages);
+    for (int slot = limits.sequences - 1; slot >= 0; slot--)
+        token_list_append(&scheduler->free_slots, slot);
+    scheduler->pages = pages_new(limits.pages, limits.idle_pages);
     return scheduler;
 }
 
 static int running_count(const Scheduler *scheduler) {
-    return scheduler->limits.sequences - scheduler->slots.count;
+    return scheduler->limits.sequences - (int)scheduler->free_slots.count;
 }
 
 /* Steps run in order, so whatever a step in flight still uses can be promised to the next one at once. */
 static void release(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING)
-        id_pool_return(&scheduler->slots, sequence->slot);
-    while (sequence->pages.count > 0)
-        id_pool_return(&scheduler->pages, sequence->pages.ids[--sequence->pages.count]);
-    sequence->computed = 0;
+        token_list_append(&scheduler->free_slots, sequence->slot);
+    sequence_release_pages(sequence, scheduler->pages);
     sequence->state = SEQUENCE_WAITING;
 }
 
@@ -73,14 +74,14 @@ void scheduler_free(Scheduler *scheduler) {
         scheduler_cancel(scheduler, TAILQ_FIRST(&scheduler->queue)->job.id);
     while (scheduler->finished < scheduler->planned)
         scheduler_finish(scheduler, NULL, NULL); /* every owner has ended, so neither is used */
-    free(scheduler->slots.free);
-    free(scheduler->pages.free);
+    token_list_free(&scheduler->free_slots);
+    pages_free(scheduler->pages);
     free(scheduler);
 }
 
-void scheduler_add(Scheduler *scheduler, const Job *job) {
-    Sequence *sequence = sequence_new(job);
-    if (job->alone)
+void scheduler_add(Scheduler *scheduler, Job copy) {
+    Sequence *sequence = sequence_new(copy);
+    if (copy.alone)
         TAILQ_INSERT_HEAD(&scheduler->queue, sequence, link);
     else
         TAILQ_INSERT_TAIL(&scheduler->queue, sequence, link);
@@ -103,7 +104,7 @@ static void preempt_youngest(Scheduler *scheduler) {
     while (victim->state != SEQUENCE_RUNNING)
         victim = TAILQ_PREV(victim, Queue, link);
     release(scheduler, victim);
-    scheduler->preemptions++;
+    scheduler->totals.preemptions++;
 }
 
 static int pages_missing(const Sequence *sequence) {
@@ -113,25 +114,38 @@ static int pages_missing(const Sequence *sequence) {
 /* Gives a running sequence pages up to its goal, unless it turns out to be the youngest itself. */
 static void grow(Scheduler *scheduler, Sequence *sequence) {
     while (sequence->state == SEQUENCE_RUNNING && pages_missing(sequence) > 0) {
-        if (scheduler->pages.count > 0)
-            token_list_append(&sequence->pages, id_pool_take(&scheduler->pages));
+        if (pages_available(scheduler->pages) > 0)
+            token_list_append(&sequence->pages, pages_take(scheduler->pages));
         else
             preempt_youngest(scheduler);
     }
+}
+
+/* A spare page for each running sequence keeps a newcomer from being preempted straight away. */
+static bool has_room_for(const Scheduler *scheduler, const Sequence *sequence) {
+    return scheduler->free_slots.count > 0 &&
+           pages_missing(sequence) + running_count(scheduler) <= pages_available(scheduler->pages);
 }
 
 static bool admit(Scheduler *scheduler, Sequence *sequence) {
     /* A preempted sequence's last token was left in the slot that it lost; it must reach the host first. */
     if (sequence->undelivered > 0)
         return false;
-    /* A spare page for each running sequence keeps the newcomer from being preempted straight away. */
-    while (scheduler->slots.count == 0 ||
-           pages_missing(sequence) + running_count(scheduler) > scheduler->pages.count) {
-        if (!sequence->job.alone)
-            return false;
+    sequence_share_pages(sequence, scheduler->pages);
+    while (sequence->job.alone && !has_room_for(scheduler, sequence))
         preempt_youngest(scheduler);
+    if (!has_room_for(scheduler, sequence)) {
+        sequence_release_pages(sequence, scheduler->pages);
+        return false;
     }
-    sequence->slot = id_pool_take(&scheduler->slots);
+
+    if (!sequence->has_run) {
+        sequence->has_run = true;
+        sequence->cached_tokens = sequence->computed;
+        scheduler->totals.prefix_queries += sequence->tokens.count;
+        scheduler->totals.prefix_hits += sequence->computed;
+    }
+    sequence->slot = scheduler->free_slots.ids[--scheduler->free_slots.count];
     sequence->state = SEQUENCE_RUNNING;
     grow(scheduler, sequence);
     return true;
@@ -143,9 +157,17 @@ static int rows_wanted(const Sequence *sequence) {
 
 static void include(Scheduler *scheduler, Sequence *sequence, Step *step, uint64_t *ids) {
     Flight *flight = &scheduler->flights[scheduler->planned % STEPS_IN_FLIGHT];
+    const SchedulerLimits *limits = &scheduler->limits;
+    size_t words = sequence->steerer ? steerer_words(sequence->steerer, limits->vocabulary) : 0;
+    if (flight->steering_words + words > steering_capacity(limits->samples, limits->vocabulary))
+        return; /* it waits for older sequences with penalties on very many tokens */
+    flight->steering_words += words;
+
     ids[step->sequence_count] = sequence->job.id;
     sequence->last_step = scheduler->planned + 1;
-    sequence_plan(sequence, step, &scheduler->limits);
+    sequence_plan(sequence, step, limits);
+    if (limits->prefix_cache)
+        sequence_publish_pages(sequence, scheduler->pages);
     while (flight->sample_count < step->sample_count)
         flight->owners[flight->sample_count++] = sequence;
 }
@@ -191,7 +213,7 @@ static Sequence *first_suspect(const Scheduler *scheduler) {
 }
 
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
-    step->token_count = step->sequence_count = step->single_count = step->sample_count = step->page_count = 0;
+    memset(step, 0, offsetof(Step, sequences));
     Sequence *suspect = first_suspect(scheduler);
     if (suspect)
         plan_alone(scheduler, suspect, step, ids);
@@ -203,6 +225,23 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
     return true;
 }
 
+void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering) {
+    const Flight *flight = &scheduler->flights[scheduler->finished % STEPS_IN_FLIGHT];
+    steering->word_count = 0;
+    for (int i = 0; i < flight->sample_count; i++) {
+        const Sequence *sequence = flight->owners[i];
+        steering->rows[i] = (SteeringRow){.mask = NO_MASK};
+        if (step->samples[i].steered && sequence->state != SEQUENCE_ENDED)
+            steering->rows[i] = steerer_write(sequence->steerer, scheduler->limits.vocabulary, steering);
+    }
+}
+
+/* A NaN in one position can reach earlier ones that were computed with it. */
+static void withdraw_pages(Scheduler *scheduler, const Sequence *sequence) {
+    for (size_t i = 0; i < sequence->pages.count; i++)
+        pages_withdraw(scheduler->pages, sequence->pages.ids[i]);
+}
+
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events) {
     Flight *flight = &scheduler->flights[scheduler->finished++ % STEPS_IN_FLIGHT];
     for (int i = 0; i < flight->sample_count; i++) {
@@ -211,12 +250,15 @@ void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *e
         if (sequence->state != SEQUENCE_ENDED) {
             Event event = sequence_advance(sequence, &results[i]);
             event_list_append(events, &event);
+            if (event.finish == FINISH_NOT_FINITE)
+                withdraw_pages(scheduler, sequence);
             if (event.finish != FINISH_NONE)
                 end(scheduler, sequence);
         }
         free_if_unused(sequence);
     }
     flight->sample_count = 0;
+    flight->steering_words = 0;
 }
 
 StepContents scheduler_last_step(const Scheduler *scheduler, int32_t token) {
@@ -236,10 +278,9 @@ StepContents scheduler_last_step(const Scheduler *scheduler, int32_t token) {
 }
 
 SchedulerLoad scheduler_load(const Scheduler *scheduler) {
-    return (SchedulerLoad){
-        .running = running_count(scheduler),
-        .waiting = scheduler->queue_length - running_count(scheduler),
-        .pages_used = scheduler->limits.pages - scheduler->pages.count,
-        .preemptions = scheduler->preemptions,
-    };
+    SchedulerLoad load = scheduler->totals;
+    load.running = running_count(scheduler);
+    load.waiting = scheduler->queue_length - load.running;
+    load.pages_used = scheduler->limits.pages - pages_available(scheduler->pages);
+    return load;
 }

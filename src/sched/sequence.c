@@ -5,35 +5,36 @@
 #include <stdlib.h>
 #include <string.h>
 
-IdPool id_pool_new(int size) {
-    IdPool pool = {.free = allocate(size, sizeof *pool.free)};
-    while (size > 0)
-        id_pool_return(&pool, --size);
-    return pool;
+Job job_copy(const Job *job) {
+    Job copy = *job;
+    copy.tokens = duplicate(job->tokens, job->token_count, sizeof *job->tokens);
+    copy.biases = duplicate(job->biases, job->bias_count, sizeof *job->biases);
+    copy.end_tokens = duplicate(job->end_tokens, job->end_token_count, sizeof *job->end_tokens);
+    return copy;
 }
 
-int32_t id_pool_take(IdPool *pool) {
-    return pool->free[--pool->count];
+void job_free(Job *copy) {
+    free((void *)copy->tokens);
+    free((void *)copy->biases);
+    free((void *)copy->end_tokens);
+    if (copy->constraint)
+        copy->constraint->free(copy->constraint);
 }
 
-void id_pool_return(IdPool *pool, int32_t number) {
-    pool->free[pool->count++] = number;
-}
-
-Sequence *sequence_new(const Job *job) {
+Sequence *sequence_new(Job copy) {
     Sequence *sequence = allocate(1, sizeof *sequence);
-    sequence->job = *job;
+    sequence->job = copy;
+    sequence->steerer = steerer_new(&sequence->job);
+    sequence->tokens = (TokenList){(int32_t *)copy.tokens, copy.token_count, copy.token_count};
     sequence->job.tokens = NULL;
-    sequence->job.end_tokens = duplicate(job->end_tokens, job->end_token_count, sizeof(int32_t));
-    for (int i = 0; i < job->token_count; i++)
-        token_list_append(&sequence->tokens, job->tokens[i]);
-    sequence->next_score = job->score_from;
-    sequence->scores_left = job->token_count - job->score_from;
+    sequence->next_score = copy.score_from;
+    sequence->scores_left = copy.token_count - copy.score_from;
     return sequence;
 }
 
 void sequence_free(Sequence *sequence) {
-    free((void *)sequence->job.end_tokens);
+    steerer_free(sequence->steerer);
+    job_free(&sequence->job);
     token_list_free(&sequence->tokens);
     token_list_free(&sequence->pages);
     free(sequence);
@@ -45,6 +46,34 @@ static int drawn_length(const Sequence *sequence) {
 
 int sequence_goal(const Sequence *sequence) {
     return MIN(drawn_length(sequence), sequence->job.max_length - 1);
+}
+
+void sequence_share_pages(Sequence *sequence, Pages *pages) {
+    bool scoring = sequence->next_score < sequence->job.token_count;
+    int first_sampled_row = (scoring ? sequence->next_score : sequence_goal(sequence)) - 1;
+    while (sequence->computed + PAGE_TOKENS <= first_sampled_row) {
+        int32_t page = pages_share(pages, &sequence->prefix, sequence->tokens.ids + sequence->computed);
+        if (page == NO_PAGE)
+            return;
+        token_list_append(&sequence->pages, page);
+        sequence->published++;
+        sequence->computed += PAGE_TOKENS;
+    }
+}
+
+void sequence_publish_pages(Sequence *sequence, Pages *pages) {
+    int full = MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
+    for (; sequence->published < full; sequence->published++)
+        pages_publish(pages, sequence->pages.ids[sequence->published], &sequence->prefix,
+                      sequence->tokens.ids + (size_t)sequence->published * PAGE_TOKENS);
+}
+
+/* Last first, so that the cache forgets a prefix from its end. */
+void sequence_release_pages(Sequence *sequence, Pages *pages) {
+    while (sequence->pages.count > 0)
+        pages_release(pages, sequence->pages.ids[--sequence->pages.count]);
+    sequence->computed = sequence->published = 0;
+    sequence->prefix = EMPTY_PREFIX;
 }
 
 /* Asks for the logits of the row just added, if the token at `position` is to be scored or drawn. */
@@ -60,7 +89,9 @@ static void plan_sample(Sequence *sequence, Step *step, int position) {
         .position = position,
         .given = scores ? sequence->tokens.ids[position] : NO_TOKEN,
         .top_count = sequence->job.top_count,
+        .steered = draws && sequence->steerer,
     };
+    step->steered_count += draws && sequence->steerer;
     sequence->next_score += scores;
     sequence->undelivered += draws;
     sequence->samples_in_flight++;
@@ -100,7 +131,7 @@ static bool is_end_token(const Job *job, int32_t id) {
 }
 
 Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
-    Event event = {.id = sequence->job.id, .sampled = *sampled};
+    Event event = {.id = sequence->job.id, .cached_tokens = sequence->cached_tokens, .sampled = *sampled};
     if (sequence->scores_left > 0) {
         event.kind = EVENT_SCORE;
         sequence->scores_left--;
@@ -117,5 +148,7 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
         event.finish = FINISH_END_TOKEN;
     else if (sequence->scores_left == 0 && (int)sequence->tokens.count == sequence->job.max_length)
         event.finish = FINISH_LENGTH;
+    else if (event.kind == EVENT_TOKEN && sequence->steerer)
+        steerer_note_generated(sequence->steerer, sampled->token.id);
     return event;
 }

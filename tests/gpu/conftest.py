@@ -17,9 +17,10 @@ if os.environ["TPD_TEST_DEVICES"] == "cuda:0,cuda:0":
     )
 
 
-@pytest.fixture(params=[1, 2], ids=["one-rank", "two-ranks"])
+@pytest.fixture(params=["one-rank", "two-ranks", "peer-memory"])
 def gpu_settings(request):
     return {
-        "devices": os.environ["TPD_TEST_DEVICES"].split(",")[: request.param],
+        "devices": os.environ["TPD_TEST_DEVICES"].split(",")[: 1 if request.param == "one-rank" else 2],
         "nccl": {"library": os.environ.get("TPD_TEST_NCCL", "libnccl.so.2")},
+        "peer_all_reduce": request.param == "peer-memory",
     }

@@ -228,6 +228,25 @@ static Pair make_logits(Twins *twins) {
     return pair_from(twins, ROLE_F32, SAMPLES, columns, values);
 }
 
+/* Every other row has changes, and every fourth a mask too. */
+static Steering *make_steering(Step *step) {
+    Steering *steering = allocate(1, steering_size(steering_capacity(SAMPLES, VOCABULARY)));
+    for (int i = 1; i < SAMPLES; i += 2) {
+        SteeringRow *row = &steering->rows[i];
+        *row = (SteeringRow){steering->word_count, 1500, NO_MASK};
+        for (int n = 0; n < row->change_count; n++, steering->word_count += CHANGE_WORDS)
+            memcpy(steering->words + steering->word_count,
+                   &(LogitChange){n * 31 + i, 1.3f, random_value() * 9}, sizeof(LogitChange));
+        if (i % 4 == 1) {
+            row->mask = steering->word_count;
+            for (size_t n = 0; n < mask_words(VOCABULARY); n++)
+                steering->words[steering->word_count++] = n % 5 ? 0 : (uint32_t)n * 2654435761u;
+        }
+        step->steered_count += step->samples[i].steered = true;
+    }
+    return steering;
+}
+
 static void assert_scored_alike(ScoredToken expected, ScoredToken actual) {
     assert_int_equal(actual.id, expected.id);
     assert_true(expected.id == NO_TOKEN || fabsf(actual.logprob - expected.logprob) < 1e-4f);
@@ -242,7 +261,9 @@ static void draws_agree_and_feed_the_next_step(void **state) {
         step->samples[i] =
             (StepSample){samplings[i % COUNT_OF(samplings)], .slot = SAMPLES - 1 - i, .position = i,
                          .given = i == GIVEN_ROW ? 31 : NO_TOKEN, .top_count = i % 3 ? 0 : i % 21 + 2};
+    AUTO_FREE Steering *steering = make_steering(step);
     twins_begin_step(twins);
+    ON_BOTH(twins, steer, steering);
     ON_BOTH(twins, sample, logits.on[side], VOCABULARY);
     twins_finish_step(twins);
     for (int i = 0; i < SAMPLES; i++) {

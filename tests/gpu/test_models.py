@@ -84,6 +84,7 @@ def test_each_family_agrees_alone_and_in_a_crowd(family, folders, gpu_settings, 
     # The crowd outgrows the cache, so it is chunked and preempted, and passes through every size of graph.
     with Daemon(tmp_path, folders(family), max_sequences=32, kv_cache_tokens=2048, **gpu_settings) as daemon:
         sequences = generate_together(daemon, [700], 40) + generate_together(daemon, range(1, 120, 5), 90)
+    assert "peer_all_reduce is not used" not in daemon.log()
     mean, largest = error_ratios(folders(family), sequences)
     assert mean <= MEAN_RATIO and largest <= MAX_RATIO
 
@@ -101,7 +102,7 @@ def wide_model(tmp_path_factory):
 
 
 def test_layers_of_a_real_width_agree_and_repeat_exactly(wide_model, gpu_settings, tmp_path):
-    with Daemon(tmp_path, wide_model, kv_cache_tokens=16384, **gpu_settings) as daemon:
+    with Daemon(tmp_path, wide_model, kv_cache_tokens=16384, prefix_cache=False, **gpu_settings) as daemon:
         sequences = generate_together(daemon, [3000, 500, 33], 40)
         (first,), (second,) = (generate_together(daemon, [10], 200) for _ in range(2))
         # Without `echo` a prompt goes in whole chunks, which is the usual way.

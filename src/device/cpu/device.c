@@ -119,6 +119,10 @@ static void begin_step(Device *device, const Step *step) {
     cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT].count = 0;
 }
 
+static void steer(Device *device, const Steering *steering) {
+    cpu_of(device)->steering = steering;
+}
+
 static void end_step(Device *device) {
     cpu_of(device)->steps_ended++;
 }
@@ -140,6 +144,7 @@ static StepState poll_step(Device *device, Sampled *samples) {
 static void close_device(Device *device) {
     Cpu *cpu = cpu_of(device);
     pool_free(cpu->pool);
+    cpu_keep_release(device);
     for (size_t i = 0; i < cpu->mapping_count; i++)
         munmap(cpu->mappings[i].address, cpu->mappings[i].bytes);
     free(cpu->mappings);
@@ -153,6 +158,7 @@ static const DeviceOps operations = {
     .upload_end = do_nothing,
     .download = download,
     .begin_step = begin_step,
+    .steer = steer,
     .end_step = end_step,
     .poll_step = poll_step,
     .gather = cpu_gather,
@@ -165,6 +171,10 @@ static const DeviceOps operations = {
     .select = cpu_select,
     .sample = cpu_sample,
     .destroy_graphs = do_nothing,
+    .keep_new = cpu_keep_new,
+    .keep_adopt = cpu_keep_adopt,
+    .keep_seal = cpu_keep_seal,
+    .keep_release = cpu_keep_release,
     .sabotage = sabotage,
     .close = close_device,
 };
@@ -203,7 +213,10 @@ static Device *open_device(const DeviceOptions *options, Error *error) {
     int threads = MAX(options->threads, 1);
     Cpu *cpu = allocate(1, sizeof *cpu);
     *cpu = (Cpu){
-        .device = {.ops = &operations, .weight_type = options->stored_type, .activation_type = TYPE_F32},
+        .device = {.ops = &operations,
+                   .weight_type = options->stored_type,
+                   .activation_type = TYPE_F32,
+                   .can_keep = true},
         .options = *options,
         .kernels = kernels,
         .pool = pool_new(threads, options->progress, options->fault, error),
@@ -231,6 +244,7 @@ static CommGroup *new_group(const Config *config, int rank_count, const DeviceLi
 
 const Backend cpu_backend = {
     .default_step_tokens = 256,
+    .idle_cache_bytes = 768 << 20,
     .count = count_devices,
     .new_group = new_group,
     .open = open_device,

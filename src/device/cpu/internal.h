@@ -22,6 +22,7 @@ typedef struct Cpu {
     const Kernels *kernels;
     Pool *pool;
 
+    Mapping kept;
     Mapping *mappings;
     size_t mapping_count;
     size_t mapping_capacity;
@@ -30,6 +31,7 @@ typedef struct Cpu {
     float *gathered_logits; /* [ranks][samples][vocabulary_rows] */
 
     const Step *step;
+    const Steering *steering;
     int32_t *last_tokens; /* [limits.sequences]: what was last drawn for each slot */
     StepResults results[STEPS_IN_FLIGHT];
     uint64_t steps_ended;
@@ -62,6 +64,13 @@ bool cpu_gather_from_ranks(Cpu *cpu, Tensor values, float *gathered);
 /* ---- memory.c */
 
 DeviceMemory cpu_host_memory(const char *root); /* `root` is "", or where a test keeps its /proc and /sys */
+
+/* ---- keep.c */
+
+void *cpu_keep_new(Device *device, size_t bytes, int *descriptor);
+void *cpu_keep_adopt(Device *device, size_t bytes, int descriptor);
+bool cpu_keep_seal(Device *device, uint64_t *checksum);
+void cpu_keep_release(Device *device);
 
 /* ---- rows.c */
 

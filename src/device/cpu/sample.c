@@ -113,21 +113,48 @@ static void find_top(const Logits *logits, ScoredToken *top, int count) {
     }
 }
 
+/* Writes the steered logits to `steered`, and returns the likeliest id among them. */
+static int32_t steer(const Logits *logits, const Steering *steering, SteeringRow row, float *steered) {
+    for (int id = 0; id < logits->count; id++) {
+        bool allowed = row.mask == NO_MASK || steering->words[row.mask + id / 32] >> id % 32 & 1;
+        steered[id] = allowed ? logits->values[id] : -INFINITY;
+    }
+    for (int i = 0; i < row.change_count; i++) {
+        LogitChange change;
+        memcpy(&change, &steering->words[row.changes + i * CHANGE_WORDS], sizeof change);
+        steered[change.id] = sampling_change(steered[change.id], change);
+    }
+    int32_t likeliest = 0;
+    for (int id = 1; id < logits->count; id++)
+        if (steered[id] > steered[likeliest])
+            likeliest = id;
+    return likeliest;
+}
+
+static int32_t choose(const Cpu *cpu, int index, Logits logits, int32_t likeliest, float *spare) {
+    const StepSample *request = &cpu->step->samples[index];
+    if (request->given != NO_TOKEN)
+        return request->given;
+    if (request->steered) {
+        likeliest = steer(&logits, cpu->steering, cpu->steering->rows[index], spare);
+        logits.values = spare;
+        logits.largest = spare[likeliest];
+    }
+    return sampling_is_greedy(&request->sampling) ? likeliest : draw(logits, request);
+}
+
 /* `spare` has room for `count` floats. */
-static Sampled answer(const Kernels *kernels, const StepSample *request, const float *values, int count,
-                      float *spare) {
+static Sampled answer(const Cpu *cpu, int index, const float *values, int count, float *spare) {
+    const StepSample *request = &cpu->step->samples[index];
     Sampled result = {.token.id = find_likeliest(values, count)};
     if (result.token.id == NO_TOKEN)
         return result;
     Logits logits = {.values = values, .count = count, .largest = values[result.token.id]};
-    if (request->given != NO_TOKEN)
-        result.token.id = request->given;
-    else if (!sampling_is_greedy(&request->sampling))
-        result.token.id = draw(logits, request);
+    result.token.id = choose(cpu, index, logits, result.token.id, spare);
     result.top_count = MIN(MIN(request->top_count, MAX_TOP_LOGPROBS), count);
     find_top(&logits, result.top, result.top_count);
 
-    float log_sum = logf(kernels->exponentiate(spare, values, count, logits.largest, 1));
+    float log_sum = logf(cpu->kernels->exponentiate(spare, values, count, logits.largest, 1));
     result.token.logprob = values[result.token.id] - logits.largest - log_sum;
     for (int i = 0; i < result.top_count; i++)
         result.top[i].logprob = values[result.top[i].id] - logits.largest - log_sum;
@@ -148,8 +175,7 @@ static void sample_row(void *context, int index, int thread) {
     for (int rank = 0, id = 0; id < job->vocabulary; rank++, id += job->shards.columns)
         memcpy(values + id, row_of(job->shards, rank * step->sample_count + index),
                MIN(job->shards.columns, job->vocabulary - id) * sizeof(float));
-    job->results[index] =
-        answer(job->cpu->kernels, &step->samples[index], values, job->vocabulary, values + job->vocabulary);
+    job->results[index] = answer(job->cpu, index, values, job->vocabulary, values + job->vocabulary);
 }
 
 void cpu_sample(Device *device, Tensor logits, int vocabulary) {

@@ -105,7 +105,7 @@ Device *gpu_open(const DeviceOptions *options, Error *error) {
     if (select_gpu(gpu) && prepare_kernels(gpu) &&
         gpu_staging_new(gpu, &gpu->transfers[0], UPLOAD_MAX_BYTES) &&
         gpu_staging_new(gpu, &gpu->transfers[1], UPLOAD_MAX_BYTES) && map_progress(gpu) &&
-        allocate_scratch(gpu) && gpu_steps_open(gpu) && blas_open(gpu))
+        allocate_scratch(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) && blas_open(gpu))
         return &gpu->device;
 
     *error = gpu->device.error;
@@ -126,8 +126,11 @@ void gpu_close(Device *device) {
             cudaFree(gpu->allocations[i]);
         for (size_t i = 0; i < COUNT_OF(gpu->transfers); i++)
             gpu_staging_free(&gpu->transfers[i]);
-        for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
+        for (size_t i = 0; i < COUNT_OF(gpu->steps); i++) {
             gpu_staging_free(&gpu->steps[i]);
+            cudaFreeHost(gpu->steerings[i]);
+        }
+        cudaFreeHost((void *)gpu->link.give_up);
         if (gpu->counters.entered)
             cudaHostUnregister(gpu->options.progress);
         cudaStreamDestroy(gpu->stream);

@@ -62,6 +62,14 @@ typedef struct KeptBlock {
     size_t mapped_bytes;
 } KeptBlock;
 
+/* The way to the other ranks' memory, and what its trial needs. */
+typedef struct PeerLink {
+    Peers peers;
+    volatile unsigned *give_up; /* pinned */
+    NormOperands trial;
+    int graphs[2]; /* of the trial: by the communicator, and by peer memory */
+} PeerLink;
+
 typedef struct Gpu {
     Device device; /* first, so that each points to the other */
     DeviceOptions options;
@@ -72,6 +80,7 @@ typedef struct Gpu {
     Counters counters;
     Blas blas;
     KeptBlock kept;
+    PeerLink link;
 
     void **allocations;
     size_t allocation_count, allocation_capacity;
@@ -83,7 +92,8 @@ typedef struct Gpu {
     void *upload_destination;
     size_t upload_bytes;
 
-    Staging steps[STEPS_IN_FLIGHT]; /* each: results, then work lists, then the Step */
+    Staging steps[STEPS_IN_FLIGHT];   /* each: results, then work lists, then the Step */
+    void *steerings[STEPS_IN_FLIGHT]; /* pinned, and free again with the step of the same turn */
     int sample_counts[STEPS_IN_FLIGHT];
     uint64_t steps_begun, steps_done;
     WorkLayout work;
@@ -92,8 +102,7 @@ typedef struct Gpu {
     AttentionWork *splits; /* [work.split_capacity], followed by... */
     AttentionWork *tiles;  /* [work.tile_capacity], followed by... */
     Step *step;
-    Sampled *results;     /* [limits.samples] */
-    int32_t *last_tokens; /* [limits.sequences] */
+    Sampler sampler;
     SplitScratch split_scratch;
     void *gate_and_up; /* [limits.tokens][2][feed_forward] */
     float *all_logits; /* [ranks][limits.samples][vocabulary_rows], with several ranks */
@@ -141,12 +150,19 @@ bool gpu_steps_open(Gpu *gpu);
 int gpu_split_count(const Gpu *gpu, int rows);
 int gpu_tile_count(const Gpu *gpu, int rows);
 void gpu_begin_step(Device *device, const Step *step);
+void gpu_steer(Device *device, const Steering *steering);
 void gpu_end_step(Device *device);
 StepState gpu_poll_step(Device *device, Sampled *results);
 void gpu_capture_begin(Device *device);
 int gpu_capture_end(Device *device);
 void gpu_replay(Device *device, int graph);
 void gpu_destroy_graphs(Device *device);
+
+/* ---- peers.c */
+
+bool gpu_peers_open(Gpu *gpu);
+bool gpu_link_peers(Device *device, Device *const *all);
+PeerTrial gpu_try_peers(Device *device);
 
 /* ---- blas.c */
 

@@ -16,7 +16,7 @@ static size_t element_count(Tensor tensor) {
 
 static void gather(Device *device, Tensor out, Tensor table, int first_id) {
     Gpu *gpu = gpu_of(device);
-    LAUNCH(gpu, gather, out, table, first_id, gpu->last_tokens);
+    LAUNCH(gpu, gather, out, table, first_id, gpu->sampler.last_tokens);
 }
 
 static void matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
@@ -62,8 +62,13 @@ static void all_reduce(Device *device, Tensor values) {
 static void reduce_norm(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
                         ResidualMode mode) {
     Gpu *gpu = gpu_of(device);
+    NormOperands operands = {out, residual, partial, norm, mode, gpu->counters};
+    if (device->uses_peers && out.rows <= PEER_MAX_ROWS) {
+        LAUNCH(gpu, peer_norm, operands, gpu->link.peers);
+        return;
+    }
     Crossing crossing = sum_over_ranks(gpu, partial);
-    LAUNCH(gpu, norm, out, residual, partial, norm, mode, gpu->counters, crossing);
+    LAUNCH(gpu, norm, operands, crossing);
 }
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
@@ -97,7 +102,7 @@ static void sample(Device *device, Tensor logits, int vocabulary) {
             device_fail(device, ERROR_FAULT, "%s", error.message);
         LAUNCH(gpu, cross, gpu->counters, CROSSING_LEAVE);
     }
-    LAUNCH(gpu, sample, all, gpu->results, gpu->last_tokens);
+    LAUNCH(gpu, sample, all, gpu->sampler);
 }
 
 static void sabotage(Device *device) {
@@ -112,6 +117,7 @@ const DeviceOps gpu_operations = {
     .upload_end = gpu_upload_end,
     .download = gpu_download,
     .begin_step = gpu_begin_step,
+    .steer = gpu_steer,
     .end_step = gpu_end_step,
     .poll_step = gpu_poll_step,
     .gather = gather,
@@ -131,6 +137,8 @@ const DeviceOps gpu_operations = {
     .keep_adopt = gpu_keep_adopt,
     .keep_seal = gpu_keep_seal,
     .keep_release = gpu_keep_release,
+    .link_peers = gpu_link_peers,
+    .try_peers = gpu_try_peers,
     .sabotage = sabotage,
     .close = gpu_close,
 };

@@ -41,11 +41,18 @@ bool gpu_steps_open(Gpu *gpu) {
     gpu->split_scratch.partials =
         gpu_allocate(device, blocks * SPLIT_QUERIES * (limits->head_size + 2) * sizeof(float));
     gpu->split_scratch.arrivals = gpu_allocate(device, blocks * sizeof(unsigned));
-    gpu->results = gpu_allocate(device, result_bytes(gpu));
-    gpu->last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t));
+    int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
+    size_t steering_bytes = steering_size(steering_capacity(limits->samples, vocabulary));
+    gpu->sampler = (Sampler){
+        .steering = gpu_allocate(device, steering_bytes),
+        .steered = gpu_allocate(device, (size_t)limits->samples * vocabulary * sizeof(float)),
+        .results = gpu_allocate(device, result_bytes(gpu)),
+        .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
+    };
     gpu->splits = gpu_allocate(device, bytes);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
-        if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes))
+        if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
+            !gpu_check(gpu, cudaMallocHost(&gpu->steerings[i], steering_bytes), "pinning host memory"))
             return false;
     gpu->tiles = gpu->splits + gpu->work.split_capacity;
     gpu->step = (Step *)(gpu->tiles + gpu->work.tile_capacity);
@@ -91,14 +98,25 @@ void gpu_begin_step(Device *device, const Step *step) {
                   "sending a step");
 }
 
+void gpu_steer(Device *device, const Steering *steering) {
+    Gpu *gpu = gpu_of(device);
+    size_t bytes = steering_size(steering->word_count);
+    void *staging = memcpy(gpu->steerings[gpu->steps_begun % STEPS_IN_FLIGHT], steering, bytes);
+    if (!device->failed)
+        gpu_check(gpu,
+                  cudaMemcpyAsync((void *)gpu->sampler.steering, staging, bytes, cudaMemcpyHostToDevice,
+                                  gpu_stream(gpu)),
+                  "steering a step");
+}
+
 void gpu_end_step(Device *device) {
     Gpu *gpu = gpu_of(device);
     size_t turn = gpu->steps_begun++ % STEPS_IN_FLIGHT;
     if (device->failed)
         return;
     cudaError_t status =
-        cudaMemcpyAsync(gpu->steps[turn].memory, gpu->results, gpu->sample_counts[turn] * sizeof(Sampled),
-                        cudaMemcpyDeviceToHost, gpu_stream(gpu));
+        cudaMemcpyAsync(gpu->steps[turn].memory, gpu->sampler.results,
+                        gpu->sample_counts[turn] * sizeof(Sampled), cudaMemcpyDeviceToHost, gpu_stream(gpu));
     gpu_check(gpu, status ?: cudaEventRecord(gpu->steps[turn].done, gpu->stream), "running a step");
 }
 
@@ -147,6 +165,8 @@ void gpu_replay(Device *device, int graph) {
 
 void gpu_destroy_graphs(Device *device) {
     Gpu *gpu = gpu_of(device);
+    if (gpu->link.give_up)
+        *gpu->link.give_up = 1;
     while (gpu->graph_count > 0)
         cudaGraphExecDestroy(gpu->graphs[--gpu->graph_count]);
 }

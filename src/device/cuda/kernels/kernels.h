@@ -41,9 +41,41 @@ cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing);
 
 cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
-cudaError_t launch_norm(Launch launch, Tensor out, Tensor residual, Tensor sum, Norm norm, ResidualMode mode,
-                        Counters counters, Crossing crossing);
 cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
+
+/* ---- The residual and its norm */
+
+typedef struct NormOperands {
+    Tensor out;
+    Tensor residual;
+    Tensor partial;
+    Norm norm;
+    ResidualMode mode;
+    Counters counters;
+} NormOperands;
+
+/* `partial` has been summed over the ranks. */
+cudaError_t launch_norm(Launch launch, NormOperands operands, Crossing crossing);
+
+enum {
+    PEER_MAX_ROWS = 16
+};
+
+/* What the other ranks write into one rank's memory. Rows follow it: [2][PEER_MAX_ROWS][ranks][hidden]. */
+typedef struct Mailbox {
+    unsigned sent[PEER_MAX_ROWS];                /* how many times this rank has sent each row */
+    unsigned received[PEER_MAX_ROWS][MAX_RANKS]; /* and each rank has, to here */
+} Mailbox;
+
+typedef struct Peers {
+    int rank;
+    int count;
+    Mailbox *mailboxes[MAX_RANKS];
+    const unsigned *give_up; /* host memory: once it is set, nothing waits for a peer */
+} Peers;
+
+/* Sums `partial` over the ranks too. */
+cudaError_t launch_peer_norm(Launch launch, NormOperands operands, Peers peers);
 
 /* ---- Products. Up to THIN_MAX_ROWS rows have kernels of their own; cuBLASLt does the rest. */
 
@@ -94,7 +126,14 @@ typedef struct Logits {
     int vocabulary;
 } Logits;
 
-cudaError_t launch_sample(Launch launch, Logits logits, Sampled *results, int32_t *last_tokens);
+typedef struct Sampler {
+    const Steering *steering;
+    float *steered;       /* scratch: [rows][vocabulary, rounded up to 4] */
+    Sampled *results;     /* [rows] */
+    int32_t *last_tokens; /* [slots] */
+} Sampler;
+
+cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler);
 
 /* ---- Upkeep */
 

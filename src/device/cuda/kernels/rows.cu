@@ -1,26 +1,10 @@
-/* Kernels that treat each row by itself: gathering, the residual with its norm, and RoPE. */
+/* Kernels that treat each row by itself: gathering, selecting and RoPE. */
 #include "common.cuh"
 
 namespace {
 
 constexpr int COPY_THREADS = 256;
-constexpr int NORM_THREADS = 512;
 constexpr int ROPE_WARPS = 8;
-
-__device__ void cross(Counters counters, Crossing crossing) {
-    unsigned long long count =
-        atomicAdd(counters.count, crossing & CROSSING_ENTER) + (crossing & CROSSING_ENTER);
-    if (crossing & CROSSING_ENTER)
-        *(volatile unsigned long long *)counters.entered = count;
-    if (crossing & CROSSING_LEAVE)
-        *(volatile unsigned long long *)counters.left = count;
-}
-
-/* It does not let the next kernel start early: that one may be a collective. */
-__global__ void cross_only(Counters counters, Crossing crossing) {
-    wait_for_previous();
-    cross(counters, crossing);
-}
 
 __device__ void copy_row(uint4 *out, const uint4 *rows, int row, int packs) {
     for (int i = threadIdx.x; i < packs; i += COPY_THREADS)
@@ -43,45 +27,6 @@ __global__ void select_rows(uint4 *out, const uint4 *in, int packs, const Step *
     let_next_start();
     wait_for_previous();
     copy_row(out, in, (int)blockIdx.x < step->sample_count ? step->samples[blockIdx.x].row : -1, packs);
-}
-
-/* A thread's first pack stays in registers, which is all of them up to a hidden size of 4,096. */
-template <typename T>
-__global__ void __launch_bounds__(NORM_THREADS)
-    add_and_norm(Pack<T> *out, Pack<float> *residual, const Pack<T> *sum, int packs, Norm norm,
-                 ResidualMode mode, Counters counters, Crossing crossing) {
-    if (blockIdx.x == 0 && threadIdx.x == 0)
-        cross(counters, crossing);
-    let_next_start();
-    size_t row = (size_t)blockIdx.x * packs;
-    auto weights = reinterpret_cast<const Pack<float> *>(norm.weight);
-    Pack<float> weight = weights[min((int)threadIdx.x, packs - 1)], first = {};
-    wait_for_previous();
-
-    float squares = 0;
-    for (int index = threadIdx.x; index < packs; index += NORM_THREADS) {
-        Pack<T> added = sum[row + index];
-        Pack<float> values = mode == RESIDUAL_ADD ? residual[row + index] : Pack<float>{};
-        for (int i = 0; i < PACK; i++) {
-            values.at[i] += float(added.at[i]);
-            squares += values.at[i] * values.at[i];
-        }
-        residual[row + index] = values;
-        if (index < NORM_THREADS)
-            first = values;
-    }
-
-    float scale = rsqrtf(block_sum(squares) / (float)(packs * PACK) + norm.epsilon);
-    for (int index = threadIdx.x; index < packs; index += NORM_THREADS) {
-        if (index >= NORM_THREADS) {
-            first = residual[row + index];
-            weight = weights[index];
-        }
-        Pack<T> normed;
-        for (int i = 0; i < PACK; i++)
-            normed.at[i] = T(first.at[i] * scale * weight.at[i]);
-        out[row + index] = normed;
-    }
 }
 
 /* One warp for each head of each row. A lane has at most TURNS of the pairs that turn together. */
@@ -136,10 +81,6 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
 
 } // namespace
 
-cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing) {
-    return enqueue(launch, {dim3(1), 1}, cross_only, counters, crossing);
-}
-
 cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens) {
     return enqueue(launch, {dim3(out.rows), COPY_THREADS}, gather, (uint4 *)out.data,
                    (const uint4 *)table.data, table.rows, out.columns / PACK, first_id, launch.step,
@@ -149,16 +90,6 @@ cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id,
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in) {
     return enqueue(launch, {dim3(out.rows), COPY_THREADS}, select_rows, (uint4 *)out.data,
                    (const uint4 *)in.data, out.columns / PACK, launch.step);
-}
-
-cudaError_t launch_norm(Launch launch, Tensor out, Tensor residual, Tensor sum, Norm norm, ResidualMode mode,
-                        Counters counters, Crossing crossing) {
-    return with_type(out.type, [&](auto element) {
-        using T = decltype(element);
-        return enqueue(launch, {dim3(out.rows), NORM_THREADS}, add_and_norm<T>, (Pack<T> *)out.data,
-                       (Pack<float> *)residual.data, (const Pack<T> *)sum.data, out.columns / PACK, norm,
-                       mode, counters, crossing);
-    });
 }
 
 cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention) {

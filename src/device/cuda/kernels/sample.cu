@@ -185,15 +185,43 @@ __device__ int draw(const Row &row, const StepSample &sample, float largest) {
     return find_best(row, noisy).id;
 }
 
-__global__ void __launch_bounds__(THREADS)
-    sample_rows(Logits logits, const Step *step, Sampled *results, int32_t *last_tokens) {
+/* Makes a steered copy of the row; log-probabilities still come from the original. */
+__device__ Row steer(const Row &row, const Sampler &sampler) {
+    int vocabulary = row.logits.vocabulary, columns = blocks_for(vocabulary, 4) * 4;
+    float *steered = sampler.steered + (size_t)row.index * columns;
+    const uint32_t *words = sampler.steering->words;
+    const SteeringRow plan = sampler.steering->rows[row.index];
+    row.for_each([&](int id, float logit) {
+        steered[id] =
+            plan.mask == NO_MASK || __ldg(&words[plan.mask + id / 32]) >> id % 32 & 1 ? logit : -INFINITY;
+    });
+    __syncthreads();
+    for (int i = threadIdx.x; i < plan.change_count; i += THREADS) {
+        LogitChange change = reinterpret_cast<const LogitChange *>(words + plan.changes)[i];
+        steered[change.id] = sampling_change(steered[change.id], change);
+    }
+    __syncthreads();
+    return {{sampler.steered, row.logits.rows, columns, vocabulary}, row.index};
+}
+
+__device__ int choose(Row row, Candidate best, const StepSample &sample, const Sampler &sampler) {
+    if (sample.given != NO_TOKEN)
+        return sample.given;
+    if (sample.steered) {
+        row = steer(row, sampler);
+        best = find_best(row, [](int, float logit) { return logit; });
+    }
+    return sampling_is_greedy(&sample.sampling) ? best.id : draw(row, sample, best.value);
+}
+
+__global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step *step, Sampler sampler) {
     let_next_start();
     wait_for_previous();
     if ((int)blockIdx.x >= step->sample_count)
         return;
     const StepSample sample = step->samples[blockIdx.x];
     const Row row = {logits, (int)blockIdx.x};
-    Sampled &result = results[blockIdx.x];
+    Sampled &result = sampler.results[blockIdx.x];
 
     bool finite = true;
     Candidate best = find_best(row, [&](int, float logit) {
@@ -208,9 +236,7 @@ __global__ void __launch_bounds__(THREADS)
         float sum = 0;
         row.for_each([&](int, float logit) { sum += __expf(logit - best.value); });
         float log_sum = logf(block_sum(sum));
-        token.id = sample.given;
-        if (token.id == NO_TOKEN)
-            token.id = sampling_is_greedy(&sample.sampling) ? best.id : draw(row, sample, best.value);
+        token.id = choose(row, best, sample, sampler);
         token.logprob = row.at(token.id) - best.value - log_sum;
 
         Candidate next = best;
@@ -228,13 +254,12 @@ __global__ void __launch_bounds__(THREADS)
         result.token = token;
         result.top_count = top_count;
         if (sample.given == NO_TOKEN)
-            last_tokens[sample.slot] = max(token.id, 0);
+            sampler.last_tokens[sample.slot] = max(token.id, 0);
     }
 }
 
 } // namespace
 
-cudaError_t launch_sample(Launch launch, Logits logits, Sampled *results, int32_t *last_tokens) {
-    return enqueue(launch, {dim3(logits.rows), THREADS}, sample_rows, logits, launch.step, results,
-                   last_tokens);
+cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler) {
+    return enqueue(launch, {dim3(logits.rows), THREADS}, sample_rows, logits, launch.step, sampler);
 }

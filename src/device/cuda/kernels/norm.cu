@@ -1,0 +1,159 @@
+/* The end of each half of a layer: the sum over the ranks joins the residual, which is then normalised. One
+ * block takes a row. This is also where a rank counts its collectives for the watchdog. */
+#include "common.cuh"
+
+namespace {
+
+constexpr int THREADS = 512;
+
+__device__ void cross(Counters counters, Crossing crossing) {
+    unsigned long long added = crossing & CROSSING_ENTER, count = atomicAdd(counters.count, added) + added;
+    if (crossing & CROSSING_ENTER)
+        *(volatile unsigned long long *)counters.entered = count;
+    if (crossing & CROSSING_LEAVE)
+        *(volatile unsigned long long *)counters.left = count;
+}
+
+__device__ bool is_first_thread() {
+    return blockIdx.x == 0 && threadIdx.x == 0;
+}
+
+/* It does not let the next kernel start early: that one may be a collective. */
+__global__ void cross_only(Counters counters, Crossing crossing) {
+    wait_for_previous();
+    cross(counters, crossing);
+}
+
+/* A thread's first pack stays in registers, which is all of them up to a hidden size of 4,096. */
+template <typename T> struct RowNorm {
+    const NormOperands &operands;
+    const int packs = operands.out.columns / PACK;
+    const size_t row = (size_t)blockIdx.x * packs;
+    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(operands.norm.weight);
+    Pack<float> weight = weights[min((int)threadIdx.x, packs - 1)];
+
+    __device__ Pack<T> partial(int index) const {
+        return static_cast<const Pack<T> *>(operands.partial.data)[row + index];
+    }
+
+    /* add_sum(index, values) adds the ranks' sum to one pack. */
+    template <typename AddSum> __device__ void run(AddSum add_sum) {
+        Pack<float> *residual = static_cast<Pack<float> *>(operands.residual.data) + row, kept = {};
+        float squares = 0;
+        for (int index = threadIdx.x; index < packs; index += THREADS) {
+            Pack<float> values = operands.mode == RESIDUAL_ADD ? residual[index] : Pack<float>{};
+            add_sum(index, values);
+            for (float value : values.at)
+                squares += value * value;
+            residual[index] = values;
+            if (index < THREADS)
+                kept = values;
+        }
+
+        float scale = rsqrtf(block_sum(squares) / (float)operands.out.columns + operands.norm.epsilon);
+        for (int index = threadIdx.x; index < packs; index += THREADS) {
+            if (index >= THREADS) {
+                kept = residual[index];
+                weight = weights[index];
+            }
+            Pack<T> normed;
+            for (int i = 0; i < PACK; i++)
+                normed.at[i] = T(kept.at[i] * scale * weight.at[i]);
+            static_cast<Pack<T> *>(operands.out.data)[row + index] = normed;
+        }
+    }
+};
+
+template <typename T> __device__ void add(Pack<float> &values, Pack<T> added) {
+    for (int i = 0; i < PACK; i++)
+        values.at[i] += float(added.at[i]);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+    add_and_norm(const __grid_constant__ NormOperands operands, Crossing crossing) {
+    if (is_first_thread())
+        cross(operands.counters, crossing);
+    let_next_start();
+    RowNorm<T> norm = {operands};
+    wait_for_previous();
+    norm.run([&](int index, Pack<float> &values) { add(values, norm.partial(index)); });
+}
+
+/* ---- The one-shot all-reduce. Each rank writes its row into every mailbox, its own too, and then says so.
+ * Each then adds the same rows in the same order. Two sets of rows take turns: nobody can be two sums ahead,
+ * since finishing one takes everyone's row. */
+
+__device__ void announce(unsigned *flag, unsigned value) {
+    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+__device__ void await(const unsigned *flag, unsigned value, const volatile unsigned *give_up) {
+    for (unsigned spins = 1;; spins++) {
+        unsigned seen;
+        asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+        if ((int)(seen - value) >= 0 || (spins % 256 == 0 && *give_up))
+            return;
+    }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+    sum_and_norm(const __grid_constant__ NormOperands operands, const __grid_constant__ Peers peers) {
+    if (is_first_thread())
+        cross(operands.counters, CROSSING_ENTER);
+    RowNorm<T> norm = {operands};
+    wait_for_previous();
+    Mailbox *own = peers.mailboxes[peers.rank];
+    unsigned turn = own->sent[blockIdx.x] + 1;
+    auto row_in = [&](Mailbox *mailbox, int sender) {
+        int row = (turn % 2 * PEER_MAX_ROWS + blockIdx.x) * peers.count + sender;
+        return reinterpret_cast<Pack<T> *>(mailbox + 1) + row * norm.packs;
+    };
+
+    for (int index = threadIdx.x; index < norm.packs; index += THREADS) {
+        Pack<T> mine = norm.partial(index);
+        for (int peer = 0; peer < peers.count; peer++)
+            row_in(peers.mailboxes[peer], peers.rank)[index] = mine;
+    }
+    __syncthreads();
+    if ((int)threadIdx.x < peers.count) {
+        announce(&peers.mailboxes[threadIdx.x]->received[blockIdx.x][peers.rank], turn);
+        await(&own->received[blockIdx.x][threadIdx.x], turn, peers.give_up);
+    }
+    __syncthreads();
+
+    /* Only now: kernels waiting behind this one could crowd out a rank that shares the GPU. */
+    if (threadIdx.x == 0)
+        own->sent[blockIdx.x] = turn;
+    if (is_first_thread())
+        cross(operands.counters, CROSSING_LEAVE);
+    __syncthreads();
+    let_next_start();
+    norm.run([&](int index, Pack<float> &values) {
+        for (int peer = 0; peer < peers.count; peer++) {
+            uint4 received = __ldcg(reinterpret_cast<const uint4 *>(row_in(own, peer) + index));
+            add(values, reinterpret_cast<Pack<T> &>(received));
+        }
+    });
+}
+
+} // namespace
+
+cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing) {
+    return enqueue(launch, {dim3(1), 1}, cross_only, counters, crossing);
+}
+
+cudaError_t launch_norm(Launch launch, NormOperands operands, Crossing crossing) {
+    return with_type(operands.out.type, [&](auto element) {
+        return enqueue(launch, {dim3(operands.out.rows), THREADS}, add_and_norm<decltype(element)>, operands,
+                       crossing);
+    });
+}
+
+cudaError_t launch_peer_norm(Launch launch, NormOperands operands, Peers peers) {
+    return with_type(operands.out.type, [&](auto element) {
+        return enqueue(launch, {dim3(operands.out.rows), THREADS}, sum_and_norm<decltype(element)>, operands,
+                       peers);
+    });
+}
