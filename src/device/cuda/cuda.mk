@@ -19,6 +19,14 @@ $(BUILD)/%.c.pic.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(TPD_CPPFLAGS) $(CUDA_CPPFLAGS) $(TPD_CFLAGS) -fPIC -MMD -MP -c $< -o $@
 
+# NCCL does not come with the toolkit. Say so before the compiler does, and before the kernels take their time.
+.PHONY: nccl-header
+$(CUDA_C_OBJECTS) $(KERNEL_OBJECTS): | nccl-header
+nccl-header:
+	@$(CC) $(CPPFLAGS) $(CUDA_CPPFLAGS) -include nccl.h -E -xc /dev/null >/dev/null 2>&1 || { \
+		echo "tpd: nccl.h is missing. Install NCCL (docs/operations.md), or build for the CPU alone with NVCC=" >&2; \
+		exit 1; }
+
 $(BUILD)/%.cu.o: %.cu
 	@mkdir -p $(@D)
 	$(NVCC) -Iinclude -Isrc $(NVCC_FLAGS) -MMD -MP -c $< -o $@
