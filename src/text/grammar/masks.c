@@ -1,0 +1,105 @@
+/* Finds a state's mask by walking the vocabulary's trie, and stores it. */
+#include "text/grammar/masks.h"
+
+#include <stdlib.h>
+
+enum {
+    /* Past this, a mask explores only the first byte of further tokens. It then allows fewer tokens than it
+     * could, but the same texts. Only schemas with hundreds of overlapping alternatives get here. */
+    MAX_MASK_WORK = 2000000,
+};
+
+static void walk(const Trie *trie, Parser *parser, State state, uint32_t *allowed) {
+    uint64_t work_limit = parser->work + MAX_MASK_WORK;
+    State path[MAX_TOKEN_BYTES + 1] = {state};
+    const TrieEntry *entries = trie->entries;
+    for (size_t at = 0, count = trie->count; at < count;) {
+        TrieEntry entry = entries[at];
+        State next = parser->next[path[entry.depth]][entry.byte];
+        if (next == UNKNOWN_STATE) {
+            bool affordable = entry.depth == 0 || parser->work < work_limit;
+            next = affordable ? parser_step(parser, path[entry.depth], entry.byte) : DEAD_STATE;
+        }
+        if (next == DEAD_STATE) {
+            at = entry.after;
+            continue;
+        }
+        path[entry.depth + 1] = next;
+        allowed[(uint32_t)entry.token / 32] |= (uint32_t)entry.ends_token << (uint32_t)entry.token % 32;
+        at++;
+    }
+}
+
+static size_t count_used_words(const TokenIndex *index, const uint32_t *allowed) {
+    size_t count = 0;
+    for (size_t word = 0; word < index->mask_words; word++)
+        count += allowed[word] != 0;
+    return count;
+}
+
+static void compute(const TokenIndex *index, Parser *parser, State state, uint32_t *allowed) {
+    int32_t room = parser_plain_room(parser, state, MAX_PLAIN_LENGTH);
+    memcpy(allowed, index->plain_masks + MAX(room, 0) * index->mask_words,
+           index->mask_words * sizeof *allowed);
+    walk(room >= 0 ? &index->others : &index->all, parser, state, allowed);
+
+    size_t special_count = parser_may_read_special(parser, state) ? index->special_tokens.count : 0;
+    for (size_t i = 0; i < special_count; i++) {
+        int32_t token = index->special_tokens.items[i];
+        if (parser_read_special(parser, state, token_index_bytes(index, token)) != DEAD_STATE)
+            mask_allow(allowed, token);
+    }
+    /* A vocabulary that lacks some byte may have no way on. The text then ends, as if it were cut off. */
+    if (parser_is_complete(parser, state) || count_used_words(index, allowed) == 0)
+        for (size_t i = 0; i < index->end_tokens.count; i++)
+            mask_allow(allowed, index->end_tokens.items[i]);
+}
+
+/* A mask is stored whole, or if that is shorter, as the place and the value of each word that is not zero. */
+static IntList pack(const TokenIndex *index, const uint32_t *allowed) {
+    size_t words = index->mask_words;
+    if (2 * count_used_words(index, allowed) >= words)
+        return (IntList){duplicate(allowed, words, sizeof *allowed), words, words};
+    IntList pairs = {0};
+    for (size_t word = 0; word < words; word++) {
+        if (allowed[word] != 0) {
+            int_list_append(&pairs, word);
+            int_list_append(&pairs, (int32_t)allowed[word]);
+        }
+    }
+    return pairs;
+}
+
+static void unpack(const TokenIndex *index, const IntList *mask, uint32_t *allowed) {
+    if (mask->count == index->mask_words) {
+        memcpy(allowed, mask->items, index->mask_words * sizeof *allowed);
+        return;
+    }
+    memset(allowed, 0, index->mask_words * sizeof *allowed);
+    for (size_t i = 0; i < mask->count; i += 2)
+        allowed[mask->items[i]] = mask->items[i + 1];
+}
+
+void mask_cache_write(MaskCache *cache, const TokenIndex *index, Parser *parser, State state,
+                      uint32_t *allowed) {
+    state = parser_simplify(parser, state, index->longest);
+    cache->masks = array_reserve(cache->masks, &cache->capacity, state + 1, sizeof *cache->masks);
+    while (cache->count <= (size_t)state)
+        cache->masks[cache->count++] = (IntList){0};
+
+    IntList *mask = &cache->masks[state];
+    if (mask->count > 0) {
+        unpack(index, mask, allowed);
+        return;
+    }
+    compute(index, parser, state, allowed);
+    *mask = pack(index, allowed);
+    cache->bytes += mask->capacity * sizeof *mask->items;
+}
+
+void mask_cache_clear(MaskCache *cache) {
+    for (size_t state = 0; state < cache->count; state++)
+        int_list_free(&cache->masks[state]);
+    free(cache->masks);
+    *cache = (MaskCache){0};
+}

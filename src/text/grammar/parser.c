@@ -1,0 +1,366 @@
+/* The threads of a grammar, and how a byte moves them. */
+#include "text/grammar/parser.h"
+
+#include <stdlib.h>
+
+#include "text/grammar/spelling.h"
+
+enum {
+    DONE_FRAME = 0, /* below every stack; as a thread, it says that the text is complete */
+    STATE_COST = 128,
+    FRAME_COST = 8,
+    MAX_STEP_WORK = 100000,
+    /* Deep stacks get fewer threads, which bounds the memory of one state. */
+    MAX_STATE_FRAMES = 65536,
+    MIN_THREADS = 16,
+};
+
+/* It has no padding, and unused bytes are zero: it is compared as bytes. */
+typedef struct Frame {
+    Rule rule;
+    int32_t parent; /* where to go on when the rule is finished */
+    int32_t depth;
+    int32_t position; /* a byte, a part, a count of repeats, or a node */
+    int32_t room;     /* the characters that a text may still have, or UNBOUNDED */
+    int16_t owed;     /* continuation bytes of a character whose edge is already taken */
+    int16_t spelled;  /* bytes of a character whose edge is not yet known */
+    char spelling[MAX_SPELLING];
+} Frame;
+
+static Frame frame_at(const Parser *parser, int32_t number) {
+    Frame frame;
+    memcpy(&frame, parser->frames.keys.data + number * sizeof frame, sizeof frame);
+    return frame;
+}
+
+static int32_t add_frame(Parser *parser, Frame frame) {
+    int32_t number = interner_add(&parser->frames, &frame, sizeof frame);
+    if ((size_t)number == parser->visits.count)
+        int_list_append(&parser->visits, 0);
+    parser->work += FRAME_COST;
+    return number;
+}
+
+static const Definition *definition_of(const Parser *parser, const Frame *frame) {
+    return &parser->grammar->definitions[frame->rule];
+}
+
+static bool is_between_characters(const Frame *frame) {
+    return frame->owed == 0 && frame->spelled == 0;
+}
+
+/* Valid until the next state is added. */
+static const int32_t *threads_of(const Parser *parser, State state, size_t *count) {
+    const int32_t *threads = interner_key(&parser->states, state, count);
+    *count /= sizeof *threads;
+    return threads;
+}
+
+static State add_state(Parser *parser, const int32_t *threads, size_t count) {
+    size_t known = interner_count(&parser->states);
+    State state = interner_add(&parser->states, threads, count * sizeof *threads);
+    if ((size_t)state == known) {
+        parser->next = array_reserve(parser->next, &parser->next_capacity, known + 1, sizeof *parser->next);
+        memset(parser->next[state], 0xFF, sizeof *parser->next); /* UNKNOWN_STATE */
+        parser->work += STATE_COST;
+    }
+    return state;
+}
+
+Parser parser_make(const Grammar *grammar) {
+    Parser parser = {.grammar = grammar};
+    add_frame(&parser, (Frame){.rule = NEVER}); /* DONE_FRAME */
+    add_state(&parser, NULL, 0);                /* DEAD_STATE */
+    return parser;
+}
+
+void parser_free(Parser *parser) {
+    interner_free(&parser->frames);
+    interner_free(&parser->states);
+    free(parser->next);
+    int_list_free(&parser->pending);
+    int_list_free(&parser->threads);
+    int_list_free(&parser->visits);
+}
+
+size_t parser_bytes(const Parser *parser) {
+    return interner_bytes(&parser->frames) + interner_bytes(&parser->states) +
+           interner_count(&parser->states) * sizeof *parser->next;
+}
+
+/* `copies` holds the number in `to` of each frame that is there already. */
+static int32_t copy_stack(const Parser *from, int32_t top, Parser *to, int32_t *copies) {
+    for (int32_t number = top; number != DONE_FRAME && !copies[number];
+         number = frame_at(from, number).parent)
+        int_list_append(&to->pending, number);
+    while (to->pending.count > 0) {
+        int32_t number = to->pending.items[--to->pending.count];
+        Frame frame = frame_at(from, number);
+        frame.parent = copies[frame.parent];
+        copies[number] = add_frame(to, frame);
+    }
+    return copies[top];
+}
+
+void parser_keep_only(Parser *parser, State *states, size_t count) {
+    Parser fresh = parser_make(parser->grammar);
+    AUTO_FREE int32_t *copies = allocate(interner_count(&parser->frames), sizeof *copies);
+    for (size_t i = 0; i < count; i++) {
+        size_t thread_count;
+        const int32_t *threads = threads_of(parser, states[i], &thread_count);
+        fresh.threads.count = 0;
+        for (size_t j = 0; j < thread_count; j++)
+            int_list_append(&fresh.threads, copy_stack(parser, threads[j], &fresh, copies));
+        states[i] = add_state(&fresh, fresh.threads.items, fresh.threads.count);
+    }
+    parser_free(parser);
+    *parser = fresh;
+}
+
+/* ---- Making a state: `pending` is followed until each way waits for a byte */
+
+static void enter(Parser *parser, Rule rule, int32_t parent) {
+    const Definition *definition = &parser->grammar->definitions[rule];
+    if (!definition->productive)
+        return;
+    Frame frame = {.rule = rule,
+                   .parent = parent,
+                   .depth = frame_at(parser, parent).depth + 1,
+                   .position = definition->start,
+                   .room = definition->maximum};
+    int_list_append(&parser->pending, add_frame(parser, frame));
+}
+
+/* Adds what follows from the frame without a byte. Returns whether the frame itself can read one. */
+static bool expand(Parser *parser, Frame frame) {
+    const Definition *definition = definition_of(parser, &frame);
+    const IntList *parts = &parser->grammar->parts;
+    bool may_finish = false, may_read = false;
+    switch (definition->kind) {
+    case RULE_CHOICE:
+        for (int32_t i = definition->count; i-- > 0;)
+            enter(parser, parts->items[definition->first + i], frame.parent);
+        break;
+    case RULE_SEQUENCE:
+        may_finish = definition->count == 0;
+        if (!may_finish) {
+            /* The last part needs no frame of ours, so the members of an object do not deepen the stack. */
+            Rule part = parts->items[definition->first + frame.position++];
+            enter(parser, part,
+                  frame.position == definition->count ? frame.parent : add_frame(parser, frame));
+        }
+        break;
+    case RULE_REPEAT:
+        may_finish = frame.position >= definition->minimum;
+        if (frame.position < definition->maximum) {
+            frame.position += !may_finish || definition->maximum != UNBOUNDED; /* counts while it matters */
+            enter(parser, parts->items[definition->first], add_frame(parser, frame));
+        }
+        break;
+    case RULE_BYTES:
+    case RULE_LITERAL:
+        may_finish = frame.position == definition->count;
+        may_read = !may_finish;
+        break;
+    case RULE_TEXT:
+    case RULE_UNTIL: {
+        const Node *node = &parser->grammar->texts.nodes[frame.position];
+        may_finish = is_between_characters(&frame) && node->distance == 0;
+        may_read = !may_finish || node->edge_count > 0;
+        break;
+    }
+    case RULE_STRING:
+        may_read = true;
+        break;
+    }
+    if (may_finish)
+        int_list_append(&parser->pending, frame.parent);
+    return may_read;
+}
+
+static State finish_state(Parser *parser) {
+    IntList *threads = &parser->threads;
+    uint64_t work_limit = parser->work + MAX_STEP_WORK;
+    size_t frame_count = 0;
+    threads->count = 0;
+    parser->visit++;
+    while (parser->pending.count > 0) {
+        if (threads->count == MAX_THREADS ||
+            (threads->count >= MIN_THREADS && frame_count > MAX_STATE_FRAMES) ||
+            (threads->count > 0 && parser->work > work_limit))
+            break;
+        int32_t number = parser->pending.items[--parser->pending.count];
+        if (parser->visits.items[number] == parser->visit)
+            continue;
+        parser->visits.items[number] = parser->visit;
+        Frame frame = frame_at(parser, number);
+        if (number == DONE_FRAME || expand(parser, frame)) {
+            int_list_append(threads, number);
+            frame_count += frame.depth;
+        }
+    }
+    parser->pending.count = 0;
+    return threads->count > 0 ? add_state(parser, threads->items, threads->count) : DEAD_STATE;
+}
+
+State parser_start(Parser *parser, Rule rule) {
+    enter(parser, rule, DONE_FRAME);
+    return finish_state(parser);
+}
+
+/* ---- Reading a byte */
+
+/* An edge for one of the characters, after which the text can still end within its room. */
+static const Edge *find_edge(const Automaton *texts, const Frame *frame, const Candidates *candidates) {
+    const Edge *end = automaton_edges_end(texts, frame->position);
+    for (const Range *range = candidates->ranges; range < candidates->ranges + candidates->count; range++)
+        for (const Edge *edge = automaton_seek(texts, frame->position, range->low);
+             edge < end && edge->range.low <= range->high; edge++)
+            if (texts->nodes[edge->target].distance < frame->room)
+                return edge;
+    return NULL;
+}
+
+static bool move_in_text(const Parser *parser, Frame *frame, char byte) {
+    if (frame->owed > 0) {
+        frame->owed--;
+        return utf8_is_continuation(byte);
+    }
+    frame->spelling[frame->spelled++] = byte;
+    Span bytes = {frame->spelling, frame->spelled};
+    Candidates candidates = definition_of(parser, frame)->kind == RULE_STRING ? spelling_read_json(bytes)
+                                                                              : spelling_read_utf8(bytes);
+    const Edge *edge = find_edge(&parser->grammar->texts, frame, &candidates);
+    if (!edge)
+        return false;
+
+    /* Taking the edge as soon as it is certain saves a state for each start of a character. */
+    Range range = candidates.ranges[0];
+    if (candidates.complete ||
+        (candidates.owed > 0 && edge->range.low <= range.low && edge->range.high >= range.high)) {
+        frame->position = edge->target;
+        frame->room -= frame->room != UNBOUNDED;
+        frame->owed = candidates.owed;
+        frame->spelled = 0;
+        memset(frame->spelling, 0, sizeof frame->spelling);
+    }
+    return true;
+}
+
+static void move_thread(Parser *parser, int32_t thread, char byte) {
+    Frame frame = frame_at(parser, thread);
+    const Definition *definition = definition_of(parser, &frame);
+    if (definition->kind == RULE_BYTES || definition->kind == RULE_LITERAL) {
+        if (grammar_bytes_of(parser->grammar, definition).data[frame.position++] == byte)
+            int_list_append(&parser->pending, add_frame(parser, frame));
+    } else if (definition->kind == RULE_STRING && byte == '"' && is_between_characters(&frame)) {
+        if (parser->grammar->texts.nodes[frame.position].distance == 0)
+            int_list_append(&parser->pending, frame.parent);
+    } else if (thread != DONE_FRAME && move_in_text(parser, &frame, byte)) {
+        int_list_append(&parser->pending, add_frame(parser, frame));
+    }
+}
+
+State parser_step(Parser *parser, State state, uint8_t byte) {
+    if (parser->next[state][byte] == UNKNOWN_STATE) {
+        size_t count;
+        const int32_t *threads = threads_of(parser, state, &count);
+        parser->work += count;
+        while (count-- > 0) /* `pending` is a stack, and the threads keep their order */
+            move_thread(parser, threads[count], (char)byte);
+        State next = finish_state(parser);
+        parser->next[state][byte] = next;
+    }
+    return parser->next[state][byte];
+}
+
+State parser_read(Parser *parser, State state, Span text) {
+    for (size_t at = 0; at < text.length; at++)
+        state = parser_step(parser, state, text.data[at]);
+    return state;
+}
+
+/* ---- Special tokens */
+
+static bool takes_special(const Parser *parser, Frame frame, Span text) {
+    const Definition *definition = definition_of(parser, &frame);
+    if (definition->kind != RULE_LITERAL && definition->kind != RULE_UNTIL)
+        return false;
+    Span bytes = grammar_bytes_of(parser->grammar, definition);
+    Span rest = span_slice(bytes, frame.position - definition->start, bytes.length);
+    if (definition->kind == RULE_LITERAL)
+        return span_starts_with(rest, text);
+    return (rest.length == text.length && span_starts_with(rest, text)) ||
+           (bytes.length == text.length && span_starts_with(bytes, text));
+}
+
+State parser_read_special(Parser *parser, State state, Span text) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    parser->threads.count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (takes_special(parser, frame_at(parser, threads[i]), text))
+            int_list_append(&parser->threads, threads[i]);
+    if (parser->threads.count == 0)
+        return DEAD_STATE;
+    return parser_read(parser, add_state(parser, parser->threads.items, parser->threads.count), text);
+}
+
+bool parser_may_read_special(const Parser *parser, State state) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    for (size_t i = 0; i < count; i++) {
+        RuleKind kind = parser->grammar->definitions[frame_at(parser, threads[i]).rule].kind;
+        if (kind == RULE_LITERAL || kind == RULE_UNTIL)
+            return true;
+    }
+    return false;
+}
+
+/* ---- What a state says about the tokens that may follow */
+
+bool parser_is_complete(const Parser *parser, State state) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    for (size_t i = 0; i < count; i++)
+        if (threads[i] == DONE_FRAME)
+            return true;
+    return false;
+}
+
+State parser_simplify(Parser *parser, State state, int32_t horizon) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    if (count != 1)
+        return state;
+    Frame frame = frame_at(parser, threads[0]);
+    const Definition *definition = definition_of(parser, &frame);
+    if (definition->kind != RULE_STRING || frame.room == UNBOUNDED ||
+        frame.room <= horizon + definition->farthest)
+        return state;
+    frame.room = UNBOUNDED;
+    int32_t thread = add_frame(parser, frame);
+    return add_state(parser, &thread, 1);
+}
+
+static int32_t plain_room_of(const Parser *parser, Frame frame, int32_t limit) {
+    const Definition *definition = definition_of(parser, &frame);
+    if ((definition->kind != RULE_STRING && definition->kind != RULE_TEXT) ||
+        !is_between_characters(&frame) || !parser->grammar->texts.nodes[frame.position].is_open)
+        return -1;
+    if (frame.room >= limit + definition->farthest)
+        return limit;
+    return definition->any_characters ? MIN(frame.room, limit) : -1;
+}
+
+int32_t parser_plain_room(const Parser *parser, State state, int32_t limit) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    int32_t least = limit, most = -1;
+    for (size_t i = 0; i < count; i++) {
+        int32_t room = plain_room_of(parser, frame_at(parser, threads[i]), limit);
+        least = MIN(least, room);
+        most = MAX(most, room);
+    }
+    return most == limit || least >= 0 ? most : -1;
+}

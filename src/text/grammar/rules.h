@@ -1,0 +1,87 @@
+/* What a grammar is made of. The arrays hold no pointers and no padding, so equal grammars have equal bytes.
+ */
+#pragma once
+
+#include "text/grammar/automaton.h"
+#include "tpd/grammar.h"
+
+typedef enum RuleKind {
+    RULE_CHOICE,
+    RULE_SEQUENCE,
+    RULE_REPEAT,  /* of its one part */
+    RULE_BYTES,   /* exactly these */
+    RULE_LITERAL, /* the same, but special tokens may spell them */
+    RULE_TEXT,    /* what the automaton accepts, in UTF-8 */
+    RULE_UNTIL,   /* the same, but a special token may end it; the bytes are the terminator */
+    RULE_STRING,  /* what the automaton accepts, with JSON's escapes, and then the closing quote */
+} RuleKind;
+
+typedef struct Definition {
+    RuleKind kind;
+    int32_t first; /* of its parts, or of its bytes */
+    int32_t count;
+    int32_t minimum;        /* repeats */
+    int32_t maximum;        /* repeats, or the characters of a text; perhaps UNBOUNDED */
+    int32_t start;          /* the automaton's first node */
+    int32_t farthest;       /* the largest distance among its nodes */
+    int32_t any_characters; /* it limits nothing but the length */
+    int32_t productive;     /* some text matches the rule */
+} Definition;
+
+/* Rules that are made once, when first needed. */
+typedef enum CommonRule {
+    COMMON_SPACE,
+    COMMON_VALUE,
+    COMMON_COUNT,
+} CommonRule;
+
+enum {
+    NEVER = 0,   /* the rule that no text matches */
+    NOTHING = 1, /* the rule of the empty text */
+};
+
+struct Grammar {
+    Definition *definitions;
+    size_t rule_count;
+    size_t rule_capacity;
+    IntList parts;
+    Buffer bytes;
+    Automaton texts; /* every automaton, one after another */
+    Budget budget;
+    Rule common[COMMON_COUNT]; /* NEVER until made */
+};
+
+Grammar *grammar_copy(const Grammar *grammar);
+bool grammar_equals(const Grammar *left, const Grammar *right);
+
+static inline Span grammar_bytes_of(const Grammar *grammar, const Definition *definition) {
+    return (Span){buffer_string(&grammar->bytes) + definition->first, definition->count};
+}
+
+Rule grammar_bytes(Grammar *grammar, const char *text);
+Rule grammar_counted(Grammar *grammar, Rule rule, Range times);
+Rule grammar_text(Grammar *grammar, const Automaton *automaton);
+/* The rest of a JSON string after its opening quote. */
+Rule grammar_string_rest(Grammar *grammar, const Automaton *automaton, int32_t max_length,
+                         bool any_characters);
+
+/* Recursion: a rule that stands for one to be made later. Once all of them are defined, grammar_settle()
+ * finds which of the rules from `first` on are productive. */
+Rule grammar_forward(Grammar *grammar);
+void grammar_define(Grammar *grammar, Rule forward, Rule rule);
+void grammar_settle(Grammar *grammar, Rule first);
+
+/* ---- The shapes of JSON */
+
+typedef struct Member {
+    Rule key_rest; /* after its opening quote */
+    Rule value;
+    bool required;
+} Member;
+
+/* The members in order, then any number like `other`, whose value may be NEVER. */
+Rule grammar_object(Grammar *grammar, const Member *members, size_t count, Member other, bool may_be_empty);
+/* The items of `prefix`, then any of `rest`. */
+Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range length);
+Rule grammar_any_string_rest(Grammar *grammar);
+Rule grammar_any_value(Grammar *grammar);

@@ -1,0 +1,341 @@
+"""Constrained output, against the `jsonschema` package and Python's own parsers."""
+
+import contextlib
+import datetime
+import decimal
+import functools
+import ipaddress
+import itertools
+import json
+import lzma
+import re
+import shutil
+import subprocess
+import urllib.parse
+import uuid
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+import harness
+
+TOOL = harness.BUILD / "tests" / "text" / "tool_grammar"
+
+
+@contextlib.contextmanager
+def driver(folder):
+    """Gives a function that sends one request to the tool."""
+    with subprocess.Popen([TOOL, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as tool:
+
+        def ask(grammar, **request):
+            print(json.dumps(request | {"grammar": grammar}), file=tool.stdin, flush=True)
+            return json.loads(tool.stdout.readline())
+
+        yield ask
+    assert tool.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def ask(tiny_model):
+    with driver(tiny_model) as function:
+        yield function
+
+
+@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "llama2"])
+def ask_real(request, tmp_path_factory):
+    source, folder = harness.REFERENCE_DATA / "tokenizers" / request.param, tmp_path_factory.mktemp("tokenizer")
+    if not source.exists():
+        pytest.skip(f"{source} is missing")
+    (folder / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
+    shutil.copy(source / "tokenizer_config.json", folder)
+    with driver(folder) as function:
+        yield function
+
+
+def texts_of(answer):
+    assert answer.get("texts"), answer
+    return [bytes.fromhex(text).decode() for text in answer["texts"]]
+
+
+def check_texts(ask, grammar, good, bad):
+    answer = ask(grammar, texts=good + bad)
+    assert "error" not in answer
+    assert list(itertools.compress(good + bad, answer["accepted"])) == good
+
+
+# ---- Schemas
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: Annotated[int, pydantic.Field(gt=0, le=9)]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    tricks: list[str] = []
+
+
+class Owner(pydantic.BaseModel):
+    name: Annotated[str, pydantic.Field(min_length=1, max_length=12)]
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    born: datetime.date | None = None
+    place: tuple[float, float] | None = None
+    scores: dict[str, int] = {}
+    balance: decimal.Decimal | None = None
+    heir: "Owner | None" = None
+
+
+def record(required=None, **properties):
+    required = list(properties) if required is None else required
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
+SELF = {"$ref": "#"}
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+
+SCHEMAS = {
+    "anything": {},
+    "pydantic": Owner.model_json_schema(),
+    "tool": record(["path"], path=STRING, line=INTEGER | {"minimum": 1}, force={"type": "boolean"}),
+    "zod": record(
+        mail=STRING | {"format": "email", "pattern": ZOD_EMAIL},
+        count=INTEGER | {"minimum": -(2**53) + 1, "maximum": 2**53 - 1},
+        env={"type": "object", "propertyNames": STRING, "additionalProperties": STRING},
+    ),
+    "all optional": record([], a=INTEGER, ab=STRING, b=False, **{'q"/é\n': NULL}),
+    "open": record(["a", "z"], a=STRING, b=NULL) | {"additionalProperties": INTEGER},
+    "named keys": {"propertyNames": {"enum": ["x", "y"]}, "additionalProperties": NULL, "minProperties": 1},
+    "type list": {"type": ["string", "number", "null"], "maxLength": 2, "exclusiveMinimum": 0, "maximum": 0.5},
+    "lengths": {"type": "array", "items": STRING | {"minLength": 2, "maxLength": 40}, "minItems": 2, "maxItems": 3},
+    "long": STRING | {"maxLength": 300},
+    "tuple": {"prefixItems": [INTEGER, STRING, NULL], "items": False, "minItems": 1},
+    "empty array": {"type": "array", "maxItems": 0},
+    "enum": {"enum": [1, 12, 0.1, 1 / 3, "é\"\0", None, [1, {"a": True}]]},
+    "filtered enum": {"type": ["string", "integer"], "enum": ["a", "abc", 1, 9, 1.5], "maxLength": 2, "maximum": 5},
+    "null const": {"const": None},
+    "tree": record(["value"], value=INTEGER, children={"type": "array", "items": SELF}),
+    "ambiguous": {"anyOf": [NULL, {"items": SELF, "maxItems": 1}, {"items": SELF, "minItems": 1}]},
+    "escaped ref": {"definitions": {"a/b c": INTEGER}, "allOf": [{"$ref": "#/definitions/a~1b%20c"}], "maximum": -3},
+    "siblings": record([], a=INTEGER, b=STRING) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    "pattern": STRING | {"pattern": "^(ab|[α-ω😀]\"){2,}c?$", "minLength": 5, "maxLength": 7},
+    "search": STRING | {"pattern": r"\d\.", "maxLength": 6},
+    "multiple": INTEGER | {"multipleOf": 7, "minimum": -50, "exclusiveMaximum": 700},
+}  # fmt: skip
+
+
+def check_valid(schema, text):
+    def declared_once(pairs):
+        keys = [key for key, _ in pairs if key in schema.get("properties", ())]
+        assert len(keys) == len(set(keys))
+        return dict(pairs)
+
+    value = json.loads(text, object_pairs_hook=declared_once if "required" in schema else dict)
+    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate, no infinity
+    jsonschema.Draft202012Validator(schema).validate(value)
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_walks_validate_and_masks_are_exact(ask, name):
+    answer = ask(["schema", SCHEMAS[name]], walks=100, seed=1, verify=True)
+    assert answer["wrong"] == 0
+    for text in texts_of(answer):
+        check_valid(SCHEMAS[name], text)
+
+
+def test_real_walks_validate(ask_real):
+    """With -s, this prints the times in the documentation."""
+    for name, schema in SCHEMAS.items():
+        cold, warm = (ask_real(["schema", schema], walks=12, seed=seed) for seed in (2, 3))
+        times = [f"{answer[key]:7.1f}" for answer in (cold, warm) for key in ("mean_us", "worst_us")]
+        print(f"{name:14} mean and worst us, first and later walks:", *times)
+        for text in texts_of(cold) + texts_of(warm):
+            check_valid(schema, text)
+
+
+@pytest.mark.parametrize("name", ["open", "lengths", "long", "search"])
+def test_real_masks_are_exact(ask_real, name):
+    answer = ask_real(["schema", SCHEMAS[name]], walks=2, seed=4, verify=True)
+    assert answer["wrong"] == 0
+    assert texts_of(answer)
+
+
+def test_real_tokenisations(ask_real):
+    owner = {"name": "Zoë 😀\n\"東京\"", "pet": {"kind": "cat", "lives": 9}, "born": "2024-02-29"}
+    owner |= {"place": [-1.5e-7, 2], "scores": {"": 0, "a b": -12}}
+    good = owner | {"heir": {"name": "x", "pet": {"kind": "dog", "tricks": ["sit"]}}}
+    styles = [{}, {"indent": 4}, {"indent": "\t", "ensure_ascii": False}, {"separators": ",:"}]
+    changes = [{"name": ""}, {"name": "x" * 13}, {"pet": {"kind": "dog", "lives": 1}}, {"born": "2023-02-29"}]
+    changes += [{"place": [1]}, {"scores": {"a": 0.5}}, {"name": "\ud83d"}, {"heir": {}}]
+    bad = [json.dumps(owner | change) for change in changes] + [json.dumps(good)[:-1], json.dumps(good) + "}"]
+    grammar = ["sequence", ["space"], ["schema", SCHEMAS["pydantic"]]]
+    check_texts(ask_real, grammar, [json.dumps(good, **style) for style in styles], bad)
+
+
+def test_json_object(ask):
+    good = ["{}", '{"a": [1, -0.5E+3, {"b": null}], "\\ud83d\\ude00\\/": true}', '{"a":' * 300 + "0" + "}" * 300]
+    bad = ["", "[]", "{,}", '{"a":01}', '{"a":1,}', '{"\\ude00":1}', '{"\\ud83dx":1}', '{"\t":1}', '{"\\x":1}']
+    check_texts(ask, ["object"], good, [*bad, "{" + " " * 99 + "}", '{"<|im_start|>":1}', "{}<|im_end|>x"])
+
+
+def test_an_additional_key_is_never_a_declared_one(ask):
+    schema = record(a=STRING) | {"additionalProperties": True}
+    bad = ['{"a":"","a":1}', '{"a":"","\\u0061":1}', '{"b":1}']
+    check_texts(ask, ["schema", schema], ['{"a":"","aa":1,"":[]}'], bad)
+
+
+def test_older_dialects(ask):
+    schema = {"items": [{"minimum": 0, "exclusiveMinimum": True}, STRING | {"nullable": True}], "additionalItems": False}
+    check_texts(ask, ["schema", schema], ["[1,null]", '[0.5,""]'], ["[0]", "[null]", "[1,null,1]"])
+
+
+# ---- Numbers, patterns and formats
+
+NUMBERS = [f"{sign}{whole}{fraction}" for sign in ("", "-") for whole in (0, 1, 2, 9, 10, 11, 99, 100, 101, 1000)
+           for fraction in ("", ".0", ".05", ".1", ".25", ".250", ".251", ".9") if sign + str(whole) != "-0" or fraction.strip(".0")]  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("keyword", ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+def test_bounds_agree_with_the_validator(ask, kind, keyword):
+    texts = [text for text in NUMBERS if kind == "number" or "." not in text]
+    for bound in (0, 0.1, -0.25, 1, -1, 10.25, -99.9, 100):
+        validator = jsonschema.Draft202012Validator({"type": kind, keyword: bound})
+        expected = [validator.is_valid(json.loads(text)) for text in texts]
+        assert ask(["schema", validator.schema], texts=texts)["accepted"] == expected, bound
+
+
+def test_numbers_at_the_edge(ask):
+    check_texts(ask, ["schema", {"exclusiveMaximum": 1}], ["0.999999999999999"], ["0." + "9" * 20])
+    check_texts(ask, ["schema", INTEGER | {"maximum": 2**63 - 1}], [str(2**63 - 1)], [str(2**63)])
+    check_texts(ask, ["schema", {"multipleOf": 0.05}], ["3", "0.1", "-1.150"], ["0.01", "1.151"])
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["", "a", "^a|b$", "^(a|ab)*$", "^[^a-]{2}$", r"^\w+?-\d$", r"^(?:a{2,}|b{0,2})\.?$", r"^[\D]\s", "(^|-)1(?:$|a)",
+     r"^(?=.*1)(?!a)..+$", r"^[\x61\u0062-]*$", "^(a*)*b", r"^(?P<name>.)\W$"],
+)  # fmt: skip
+def test_patterns_agree_with_python(ask, pattern):
+    words = ["".join(word) for length in range(5) for word in itertools.product("ab1-. ", repeat=length)]
+    answer = ask(["schema", {"pattern": pattern}], texts=[json.dumps(word) for word in words])
+    assert answer["accepted"] == [bool(re.search(pattern, word)) for word in words]
+
+
+def fullmatch(pattern):
+    return functools.partial(re.fullmatch, pattern)
+
+
+FORMATS = {
+    "date-time": (datetime.datetime.fromisoformat, ["2000-02-29T23:59:59.5+05:30"], ["2000-01-01T00:00:00"]),
+    "date": (datetime.date.fromisoformat, ["1996-02-29", "2025-12-31"], ["1900-02-29", "2025-04-31"]),
+    "time": (datetime.time.fromisoformat, ["09:30:00Z"], ["24:00:00Z"]),
+    "duration": (fullmatch(r"P(\d+[YMWD])*(T(\d+[HMS])+)?"), ["P1Y2M3DT4H5M6S", "P2W"], ["P", "P1DT", "P1W1D"]),
+    "email": (fullmatch(r"[^@\s]+@[\w.-]+"), ["a.b+c@example.org"], ["a..b@example.org", "a@"]),
+    "hostname": (lambda text: text.encode("idna"), ["a-1.example"], ["-a", "a" * 64, "a." * 127 + "a"]),
+    "ipv4": (ipaddress.IPv4Address, ["192.0.2.255"], ["1.2.3.256", "01.2.3.4"]),
+    "ipv6": (ipaddress.IPv6Address, ["::", "2001:db8::1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3:4::5:6:7:8"]),
+    "uuid": (uuid.UUID, ["123e4567-e89b-12d3-a456-426614174000"], ["123e4567"]),
+    "uri": (lambda text: urllib.parse.urlsplit(text).scheme, ["https://example.org:8/a%20?q=1#x"], ["/a", "a:b c"]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(ask, name):
+    parse, good, bad = FORMATS[name]
+    grammar = ["schema", {"format": name}]
+    check_texts(ask, grammar, [json.dumps(text) for text in good], [json.dumps(text) for text in bad])
+    for text in texts_of(ask(grammar, walks=100, seed=5)):
+        assert parse(json.loads(text))
+
+
+# ---- Grammars around JSON
+
+
+def test_reasoning_and_calls(ask):
+    call = ["sequence", ["literal", "<|im_start|>f"], ["schema", record(a=STRING)]]
+    reasoning = ["optional", ["sequence", ["literal", "<t>"], ["until", "</t>"]]]
+    grammar = ["sequence", reasoning, call, ["repeat", ["choice", call, ["literal", ";"]]]]
+    one = '<|im_start|>f{"a":"x"}'
+    good = [one, f"{one};{one}", f'<t>é\n"<</</t</t>{one}']
+    bad = ["", f"<t>{one}", f"<t></t></t>{one}", f"<t><|im_start|></t>{one}", one.replace("x", "<|im_start|>")]
+    check_texts(ask, grammar, good, bad)
+    assert ask(grammar, walks=50, seed=6, verify=True)["wrong"] == 0
+
+
+def test_a_special_token_may_end_a_terminator(ask):
+    grammar = ["sequence", ["until", "<|im_start|>"], ["text"]]
+    check_texts(ask, grammar, ["a<<|im_start|>", "<|im_start|>b\n"], ["a", "<|im_start|><|endoftext|>"])
+
+
+def test_threads_share_a_cache_that_overflows(ask):
+    """Each character is in a state of its own, and there are too many of them to keep."""
+    schema = {"items": STRING | {"minLength": 20, "maxLength": 3000}, "minItems": 2, "maxItems": 1000}
+    schema = {"anyOf": [record(a=SELF), record(b=SELF), schema]}
+    answer = ask(["schema", schema], walks=600, seed=7, shared=True, verify=True)
+    assert answer["wrong"] == 0
+    assert answer["twins"] == answer["texts"]
+    for text in texts_of(answer):
+        check_valid(schema, text)
+
+
+def test_more_readings_than_threads(ask):
+    """Each bracket doubles the readings of the text."""
+    schema = {"anyOf": [NULL, {"items": SELF, "maxItems": 2}, {"items": SELF, "maxItems": 3}]}
+    check_texts(ask, ["schema", schema], ["[" * 200 + "]" * 200], ["[" * 200 + "]" * 199])
+
+
+# ---- Refusals
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"items": inner}, range(depth), NULL)
+
+
+REFUSALS = [
+    (record(**{"a/b": {"not": NULL}}), '"not" at #/properties/a~1b/not'),
+    ({"$ref": "#/$defs/A", "$defs": {"A": {"uniqueItems": True}}}, '"uniqueItems" at #/$defs/A/uniqueItems'),
+    ({"anyOf": [NULL, {"patternProperties": {}}]}, "#/anyOf/1/patternProperties"),
+    ({"oneOf": [INTEGER, {"type": "number"}]}, "alternatives 0 and 1 may overlap"),
+    ({"allOf": [record(a=NULL), record(b=NULL)]}, '"allOf" at #/allOf'),
+    ({"$ref": "other.json"}, '"$ref" at #/$ref'),
+    ({"type": "text"}, '"type" at #/type'),
+    ({"minLength": -1}, '"minLength" at'),
+    ({"required": [1]}, '"required" at'),
+    ({"minProperties": 2}, '"minProperties" at'),
+    ({"maxProperties": 2}, '"maxProperties" at'),
+    ({"multipleOf": 0}, '"multipleOf" at'),
+    ({"multipleOf": 1e300}, '"multipleOf" at'),
+    ({"format": "regex"}, '"format" at'),
+    ({"items": 3}, '"items" at'),
+    (record(a=3), "#/properties/a must be an object"),
+    *(({"pattern": text}, '"pattern" at #/pattern') for text in [r"(a)\1", r"\bx", "a(?=b)", "(?i)a", "[", "(", ")", "*"]),
+    ({"pattern": "a.{40}$"}, '"pattern" at #/pattern: the schema is too large'),
+    ({"pattern": "((a{999}){999}){999}"}, '"pattern" at #/pattern: the schema is too large'),
+    ({"minLength": 10**9}, '"minLength" at #/minLength: the schema is too large'),
+    ({"anyOf": [NULL] * 1001}, "more than 1000 alternatives"),
+    (record(**{f"p{i}": {"maximum": i} for i in range(20000)}), "too large"),
+    (nested(200), "nested too deeply"),
+    *((schema, "no value satisfies") for schema in [
+        False, SELF, record(a=SELF), {"enum": []}, INTEGER | {"minimum": 0.2, "maximum": 0.8},
+        {"pattern": "^aaa", "maxLength": 2}, {"minItems": 1, "items": False}, record(["a"]),
+        {"exclusiveMinimum": 1.7976931348623157e308},
+    ]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("schema", "message"), REFUSALS, ids=range(len(REFUSALS)))
+def test_refusals(ask, schema, message):
+    assert message in ask(["schema", schema]).get("error", "")
+
+
+def test_large_schemas_are_accepted(ask):
+    properties = {f"field_{i}": STRING for i in range(5000)}
+    check_texts(ask, ["schema", record(**properties)], [json.dumps(dict.fromkeys(properties, ""))], ["{}"])
+    optional = record([], **dict(itertools.islice(properties.items(), 1000)))
+    check_texts(ask, ["schema", optional], ['{"field_999":""}'], ['{"field_1000":""}'])
+    check_texts(ask, ["schema", {"enum": [f"value {i}" for i in range(10000)]}], ['"value 9999"'], ['"value"'])
+    check_texts(ask, ["schema", nested(100)], ["[" * 100 + "null" + "]" * 100], ["[null]"])
