@@ -1,6 +1,7 @@
 /* A stand-in for NCCL that works on host memory and ends the process with status 99 when it is misused.
  *
- * FAKE_NCCL="CALL RANK ACTION [SKIP]" spoils a call of one rank (or "all"), after letting SKIP of them pass:
+ * FAKE_NCCL="CALL RANK ACTION" spoils a call of one rank, or of "all". If FAKE_NCCL_TRIGGER names a file, it
+ * waits for that to exist. The actions:
  *   hang        never returns
  *   fail        returns an error
  *   fail-later  answers ncclInProgress, and a later poll reports an error
@@ -10,7 +11,6 @@
  * FAKE_NCCL_VERSION is the version code to claim. Each abort and destroy is logged. */
 #include <nccl.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -75,13 +75,12 @@ static void require(bool condition, const char *misuse) {
 
 static Action scripted_action(const char *call, int rank) {
     static const char *const names[ACTION_COUNT] = {"", "hang", "fail", "fail-later", "pend", "crash"};
-    static _Atomic long calls;
-    char scripted_call[32], scripted_rank[8], name[16], skip[16] = "0";
-    const char *script = getenv("FAKE_NCCL");
-    if (!script || sscanf(script, "%31s %7s %15s %15s", scripted_call, scripted_rank, name, skip) < 3 ||
+    char scripted_call[32], scripted_rank[8], name[16];
+    const char *script = getenv("FAKE_NCCL"), *trigger = getenv("FAKE_NCCL_TRIGGER");
+    if (!script || sscanf(script, "%31s %7s %15s", scripted_call, scripted_rank, name) < 3 ||
         strcmp(scripted_call, call) != 0 ||
         (strcmp(scripted_rank, "all") != 0 && strtol(scripted_rank, NULL, 10) != rank) ||
-        calls++ < strtol(skip, NULL, 10))
+        (trigger && access(trigger, F_OK) != 0))
         return ACTION_NONE;
     Action action = ACTION_NONE;
     while (action < ACTION_COUNT && strcmp(names[action], name) != 0)
@@ -108,7 +107,7 @@ static Action perform(const char *call, int rank) {
 static void enter(ncclComm_t comm) {
     require(!atomic_exchange(&comm->is_occupied, true), "two threads are inside one communicator");
     require(!comm->has_ended, "a communicator was used, or ended again, after its abort or destruction");
-    sched_yield(); /* gives a second thread its chance */
+    usleep(1); /* gives a second thread its chance */
 }
 
 static ncclResult_t leave(ncclComm_t comm, ncclResult_t result) {

@@ -1,5 +1,6 @@
 """The real NCCL wrapper, gate and watchdog, against a library that fails on misuse and can be spoilt."""
 
+import contextlib
 import re
 import subprocess
 import time
@@ -17,6 +18,17 @@ MISUSE_STATUS = 99
 
 def spoilt(folder, script, **settings):
     return Ranks(folder, nccl=True, environment={"FAKE_NCCL": script}, settings=settings)
+
+
+@contextlib.contextmanager
+def spoilt_while_serving(folder, script):
+    trigger = folder / "trigger"
+    with Ranks(
+        folder, nccl=True, environment={"FAKE_NCCL": script, "FAKE_NCCL_TRIGGER": str(trigger)}
+    ) as ranks:
+        ranks.serve()
+        trigger.touch()
+        yield ranks
 
 
 def ranks_ended_by(call, ranks):
@@ -56,8 +68,7 @@ def test_a_wedge_aborts_each_communicator_once_whatever_the_abort_does(tmp_path,
 @pytest.mark.parametrize("action", ["fail", "fail-later"])
 @pytest.mark.parametrize("call", ["ncclAllReduce", "ncclAllGather", "ncclCommGetAsyncError", "watchdog-poll"])
 def test_an_error_is_a_fault_with_nccls_words(tmp_path, call, action):
-    with spoilt(tmp_path, f"{call} 2 {action} {10 if call == 'watchdog-poll' else 40}") as ranks:
-        ranks.serve()
+    with spoilt_while_serving(tmp_path, f"{call} 2 {action}") as ranks:
         start = wait_until_spoilt(ranks)
         assert ranks.wait() == EX_SOFTWARE
         assert time.monotonic() - start < ABORT_S + 1
@@ -71,15 +82,14 @@ def test_an_error_is_a_fault_with_nccls_words(tmp_path, call, action):
 @pytest.mark.parametrize(
     "script",
     [
-        "ncclAllReduce 1 hang 40",
-        "ncclAllGather 1 hang 40",
-        "ncclCommGetAsyncError 1 hang 40",
-        "watchdog-poll 1 hang 10",
+        "ncclAllReduce 1 hang",
+        "ncclAllGather 1 hang",
+        "ncclCommGetAsyncError 1 hang",
+        "watchdog-poll 1 hang",
     ],
 )
 def test_a_communicator_with_a_thread_stuck_inside_is_not_aborted(tmp_path, script):
-    with spoilt(tmp_path, script) as ranks:
-        ranks.serve()
+    with spoilt_while_serving(tmp_path, script) as ranks:
         start = wait_until_spoilt(ranks)
         assert ranks.wait() == EX_SOFTWARE
         assert time.monotonic() - start < STALL_S + ABORT_S + 1
@@ -88,8 +98,7 @@ def test_a_communicator_with_a_thread_stuck_inside_is_not_aborted(tmp_path, scri
 
 
 def test_a_call_that_stays_in_progress_is_aborted(tmp_path):
-    with spoilt(tmp_path, "ncclAllReduce 1 pend 40") as ranks:
-        ranks.serve()
+    with spoilt_while_serving(tmp_path, "ncclAllReduce 1 pend") as ranks:
         assert ranks.wait() == EX_SOFTWARE
         assert ranks_ended_by("ncclCommAbort", ranks) == ALL_RANKS
         assert ranks.incident()["cause"] == "stall"
