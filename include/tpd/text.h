@@ -66,6 +66,8 @@ typedef struct ChatTemplate ChatTemplate;
  * may name. A folder without one loads too; rendering then fails with a message for the client. */
 ChatTemplate *chat_template_load(const char *folder, Error *error);
 void chat_template_free(ChatTemplate *chat);
+/* The source of one of its templates has this text in it. */
+bool chat_template_mentions(const ChatTemplate *chat, const char *text);
 
 typedef struct ChatInput {
     const json_t *messages;

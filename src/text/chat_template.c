@@ -24,6 +24,7 @@ static const char *const purpose_names[PURPOSE_COUNT] = {"default", "tool_use"};
 struct ChatTemplate {
     JinjaTemplate *templates[PURPOSE_COUNT]; /* each may be NULL */
     json_t *special_tokens;                  /* "bos_token" and the like, to their text */
+    Buffer sources;                          /* of every template, one after another */
 };
 
 /* An absent file is an empty object. */
@@ -39,6 +40,7 @@ static bool has_template(const ChatTemplate *chat) {
 }
 
 static bool compile(ChatTemplate *chat, Purpose purpose, const char *source, size_t length, Error *error) {
+    buffer_append(&chat->sources, source, length);
     jinja_free(chat->templates[purpose]);
     chat->templates[purpose] = jinja_compile(source, length, error);
     return chat->templates[purpose] != NULL;
@@ -153,7 +155,12 @@ void chat_template_free(ChatTemplate *chat) {
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         jinja_free(chat->templates[purpose]);
     json_decref(chat->special_tokens);
+    buffer_free(&chat->sources);
     free(chat);
+}
+
+bool chat_template_mentions(const ChatTemplate *chat, const char *text) {
+    return memmem(buffer_string(&chat->sources), chat->sources.length, text, strlen(text)) != NULL;
 }
 
 /* ---- Rendering */
