@@ -1,0 +1,197 @@
+/* The grammar of an answer that must be tool calls or follow a schema. It allows only what the parser reads
+ * back as such. */
+#include "text/answer/format.h"
+#include "text/answer/values.h"
+
+typedef struct RuleList {
+    Rule *rules;
+    size_t count;
+    size_t capacity;
+} RuleList;
+
+static void add_rule(RuleList *list, Rule rule) {
+    list->rules = array_reserve(list->rules, &list->capacity, list->count + 1, sizeof *list->rules);
+    list->rules[list->count++] = rule;
+}
+
+static void rule_list_free(RuleList *list) {
+    free_pointer(&list->rules);
+}
+
+#define AUTO_RULES CLEANUP(rule_list_free) RuleList
+
+PRINTF(2) static Rule formatted(Grammar *grammar, const char *format, ...) {
+    AUTO_BUFFER text = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    buffer_vprintf(&text, format, arguments);
+    va_end(arguments);
+    return grammar_literal(grammar, text.data);
+}
+
+/* ---- Arguments in XML */
+
+/* With the closing tag. */
+static bool xml_value(Grammar *grammar, const json_t *root, const json_t *schema, Rule *rule, Error *error) {
+    Spelling spelling = value_form(root, schema, true).spelling;
+    if (spelling == SPELLING_TEXT) {
+        *rule = grammar_until(grammar, XML_PARAMETER_CLOSE);
+        return true;
+    }
+    if (spelling == SPELLING_CHOICE) {
+        const json_t *values = json_member(value_resolve(root, schema), "enum");
+        AUTO_RULES options = {0};
+        for (size_t i = 0; i < json_array_size(values); i++)
+            add_rule(&options, grammar_literal(grammar, json_string_value(json_array_get(values, i))));
+        *rule = grammar_choice(grammar, options.rules, options.count);
+    } else if (!grammar_schema(grammar, schema, root, rule, error)) {
+        return false;
+    }
+    *rule = GRAMMAR_SEQUENCE(grammar, *rule, grammar_literal(grammar, "\n" XML_PARAMETER_CLOSE));
+    return true;
+}
+
+/* The required names as a set. Each must have a schema. */
+static bool collect_required(const json_t *object, json_t *required, Error *error) {
+    const json_t *names = json_member(object, "required");
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *name = span_of_json(json_array_get(names, i)).data;
+        if (!json_object_get(json_member(object, "properties"), name))
+            return fail(error, ERROR_INVALID, "required names \"%.200s\", which is not in properties", name);
+        json_object_set_new(required, name, json_true());
+    }
+    return true;
+}
+
+/* The parameters come in the schema's order. */
+static bool xml_arguments(Grammar *grammar, const json_t *root, Rule *rule, Error *error) {
+    static const char *const enforced[] = {"type", "properties", "required", "additionalProperties", NULL};
+    const json_t *object = value_resolve(root, root);
+    const char *other = value_other_keyword(object, enforced);
+    if (other)
+        return fail(error, ERROR_INVALID, "%.200s cannot be enforced at the top of this model's calls",
+                    other);
+    json_auto_t *required = json_object();
+    if (!collect_required(object, required, error))
+        return false;
+
+    AUTO_RULES parts = {0};
+    const char *key;
+    json_t *schema;
+    json_object_foreach (json_member(object, "properties"), key, schema) {
+        if (strpbrk(key, ">\n"))
+            return fail(error, ERROR_INVALID, "this model's calls cannot name the property \"%.200s\"", key);
+        Rule value;
+        if (!xml_value(grammar, root, schema, &value, error))
+            return false;
+        Rule parameter = GRAMMAR_SEQUENCE(grammar, formatted(grammar, XML_PARAMETER_OPEN "%s>\n", key), value,
+                                          grammar_literal(grammar, "\n"));
+        add_rule(&parts, json_object_get(required, key) ? parameter : grammar_optional(grammar, parameter));
+    }
+    add_rule(&parts, grammar_literal(grammar, XML_FUNCTION_CLOSE));
+    *rule = grammar_sequence(grammar, parts.rules, parts.count);
+    return true;
+}
+
+/* ---- Calls */
+
+static bool json_arguments(Grammar *grammar, const json_t *root, Rule *rule, Error *error) {
+    if (json_object_size(root) == 0) {
+        *rule = grammar_literal(grammar, "{}");
+        return true;
+    }
+    /* Arguments are an object, even where the schema forgets to say so. */
+    json_auto_t *object = json_copy((json_t *)root);
+    json_object_set_new(object, "type", json_string("object"));
+    return grammar_schema(grammar, object, object, rule, error);
+}
+
+static bool one_call(Grammar *grammar, const Format *format, const json_t *function, Rule *rule,
+                     Error *error) {
+    const char *name = json_member_string(function, "name");
+    const json_t *schema = json_member(function, "parameters");
+    const json_t *type = json_member(value_resolve(schema, schema), "type");
+    if (type && !span_is(span_of_json(type), "object"))
+        return fail(error, ERROR_INVALID, "type must be \"object\"");
+    Rule arguments;
+    if (!(format->body == BODY_XML ? xml_arguments : json_arguments)(grammar, schema, &arguments, error))
+        return false;
+    switch (format->body) {
+    case BODY_OBJECT:
+        *rule = GRAMMAR_SEQUENCE(
+            grammar, formatted(grammar, "{\"name\": \"%s\", \"%s\": ", name, format->arguments_key),
+            arguments, grammar_literal(grammar, "}"));
+        break;
+    case BODY_NAMED:
+        *rule = GRAMMAR_SEQUENCE(grammar, formatted(grammar, "%s" MISTRAL_ARGUMENTS, name), arguments);
+        break;
+    case BODY_XML:
+        *rule = GRAMMAR_SEQUENCE(grammar, formatted(grammar, XML_FUNCTION_OPEN "%s>\n", name), arguments);
+        break;
+    }
+    return true;
+}
+
+static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
+    const Format *format = answer_format(rules->style.calls);
+    AUTO_RULES options = {0};
+    for (size_t i = 0; i < json_array_size(rules->tools); i++) {
+        const json_t *function = json_member(json_array_get(rules->tools, i), "function");
+        if (rules->choice == TOOLS_NAMED &&
+            strcmp(json_member_string(function, "name"), rules->function) != 0)
+            continue;
+        Rule option;
+        if (!one_call(grammar, format, function, &option, error))
+            return fail_in(error, "tools[%zu].function.parameters", i);
+        add_rule(&options, option);
+    }
+    Rule calls = grammar_choice(grammar, options.rules, options.count);
+    if (!rules->single_call) {
+        Rule another = GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, format->between), calls);
+        calls = GRAMMAR_SEQUENCE(grammar, calls, grammar_repeat(grammar, another));
+    }
+    Rule start = format->is_bare ? grammar_optional(grammar, grammar_literal(grammar, format->opener))
+                                 : grammar_literal(grammar, format->before_first);
+    *rule = GRAMMAR_SEQUENCE(grammar, start, calls, grammar_literal(grammar, format->after_last));
+    return true;
+}
+
+/* ---- The whole answer */
+
+/* With a schema and tools that the model is free to call, either will do. */
+static bool after_reasoning(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
+    Rule options[2];
+    size_t count = 0;
+    if (answer_allows_calls(rules) && !all_calls(grammar, rules, &options[count++], error))
+        return false;
+    if (!answer_forces_call(rules) &&
+        !grammar_schema(grammar, rules->schema, rules->schema, &options[count++], error))
+        return fail_in(error, "response_format");
+    *rule = grammar_choice(grammar, options, count);
+    return true;
+}
+
+/* With the blanks that follow it. */
+static Rule reasoning_rule(Grammar *grammar, Reasoning reasoning) {
+    Rule blanks = grammar_space(grammar);
+    if (reasoning == REASONING_NONE)
+        return blanks;
+    Rule rest = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, THINK_CLOSE),
+                                 GRAMMAR_CHOICE(grammar, grammar_literal(grammar, "\n\n"), blanks));
+    if (reasoning == REASONING_OPEN)
+        return rest;
+    return GRAMMAR_CHOICE(grammar, GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, THINK_OPEN), rest),
+                          blanks);
+}
+
+Constraint *answer_constraint(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
+                              TokenIndex *index, Error *error) {
+    Grammar *grammar = grammar_new();
+    Rule reasoning = reasoning_rule(grammar, answer_reasoning_after(rules->style, tokenizer, prompt));
+    Rule rest;
+    Constraint *constraint = NULL;
+    if (after_reasoning(grammar, rules, &rest, error))
+        constraint = grammar_constraint(grammar, GRAMMAR_SEQUENCE(grammar, reasoning, rest), index, error);
+    grammar_free(grammar);
+    return constraint;
+}

@@ -1,0 +1,122 @@
+/* Earlier turns, as clients send them back, made fit for a chat template. */
+#include <ctype.h>
+
+#include "text/answer/format.h"
+
+static const JsonLimits ARGUMENT_LIMITS = {.max_depth = 64, .max_nodes = 100000};
+
+static bool has_role(const json_t *message, const char *role) {
+    return span_is(span_of_json(json_member(message, "role")), role);
+}
+
+static bool is_short_id(Span id) {
+    for (size_t i = 0; i < id.length; i++)
+        if (!isalnum((unsigned char)id.data[i]))
+            return false;
+    return id.length == CALL_ID_LENGTH;
+}
+
+/* The new id depends on the old one alone, so a call and its result still agree, in every turn. */
+static void shorten_id(json_t *object, const char *key) {
+    Span id = span_of_json(json_member(object, key));
+    if (is_short_id(id))
+        return;
+    char short_id[CALL_ID_LENGTH + 1];
+    answer_write_call_id(id, 0, short_id);
+    json_object_set_new(object, key, json_string(short_id));
+}
+
+/* A broken call comes back with arguments that are no object. To refuse it would end the conversation for
+ * good, so the model is shown what it wrote. */
+static json_t *arguments_as_object(json_t *arguments) {
+    if (json_is_object(arguments))
+        return json_incref(arguments);
+    Span text = span_without_blanks(span_of_json(arguments));
+    if (!arguments || (json_is_string(arguments) && (text.length == 0 || span_is(text, "null"))))
+        return json_object();
+    Error error;
+    json_auto_t *parsed = json_parse(text.data, text.length, ARGUMENT_LIMITS, &error);
+    return json_is_object(parsed) ? json_incref(parsed) : json_pack("{sO}", "invalid_arguments", arguments);
+}
+
+static bool prepare_call(json_t *call, const Format *format, Error *error) {
+    const json_t *function = json_member(call, "function");
+    json_t *name = json_member(function, "name");
+    if (!json_is_string(name))
+        return fail(error, ERROR_INVALID, "function.name must be a string");
+    /* Some templates print the whole object, so its members and their order matter. */
+    json_t *arguments = arguments_as_object(json_member(function, "arguments"));
+    json_object_set_new(call, "function", json_pack("{sOso}", "name", name, "arguments", arguments));
+    json_object_set_new(call, "type", json_string("function"));
+    if (format->needs_short_ids)
+        shorten_id(call, "id");
+    return true;
+}
+
+static bool prepare_message(json_t *message, const Format *format, Error *error) {
+    if (has_role(message, "tool") && format->needs_short_ids)
+        shorten_id(message, "tool_call_id");
+    if (has_role(message, "assistant")) {
+        if (!json_member(message, "content"))
+            json_object_set_new(message, "content", json_string(""));
+        json_t *reasoning = json_member(message, "reasoning");
+        if (json_is_string(reasoning) && !json_member(message, "reasoning_content"))
+            json_object_set(message, "reasoning_content", reasoning);
+    }
+
+    const json_t *calls = json_member(message, "tool_calls");
+    if (calls && !json_is_array(calls))
+        return fail(error, ERROR_INVALID, "tool_calls must be a list");
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        if (!prepare_call(json_array_get(calls, i), format, error))
+            return fail_in(error, "tool_calls[%zu]", i);
+    /* Templates ask whether the key is there, not whether it is empty. */
+    if (json_array_size(calls) == 0)
+        json_object_del(message, "tool_calls");
+    return true;
+}
+
+/* Appends a message for each call of messages[at], each followed by its result. Returns where to go on. */
+static size_t append_calls_in_turn(const json_t *messages, size_t at, json_t *output) {
+    const json_t *calls = json_member(json_array_get(messages, at), "tool_calls");
+    json_auto_t *unanswered = json_object(); /* from a call's id to its turn */
+    json_auto_t *turns = json_array();       /* each a list of messages */
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        json_t *call = json_array_get(calls, i);
+        json_t *message = i == 0 ? json_copy(json_array_get(messages, at))
+                                 : json_pack("{ssss}", "role", "assistant", "content", "");
+        json_object_set_new(message, "tool_calls", json_pack("[O]", call));
+        json_array_append_new(turns, json_pack("[o]", message));
+        json_object_set(unanswered, json_member_string(call, "id"), json_array_get(turns, i));
+    }
+    json_t *last_turn = json_array_get(turns, json_array_size(turns) - 1);
+    while (has_role(json_array_get(messages, ++at), "tool")) {
+        json_t *result = json_array_get(messages, at);
+        json_t *turn = json_object_get(unanswered, json_member_string(result, "tool_call_id"));
+        json_array_append(turn ? turn : last_turn, result);
+    }
+    for (size_t i = 0; i < json_array_size(turns); i++)
+        json_array_extend(output, json_array_get(turns, i));
+    return at;
+}
+
+static void separate_parallel_calls(json_t *messages) {
+    json_auto_t *output = json_array();
+    for (size_t at = 0; at < json_array_size(messages);) {
+        if (json_array_size(json_member(json_array_get(messages, at), "tool_calls")) > 1)
+            at = append_calls_in_turn(messages, at, output);
+        else
+            json_array_append(output, json_array_get(messages, at++));
+    }
+    json_array_clear(messages);
+    json_array_extend(messages, output);
+}
+
+bool answer_prepare_messages(json_t *messages, CallFormat format, Error *error) {
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (!prepare_message(json_array_get(messages, i), answer_format(format), error))
+            return fail_in(error, "messages[%zu]", i);
+    if (answer_format(format)->needs_one_call_a_message)
+        separate_parallel_calls(messages);
+    return true;
+}

@@ -1,0 +1,449 @@
+"""Reasoning, content and tool calls. The tool itself checks every way to cut each text, and every delta."""
+
+import json
+import lzma
+import re
+import shutil
+import subprocess
+
+import jsonschema
+import pytest
+
+import harness
+import tiny
+
+
+def function(name, required=(), /, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
+
+
+STRING = {"type": "string"}
+TOOLS = [
+    function("write", ["path", "text"], path=STRING, text=STRING),
+    function(
+        "tune",
+        ["count", "unit"],
+        count={"type": "integer"},
+        ratio={"type": "number"},
+        fast={"type": "boolean"},
+        unit={"$ref": "#/$defs/Unit"},
+        note={"anyOf": [STRING, {"type": "null"}]},
+        code={"type": "string", "maxLength": 3},
+        tags={"type": "array", "items": STRING},
+        extra={"type": "object", "properties": {"a": {"type": "integer"}}, "additionalProperties": False},
+    ),
+    {"type": "function", "function": {"name": "now", "description": "", "parameters": {}}},
+]
+TOOLS[1]["function"]["parameters"]["$defs"] = {"Unit": {"type": "string", "enum": ["1", "km"]}}
+
+WRITE = ("write", {"path": "12", "text": '\n  é😀 "q" \\ } </tool_call> </parameter> [TOOL_CALLS]\n'})
+TUNE = (
+    "tune",
+    {"count": -3, "ratio": 1.5e-7, "fast": True, "unit": "1", "note": None, "tags": ["a"], "extra": {"a": 1}},
+)
+NOW = ("now", {})
+
+# Only what tells the formats apart; test_real_templates has whole ones.
+SOURCES = {
+    "hermes": "<think> <tool_call> arguments",
+    "qwen-xml": "<think> <tool_call> <parameter= arguments",
+    "mistral-list": "[TOOL_CALLS] tool_calls",
+    "mistral-named": "[TOOL_CALLS] tool_calls [ARGS]",
+    "llama3": 'ipython "parameters"',
+    "unknown": "<tool_call> <arg_key> arguments",
+}
+FORMATS = [name for name in SOURCES if name != "unknown"]
+MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<tool_call>", "</tool_call>", "</think>"]
+
+
+def spell(form, calls):
+    """Calls as a model of that format writes them."""
+
+    def objects(key):
+        return [json.dumps({"name": name, key: values}, ensure_ascii=False) for name, values in calls]
+
+    def xml(name, values):
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        return f"<function={name}>\n{parameters}</function>"
+
+    def tagged(bodies):
+        return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+    return {
+        "hermes": tagged(objects("arguments")),
+        "qwen-xml": tagged(xml(*call) for call in calls),
+        "mistral-list": f"[TOOL_CALLS][{', '.join(objects('arguments'))}]",
+        "mistral-named": "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values)}" for name, values in calls),
+        "llama3": "; ".join(objects("parameters")),
+    }[form]
+
+
+class Tool:
+    def __init__(self, tokenizer, scratch):
+        self.scratch = scratch
+        command = [harness.BUILD / "tests/text/tool_answer", tokenizer]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def ask(self, template, tools=TOOLS, **request):
+        """`template` is a format's name or a template's source."""
+        config = {
+            "chat_template": SOURCES.get(template, template),
+            "bos_token": "",
+            "eos_token": "<|im_end|>",
+        }
+        (self.scratch / "tokenizer_config.json").write_text(json.dumps(config))
+        request |= {"template": str(self.scratch), "tools": tools}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def parse(self, template, text, **request):
+        """Returns the reasoning, the content and the complete calls."""
+        answer = self.ask(template, text=text, **request)
+        return answer["reasoning"], answer["content"], calls_of(answer)
+
+
+def calls_of(answer):
+    return [(call["name"], json.loads(call["arguments"])) for call in answer["calls"] if call["complete"]]
+
+
+@pytest.fixture(scope="module")
+def tool(tiny_model, tmp_path_factory):
+    """Its tokenizer has a token for each byte, and the markers as special tokens."""
+    folder = tmp_path_factory.mktemp("markers")
+    shutil.copy(tiny_model / "tokenizer_config.json", folder)
+    tokenizer = json.loads((tiny_model / "tokenizer.json").read_text())
+    added = tokenizer["added_tokens"]
+    added += [added[0] | {"id": tiny.VOCABULARY + i, "content": text} for i, text in enumerate(MARKERS)]
+    # Inside arguments, these would be the model's ordinary tokens.
+    for token in added:
+        token["special"] = token["content"] != "</tool_call>"
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with Tool(folder, tmp_path_factory.mktemp("template")) as running:
+        yield running
+
+
+def plain(call):
+    """The call without another format's special token, which would be skipped."""
+    return call[0], json.loads(json.dumps(call[1]).replace("[TOOL_CALLS]", ""))
+
+
+# ---- Parsing
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_parallel_calls(tool, form):
+    calls = [WRITE if "mistral" in form else plain(WRITE), TUNE, NOW]
+    answer = tool.ask(form, text=spell(form, calls))
+    assert (answer["content"], calls_of(answer)) == ("", calls)
+    ids = {call["id"] for call in answer["calls"]}
+    assert len(ids) == 3 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_call_cut_off_anywhere_is_complete_or_content(tool, form):
+    call = ("write", {"path": "a", "text": "é\n"})
+    text = ("<|python_tag|>" if form == "llama3" else "") + spell(form, [call])
+    for end in range(len(text)):
+        answer = tool.ask(form, text=text[:end])
+        assert calls_of(answer) == [call] or answer["content"] == text[:end]
+        for broken in (each for each in answer["calls"] if not each["complete"]):
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(broken["arguments"])
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("call", [("write", "text"), ("tune", "note")])
+def test_long_strings_stream(tool, form, call):
+    text = spell(form, [(call[0], {call[1]: "x" * 200_000})])
+    answer = tool.ask(form, text=text[:-100])
+    assert answer["early_deltas"] > 199_000
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content"),
+    [
+        ("", "<think>\nA\n\nB\n</think>\n\nC\n", "A\n\nB", "C\n"),
+        ("", "\n<think></think>C", "", "C"),
+        ("", "<think>cut off </thi", "cut off </thi", ""),
+        ("", " <thin", "", " <thin"),
+        ("", "A <think>B</think>", "", "A <think>B</think>"),
+        ("", "<think>use <tool_call></think>", "use <tool_call>", ""),
+        ("assistant\n<think>\n", "A\n</think>\n\nB", "A", "B"),
+        ("assistant\n<think>\n\n</think>\n\n", "<think>A", "", "<think>A"),
+        ("<think><|im_end|>assistant\n", "A", "", "A"),
+    ],
+)
+def test_reasoning(tool, prompt, text, reasoning, content):
+    assert tool.parse("hermes", text, prompt=prompt) == (reasoning, content, [])
+
+
+def test_text_around_calls(tool):
+    call = spell("hermes", [NOW])
+    assert tool.parse("hermes", f"<think>A</think>\nB\n\n{call}\n") == ("A", "B", [NOW])
+    assert tool.parse("hermes", f"B{call} C") == ("", "B C", [NOW])
+    assert tool.parse("hermes", f"\n{call}\nC") == ("", "C", [NOW])
+
+
+def test_without_tools_everything_is_content(tool):
+    text = ' <think>A {"name": "now", "parameters": {}}\n'
+    assert tool.parse("llama3", text, tools=None) == ("", text, [])
+    assert tool.parse("llama3", text[9:], choice="none") == ("", text[9:], [])
+    assert tool.parse("mistral-list", "A[TOOL_CALLS]B", tools=None) == ("", "AB", [])
+
+
+def test_a_single_call_ends_the_answer(tool):
+    assert tool.parse("hermes", spell("hermes", [NOW, TUNE]) + "A", single=True) == ("", "", [NOW])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "calls"),
+    [
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "new"}</tool_call>', [("new", {"a": 1})]),
+        ("hermes", '<tool_call>{"name": "now", "arguments": "{\\"a\\": 1}"}', [("now", {"a": 1})]),
+        ("hermes", '<tool_call>{"name": "now"}{"name": "now", "arguments": null}</tool_call>', [NOW, NOW]),
+        ("hermes", '<tool_call>{"name": "now", "arguments": {}\n</tool_call>', [NOW]),
+        ("hermes", '<tool_call>{"name": "now", "arguments": {}}}\n</tool_call>', [NOW]),
+        ("hermes", '<tool_call>{"name":"now","arguments":{"a":"\n\\d\\\'"}}', [("now", {"a": "\n\\d'"})]),
+        ("llama3", '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', [NOW]),
+        ("mistral-list", '[TOOL_CALLS] [{"name": "now", "arguments": {}, "id": "abcdefghi"}]', [NOW]),
+        ("mistral-named", "[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{}", [NOW]),
+        ("qwen-xml", "<tool_call><function=f><parameter=a>1</parameter></tool_call>", [("f", {"a": 1})]),
+    ],
+)
+def test_variations_and_slips_are_understood(tool, form, text, calls):
+    assert tool.parse(form, text) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", "Use <tool_call> tags.\n"),
+        ("hermes", "<tool_call>{'name': 'now'}</tool_call>"),
+        ("hermes", '<tool_call>{"name": "", "arguments": {}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "write", "path": "a"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "now", "arguments": [1]}</tool_call>'),
+        *[
+            ("hermes", f'A\n<tool_call>{{"name": "now", "arguments": {{"a": {value}}}}}</tool_call>')
+            for value in ["01", "1.", "-", "1e", "tru", "[1,]", "[1}", '"\\u12g4"', "1,", "1 2", "{1: 2}"]
+        ],
+        ("llama3", '{"name": "Ada", "parameters": {}}'),
+        ("llama3", '{"answer": 1}'),
+        ("llama3", 'Send {"name": "now", "parameters": {}}'),
+        ("llama3", "<|python_tag|>print(1)"),
+        ("mistral-list", "[TOOL_CALLS][]"),
+        ("mistral-named", "[TOOL_CALLS]now[ARGS]none"),
+        ("qwen-xml", "<tool_call>\n<function=write>\npath\n</function>\n</tool_call>"),
+        ("qwen-xml", "<tool_call>\n<function=write>\n<parameter=path>\na\n</function>\n</tool_call>"),
+    ],
+)
+def test_what_is_no_call_is_content(tool, form, text):
+    assert tool.parse(form, text) == ("", text, [])
+
+
+def test_a_call_may_follow_a_broken_one(tool):
+    broken = '<tool_call>{"name": "now", "arguments": {"a" '
+    answer = tool.ask("hermes", text=broken + spell("hermes", [NOW]))
+    assert (answer["content"], [call["complete"] for call in answer["calls"]]) == (broken, [False, True])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (STRING, "null", "null"),
+        (STRING, '"a"', '"a"'),
+        (STRING, "", ""),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"oneOf": [{"const": 1}, {"type": "array"}]}, "[1]", [1]),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({}, "[1] and more", "[1] and more"),
+    ],
+)
+def test_xml_values_take_their_type_from_the_schema(tool, schema, text, value):
+    answer = tool.parse("qwen-xml", spell("qwen-xml", [("f", {"a": text})]), tools=[function("f", a=schema)])
+    assert answer == ("", "", [("f", {"a": value})])
+
+
+# ---- Constraints
+
+
+def validate(calls):
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+    for name, arguments in calls:
+        jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("choice", "single"), [("required", False), ("tune", False), ("write", True)])
+def test_forced_calls_parse_and_validate(tool, form, choice, single):
+    counts, names = set(), set()
+    for seed in range(16):
+        prompt = ["", "<think>\n", "</think>\n\n"][seed % 3]
+        answer = tool.ask(form, walk=seed, choice=choice, single=single, prompt=prompt)
+        calls = calls_of(answer)
+        assert answer["content"] == "" and len(calls) == len(answer["calls"]) > 0, answer["text"]
+        validate(calls)
+        counts.add(min(len(calls), 2))
+        names |= {name for name, _ in calls}
+    assert counts == ({1} if single else {1, 2})
+    assert names == ({"write", "tune", "now"} if choice == "required" else {choice})
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("choice", ["none", None])
+def test_content_follows_the_schema_unless_a_tool_is_called(tool, form, choice):
+    schema = function("", ["name"], name={"const": "<tool_call>[TOOL_CALLS]"}, more=STRING)["function"]
+    schema = schema["parameters"] | {"additionalProperties": False}
+    outcomes = set()
+    for seed in range(16):
+        answer = tool.ask(form, walk=seed, choice=choice, schema=schema, prompt=["", "<think>"][seed % 2])
+        outcomes.add(bool(answer["calls"]))
+        if answer["calls"]:
+            assert answer["content"] == "" and all(call["complete"] for call in answer["calls"])
+            validate(calls_of(answer))
+        else:
+            jsonschema.validate(json.loads(answer["content"]), schema)
+    assert outcomes == ({False} if choice else {False, True})
+
+
+def with_parameters(**parameters):
+    return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "choice": "f", "walk": 0}
+
+
+@pytest.mark.parametrize(
+    ("form", "request_", "message"),
+    [
+        ("unknown", {}, "tools are not supported with this model"),
+        ("hermes", {"tools": {}}, "tools must be a list"),
+        ("hermes", {"tools": [{"type": "web_search"}]}, 'tools[0]: only tools of type "function"'),
+        ("hermes", {"tools": [function("a b")]}, "tools[0]: function.name"),
+        ("hermes", {"tools": TOOLS * 2}, 'tools[3]: an earlier tool is also named "write"'),
+        ("hermes", {"choice": "other"}, 'tool_choice names "other"'),
+        ("hermes", {"tools": [], "choice": "required"}, "there are no tools"),
+        ("hermes", with_parameters(type="array"), 'tools[0].function.parameters: type must be "object"'),
+        ("hermes", with_parameters(properties={"a": {"not": STRING}}), "not"),
+        ("qwen-xml", with_parameters(minProperties=1), "minProperties cannot be enforced"),
+        ("qwen-xml", with_parameters(required=["a"]), 'required names "a"'),
+        ("qwen-xml", with_parameters(properties={"a>": {}}), 'cannot name the property "a>"'),
+        ("hermes", {"messages": [{"tool_calls": [{}]}]}, "messages[0]: tool_calls[0]: function.name"),
+        ("hermes", {"messages": [{"tool_calls": 1}]}, "messages[0]: tool_calls must be a list"),
+    ],
+)
+def test_refusals(tool, form, request_, message):
+    assert message in tool.ask(form, **request_)["error"]
+
+
+# ---- Conversations
+
+QUESTION = {"role": "user", "content": "Go on."}
+
+
+def calling(calls, **members):
+    listed = [
+        {"id": f"call_{index}", "function": {"arguments": json.dumps(values), "name": name}}
+        for index, (name, values) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": listed} | members
+
+
+def result(index):
+    return {"role": "tool", "tool_call_id": f"call_{index}", "content": f"result {index}"}
+
+
+def test_messages_become_what_templates_expect(tool):
+    sent = calling([TUNE, NOW, NOW], reasoning="A")
+    sent["tool_calls"][1]["function"]["arguments"] = ""
+    sent["tool_calls"][2]["function"]["arguments"] = '{"cut'
+    first, second = tool.ask("hermes", messages=[sent, calling([])])["messages"]
+    arguments = [call["function"]["arguments"] for call in first["tool_calls"]]
+    assert arguments == [TUNE[1], {}, {"invalid_arguments": '{"cut'}]
+    assert (first["content"], first["reasoning_content"], first["tool_calls"][0]["id"]) == ("", "A", "call_0")
+    assert second == {"role": "assistant", "content": ""}
+
+
+def test_mistral_gets_short_ids_that_still_agree(tool):
+    sent = calling([NOW] * 3)
+    sent["tool_calls"][2]["id"] = "abcDEF123"
+    message, *results = tool.ask("mistral-list", messages=[sent, result(0), result(1)])["messages"]
+    ids = [call["id"] for call in message["tool_calls"]]
+    assert ids == [*(each["tool_call_id"] for each in results), "abcDEF123"]
+    assert len(set(ids)) == 3 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
+
+
+def test_llama_gets_each_call_before_its_result(tool):
+    messages = tool.ask("llama3", messages=[calling([NOW, TUNE]), result(1), result(0), QUESTION])["messages"]
+    order = [each["content"] or each["tool_calls"][0]["id"] for each in messages]
+    assert order == ["call_0", "result 0", "call_1", "result 1", "Go on."]
+
+
+# ---- Real templates and tokenizers
+
+REAL = {
+    "qwen3.6.jinja": ("qwen-xml", "qwen3"),
+    "mistral-nemo.jinja": ("mistral-list", None),
+    "Qwen/Qwen2.5-3B-Instruct": ("hermes", "qwen3"),
+    "Qwen/Qwen2.5-7B-Instruct-1M": ("hermes", None),
+    "Qwen/Qwen2.5-Math-7B-Instruct": ("hermes", None),
+    "Qwen/Qwen3-4B": ("hermes", None),
+    "Qwen/Qwen3-4B-Instruct-2507": ("hermes", None),
+    "Qwen/Qwen3-4B-Thinking-2507": ("hermes", None),
+    "Qwen/Qwen3-VL-4B-Instruct": ("hermes", None),
+    "Qwen/Qwen3-VL-4B-Thinking": ("hermes", None),
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": ("qwen-xml", None),
+    "LLM-Research/Llama-3.2-3B-Instruct": ("llama3", "llama3_1"),
+}
+
+
+@pytest.fixture(scope="module")
+def templates():
+    folder = harness.REFERENCE_DATA / "templates"
+    if not folder.is_dir():
+        pytest.skip(f"real templates are not in {folder}")
+    cases = json.loads((folder / "cases.json").read_text())
+    files = {path.name: path.read_text() for path in folder.glob("*.jinja")}
+    return {name: case["template"] for name, case in cases.items()} | files
+
+
+def test_other_real_templates_have_no_format(tool, templates):
+    for name in templates.keys() - REAL.keys():
+        assert "not supported with this model" in tool.ask(templates[name]).get("error", name)
+
+
+def check_round_trip(tool, template, form):
+    calls = [plain(WRITE)] if form == "llama3" else [plain(WRITE), TUNE, NOW]
+    opening = tool.ask(template, messages=[QUESTION])
+    assert opening["format"] == form
+    whole = tool.ask(template, messages=[QUESTION, calling(calls, reasoning_content="Hm.")])["prompt"]
+    assert whole.startswith(opening["prompt"])
+    text = whole.removeprefix(opening["prompt"])
+    reasoning, content, parsed = tool.parse(template, text, prompt=opening["prompt"])
+    assert (reasoning, content.strip(), parsed) == ("Hm." if "Hm." in text else "", "", calls)
+
+    conversation = [QUESTION, calling([TUNE, NOW]), result(0), result(1)]
+    assert "result 1" in tool.ask(template, messages=conversation)["prompt"]
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_templates(tool, templates, name, tmp_path):
+    form, tokenizer = REAL[name]
+    if not tokenizer:
+        return check_round_trip(tool, templates[name], form)
+    source = harness.REFERENCE_DATA / "tokenizers" / tokenizer
+    (tmp_path / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
+    shutil.copy(source / "tokenizer_config.json", tmp_path)
+    with Tool(tmp_path, tool.scratch) as real:
+        return check_round_trip(real, templates[name], form)
