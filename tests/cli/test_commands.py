@@ -104,8 +104,8 @@ def test_check_leaves_the_port_the_state_and_systemd_alone(tmp_path, tiny_model)
         ({"listen": "8000"}, 78, "HOST:PORT"),
         ({"api_key_file": "/nonexistent/keys"}, 78, "/nonexistent/keys"),
         ({"admin_key_file": "/dev/null"}, 78, "has no key"),
-        ({"devices": ["cpu"] * 3}, 78, "3"),
-        ({"devices": ["cuda:999"]}, 69, "CUDA"),
+        ({"devices": ["cpu"] * 3}, 78, "3 ranks"),
+        ({"devices": ["cuda:999"]}, 69, "CUDA|NVIDIA"),
     ],
 )
 def test_check_finds_what_would_stop_serve(tmp_path, tiny_model, command, settings, code, message):
@@ -113,7 +113,7 @@ def test_check_finds_what_would_stop_serve(tmp_path, tiny_model, command, settin
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
     result = tpd(command, "--config", config)
     assert result.returncode == code, result.stderr
-    assert message in result.stderr.splitlines()[-1]
+    assert re.search(message, result.stderr.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("name", "text"), [("tokenizer.json", "{}"), ("chat_template.jinja", "{% if %}")])
