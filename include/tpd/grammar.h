@@ -11,7 +11,7 @@
 
 typedef struct TokenIndex TokenIndex;
 
-/* Takes tens of milliseconds. `vocabulary_size` is the model's: ids beyond the tokenizer's are never allowed.
+/* Takes about 0.1 s. `vocabulary_size` is the model's: ids beyond the tokenizer's are never allowed.
  * There is one end token at least. The index must outlive its constraints; the tokenizer need not. */
 TokenIndex *token_index_new(const Tokenizer *tokenizer, int32_t vocabulary_size, const int32_t *end_tokens,
                             size_t end_count);

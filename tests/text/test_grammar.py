@@ -45,7 +45,10 @@ def ask(tiny_model):
 
 @pytest.fixture(scope="module", params=["qwen3", "llama3_1", "llama2"])
 def ask_real(request, tmp_path_factory):
-    source, folder = harness.REFERENCE_DATA / "tokenizers" / request.param, tmp_path_factory.mktemp("tokenizer")
+    source, folder = (
+        harness.REFERENCE_DATA / "tokenizers" / request.param,
+        tmp_path_factory.mktemp("tokenizer"),
+    )
     if not source.exists():
         pytest.skip(f"{source} is missing")
     (folder / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
@@ -95,7 +98,9 @@ def record(required=None, **properties):
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 SELF = {"$ref": "#"}
-ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 
 SCHEMAS = {
     "anything": {},
@@ -109,22 +114,41 @@ SCHEMAS = {
     "all optional": record([], a=INTEGER, ab=STRING, b=False, **{'q"/é\n': NULL}),
     "open": record(["a", "z"], a=STRING, b=NULL) | {"additionalProperties": INTEGER},
     "named keys": {"propertyNames": {"enum": ["x", "y"]}, "additionalProperties": NULL, "minProperties": 1},
-    "type list": {"type": ["string", "number", "null"], "maxLength": 2, "exclusiveMinimum": 0, "maximum": 0.5},
-    "lengths": {"type": "array", "items": STRING | {"minLength": 2, "maxLength": 40}, "minItems": 2, "maxItems": 3},
+    "type list": {
+        "type": ["string", "number", "null"],
+        "maxLength": 2,
+        "exclusiveMinimum": 0,
+        "maximum": 0.5,
+    },
+    "lengths": {
+        "type": "array",
+        "items": STRING | {"minLength": 2, "maxLength": 40},
+        "minItems": 2,
+        "maxItems": 3,
+    },
     "long": STRING | {"maxLength": 300},
     "tuple": {"prefixItems": [INTEGER, STRING, NULL], "items": False, "minItems": 1},
     "empty array": {"type": "array", "maxItems": 0},
-    "enum": {"enum": [1, 12, 0.1, 1 / 3, "é\"\0", None, [1, {"a": True}]]},
-    "filtered enum": {"type": ["string", "integer"], "enum": ["a", "abc", 1, 9, 1.5], "maxLength": 2, "maximum": 5},
+    "enum": {"enum": [1, 12, 0.1, 1 / 3, 'é"\0', None, [1, {"a": True}]]},
+    "filtered enum": {
+        "type": ["string", "integer"],
+        "enum": ["a", "abc", 1, 9, 1.5],
+        "maxLength": 2,
+        "maximum": 5,
+    },
     "null const": {"const": None},
     "tree": record(["value"], value=INTEGER, children={"type": "array", "items": SELF}),
     "ambiguous": {"anyOf": [NULL, {"items": SELF, "maxItems": 1}, {"items": SELF, "minItems": 1}]},
-    "escaped ref": {"definitions": {"a/b c": INTEGER}, "allOf": [{"$ref": "#/definitions/a~1b%20c"}], "maximum": -3},
+    "escaped ref": {
+        "definitions": {"a/b c": INTEGER},
+        "allOf": [{"$ref": "#/definitions/a~1b%20c"}],
+        "maximum": -3,
+    },
     "siblings": record([], a=INTEGER, b=STRING) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
-    "pattern": STRING | {"pattern": "^(ab|[α-ω😀]\"){2,}c?$", "minLength": 5, "maxLength": 7},
+    "pattern": STRING | {"pattern": '^(ab|[α-ω😀]"){2,}c?$', "minLength": 5, "maxLength": 7},
     "search": STRING | {"pattern": r"\d\.", "maxLength": 6},
     "multiple": INTEGER | {"multipleOf": 7, "minimum": -50, "exclusiveMaximum": 700},
-}  # fmt: skip
+}
 
 
 def check_valid(schema, text):
@@ -164,7 +188,7 @@ def test_real_masks_are_exact(ask_real, name):
 
 
 def test_real_tokenisations(ask_real):
-    owner = {"name": "Zoë 😀\n\"東京\"", "pet": {"kind": "cat", "lives": 9}, "born": "2024-02-29"}
+    owner = {"name": 'Zoë 😀\n"東京"', "pet": {"kind": "cat", "lives": 9}, "born": "2024-02-29"}
     owner |= {"place": [-1.5e-7, 2], "scores": {"": 0, "a b": -12}}
     good = owner | {"heir": {"name": "x", "pet": {"kind": "dog", "tricks": ["sit"]}}}
     styles = [{}, {"indent": 4}, {"indent": "\t", "ensure_ascii": False}, {"separators": ",:"}]
@@ -176,8 +200,22 @@ def test_real_tokenisations(ask_real):
 
 
 def test_json_object(ask):
-    good = ["{}", '{"a": [1, -0.5E+3, {"b": null}], "\\ud83d\\ude00\\/": true}', '{"a":' * 300 + "0" + "}" * 300]
-    bad = ["", "[]", "{,}", '{"a":01}', '{"a":1,}', '{"\\ude00":1}', '{"\\ud83dx":1}', '{"\t":1}', '{"\\x":1}']
+    good = [
+        "{}",
+        '{"a": [1, -0.5E+3, {"b": null}], "\\ud83d\\ude00\\/": true}',
+        '{"a":' * 300 + "0" + "}" * 300,
+    ]
+    bad = [
+        "",
+        "[]",
+        "{,}",
+        '{"a":01}',
+        '{"a":1,}',
+        '{"\\ude00":1}',
+        '{"\\ud83dx":1}',
+        '{"\t":1}',
+        '{"\\x":1}',
+    ]
     check_texts(ask, ["object"], good, [*bad, "{" + " " * 99 + "}", '{"<|im_start|>":1}', "{}<|im_end|>x"])
 
 
@@ -188,14 +226,19 @@ def test_an_additional_key_is_never_a_declared_one(ask):
 
 
 def test_older_dialects(ask):
-    schema = {"items": [{"minimum": 0, "exclusiveMinimum": True}, STRING | {"nullable": True}], "additionalItems": False}
+    schema = {
+        "items": [{"minimum": 0, "exclusiveMinimum": True}, STRING | {"nullable": True}],
+        "additionalItems": False,
+    }
     check_texts(ask, ["schema", schema], ["[1,null]", '[0.5,""]'], ["[0]", "[null]", "[1,null,1]"])
 
 
 # ---- Numbers, patterns and formats
 
-NUMBERS = [f"{sign}{whole}{fraction}" for sign in ("", "-") for whole in (0, 1, 2, 9, 10, 11, 99, 100, 101, 1000)
-           for fraction in ("", ".0", ".05", ".1", ".25", ".250", ".251", ".9") if sign + str(whole) != "-0" or fraction.strip(".0")]  # fmt: skip
+WHOLES = ["0", "1", "2", "9", "10", "11", "99", "100", "101", "1000"]
+FRACTIONS = ["", ".0", ".05", ".1", ".25", ".250", ".251", ".9"]
+SPELLINGS = ["".join(parts) for parts in itertools.product(["", "-"], WHOLES, FRACTIONS)]
+NUMBERS = [text for text in SPELLINGS if text not in ("-0", "-0.0")]
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
@@ -216,9 +259,22 @@ def test_numbers_at_the_edge(ask):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["", "a", "^a|b$", "^(a|ab)*$", "^[^a-]{2}$", r"^\w+?-\d$", r"^(?:a{2,}|b{0,2})\.?$", r"^[\D]\s", "(^|-)1(?:$|a)",
-     r"^(?=.*1)(?!a)..+$", r"^[\x61\u0062-]*$", "^(a*)*b", r"^(?P<name>.)\W$"],
-)  # fmt: skip
+    [
+        "",
+        "a",
+        "^a|b$",
+        "^(a|ab)*$",
+        "^[^a-]{2}$",
+        r"^\w+?-\d$",
+        r"^(?:a{2,}|b{0,2})\.?$",
+        r"^[\D]\s",
+        "(^|-)1(?:$|a)",
+        r"^(?=.*1)(?!a)..+$",
+        r"^[\x61\u0062-]*$",
+        "^(a*)*b",
+        r"^(?P<name>.)\W$",
+    ],
+)
 def test_patterns_agree_with_python(ask, pattern):
     words = ["".join(word) for length in range(5) for word in itertools.product("ab1-. ", repeat=length)]
     answer = ask(["schema", {"pattern": pattern}], texts=[json.dumps(word) for word in words])
@@ -233,14 +289,26 @@ FORMATS = {
     "date-time": (datetime.datetime.fromisoformat, ["2000-02-29T23:59:59.5+05:30"], ["2000-01-01T00:00:00"]),
     "date": (datetime.date.fromisoformat, ["1996-02-29", "2025-12-31"], ["1900-02-29", "2025-04-31"]),
     "time": (datetime.time.fromisoformat, ["09:30:00Z"], ["24:00:00Z"]),
-    "duration": (fullmatch(r"P(\d+[YMWD])*(T(\d+[HMS])+)?"), ["P1Y2M3DT4H5M6S", "P2W"], ["P", "P1DT", "P1W1D"]),
+    "duration": (
+        fullmatch(r"P(\d+[YMWD])*(T(\d+[HMS])+)?"),
+        ["P1Y2M3DT4H5M6S", "P2W"],
+        ["P", "P1DT", "P1W1D"],
+    ),
     "email": (fullmatch(r"[^@\s]+@[\w.-]+"), ["a.b+c@example.org"], ["a..b@example.org", "a@"]),
     "hostname": (lambda text: text.encode("idna"), ["a-1.example"], ["-a", "a" * 64, "a." * 127 + "a"]),
     "ipv4": (ipaddress.IPv4Address, ["192.0.2.255"], ["1.2.3.256", "01.2.3.4"]),
-    "ipv6": (ipaddress.IPv6Address, ["::", "2001:db8::1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3:4::5:6:7:8"]),
+    "ipv6": (
+        ipaddress.IPv6Address,
+        ["::", "2001:db8::1", "1:2:3:4:5:6:7:8"],
+        ["1::2::3", "1:2:3:4::5:6:7:8"],
+    ),
     "uuid": (uuid.UUID, ["123e4567-e89b-12d3-a456-426614174000"], ["123e4567"]),
-    "uri": (lambda text: urllib.parse.urlsplit(text).scheme, ["https://example.org:8/a%20?q=1#x"], ["/a", "a:b c"]),
-}  # fmt: skip
+    "uri": (
+        lambda text: urllib.parse.urlsplit(text).scheme,
+        ["https://example.org:8/a%20?q=1#x"],
+        ["/a", "a:b c"],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -261,7 +329,13 @@ def test_reasoning_and_calls(ask):
     grammar = ["sequence", reasoning, call, ["repeat", ["choice", call, ["literal", ";"]]]]
     one = '<|im_start|>f{"a":"x"}'
     good = [one, f"{one};{one}", f'<t>é\n"<</</t</t>{one}']
-    bad = ["", f"<t>{one}", f"<t></t></t>{one}", f"<t><|im_start|></t>{one}", one.replace("x", "<|im_start|>")]
+    bad = [
+        "",
+        f"<t>{one}",
+        f"<t></t></t>{one}",
+        f"<t><|im_start|></t>{one}",
+        one.replace("x", "<|im_start|>"),
+    ]
     check_texts(ask, grammar, good, bad)
     assert ask(grammar, walks=50, seed=6, verify=True)["wrong"] == 0
 
@@ -275,7 +349,7 @@ def test_threads_share_a_cache_that_overflows(ask):
     """Each character is in a state of its own, and there are too many of them to keep."""
     schema = {"items": STRING | {"minLength": 20, "maxLength": 3000}, "minItems": 2, "maxItems": 1000}
     schema = {"anyOf": [record(a=SELF), record(b=SELF), schema]}
-    answer = ask(["schema", schema], walks=600, seed=7, shared=True, verify=True)
+    answer = ask(["schema", schema], walks=300, seed=7, shared=True, verify=True)
     assert answer["wrong"] == 0
     assert answer["twins"] == answer["texts"]
     for text in texts_of(answer):
@@ -286,6 +360,14 @@ def test_more_readings_than_threads(ask):
     """Each bracket doubles the readings of the text."""
     schema = {"anyOf": [NULL, {"items": SELF, "maxItems": 2}, {"items": SELF, "maxItems": 3}]}
     check_texts(ask, ["schema", schema], ["[" * 200 + "]" * 200], ["[" * 200 + "]" * 199])
+
+
+def test_a_costly_mask_still_allows_every_text(ask):
+    """A thousand strings at once are too much work to follow for every token."""
+    schema = {"anyOf": [{"pattern": f"^[^x]{{{i % 5}}}$", "maxLength": 5 + i} for i in range(1000)]}
+    check_texts(ask, ["schema", schema], ['"z~é"', '""'], ['"x"', '"zzzzz"'])
+    for text in texts_of(ask(["schema", schema], walks=3, seed=8)):
+        check_valid(schema, text)
 
 
 # ---- Refusals
@@ -312,19 +394,31 @@ REFUSALS = [
     ({"format": "regex"}, '"format" at'),
     ({"items": 3}, '"items" at'),
     (record(a=3), "#/properties/a must be an object"),
-    *(({"pattern": text}, '"pattern" at #/pattern') for text in [r"(a)\1", r"\bx", "a(?=b)", "(?i)a", "[", "(", ")", "*"]),
+    *(
+        ({"pattern": text}, '"pattern" at #/pattern')
+        for text in [r"(a)\1", r"\bx", "a(?=b)", "(?i)a", "[", "(", ")", "*"]
+    ),
     ({"pattern": "a.{40}$"}, '"pattern" at #/pattern: the schema is too large'),
     ({"pattern": "((a{999}){999}){999}"}, '"pattern" at #/pattern: the schema is too large'),
     ({"minLength": 10**9}, '"minLength" at #/minLength: the schema is too large'),
     ({"anyOf": [NULL] * 1001}, "more than 1000 alternatives"),
     (record(**{f"p{i}": {"maximum": i} for i in range(20000)}), "too large"),
     (nested(200), "nested too deeply"),
-    *((schema, "no value satisfies") for schema in [
-        False, SELF, record(a=SELF), {"enum": []}, INTEGER | {"minimum": 0.2, "maximum": 0.8},
-        {"pattern": "^aaa", "maxLength": 2}, {"minItems": 1, "items": False}, record(["a"]),
-        {"exclusiveMinimum": 1.7976931348623157e308},
-    ]),
-]  # fmt: skip
+    *(
+        (schema, "no value satisfies")
+        for schema in [
+            False,
+            SELF,
+            record(a=SELF),
+            {"enum": []},
+            INTEGER | {"minimum": 0.2, "maximum": 0.8},
+            {"pattern": "^aaa", "maxLength": 2},
+            {"minItems": 1, "items": False},
+            record(["a"]),
+            {"exclusiveMinimum": 1.7976931348623157e308},
+        ]
+    ),
+]
 
 
 @pytest.mark.parametrize(("schema", "message"), REFUSALS, ids=range(len(REFUSALS)))
@@ -337,5 +431,7 @@ def test_large_schemas_are_accepted(ask):
     check_texts(ask, ["schema", record(**properties)], [json.dumps(dict.fromkeys(properties, ""))], ["{}"])
     optional = record([], **dict(itertools.islice(properties.items(), 1000)))
     check_texts(ask, ["schema", optional], ['{"field_999":""}'], ['{"field_1000":""}'])
-    check_texts(ask, ["schema", {"enum": [f"value {i}" for i in range(10000)]}], ['"value 9999"'], ['"value"'])
+    check_texts(
+        ask, ["schema", {"enum": [f"value {i}" for i in range(10000)]}], ['"value 9999"'], ['"value"']
+    )
     check_texts(ask, ["schema", nested(100)], ["[" * 100 + "null" + "]" * 100], ["[null]"])

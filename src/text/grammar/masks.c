@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 enum {
-    /* Past this, a mask explores only the first byte of further tokens. It then allows fewer tokens than it
+    /* Past this, a mask looks only at further tokens of one byte. It then allows fewer tokens than it
      * could, but the same texts. Only schemas with hundreds of overlapping alternatives get here. */
-    MAX_MASK_WORK = 2000000,
+    MAX_MASK_WORK = 500000,
 };
 
 static void walk(const Trie *trie, Parser *parser, State state, uint32_t *allowed) {
@@ -16,9 +16,12 @@ static void walk(const Trie *trie, Parser *parser, State state, uint32_t *allowe
     for (size_t at = 0, count = trie->count; at < count;) {
         TrieEntry entry = entries[at];
         State next = parser->next[path[entry.depth]][entry.byte];
-        if (next == UNKNOWN_STATE) {
-            bool affordable = entry.depth == 0 || parser->work < work_limit;
-            next = affordable ? parser_step(parser, path[entry.depth], entry.byte) : DEAD_STATE;
+        if (next == UNKNOWN_STATE && parser->work < work_limit) {
+            next = parser_step(parser, path[entry.depth], entry.byte);
+        } else if (next == UNKNOWN_STATE) {
+            if (entry.depth == 0 && entry.ends_token && parser_can_step(parser, state, entry.byte))
+                mask_allow(allowed, entry.token);
+            next = DEAD_STATE;
         }
         if (next == DEAD_STATE) {
             at = entry.after;

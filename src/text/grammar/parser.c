@@ -274,6 +274,16 @@ State parser_step(Parser *parser, State state, uint8_t byte) {
     return parser->next[state][byte];
 }
 
+bool parser_can_step(Parser *parser, State state, uint8_t byte) {
+    size_t count;
+    const int32_t *threads = threads_of(parser, state, &count);
+    for (size_t i = 0; i < count && parser->pending.count == 0; i++)
+        move_thread(parser, threads[i], (char)byte);
+    bool moved = parser->pending.count > 0;
+    parser->pending.count = 0;
+    return moved;
+}
+
 State parser_read(Parser *parser, State state, Span text) {
     for (size_t at = 0; at < text.length; at++)
         state = parser_step(parser, state, text.data[at]);

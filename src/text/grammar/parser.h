@@ -40,6 +40,8 @@ void parser_keep_only(Parser *parser, State *states, size_t count);
 
 State parser_start(Parser *parser, Rule rule);
 State parser_step(Parser *parser, State state, uint8_t byte);
+/* Whether parser_step() would lead anywhere; much cheaper than finding out where. */
+bool parser_can_step(Parser *parser, State state, uint8_t byte);
 State parser_read(Parser *parser, State state, Span text);
 /* Reads the text of a special token, only where the grammar allows one. */
 State parser_read_special(Parser *parser, State state, Span text);

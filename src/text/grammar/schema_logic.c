@@ -80,8 +80,9 @@ bool schema_merge(Compiler *compiler, const char *keyword, json_t *merged, const
     json_t *value;
     json_object_foreach (added, name, value) {
         json_t *present = json_object_get(merged, name);
-        budget_spend(&compiler->grammar->budget,
-                     64 + 8 * (json_array_size(present) + json_array_size(value)));
+        budget_spend(&compiler->grammar->budget, 64 +
+                                                     8 * (json_array_size(present) + json_array_size(value)) +
+                                                     json_string_length(value) / 64);
         if (!present) {
             json_object_set(merged, name, value);
         } else if (strcmp(name, "type") == 0) {

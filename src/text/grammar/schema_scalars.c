@@ -5,12 +5,13 @@
 #include "text/grammar/schema.h"
 
 /* The values of enum that const allows too, or NULL where the schema has neither. */
-static json_t *listed_values(const json_t *schema) {
+static json_t *listed_values(const json_t *schema, Budget *budget) {
     json_t *only = json_object_get(schema, "const"), *values = json_member(schema, "enum");
     if (!only)
         return json_incref(values);
     bool listed = !values;
-    for (size_t i = 0; i < json_array_size(values); i++)
+    for (size_t i = 0; i < json_array_size(values) && budget_spend(budget, 4 + json_string_length(only) / 64);
+         i++)
         listed |= json_equal(json_array_get(values, i), only);
     return listed ? json_pack("[O]", only) : json_array();
 }
@@ -89,7 +90,7 @@ bool schema_string_rest(Compiler *compiler, const json_t *schema, Rule *rule) {
         CLEANUP(strings_free) Strings strings = {0};
         if (!read_strings(compiler, schema, &strings))
             return false;
-        json_auto_t *values = listed_values(schema);
+        json_auto_t *values = listed_values(schema, &grammar->budget);
         if (values)
             narrow(&strings, automaton_of_list(values, &grammar->budget), &grammar->budget);
         json_integer_set(remembered, grammar_string_rest(grammar, &strings.automaton, strings.max_length,
@@ -174,7 +175,7 @@ bool schema_enum(Compiler *compiler, const json_t *schema, Rule *rule) {
         (types & TYPE_NUMBER && !read_limits(compiler, schema, &limits)))
         return false;
 
-    json_auto_t *values = listed_values(schema), *spellings = json_array();
+    json_auto_t *values = listed_values(schema, budget), *spellings = json_array();
     int constrained = schema_hinted_types(schema);
     for (size_t i = 0; i < json_array_size(values); i++) {
         const json_t *value = json_array_get(values, i);
