@@ -82,6 +82,8 @@ int store_claim_listener(Store *store, bool *from_socket_unit);
  * there is no room. */
 bool store_put(Store *store, const char *name, int descriptor);
 void store_remove(Store *store, const char *name);
+/* Whether those two would wait, because systemd has not yet read what it was sent. */
+bool store_is_busy(const Store *store);
 /* Closes and removes whatever was passed under `prefix` and has not been claimed. */
 void store_drop_unclaimed(Store *store, const char *prefix);
 

@@ -1,8 +1,10 @@
 /* The descriptors that systemd passes in and keeps. systemd acknowledges nothing and drops what does not fit
  * with only a line in its log, so the names in its store are mirrored and counted here. */
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <systemd/sd-daemon.h>
 
 #include "tpd/supervise.h"
@@ -28,6 +30,7 @@ struct Store {
     size_t name_count;
     size_t names_allocated;
     size_t capacity;
+    int probe; /* connected to systemd, only to ask whether its queue is full; or -1 */
 };
 
 static bool starts_with(const char *text, const char *prefix) {
@@ -44,6 +47,22 @@ static size_t read_capacity(void) {
     char *end;
     long capacity = strtol(text, &end, 10);
     return *end == '\0' && capacity > 0 ? (size_t)capacity : 0;
+}
+
+static int open_probe(void) {
+    const char *path = getenv("NOTIFY_SOCKET");
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = path ? strlen(path) : 0;
+    if (length == 0 || length >= sizeof address.sun_path)
+        return -1;
+    memcpy(address.sun_path, path, length);
+    if (path[0] == '@')
+        address.sun_path[0] = '\0';
+    int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (probe >= 0 &&
+        connect(probe, (struct sockaddr *)&address, offsetof(struct sockaddr_un, sun_path) + length) < 0)
+        descriptor_close(&probe);
+    return probe;
 }
 
 static void add_name(Store *store, const char *name) {
@@ -64,6 +83,7 @@ Store *store_open(void) {
     Store *store = allocate(1, sizeof *store);
     pthread_mutex_init(&store->mutex, NULL);
     store->capacity = read_capacity();
+    store->probe = open_probe();
 
     char **names = NULL;
     int count = sd_listen_fds_with_names(true, &names);
@@ -90,6 +110,7 @@ void store_close(Store *store) {
     }
     for (size_t i = 0; i < store->name_count; i++)
         free(store->names[i]);
+    descriptor_close(&store->probe);
     free(store->passed);
     free(store->names);
     pthread_mutex_destroy(&store->mutex);
@@ -148,6 +169,10 @@ static bool is_valid_name(const char *name) {
         if (*at < ' ' || *at > '~' || *at == ':')
             return false;
     return strlen(name) <= MAX_NAME_LENGTH;
+}
+
+bool store_is_busy(const Store *store) {
+    return store->probe >= 0 && poll(&(struct pollfd){.fd = store->probe, .events = POLLOUT}, 1, 0) == 0;
 }
 
 bool store_put(Store *store, const char *name, int descriptor) {
