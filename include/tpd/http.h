@@ -89,6 +89,7 @@ typedef struct HttpState {
 typedef struct HttpRecord HttpRecord; /* the keeper's own */
 
 typedef struct HttpKeeper {
+    bool (*is_busy)(void *context); /* asked before each accept: true leaves the client waiting */
     HttpRecord *(*keep)(void *context, int socket, const HttpState *state); /* NULL: no room */
     bool (*append)(HttpRecord *record, HttpTrack track, const void *bytes,
                    size_t length); /* false: no room */

@@ -14,8 +14,11 @@
 _Static_assert(sizeof(HttpState) <= JOURNAL_STATE_BYTES && (int)TRACK_COUNT <= (int)JOURNAL_TRACKS,
                "a connection fits an entry");
 
+static const double PATIENCE_S = 0.5, RETRY_S = 0.002;
+
 struct HttpRecord {
-    Store *store;
+    SLIST_ENTRY(HttpRecord) link;
+    Keeper *keeper;
     JournalEntry *entry;
     char name[32];
 };
@@ -28,15 +31,53 @@ static uint64_t socket_key(int socket) {
 
 static HttpRecord *record_new(Keeper *keeper, JournalEntry *entry, const char *name) {
     HttpRecord *record = allocate(1, sizeof *record);
-    record->store = keeper->store;
+    record->keeper = keeper;
     record->entry = entry;
     snprintf(record->name, sizeof record->name, "%s", name);
     return record;
 }
 
+/* ---- Talking to systemd only when it is listening */
+
+static bool systemd_is_listening(Keeper *keeper) {
+    if (!store_is_busy(keeper->store))
+        keeper->busy_since = 0;
+    else if (keeper->busy_since == 0)
+        keeper->busy_since = clock_seconds();
+    return keeper->busy_since == 0;
+}
+
+/* A client waits for a systemd that is slow. If it is stuck, the client is served without being kept. */
+static bool is_busy(void *context) {
+    Keeper *keeper = context;
+    return keeper->is_keeping && !systemd_is_listening(keeper) &&
+           clock_seconds() < keeper->busy_since + PATIENCE_S;
+}
+
+static void remove_sockets(struct ev_loop *loop, ev_timer *timer, int events) {
+    (void)events;
+    Keeper *keeper = timer->data;
+    for (HttpRecord *record; (record = SLIST_FIRST(&keeper->to_remove)) && systemd_is_listening(keeper);) {
+        SLIST_REMOVE_HEAD(&keeper->to_remove, link);
+        store_remove(keeper->store, record->name);
+        free(record);
+    }
+    if (SLIST_EMPTY(&keeper->to_remove))
+        ev_timer_stop(loop, timer);
+}
+
+/* If the process ends first, the next one finds a socket without an entry, and removes it. */
+static void remove_socket_soon(HttpRecord *record) {
+    Keeper *keeper = record->keeper;
+    SLIST_INSERT_HEAD(&keeper->to_remove, record, link);
+    ev_timer_start(keeper->loop, &keeper->removal);
+}
+
+/* ---- For the HTTP server */
+
 static HttpRecord *keep(void *context, int socket, const HttpState *state) {
     Keeper *keeper = context;
-    if (!keeper->is_keeping)
+    if (!keeper->is_keeping || keeper->busy_since > 0)
         return NULL;
     uint64_t key = socket_key(socket);
     JournalEntry *entry = journal_add(keeper->journal, key);
@@ -65,12 +106,11 @@ static void commit(HttpRecord *record, const HttpState *state) {
 
 static void forget(HttpRecord *record) {
     journal_remove(record->entry);
-    store_remove(record->store, record->name);
-    free(record);
+    remove_socket_soon(record);
 }
 
 HttpKeeper keeper_for_http(Keeper *keeper) {
-    return (HttpKeeper){keep, append, clear, commit, forget, keeper};
+    return (HttpKeeper){is_busy, keep, append, clear, commit, forget, keeper};
 }
 
 /* ---- At the start */
@@ -101,8 +141,10 @@ static Journal *start_journal(Store *store) {
     return NULL;
 }
 
-void keeper_open(Keeper *keeper, Store *store, bool wanted) {
-    *keeper = (Keeper){.store = store};
+void keeper_open(Keeper *keeper, Store *store, struct ev_loop *loop, bool wanted) {
+    *keeper = (Keeper){.store = store, .loop = loop};
+    ev_timer_init(&keeper->removal, remove_sockets, 0, RETRY_S);
+    keeper->removal.data = keeper;
     if (!wanted || !supervisor_under_systemd()) {
         store_drop_unclaimed(store, JOURNAL_NAME);
         return;
@@ -114,6 +156,8 @@ void keeper_open(Keeper *keeper, Store *store, bool wanted) {
 }
 
 void keeper_close(Keeper *keeper) {
+    for (HttpRecord *record; (record = SLIST_FIRST(&keeper->to_remove)); free(record))
+        SLIST_REMOVE_HEAD(&keeper->to_remove, link);
     journal_close(keeper->journal);
     *keeper = (Keeper){0};
 }
@@ -123,7 +167,7 @@ static bool restore(Keeper *keeper, HttpServer *http, int socket, const char *na
     if (!entry) {
         shutdown(socket, SHUT_RDWR);
         descriptor_close(&socket);
-        store_remove(keeper->store, name);
+        remove_socket_soon(record_new(keeper, NULL, name));
         return false;
     }
     HttpState state;

@@ -2,6 +2,8 @@
  * functions are for the loop. */
 #pragma once
 
+#include <sys/queue.h>
+
 #include "tpd/http.h"
 #include "tpd/journal.h"
 
@@ -9,11 +11,17 @@ typedef struct Keeper {
     Store *store;
     bool is_keeping; /* false without systemd, or when it is turned off; there is then no journal */
     Journal *journal;
+
+    /* The loop never waits for systemd, which may be slow or stuck. */
+    struct ev_loop *loop;
+    double busy_since;                  /* 0 while systemd keeps up */
+    SLIST_HEAD(, HttpRecord) to_remove; /* from the store */
+    ev_timer removal;
 } Keeper;
 
 /* Recovers the earlier process's journal, or starts one. Cannot fail: without one, nothing is kept. */
-void keeper_open(Keeper *keeper, Store *store, bool wanted);
-void keeper_close(Keeper *keeper);
+void keeper_open(Keeper *keeper, Store *store, struct ev_loop *loop, bool wanted);
+void keeper_close(Keeper *keeper); /* after the loop is destroyed */
 HttpKeeper keeper_for_http(Keeper *keeper);
 /* Hands the earlier process's connections to the server, and ends those that cannot go on. Drops every entry
  * of the journal that is still unclaimed. */

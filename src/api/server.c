@@ -261,7 +261,7 @@ static bool start(Server *server, Error *error) {
         return false;
     supervisor_on_fault(server->supervisor, wake_for_fault, server);
 
-    keeper_open(&server->keeper, server->store, config->restart.keep_requests);
+    keeper_open(&server->keeper, server->store, server->loop, config->restart.keep_requests);
     quarantine_open(&server->quarantine, &server->keeper, supervisor_previous_ending(server->supervisor));
     server->helpers = helpers_start(server->loop, error);
     if (!server->helpers || !start_engine(server, error))

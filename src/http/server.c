@@ -15,7 +15,7 @@ enum {
     MAX_REFUSALS = 32, /* connections beyond the limit, which are only told so */
 };
 
-static const double ACCEPT_PAUSE_S = 0.05;
+static const double SHORTAGE_PAUSE_S = 0.05, KEEPER_PAUSE_S = 0.001;
 
 static void set_accepting(HttpServer *server, bool accepting) {
     Listener *listener;
@@ -27,10 +27,10 @@ static void set_accepting(HttpServer *server, bool accepting) {
     }
 }
 
-/* Without a descriptor for the next client, a listener stays readable and the loop would spin. */
-static void pause_accepting(HttpServer *server) {
+/* While a client is left waiting, its listener stays readable and the loop would spin. */
+static void pause_accepting(HttpServer *server, double seconds) {
     set_accepting(server, false);
-    ev_timer_set(&server->accept_pause, ACCEPT_PAUSE_S, 0);
+    ev_timer_set(&server->accept_pause, seconds, 0);
     ev_timer_start(server->options.loop, &server->accept_pause);
 }
 
@@ -55,16 +55,21 @@ static void welcome(HttpServer *server, int socket) {
 static void on_client(struct ev_loop *loop, ev_io *watcher, int events) {
     (void)loop, (void)events;
     HttpServer *server = watcher->data;
+    const HttpKeeper *keeper = &server->options.keeper;
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
         progress_tick(server->options.progress);
         if (server->connection_count >= server->options.limits.connections + MAX_REFUSALS) {
-            pause_accepting(server);
+            pause_accepting(server, SHORTAGE_PAUSE_S);
+            return;
+        }
+        if (keeper->is_busy(keeper->context)) {
+            pause_accepting(server, KEEPER_PAUSE_S);
             return;
         }
         int socket = accept4(watcher->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (socket < 0) {
             if (errno != EAGAIN && errno != ECONNABORTED)
-                pause_accepting(server);
+                pause_accepting(server, SHORTAGE_PAUSE_S);
             return;
         }
         welcome(server, socket);

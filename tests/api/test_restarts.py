@@ -25,7 +25,6 @@ KILLS = int(os.environ.get("TPD_TEST_KILLS", 12))
 QUICK = {"watchdog": {"stall_timeout_s": 1}, "kv_cache_tokens": 16384, "cpu_threads": 1}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 ENDLESS = {"prompt": "a", "max_tokens": 100000, "ignore_eos": True, "stream": True}
-ALWAYS_STORED = 2  # the listener and the journal
 
 
 class OfficialCaller(Caller):
@@ -93,7 +92,10 @@ def restart_by(service, cause, wait=True):
     return ending
 
 
-def wait_for_empty_store(service, count=ALWAYS_STORED):
+def wait_for_empty_store(service):
+    """Until it holds only the listener, the journal and each rank's weights."""
+    status = service.get("/status")
+    count = 1 + status["keeps_requests"] + len(status["ranks"])
     harness.wait_for(lambda: int(service.show("NFileDescriptorStore")) == count, "the store to empty")
 
 
@@ -325,13 +327,13 @@ def test_changes_between_processes(tmp_path):
 
         with connect(service) as wire:
             events = wire.begin_stream(COMPLETIONS, **ENDLESS)
-            wait_for_empty_store(service, count=1)
+            wait_for_empty_store(service)
             restart_by(service, service.restart)
             assert list(events)[-1]["error"]["code"] == "service_unavailable"
 
 
 def test_requests_that_do_not_fit_the_store_get_an_error_instead(tmp_path, endless_model):
-    room = {"unit": {"FileDescriptorStoreMax": 4}, "environment": {"TPD_FDSTORE": "4"}}
+    room = {"unit": {"FileDescriptorStoreMax": 5}, "environment": {"TPD_FDSTORE": "5"}}
     with Service(tmp_path, endless_model, cpu_threads=1, **room) as service, contextlib.ExitStack() as stack:
         wait_for_empty_store(service)
         streams = [
@@ -341,3 +343,18 @@ def test_requests_that_do_not_fit_the_store_get_an_error_instead(tmp_path, endle
         assert list(streams[2])[-1]["error"]["code"] == "service_unavailable"
         harness.wait_for(lambda: service.load()["running"] == 2, "the other two to go on")
         assert "Cannot store more fds" not in service.manager.console()
+
+
+def test_a_stuck_systemd_holds_up_nobody_and_nothing_is_left_in_its_store(service):
+    depth = int(pathlib.Path("/proc/sys/net/unix/max_dgram_qlen").read_text())
+    pid = service.get("/status")["pid"]
+    wait_for_empty_store(service)
+    os.kill(service.manager.pid, signal.SIGSTOP)
+    try:
+        for _ in range(depth + 10):  # each connection is two messages for its queue
+            service.get("/v1/models")
+        assert service.post(COMPLETIONS, prompt="a", max_tokens=2)
+    finally:
+        os.kill(service.manager.pid, signal.SIGCONT)
+    wait_for_empty_store(service)
+    assert service.main_pid() == pid

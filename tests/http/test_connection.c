@@ -98,6 +98,10 @@ static void forget(HttpRecord *record) {
     _exit(EXIT_SUCCESS);
 }
 
+static bool is_busy(void *context) {
+    return false;
+}
+
 static HttpRecord *keep_nothing(void *context, int socket, const HttpState *state) {
     return NULL;
 }
@@ -108,7 +112,7 @@ static HttpServer *server_new(struct ev_loop *loop, HttpLimits limits) {
                                           .progress = &progress,
                                           .limits = limits,
                                           .handlers = {screen, handle, resume, refuse},
-                                          .keeper = {keep_nothing, append, clear, commit, forget}});
+                                          .keeper = {is_busy, keep_nothing, append, clear, commit, forget}});
 }
 
 static int connect_to(int listener) {
