@@ -70,4 +70,4 @@ clean:
 
 include scripts/test.mk scripts/lint.mk scripts/install.mk
 -include $(wildcard src/*/*.mk src/*/*/*.mk tests/*/*.mk)
--include $(shell find $(BUILD)/src $(BUILD)/tests -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/src $(BUILD)/tests $(BUILD)/scripts -name '*.d' 2>/dev/null)
