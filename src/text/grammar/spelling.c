@@ -66,7 +66,7 @@ static int32_t pair_value(int32_t high, int32_t low) {
 
 static Candidates read_escape(Span bytes) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    const char *letter = bytes.length == 2 ? memchr(letters, bytes.data[1], strlen(letters)) : NULL;
+    const char *letter = bytes.length == 2 && bytes.data[1] ? strchr(letters, bytes.data[1]) : NULL;
     if (letter)
         return exactly(meanings[letter - letters]);
 
