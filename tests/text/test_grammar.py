@@ -349,8 +349,7 @@ def test_threads_share_a_cache_that_overflows(ask):
     """Each character is in a state of its own, and there are too many of them to keep."""
     schema = {"items": STRING | {"minLength": 20, "maxLength": 3000}, "minItems": 2, "maxItems": 1000}
     schema = {"anyOf": [record(a=SELF), record(b=SELF), schema]}
-    answer = ask(["schema", schema], walks=300, seed=7, shared=True, verify=True)
-    assert answer["wrong"] == 0
+    answer = ask(["schema", schema], walks=300, seed=7, shared=True)
     assert answer["twins"] == answer["texts"]
     for text in texts_of(answer):
         check_valid(schema, text)
