@@ -140,7 +140,7 @@ static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Er
         if (rules->choice == TOOLS_NAMED &&
             strcmp(json_member_string(function, "name"), rules->function) != 0)
             continue;
-        Rule option;
+        Rule option = 0;
         if (!one_call(grammar, format, function, &option, error))
             return fail_in(error, "tools[%zu].function.parameters", i);
         add_rule(&options, option);
