@@ -320,6 +320,15 @@ def test_content_follows_the_schema_unless_a_tool_is_called(tool, form, choice):
     assert outcomes == ({False} if choice else {False, True})
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_forcing_allows_what_the_model_would_write_anyway(tool, form):
+    calls = [("write", {"path": "12", "text": 'é "q"\n'}), TUNE, NOW]
+    start = {"hermes": "<think>\nA\n</think>\n\n", "llama3": "<|python_tag|>"}.get(form, "")
+    assert tool.parse(form, start + spell(form, calls), choice="required")[1:] == ("", calls)
+    for text, choice in [("Hello", "required"), (spell(form, [NOW]), "tune")]:
+        assert "is not allowed" in tool.ask(form, text=text, choice=choice)["error"]
+
+
 def with_parameters(**parameters):
     return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "choice": "f", "walk": 0}
 
@@ -432,6 +441,12 @@ def check_round_trip(tool, template, form):
     text = whole.removeprefix(opening["prompt"])
     reasoning, content, parsed = tool.parse(template, text, prompt=opening["prompt"])
     assert (reasoning, content.strip(), parsed) == ("Hm." if "Hm." in text else "", "", calls)
+
+    whole = tool.ask(template, messages=[QUESTION, calling([TUNE], reasoning_content="Hm.")])["prompt"]
+    text = re.split(r"<\|(?:im_end|eot_id)\|>", whole.removeprefix(opening["prompt"]))[0]
+    # Two templates print what no model is forced to: Python's True, and the call's id.
+    text = re.sub(r', "id": "\w+"', "", text.replace("True", "true"))
+    assert tool.parse(template, text, prompt=opening["prompt"], choice="required")[2] == [TUNE]
 
     conversation = [QUESTION, calling([TUNE, NOW]), result(0), result(1)]
     assert "result 1" in tool.ask(template, messages=conversation)["prompt"]

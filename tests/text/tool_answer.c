@@ -3,7 +3,8 @@
  *
  * Every request has "template" (a folder) and optionally "tools", "choice", "single", "schema" and "prompt".
  *   with "messages": prepares and renders them
- *   with "text":     parses it token by token, and checks that every other way to cut it gives the same
+ *   with "text":     parses it token by token, and checks that every other way to cut it gives the same;
+ *                    under a constraint, also that each token is allowed
  *   with "walk":     parses the tokens of a random walk, with that seed, under the constraint */
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,6 +79,10 @@ static json_t *parse_tokens(const AnswerRules *rules, const TokenList *prompt, c
     return result;
 }
 
+static bool is_allowed(const uint32_t *allowed, int32_t id) {
+    return allowed[id / 32] >> id % 32 & 1;
+}
+
 typedef struct Walker {
     unsigned seed;
     const char *wish; /* what is left of the text that it is trying to spell, a byte to a token */
@@ -90,13 +95,38 @@ static int32_t draw(Walker *walker, const uint32_t *allowed) {
         walker->wish = enders[rand_r(&walker->seed) % COUNT_OF(enders)];
     int32_t size = tokenizer_size(tokenizer);
     int32_t id = *walker->wish ? *walker->wish++ : rand_r(&walker->seed) % size;
-    for (; !(allowed[id / 32] >> id % 32 & 1); walker->wish = "")
+    for (; !is_allowed(allowed, id); walker->wish = "")
         id = rand_r(&walker->seed) % size;
     return id;
 }
 
-static bool walk(const AnswerRules *rules, const TokenList *prompt, unsigned seed, TokenList *tokens,
-                 Error *error) {
+static bool walk(Constraint *constraint, uint32_t *allowed, unsigned seed, TokenList *tokens, Error *error) {
+    Walker walker = {seed, ""};
+    while (tokens->count < MAX_WALK_TOKENS) {
+        constraint->write_mask(constraint, allowed);
+        int32_t id = draw(&walker, allowed);
+        if (id == tokenizer_end_token(tokenizer))
+            return true;
+        constraint->advance(constraint, id);
+        token_list_append(tokens, id);
+    }
+    return fail(error, ERROR_INVALID, "the walk did not end");
+}
+
+static bool follow(Constraint *constraint, uint32_t *allowed, const TokenList *tokens, Error *error) {
+    for (size_t i = 0; i <= tokens->count; i++) {
+        int32_t id = i < tokens->count ? tokens->ids[i] : tokenizer_end_token(tokenizer);
+        constraint->write_mask(constraint, allowed);
+        if (!is_allowed(allowed, id))
+            return fail(error, ERROR_INVALID, "token %zu is not allowed", i);
+        if (i < tokens->count)
+            constraint->advance(constraint, id);
+    }
+    return true;
+}
+
+static bool constrain(const AnswerRules *rules, const TokenList *prompt, const json_t *seed,
+                      TokenList *tokens, Error *error) {
     int32_t end = tokenizer_end_token(tokenizer);
     if (!token_index)
         token_index = token_index_new(tokenizer, tokenizer_size(tokenizer), &end, 1);
@@ -104,17 +134,10 @@ static bool walk(const AnswerRules *rules, const TokenList *prompt, unsigned see
     if (!constraint)
         return false;
     AUTO_FREE uint32_t *allowed = allocate(divide_up(tokenizer_size(tokenizer), 32), sizeof *allowed);
-    Walker walker = {seed, ""};
-    while (tokens->count < MAX_WALK_TOKENS) {
-        constraint->write_mask(constraint, allowed);
-        int32_t id = draw(&walker, allowed);
-        if (id == end)
-            break;
-        constraint->advance(constraint, id);
-        token_list_append(tokens, id);
-    }
+    bool ended = seed ? walk(constraint, allowed, json_integer_value(seed), tokens, error)
+                      : follow(constraint, allowed, tokens, error);
     constraint->free(constraint);
-    return tokens->count < MAX_WALK_TOKENS || fail(error, ERROR_INVALID, "the walk did not end");
+    return ended;
 }
 
 static json_t *respond(json_t *request, const ChatTemplate *chat, Error *error) {
@@ -126,8 +149,8 @@ static json_t *respond(json_t *request, const ChatTemplate *chat, Error *error) 
         return NULL;
     if (json_member(request, "messages"))
         return render(request, chat, &rules, error);
-    const json_t *seed = json_member(request, "walk");
-    if (seed && !walk(&rules, &prompt, json_integer_value(seed), &tokens, error))
+    if (answer_is_constrained(&rules) &&
+        !constrain(&rules, &prompt, json_member(request, "walk"), &tokens, error))
         return NULL;
     return parse_tokens(&rules, &prompt, &tokens);
 }

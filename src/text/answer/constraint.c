@@ -67,10 +67,8 @@ static bool collect_required(const json_t *object, json_t *required, Error *erro
 static bool xml_arguments(Grammar *grammar, const json_t *root, Rule *rule, Error *error) {
     static const char *const enforced[] = {"type", "properties", "required", "additionalProperties", NULL};
     const json_t *object = value_resolve(root, root);
-    const char *other = value_other_keyword(object, enforced);
-    if (other)
-        return fail(error, ERROR_INVALID, "%.200s cannot be enforced at the top of this model's calls",
-                    other);
+    if (!value_has_only(object, enforced, error))
+        return fail_in(error, "at the top of this model's calls");
     json_auto_t *required = json_object();
     if (!collect_required(object, required, error))
         return false;

@@ -3,10 +3,17 @@
 
 #include "text/answer/format.h"
 #include "text/answer/scanner.h"
+#include "text/grammar/schema.h"
+
+/* References may form a cycle, or lead many parameters to one large schema. */
+enum {
+    MAX_HOPS = 4,      /* from one $ref straight to another */
+    MAX_VISITS = 64,   /* to parts of one parameter's schema */
+    MAX_CHOICES = 256, /* values of an enum */
+};
 
 enum {
-    MAX_VISITS = 256, /* to parts of one parameter's schema, whose references may form a cycle */
-    LONGEST_WORD = 8, /* "false", with a few blanks */
+    LONGEST_WORD = 8 /* "false", with a few blanks */
 };
 
 static bool is_listed(const char *word, const char *const *list) {
@@ -15,35 +22,26 @@ static bool is_listed(const char *word, const char *const *list) {
     return *list != NULL;
 }
 
-const char *value_other_keyword(const json_t *schema, const char *const *known) {
-    static const char *const annotations[] = {"title",   "description", "default",    "examples", "$comment",
-                                              "$schema", "$id",         "$defs",      "readOnly", "writeOnly",
-                                              "strict",  "definitions", "deprecated", NULL};
+bool value_has_only(const json_t *schema, const char *const *known, Error *error) {
+    json_auto_t *assertions = schema_assertions(schema, TYPE_ANY);
     const char *keyword;
     json_t *value;
-    json_object_foreach ((json_t *)schema, keyword, value)
-        if (!is_listed(keyword, annotations) && !is_listed(keyword, known) && strncmp(keyword, "x-", 2) != 0)
-            return keyword;
-    return NULL;
+    json_object_foreach (assertions, keyword, value)
+        if (!is_listed(keyword, known))
+            return fail(error, ERROR_INVALID, "%s cannot be enforced", keyword);
+    return true;
 }
 
-/* NULL for a pointer that leads nowhere, or has escapes; such a value is then read as any JSON. */
-static const json_t *follow(const json_t *root, const char *pointer) {
-    if (*pointer++ != '#')
-        return NULL;
-    while (*pointer == '/') {
-        size_t length = strcspn(++pointer, "/");
-        root = json_object_getn(root, pointer, length);
-        pointer += length;
-    }
-    return *pointer ? NULL : root;
+static bool has_only(const json_t *schema, const char *const *known) {
+    Error ignored;
+    return value_has_only(schema, known, &ignored);
 }
 
 const json_t *value_resolve(const json_t *root, const json_t *schema) {
-    for (int visits = 0; visits < MAX_VISITS; visits++) {
+    for (int hops = 0; hops < MAX_HOPS; hops++) {
         const char *pointer = json_member_string(schema, "$ref");
-        const json_t *target = pointer ? follow(root, pointer) : NULL;
-        if (!target || value_other_keyword(schema, (const char *[]){"$ref", NULL}))
+        const json_t *target = pointer ? schema_resolve(root, pointer) : NULL;
+        if (!target || !has_only(schema, (const char *[]){"$ref", NULL}))
             break;
         schema = target;
     }
@@ -56,121 +54,97 @@ const json_t *value_properties(const json_t *root) {
 
 /* ---- Types */
 
-/* `type` is a name or a list of names. */
-static unsigned types_named(const json_t *type) {
-    static const struct {
-        const char *name;
-        unsigned types;
-    } table[] = {
-        {"string", VALUE_STRING},   {"null", VALUE_NULL},   {"boolean", VALUE_BOOLEAN},
-        {"integer", VALUE_INTEGER}, {"array", VALUE_ARRAY}, {"number", VALUE_INTEGER | VALUE_FRACTION},
-        {"object", VALUE_OBJECT},
-    };
-    unsigned types = 0;
-    for (size_t i = 0; i < json_array_size(type); i++)
-        types |= types_named(json_array_get(type, i));
-    for (size_t i = 0; i < COUNT_OF(table); i++)
-        if (span_is(span_of_json(type), table[i].name))
-            types |= table[i].types;
-    return types;
-}
-
-static unsigned type_of(const json_t *value) {
-    static const unsigned types[] = {
-        [JSON_OBJECT] = VALUE_OBJECT,   [JSON_ARRAY] = VALUE_ARRAY,   [JSON_STRING] = VALUE_STRING,
-        [JSON_INTEGER] = VALUE_INTEGER, [JSON_REAL] = VALUE_FRACTION, [JSON_TRUE] = VALUE_BOOLEAN,
-        [JSON_FALSE] = VALUE_BOOLEAN,   [JSON_NULL] = VALUE_NULL,
-    };
-    return types[json_typeof(value)];
-}
-
 typedef struct Walk {
     const json_t *root;
     int visits;
 } Walk;
 
 /* The types of which the schema may accept some value. */
-static unsigned possible_types(Walk *walk, const json_t *schema) {
+static int possible_types(Walk *walk, const json_t *schema) {
     if (!schema || ++walk->visits > MAX_VISITS)
-        return VALUE_ANY;
-    unsigned types = types_named(json_member(schema, "type"));
-    if (types)
-        return types | (json_is_true(json_member(schema, "nullable")) ? VALUE_NULL : 0);
+        return TYPE_ANY;
+    if (json_member(schema, "type"))
+        return schema_declared_types(schema) |
+               (json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0);
     if (json_member_string(schema, "$ref"))
-        return possible_types(walk, follow(walk->root, json_member_string(schema, "$ref")));
+        return possible_types(walk, schema_resolve(walk->root, json_member_string(schema, "$ref")));
     if (json_object_get(schema, "const"))
-        return type_of(json_object_get(schema, "const"));
+        return schema_type_of(json_object_get(schema, "const"));
 
+    int types = 0;
     const json_t *values = json_member(schema, "enum");
-    for (size_t i = 0; i < json_array_size(values); i++)
-        types |= type_of(json_array_get(values, i));
-    for (const char *const *key = (const char *[]){"anyOf", "oneOf", "allOf", NULL}; *key; key++)
-        for (size_t i = 0; i < json_array_size(json_member(schema, *key)); i++)
-            types |= possible_types(walk, json_array_get(json_member(schema, *key), i));
-    return types ? types : VALUE_ANY;
+    for (size_t i = 0; i < MIN(json_array_size(values), MAX_CHOICES); i++)
+        types |= schema_type_of(json_array_get(values, i));
+    for (const char *const *key = (const char *[]){"anyOf", "oneOf", "allOf", NULL}; *key; key++) {
+        const json_t *options = json_member(schema, *key);
+        for (size_t i = 0; i < json_array_size(options) && types != TYPE_ANY; i++)
+            types |= possible_types(walk, json_array_get(options, i));
+    }
+    return types ? types : TYPE_ANY;
 }
 
 /* The types of which the schema is sure to accept every value. */
-static unsigned certain_types(Walk *walk, const json_t *schema) {
+static int certain_types(Walk *walk, const json_t *schema) {
+    walk->visits++;
     if (!schema || json_is_true(schema))
-        return VALUE_ANY;
-    if (++walk->visits > MAX_VISITS)
-        return 0;
+        return TYPE_ANY;
     schema = value_resolve(walk->root, schema);
-    if (!json_is_object(schema) || value_other_keyword(schema, (const char *[]){"type", "anyOf", NULL}))
+    if (!json_is_object(schema) || !has_only(schema, (const char *[]){"type", "anyOf", NULL}))
         return 0;
-    const json_t *type = json_member(schema, "type"), *options = json_member(schema, "anyOf");
-    unsigned types = options ? 0 : VALUE_ANY;
-    for (size_t i = 0; i < json_array_size(options); i++)
+    const json_t *options = json_member(schema, "anyOf");
+    int types = options ? 0 : TYPE_ANY;
+    for (size_t i = 0; i < json_array_size(options) && walk->visits < MAX_VISITS; i++)
         types |= certain_types(walk, json_array_get(options, i));
-    return type ? types & types_named(type) : types;
+    return types & schema_declared_types(schema);
 }
 
 /* An `enum` of strings that cannot be mistaken for the tags around them. */
 static bool is_plain_choice(const json_t *schema) {
-    const json_t *values = json_member(schema, "enum"), *type = json_member(schema, "type");
+    const json_t *values = json_member(schema, "enum");
+    if (json_array_size(values) == 0 || json_array_size(values) > MAX_CHOICES)
+        return false;
     for (size_t i = 0; i < json_array_size(values); i++) {
         const json_t *value = json_array_get(values, i);
         if (!json_is_string(value) || strcspn(json_string_value(value), "<\n") != json_string_length(value))
             return false;
     }
-    return json_array_size(values) > 0 && (!type || types_named(type) & VALUE_STRING) &&
-           !value_other_keyword(schema, (const char *[]){"type", "enum", NULL});
+    return (schema_declared_types(schema) & TYPE_STRING) &&
+           has_only(schema, (const char *[]){"type", "enum", NULL});
 }
 
 ValueForm value_form(const json_t *root, const json_t *schema, bool is_constrained) {
     Walk walk = {.root = root};
     if (!is_constrained)
         return (ValueForm){SPELLING_TEXT, possible_types(&walk, schema)};
-    unsigned types = certain_types(&walk, schema);
-    if (types & VALUE_STRING)
+    int types = certain_types(&walk, schema);
+    if (types & TYPE_STRING)
         return (ValueForm){SPELLING_TEXT, types};
-    return is_plain_choice(value_resolve(root, schema)) ? (ValueForm){SPELLING_CHOICE, VALUE_STRING}
-                                                        : (ValueForm){SPELLING_JSON, VALUE_ANY};
+    return is_plain_choice(value_resolve(root, schema)) ? (ValueForm){SPELLING_CHOICE, TYPE_STRING}
+                                                        : (ValueForm){SPELLING_JSON, TYPE_ANY};
 }
 
 /* ---- Conversion */
 
 bool value_must_be_string(ValueForm form, size_t length) {
-    unsigned others = form.types & ~VALUE_STRING;
-    return others == 0 || (length > LONGEST_WORD && (others & ~(VALUE_NULL | VALUE_BOOLEAN)) == 0);
+    int others = form.types & ~TYPE_STRING;
+    return others == 0 || (length > LONGEST_WORD && (others & ~(TYPE_NULL | TYPE_BOOLEAN)) == 0);
 }
 
-static unsigned type_of_text(const char *json) {
+static int type_of_text(const char *json) {
     switch (json[0]) {
     case '"':
-        return VALUE_STRING;
+        return TYPE_STRING;
     case '{':
-        return VALUE_OBJECT;
+        return TYPE_OBJECT;
     case '[':
-        return VALUE_ARRAY;
+        return TYPE_ARRAY;
     case 'n':
-        return VALUE_NULL;
+        return TYPE_NULL;
     case 't':
     case 'f':
-        return VALUE_BOOLEAN;
+        return TYPE_BOOLEAN;
     default:
-        return strpbrk(json, ".eE") ? VALUE_FRACTION : VALUE_INTEGER;
+        return strpbrk(json, ".eE") ? TYPE_FRACTION : TYPE_INTEGER;
     }
 }
 
@@ -183,8 +157,8 @@ bool value_to_json(ValueForm form, Span text, Buffer *json) {
             text = span_of_string(words[i][1]);
     if (!scanner_copy_value(text, json))
         return false;
-    unsigned type = type_of_text(json->data);
-    if (type == VALUE_STRING)
+    int type = type_of_text(json->data);
+    if (type == TYPE_STRING)
         return form.spelling == SPELLING_JSON;
-    return (form.types & type) || !(form.types & VALUE_STRING);
+    return (form.types & type) || !(form.types & TYPE_STRING);
 }

@@ -3,17 +3,6 @@
 
 #include "text/utf8.h"
 
-typedef enum ValueType {
-    VALUE_STRING = 1 << 0,
-    VALUE_NULL = 1 << 1,
-    VALUE_BOOLEAN = 1 << 2,
-    VALUE_INTEGER = 1 << 3,
-    VALUE_FRACTION = 1 << 4,
-    VALUE_ARRAY = 1 << 5,
-    VALUE_OBJECT = 1 << 6,
-    VALUE_ANY = (1 << 7) - 1,
-} ValueType;
-
 typedef enum Spelling {
     SPELLING_TEXT,   /* any text: a string, unless it reads as another of the types */
     SPELLING_CHOICE, /* one of the strings of an `enum`, without quotes */
@@ -22,7 +11,7 @@ typedef enum Spelling {
 
 typedef struct ValueForm {
     Spelling spelling;
-    unsigned types; /* of ValueType */
+    int types; /* of SchemaType */
 } ValueForm;
 
 /* `root` is the function's schema, and `schema` the parameter's or NULL. Under a constraint, the form is one
@@ -36,5 +25,5 @@ bool value_to_json(ValueForm form, Span text, Buffer *json);
 /* Follows a $ref that has nothing but annotations beside it. */
 const json_t *value_resolve(const json_t *root, const json_t *schema);
 const json_t *value_properties(const json_t *root);
-/* The first keyword that is neither an annotation nor in `known`, which ends in NULL; or NULL. */
-const char *value_other_keyword(const json_t *schema, const char *const *known);
+/* Every keyword that constrains is in `known`, which ends in NULL. */
+bool value_has_only(const json_t *schema, const char *const *known, Error *error);
