@@ -1,0 +1,65 @@
+/* A request's body, through every dialect, to its prompt and an answer. Input: the body. */
+#include "api/generation.h"
+#include "fuzz.h"
+
+static const ServedModel *served_model(void) {
+    static ServedModel model = {.name = "tiny", .context = 2048, .sampling = {.temperature = 1, .top_p = 1}};
+    if (!model.chat) {
+        Error error;
+        model.tokenizer = model_tokenizer();
+        model.vocabulary = tokenizer_size(model.tokenizer);
+        model.end_tokens[model.end_token_count++] = tokenizer_end_token(model.tokenizer);
+        model.chat = chat_template_load(FUZZ_MODEL, &error);
+        REQUIRE(model.chat);
+    }
+    return &model;
+}
+
+static void require_json(const Buffer *text) {
+    json_error_t problem;
+    json_auto_t *value = json_loadb(text->data, text->length, JSON_ALLOW_NUL, &problem);
+    /* A token's text may be a key, and jansson cannot hold one with a NUL. */
+    REQUIRE(json_is_object(value) || json_error_code(&problem) == json_error_null_byte_in_key);
+}
+
+/* The engine's part: scores the prompt if that is wanted, and then repeats its first tokens. */
+static void generate(Reply *reply) {
+    const TokenList *prompt = &reply->request->prompt;
+    while (reply->end == END_NONE) {
+        bool scores = reply->scored < prompt->count;
+        size_t at = scores ? reply->scored : reply->generated.count;
+        bool is_last = !scores && at + 1 == MIN(prompt->count, 8);
+        Event event = {.kind = scores ? EVENT_SCORE : EVENT_TOKEN,
+                       .finish = is_last ? FINISH_LENGTH : FINISH_NONE,
+                       .sampled = {.token.id = prompt->ids[at], .top_count = reply->request->top_count}};
+        reply_push(reply, &event);
+    }
+}
+
+static void serve(const Dialect *dialect, const Buffer *body) {
+    CLEANUP(generation_free) Generation generation = {0};
+    AUTO_BUFFER notes = {0};
+    AUTO_BUFFER whole = {0};
+    AUTO_BUFFER stream = {0};
+    Problem problem;
+    if (generation_prepare(&generation, dialect, served_model(), 1, body, &notes, &problem)) {
+        generate(&generation.reply);
+        dialect->write_whole(&generation.reply, &whole);
+        for (size_t i = 0; i < generation.reply.event_count; i++)
+            dialect->write_event(&generation.reply, i, &stream);
+    } else {
+        REQUIRE(problem_status(&problem) < 500);
+        problem_write(&problem, &whole);
+    }
+    require_json(&whole);
+    REQUIRE(is_utf8(&stream));
+}
+
+int LLVMFuzzerTestOneInput(const char *data, size_t size) {
+    static const Dialect *const dialects[] = {&openai_chat, &openai_completions};
+    AUTO_BUFFER body = {0};
+    buffer_append(&body, data, size);
+    for (size_t i = 0; i < COUNT_OF(dialects); i++)
+        serve(dialects[i], &body);
+    return 0;
+}
