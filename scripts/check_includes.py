@@ -28,7 +28,13 @@ MAY_INCLUDE: dict[str, set[str]] = {
 MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 
 # Public headers that are not named after their module.
-HEADER_OWNERS = {"answer": "text", "step": "base", "tensor": "device", "journal": "supervise", "grammar": "text"}
+HEADER_OWNERS = {
+    "answer": "text",
+    "step": "base",
+    "tensor": "device",
+    "journal": "supervise",
+    "grammar": "text",
+}
 
 # Headers of libraries that must stay replaceable or optional, and where each may be included.
 CONFINED = {
