@@ -15,9 +15,9 @@ typedef struct HttpConnection HttpConnection;
 /* ---- Addresses: "HOST:PORT", "[IPV6]:PORT" or "unix:PATH" */
 
 /* A listening socket, or -1. */
-int http_listen(const char *address, Error *error);
-bool http_check_address(const char *address, Error *error); /* binds nothing */
-bool http_listens_on(int listener, const char *address);
+int http_listen(const char *text, Error *error);
+bool http_check_address(const char *text, Error *error); /* binds nothing */
+bool http_listens_on(int listener, const char *text);
 bool http_listens_locally(int listener); /* on a loopback address or a Unix socket */
 char *http_listener_url(int listener);   /* the caller frees it */
 
@@ -147,7 +147,7 @@ HttpServer *http_server_new(const HttpOptions *options);
 /* Closes every connection and listener. */
 void http_server_free(HttpServer *server);
 /* Takes over a listening socket. */
-void http_server_listen(HttpServer *server, int listener);
+void http_server_listen(HttpServer *server, int socket);
 /* New clients wait in the listeners from now on. */
 void http_server_stop_accepting(HttpServer *server);
 /* Takes over a connection that an earlier process kept, and its record. False if it had to be closed: the

@@ -41,9 +41,8 @@ static bool resolve_host(const char *host, const char *port, Address *address, E
         return fail(error, ERROR_UNAVAILABLE, "%s", gai_strerror(status));
     /* Of a name's addresses, IPv4 is the one that every client tries. */
     const struct addrinfo *chosen = found;
-    for (const struct addrinfo *each = found; each && chosen->ai_family != AF_INET; each = each->ai_next)
-        if (each->ai_family == AF_INET)
-            chosen = each;
+    while (chosen->ai_family != AF_INET && chosen->ai_next)
+        chosen = chosen->ai_next;
     memcpy(&address->room, chosen->ai_addr, chosen->ai_addrlen);
     address->length = chosen->ai_addrlen;
     freeaddrinfo(found);

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import lzma
 import math
 
 import openai
@@ -216,3 +217,29 @@ def test_models_lists_the_served_name(client):
     assert client.models.retrieve("org/tiny").max_model_len == 1024
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
+
+
+def test_sentencepiece_spaces_and_its_bos_are_where_they_belong(tmp_path):
+    source = harness.REFERENCE_DATA / "tokenizers/llama2"
+    if not source.exists():
+        pytest.skip(f"{source} is not there")
+    model = tiny.write(tmp_path / "model", vocab_size=32000)
+    (model / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
+    (model / "tokenizer_config.json").write_bytes((source / "tokenizer_config.json").read_bytes())
+    (model / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE)
+    with harness.Daemon(tmp_path, model) as daemon:
+        scored = complete(daemon, "Hello you", echo=True, logprobs=0, max_tokens=0)
+        assert (scored["text"], scored["logprobs"]["tokens"]) == ("Hello you", ["<s>", " Hello", " you"])
+
+        # A completion continues its prompt; an answer in a chat starts a text.
+        completions = [complete(daemon, seed=seed, max_tokens=1, logprobs=0) for seed in range(8)]
+        assert any(
+            choice["text"] == choice["logprobs"]["tokens"][0] and choice["text"][0] == " "
+            for choice in completions
+        )
+        answers = [chat(daemon, seed=seed, max_tokens=1, logprobs=True) for seed in range(8)]
+        firsts = [(choice["logprobs"]["content"][0], choice["message"]["content"]) for choice in answers]
+        spaced = [(entry, text) for entry, text in firsts if entry["token"][0] == " "]
+        assert spaced and all(
+            entry["token"][1:] == text == bytes(entry["bytes"]).decode() for entry, text in spaced
+        )
