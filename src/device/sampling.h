@@ -78,10 +78,14 @@ SAMPLING_FUNCTION uint64_t sampling_stream(uint64_t seed, int32_t position) {
     return sampling_mix(sampling_mix(seed) + (uint64_t)position);
 }
 
+SAMPLING_FUNCTION uint64_t sampling_bits(uint64_t stream, int32_t id) {
+    return sampling_mix(stream + ((uint64_t)id + 1) * 0x9E3779B97F4A7C15u);
+}
+
 /* Gumbel noise. Its upper tail comes from the smallest uniform values, where floats are dense, so an
  * unlikely token wins as rarely as it should even among 100,000 of them. */
 SAMPLING_FUNCTION float sampling_noise(uint64_t stream, int32_t id) {
-    uint64_t bits = sampling_mix(stream + ((uint64_t)id + 1) * 0x9E3779B97F4A7C15u);
+    uint64_t bits = sampling_bits(stream, id);
     float uniform = fminf(((float)(bits >> 16) + 0.5f) * 0x1p-48f, 0x1.fffffep-1f);
     return -logf(-log1pf(-uniform));
 }

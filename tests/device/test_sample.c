@@ -1,6 +1,7 @@
 /* The CPU sampler: what it keeps, how often it draws each token, and what it reports. Seeds are fixed, so the
  * statistical tests give the same verdict on every run. */
 #include "device/rig.h"
+#include "device/sampling.h"
 
 enum {
     VOCABULARY = 8,
@@ -99,6 +100,29 @@ static void top_k_separates_logits_that_are_close_together(void **state) {
     assert_int_equal(highest, 4);
 }
 
+static void the_draw_is_the_winner_of_the_shared_rule_although_most_noise_is_skipped(void **state) {
+    Rig *rig = *state;
+    Tensor logits = rig_tensor(rig, TYPE_F32, 1, 4096);
+    float *values = logits.data, largest = values[0] = 1;
+    for (int position = 0; position < 200; position++) {
+        Sampling sampling = {.temperature = position % 2 ? 1 : 0.125f, .top_p = 1, .seed = 5};
+        uint64_t stream = sampling_stream(sampling.seed, position);
+        int winner = 0;
+        float best = -INFINITY;
+        for (int id = 0; id < logits.columns; id++) {
+            float distance = sampling_distance(values[id], largest, 1 / sampling.temperature);
+            float score = sampling_noise(stream, id) - distance;
+            if (score > best) {
+                best = score;
+                winner = id;
+            }
+        }
+        begin_sampling(rig, logits, logits.columns,
+                       (StepSample){sampling, .position = position, .given = NO_TOKEN});
+        assert_int_equal(finish_sampling(rig).token.id, winner);
+    }
+}
+
 static void a_tiny_temperature_is_greedy_and_does_not_overflow(void **rig) {
     const float temperatures[] = {0, 1e-38f, 2e-6f};
     for (size_t i = 0; i < COUNT_OF(temperatures); i++) {
@@ -168,6 +192,7 @@ int main(void) {
         cmocka_unit_test(tokens_are_drawn_in_proportion_at_each_temperature),
         cmocka_unit_test(truncation_keeps_the_likeliest_tokens),
         cmocka_unit_test(top_k_separates_logits_that_are_close_together),
+        cmocka_unit_test(the_draw_is_the_winner_of_the_shared_rule_although_most_noise_is_skipped),
         cmocka_unit_test(a_tiny_temperature_is_greedy_and_does_not_overflow),
         cmocka_unit_test(scores_are_the_models_own_and_ties_go_to_the_lower_id),
         cmocka_unit_test(only_drawn_tokens_are_remembered_and_bad_logits_draw_none),

@@ -61,6 +61,12 @@ static uint32_t truncate_buckets(const Logits *logits, const Sampling *sampling,
     return MIN(bucket, last);
 }
 
+/* More than sampling_noise(), without its logarithms. The noise is at most -log(uniform), and the uniform
+ * value is at least 2^-(leading zeroes + 1). Taking 0.7 for log(2) leaves room for rounding. */
+static float noise_ceiling(uint64_t stream, int32_t id) {
+    return 0.7f * (float)(__builtin_clzll(sampling_bits(stream, id) | 1) + 1);
+}
+
 static int32_t draw(Logits logits, const StepSample *request) {
     const Sampling *sampling = &request->sampling;
     logits.inverse_temperature = 1 / sampling->temperature;
@@ -76,7 +82,7 @@ static int32_t draw(Logits logits, const StepSample *request) {
     float best = -INFINITY;
     for (int id = 0; id < logits.count; id++) {
         float distance = distance_of(&logits, id);
-        if (sampling_bucket(distance) > last)
+        if (noise_ceiling(stream, id) - distance < best || sampling_bucket(distance) > last)
             continue;
         float score = sampling_noise(stream, id) - distance;
         if (score > best) {
@@ -92,11 +98,14 @@ static int32_t draw(Logits logits, const StepSample *request) {
 /* NO_TOKEN unless all are finite. */
 static int32_t find_likeliest(const float *values, int count) {
     int32_t likeliest = 0;
+    float largest = values[0];
     for (int id = 0; id < count; id++) {
         if (!isfinite(values[id]))
             return NO_TOKEN;
-        if (values[id] > values[likeliest])
+        if (values[id] > largest) {
+            largest = values[id];
             likeliest = id;
+        }
     }
     return likeliest;
 }
