@@ -169,6 +169,29 @@ static void memory_that_cannot_be_had_is_an_error(void **state) {
     rig_close(rig);
 }
 
+static void a_kept_block_starts_on_a_huge_page_and_is_adopted_whole(void **state) {
+    const size_t sizes[] = {100, 2 << 20, (5 << 20) + 3};
+    Rig *rig = rig_open("", 1);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        AUTO_CLOSE int descriptor = -1;
+        uint64_t written, adopted;
+        char *block = rig->ops->keep_new(rig->device, sizes[i], &descriptor);
+        assert_non_null(block);
+        memset(block, 7, sizes[i]);
+        assert_true(rig->ops->keep_seal(rig->device, &written));
+        rig->ops->keep_release(rig->device);
+
+        block = rig->ops->keep_adopt(rig->device, sizes[i], descriptor);
+        assert_non_null(block);
+        assert_int_equal((uintptr_t)block % (2 << 20), 0);
+        assert_int_equal(block[sizes[i] - 1], 7);
+        assert_true(rig->ops->keep_seal(rig->device, &adopted));
+        assert_int_equal(adopted, written);
+        rig->ops->keep_release(rig->device);
+    }
+    rig_close(rig);
+}
+
 #define WITH_BOTH_KERNELS(test)                                                                              \
     cmocka_unit_test_prestate(test, ""), cmocka_unit_test_prestate(test, "portable")
 
@@ -180,6 +203,7 @@ int main(void) {
         cmocka_unit_test(collectives_and_ticks_are_counted_even_with_one_rank),
         cmocka_unit_test(a_fault_or_a_sticky_error_stops_all_work),
         cmocka_unit_test(memory_that_cannot_be_had_is_an_error),
+        cmocka_unit_test(a_kept_block_starts_on_a_huge_page_and_is_adopted_whole),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -94,9 +94,16 @@ static void *map_memory(Device *device, size_t bytes) {
     return address;
 }
 
+/* What is uploaded is weights, which fill their mapping and are read by every step. Huge pages make that
+ * faster, and unlike in the KV cache they waste nothing. */
 static void *upload_begin(Device *device, void *destination, size_t bytes) {
-    (void)device;
     (void)bytes;
+    const Cpu *cpu = cpu_of(device);
+    for (size_t i = 0; i < cpu->mapping_count; i++) {
+        Mapping mapping = cpu->mappings[i];
+        if ((uintptr_t)destination - (uintptr_t)mapping.address < mapping.bytes)
+            madvise(mapping.address, mapping.bytes, MADV_HUGEPAGE);
+    }
     return destination;
 }
 
@@ -194,8 +201,8 @@ static bool map_scratch(Cpu *cpu, Error *error) {
     Device *device = &cpu->device;
     const DeviceLimits *limits = &cpu->options.limits;
     size_t vocabulary = (size_t)comm_rank_count(cpu->options.comm) * limits->vocabulary_rows;
-    /* A thread holds either attention's scores, or two copies of one row's logits. */
-    cpu->scratch_floats = MAX((size_t)limits->heads * limits->context, 2 * vocabulary);
+    /* A thread holds either attention's scores and their totals, or two copies of one row's logits. */
+    cpu->scratch_floats = MAX((size_t)limits->heads * (limits->context + 1), 2 * vocabulary);
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
     cpu->gathered_logits = map_memory(device, limits->samples * vocabulary * sizeof(float));
     cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
