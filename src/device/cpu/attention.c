@@ -94,15 +94,6 @@ static const float *view_run(const View *view, CacheHalf half, int at, int *coun
     return cache_entry(view->attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
 }
 
-static void softmax(const Kernels *kernels, float *scores, int count, float scale) {
-    float largest = scores[0];
-    for (int i = 1; i < count; i++)
-        largest = MAX(largest, scores[i]);
-    float inverse_sum = 1 / kernels->exponentiate(scores, scores, count, largest, scale);
-    for (int i = 0; i < count; i++)
-        scores[i] *= inverse_sum;
-}
-
 /* Consecutive tasks are consecutive rows of the same heads, and so read the same keys. */
 static void attend_heads(void *context, int index, int thread) {
     const AttentionJob *job = context;
@@ -113,6 +104,7 @@ static void attend_heads(void *context, int index, int thread) {
     View view = view_of(step, job->attention, row, first_head);
     size_t stride = view.count;
     float *scores = cpu_scratch(job->cpu, thread);                  /* [heads][view.count] */
+    float *totals = scores + heads * stride;                        /* [heads] */
     float *out = row_of(job->out, row) + (size_t)first_head * size; /* [heads][size] */
 
     Product product = {
@@ -127,8 +119,11 @@ static void attend_heads(void *context, int index, int thread) {
         product.weight = view_run(&view, CACHE_KEYS, at, &product.outputs);
         kernels->multiply(&product);
     }
-    for (int head = 0; head < heads; head++)
-        softmax(kernels, scores + head * stride, view.count, 1 / sqrtf((float)size));
+    /* The softmax's division waits for the result, which is shorter than the scores. */
+    for (int head = 0; head < heads; head++) {
+        float *own = scores + head * stride, largest = kernels->find_largest(own, view.count);
+        totals[head] = kernels->exponentiate(own, own, view.count, largest, 1 / sqrtf((float)size));
+    }
 
     memset(out, 0, sizeof(float) * heads * size);
     for (int at = 0, count; at < view.count; at += count) {
@@ -136,6 +131,9 @@ static void attend_heads(void *context, int index, int thread) {
         for (int head = 0; head < heads; head++)
             kernels->accumulate(out + (size_t)head * size, scores + head * stride + at, values, count, size);
     }
+    for (int head = 0; head < heads; head++)
+        for (int i = 0; i < size; i++)
+            out[head * size + i] /= totals[head];
 }
 
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {

@@ -24,6 +24,8 @@ typedef struct Kernels {
     void (*multiply)(const Product *product);
     /* out[i] = silu(gates[i]) * ups[i]. */
     void (*gate)(float *out, const float *gates, const float *ups, int count);
+    /* Of at least one element. A NaN among them may be passed over. */
+    float (*find_largest)(const float *in, int count);
     /* out[i] = exp((in[i] - largest) * scale), where no element exceeds `largest`. Returns their sum. */
     float (*exponentiate)(float *out, const float *in, int count, float largest, float scale);
     /* sum[0 to size) += weights[i] * rows[i][0 to size), for each i below `count` in turn. */

@@ -57,8 +57,9 @@ PART void multiply_tile(const Product *product, DataType type, int first_row, in
 
     __m256 sums[TILE_ROWS][TILE_OUTPUTS] = {0};
     for (size_t at = 0; at < depth; at += LANES) {
-        /* The processor's own prefetcher loses track of four short streams. */
-        __builtin_prefetch(next_tile + at * element * TILE_OUTPUTS);
+        /* The processor's own prefetcher loses track of four short streams. Later rows find them cached. */
+        if (first_row == 0)
+            __builtin_prefetch(next_tile + at * element * TILE_OUTPUTS);
         __m256 inputs[TILE_ROWS];
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++)
@@ -83,17 +84,22 @@ PART void multiply_tile(const Product *product, DataType type, int first_row, in
     }
 }
 
-PART void multiply_as(const Product *product, DataType type) {
-    for (int row = 0; row < product->rows; row += TILE_ROWS) {
-        for (int output = 0; output < product->outputs; output += TILE_OUTPUTS) {
-            if (product->rows - row == 1)
-                multiply_tile(product, type, row, 1, output);
-            else if (product->rows - row == 2)
-                multiply_tile(product, type, row, 2, output);
-            else
-                multiply_tile(product, type, row, TILE_ROWS, output);
-        }
+PART void multiply_rows(const Product *product, DataType type, int row) {
+    for (int output = 0; output < product->outputs; output += TILE_OUTPUTS) {
+        if (product->rows - row == 1)
+            multiply_tile(product, type, row, 1, output);
+        else if (product->rows - row == 2)
+            multiply_tile(product, type, row, 2, output);
+        else
+            multiply_tile(product, type, row, TILE_ROWS, output);
     }
+}
+
+/* The first rows have a call of their own, so that no inner loop has to ask whether to prefetch. */
+PART void multiply_as(const Product *product, DataType type) {
+    multiply_rows(product, type, 0);
+    for (int row = TILE_ROWS; row < product->rows; row += TILE_ROWS)
+        multiply_rows(product, type, row);
 }
 
 KERNEL void multiply(const Product *product) {
@@ -151,6 +157,19 @@ KERNEL void gate(float *out, const float *gates, const float *ups, int count) {
     }
 }
 
+KERNEL float find_largest(const float *in, int count) {
+    __m256 lanes = _mm256_set1_ps(in[0]);
+    int at = 0;
+    for (; at + LANES <= count; at += LANES)
+        lanes = _mm256_max_ps(lanes, _mm256_loadu_ps(in + at));
+    float largest = in[0];
+    for (; at < count; at++)
+        largest = MAX(largest, in[at]);
+    for (int lane = 0; lane < LANES; lane++)
+        largest = MAX(largest, lanes[lane]);
+    return largest;
+}
+
 KERNEL float exponentiate(float *out, const float *in, int count, float largest, float scale) {
     __m256d sums = _mm256_setzero_pd(); /* floats would lose a vocabulary's worth of small terms */
     for (int at = 0; at < count; at += LANES) {
@@ -202,5 +221,5 @@ static bool is_supported(void) {
            __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
-const Kernels kernels_avx2 = {"avx2", is_supported, multiply, gate, exponentiate, accumulate};
+const Kernels kernels_avx2 = {"avx2", is_supported, multiply, gate, find_largest, exponentiate, accumulate};
 #endif

@@ -44,6 +44,13 @@ static void gate(float *out, const float *gates, const float *ups, int count) {
         out[i] = gates[i] / (1 + expf(-gates[i])) * ups[i];
 }
 
+static float find_largest(const float *in, int count) {
+    float largest = in[0];
+    for (int i = 1; i < count; i++)
+        largest = MAX(largest, in[i]);
+    return largest;
+}
+
 static float exponentiate(float *out, const float *in, int count, float largest, float scale) {
     double sum = 0;
     for (int i = 0; i < count; i++) {
@@ -63,4 +70,5 @@ static bool is_supported(void) {
     return true;
 }
 
-const Kernels kernels_portable = {"portable", is_supported, multiply, gate, exponentiate, accumulate};
+const Kernels kernels_portable = {"portable",   is_supported, multiply,  gate,
+                                  find_largest, exponentiate, accumulate};
