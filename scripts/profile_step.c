@@ -18,9 +18,11 @@ static const struct {
     const char *name;
     size_t offset;
 } operations[] = {
-    {"matmul", offsetof(DeviceOps, matmul)},    {"gated", offsetof(DeviceOps, gated_matmul)},
-    {"norm", offsetof(DeviceOps, reduce_norm)}, {"rope", offsetof(DeviceOps, rope_store)},
-    {"attend", offsetof(DeviceOps, attend)},    {"sample", offsetof(DeviceOps, sample)},
+    {"norm+qkv+rope", offsetof(DeviceOps, enter_attention)},
+    {"attend", offsetof(DeviceOps, attend)},
+    {"norm+gate+up", offsetof(DeviceOps, enter_feed_forward)},
+    {"matmul", offsetof(DeviceOps, matmul)},
+    {"sample", offsetof(DeviceOps, sample)},
 };
 
 static void skip(void) {
@@ -100,6 +102,7 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
         device->ops = real;
     }
     putchar('\n');
+    fflush(stdout);
     *error = device->error;
     return !device->failed;
 }

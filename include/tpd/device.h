@@ -85,12 +85,15 @@ typedef struct DeviceOps {
     void (*gated_matmul)(Device *device, Tensor out, Tensor in, Tensor weight);
     /* Sums f32 `values` over the ranks, in place. Counts as one collective, even with one rank. */
     void (*all_reduce)(Device *device, Tensor values);
-    /* Sums `partial` over the ranks (spoiling it) into the f32 `residual`; out = RMSNorm(residual).
-     * Counts as one collective, even with one rank. */
-    void (*reduce_norm)(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
-                        ResidualMode mode);
+    /* Counts as one collective, even with one rank. */
+    void (*reduce_norm)(Device *device, const Junction *junction);
     /* qkv is [rows][heads + 2 * kv_heads][head_size]. Turns queries in place; stores keys and values. */
     void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
+    /* reduce_norm(), matmul() and rope_store(); and reduce_norm() and gated_matmul(). A backend may fuse
+     * them, and then need not write `normed`. */
+    void (*enter_attention)(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
+                            const float *bias, const Attention *attention);
+    void (*enter_feed_forward)(Device *device, Tensor gated, const Junction *junction, Tensor weight);
     /* out is [rows][heads][head_size]: causal attention over each sequence's pages. */
     void (*attend)(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
     /* out[i] = in[the row of sample i]. */
@@ -169,6 +172,10 @@ const Backend *backend_load(DeviceKind kind, Error *error);
 
 /* Records the device's first error. */
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
+/* The two fused operations, made of their parts. */
+void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
+                            const float *bias, const Attention *attention);
+void device_enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight);
 /* Copies host memory of any size to the device. */
 void device_upload(Device *device, void *destination, const void *source, size_t bytes);
 /* Converts between element types on the host, rounding to nearest even. */

@@ -34,6 +34,18 @@ typedef struct Norm {
 } Norm;
 
 typedef enum ResidualMode {
-    RESIDUAL_START, /* the sum replaces the residual */
+    RESIDUAL_START, /* there is no residual yet */
     RESIDUAL_ADD,
 } ResidualMode;
+
+/* Where half a layer's result joins the residual: after = before + the ranks' sum of `partial`, and then
+ * normed = RMSNorm(after). All are [rows][hidden]. The two f32 residuals are apart, so that many blocks of
+ * one kernel can read the old one while another writes the new. */
+typedef struct Junction {
+    Tensor partial; /* is spoilt */
+    Tensor before;
+    Tensor after;
+    Tensor normed;
+    Norm norm;
+    ResidualMode mode;
+} Junction;

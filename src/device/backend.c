@@ -43,6 +43,18 @@ void device_fail(Device *device, ErrorKind kind, const char *format, ...) {
     va_end(arguments);
 }
 
+void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
+                            const float *bias, const Attention *attention) {
+    device->ops->reduce_norm(device, junction);
+    device->ops->matmul(device, qkv, junction->normed, weight, bias);
+    device->ops->rope_store(device, qkv, attention);
+}
+
+void device_enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
+    device->ops->reduce_norm(device, junction);
+    device->ops->gated_matmul(device, gated, junction->normed, weight);
+}
+
 void device_upload(Device *device, void *destination, const void *source, size_t bytes) {
     for (size_t done = 0; done < bytes && !device->failed; done += UPLOAD_MAX_BYTES) {
         size_t piece = MIN(bytes - done, (size_t)UPLOAD_MAX_BYTES);

@@ -17,14 +17,17 @@ static Tensor activation(const Model *model, Activation which, int rows) {
     return (Tensor){model->activation_block + placed.offset, placed.type, rows, placed.columns};
 }
 
-static Norm norm(const Model *model, int layer, Weight which) {
-    return (Norm){.weight = vector(model, layer, which), .epsilon = model->architecture->epsilon};
-}
-
-/* What follows the last layer is the head. */
-static Norm norm_before(const Model *model, int layer) {
-    return layer < model->architecture->layers ? norm(model, layer, WEIGHT_ATTENTION_NORM)
-                                               : norm(model, 0, WEIGHT_FINAL_NORM);
+/* The junction that ends in this norm. */
+static Junction junction(const Model *model, int rows, int layer, Weight norm) {
+    bool inner = norm == WEIGHT_FEED_FORWARD_NORM;
+    return (Junction){
+        .partial = activation(model, ACTIVATION_PARTIAL, rows),
+        .before = activation(model, inner ? ACTIVATION_RESIDUAL : ACTIVATION_INNER_RESIDUAL, rows),
+        .after = activation(model, inner ? ACTIVATION_INNER_RESIDUAL : ACTIVATION_RESIDUAL, rows),
+        .normed = activation(model, ACTIVATION_NORMED, rows),
+        .norm = {.weight = vector(model, layer, norm), .epsilon = model->architecture->epsilon},
+        .mode = layer == 0 && norm == WEIGHT_ATTENTION_NORM ? RESIDUAL_START : RESIDUAL_ADD,
+    };
 }
 
 static Attention attention_of(const Model *model, int layer) {
@@ -45,8 +48,6 @@ static Attention attention_of(const Model *model, int layer) {
 void model_run_layers(Model *model, int rows, StepKind kind) {
     Device *device = model->device;
     const DeviceOps *ops = device->ops;
-    Tensor residual = activation(model, ACTIVATION_RESIDUAL, rows); /* [rows][hidden] */
-    Tensor normed = activation(model, ACTIVATION_NORMED, rows);     /* [rows][hidden] */
     Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values] */
     Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
     Tensor gated = activation(model, ACTIVATION_GATED, rows);       /* [rows][feed_forward] */
@@ -54,25 +55,23 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
 
     ops->gather(device, partial, weight(model, 0, WEIGHT_EMBEDDING),
                 model->shares[AXIS_VOCABULARY].own.first);
-    ops->reduce_norm(device, normed, residual, partial, norm_before(model, 0), RESIDUAL_START);
-
     for (int layer = 0; layer < model->architecture->layers; layer++) {
         Attention attention = attention_of(model, layer);
         /* The ranks' outputs are summed, so only one of them adds the bias. */
         const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
 
-        ops->matmul(device, qkv, normed, weight(model, layer, WEIGHT_QKV),
-                    vector(model, layer, WEIGHT_QKV_BIAS));
-        ops->rope_store(device, qkv, &attention);
+        Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
+        ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV),
+                             vector(model, layer, WEIGHT_QKV_BIAS), &attention);
         ops->attend(device, attended, qkv, &attention, kind);
         ops->matmul(device, partial, attended, weight(model, layer, WEIGHT_OUTPUT), output_bias);
-        ops->reduce_norm(device, normed, residual, partial, norm(model, layer, WEIGHT_FEED_FORWARD_NORM),
-                         RESIDUAL_ADD);
 
-        ops->gated_matmul(device, gated, normed, weight(model, layer, WEIGHT_GATE_UP));
+        into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+        ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
         ops->matmul(device, partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
-        ops->reduce_norm(device, normed, residual, partial, norm_before(model, layer + 1), RESIDUAL_ADD);
     }
+    Junction last = junction(model, rows, 0, WEIGHT_FINAL_NORM);
+    ops->reduce_norm(device, &last);
 }
 
 void model_run_head(Model *model, int samples) {

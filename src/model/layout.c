@@ -125,6 +125,7 @@ static void place_activations(Model *model) {
     Placement *placed = model->activations;
 
     placed[ACTIVATION_RESIDUAL] = place(bytes, TYPE_F32, limits->tokens, limits->hidden);
+    placed[ACTIVATION_INNER_RESIDUAL] = place(bytes, TYPE_F32, limits->tokens, limits->hidden);
     placed[ACTIVATION_NORMED] = place(bytes, type, limits->tokens, limits->hidden);
     placed[ACTIVATION_QKV] = place(bytes, type, limits->tokens, qkv);
     placed[ACTIVATION_ATTENDED] = place(bytes, type, limits->tokens, limits->heads * limits->head_size);

@@ -28,7 +28,8 @@ typedef enum Weight {
 } Weight;
 
 typedef enum Activation {
-    ACTIVATION_RESIDUAL, /* f32 */
+    ACTIVATION_RESIDUAL,       /* f32: as a layer finds it */
+    ACTIVATION_INNER_RESIDUAL, /* f32: after its attention */
     ACTIVATION_NORMED,
     ACTIVATION_QKV,
     ACTIVATION_ATTENDED,

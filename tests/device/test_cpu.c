@@ -125,8 +125,8 @@ static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
     Tensor rows = rig_tensor(rig, TYPE_F32, 4, 16), residual = rig_tensor(rig, TYPE_F32, 4, 16);
     Norm norm = {.weight = rig_tensor(rig, TYPE_F32, 1, 16).data};
     rig->ops->all_reduce(rig->device, rows);
-    rig->ops->reduce_norm(rig->device, rig_tensor(rig, TYPE_F32, 4, 16), residual, rows, norm,
-                          RESIDUAL_START);
+    Junction junction = {rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, RESIDUAL_START};
+    rig->ops->reduce_norm(rig->device, &junction);
     assert_int_equal(rig->progress.entered, 2);
     assert_int_equal(rig->progress.left, 2);
 

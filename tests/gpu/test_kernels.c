@@ -11,7 +11,7 @@ static const DeviceLimits usual = {
     .samples = 32,
     .context = 4096,
     .hidden = 5128,
-    .feed_forward = 2312,
+    .feed_forward = 12808,
     .heads = 8,
     .kv_heads = 2,
     .head_size = 64,
@@ -25,8 +25,8 @@ static const DeviceLimits usual = {
 /* Rows on both sides of each kernel's limit; sizes that leave a block and a warp partly empty. */
 static const struct {
     int rows, outputs, depth;
-} products[] = {{1, 520, 2312}, {3, 8, 8},      {8, 264, 1024}, {9, 72, 1160},
-                {16, 256, 64},  {17, 136, 200}, {200, 512, 576}};
+} products[] = {{1, 520, 2312}, {2, 12808, 520}, {12, 12808, 72}, {3, 8, 8},      {8, 264, 1024},
+                {9, 72, 1160},  {16, 256, 64},   {17, 136, 200},  {200, 512, 576}};
 
 static void products_agree(void **state) {
     for (size_t t = 0; t < COUNT_OF(types); t++) {
@@ -51,6 +51,27 @@ static void products_agree(void **state) {
     }
 }
 
+typedef struct Junctions {
+    Junction on[SIDE_COUNT];
+    Pair after, normed;
+} Junctions;
+
+static Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode) {
+    Pair weight = pair_random(twins, ROLE_F32, 1, width, 2);
+    Pair partial = pair_random(twins, ROLE_ACTIVATION, rows, width, 3);
+    Pair before = pair_random(twins, ROLE_F32, rows, width, mode == RESIDUAL_ADD ? 1 : NAN);
+    Junctions made = {.after = pair_random(twins, ROLE_F32, rows, width, NAN),
+                      .normed = pair_random(twins, ROLE_ACTIVATION, rows, width, NAN)};
+    EACH_SIDE (side)
+        made.on[side] = (Junction){partial.on[side],
+                                   before.on[side],
+                                   made.after.on[side],
+                                   made.normed.on[side],
+                                   {weight.on[side].data, 0.01f},
+                                   mode};
+    return made;
+}
+
 static void norms_agree_and_count_as_collectives(void **state) {
     static const int widths[] = {8, 576, 4096, 5128};
     for (size_t t = 0; t < COUNT_OF(types); t++) {
@@ -58,17 +79,15 @@ static void norms_agree_and_count_as_collectives(void **state) {
             DeviceLimits limits = usual;
             limits.hidden = widths[w];
             Twins *twins = twins_open(types[t], limits);
-            Pair weight = pair_random(twins, ROLE_F32, 1, widths[w], 2);
-            Pair residual = pair_random(twins, ROLE_F32, 5, widths[w], NAN);
             for (ResidualMode mode = RESIDUAL_START; mode <= RESIDUAL_ADD; mode++) {
-                Pair partial = pair_random(twins, ROLE_ACTIVATION, 5, widths[w], 3);
-                Pair out = pair_random(twins, ROLE_ACTIVATION, 5, widths[w], NAN);
-                ON_BOTH(twins, reduce_norm, out.on[side], residual.on[side], partial.on[side],
-                        (Norm){weight.on[side].data, 0.01f}, mode);
-                assert_twins_agree(twins, out, 5, 1.01f);
+                Junctions junctions = make_junctions(twins, 5, widths[w], mode);
+                ON_BOTH(twins, reduce_norm, &junctions.on[side]);
+                assert_twins_agree(twins, junctions.normed, 5, 1.01f);
+                assert_twins_agree(twins, junctions.after, 5, 0);
             }
-            ON_BOTH(twins, all_reduce, weight.on[side]);
-            assert_twins_agree(twins, residual, 5, 0);
+            Pair values = pair_random(twins, ROLE_F32, 1, widths[w], 2);
+            ON_BOTH(twins, all_reduce, values.on[side]);
+            assert_twins_agree(twins, values, 1, 0);
             assert_int_equal(twins->progress[SIDE_GPU]->entered, 3);
             assert_int_equal(twins->progress[SIDE_GPU]->left, 3);
             twins_close(twins);
@@ -147,6 +166,19 @@ enum {
     SPARE_ROWS = 3
 };
 
+/* The rest of qkv is undefined once keys and values are stored. */
+static void assert_queries_agree(Twins *twins, Pair qkv, int rows, float roundings) {
+    for (int row = 0; row < rows; row++) {
+        Pair queries;
+        EACH_SIDE (side) {
+            Tensor all = qkv.on[side];
+            queries.on[side] = (Tensor){(char *)all.data + (size_t)row * all.columns * type_size(all.type),
+                                        all.type, 1, twins->limits.heads * twins->limits.head_size};
+        }
+        assert_twins_agree(twins, queries, 1, roundings);
+    }
+}
+
 static void rope_and_stored_pages_agree(void **state) {
     for (size_t a = 0; a < COUNT_OF(attentions); a++) {
         Attention attention;
@@ -169,13 +201,43 @@ static void rope_and_stored_pages_agree(void **state) {
         }
         twins_finish_step(twins);
         assert_twins_agree(twins, cache, cache.on[SIDE_CPU].rows, 1.01f);
+        assert_queries_agree(twins, qkv, rows, 1.01f);
+        twins_close(twins);
+    }
+}
 
-        /* Only the queries are defined afterwards. */
-        AUTO_FREE float *expected = pair_download(twins, qkv, SIDE_CPU);
-        AUTO_FREE float *actual = pair_download(twins, qkv, SIDE_GPU);
-        for (int row = 0, columns = qkv.on[SIDE_CPU].columns; row < rows; row++)
-            for (int i = row * columns; i < row * columns + attention.heads * size; i++)
-                assert_true(fabsf(actual[i] - expected[i]) <= 0x1p-8f * fabsf(expected[i]) + 1e-5f);
+/* The norm is rounded before the product, and the product before it is stored: a few roundings in all. */
+static void fused_products_agree_with_their_parts(void **state) {
+    static const int widths[] = {5128, 576, 2056, 4096, 64, 1024};
+    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
+        Attention attention;
+        Twins *twins = open_for_attention(a, &attention);
+        int rows = 1 + (int)a % 4, width = widths[a], size = attention.head_size;
+        int outputs = (attention.heads + 2 * attention.kv_heads) * size;
+        Pair cache = make_cache(twins, write_step(twins->step, extents, rows, rows), 0);
+        Pair weight = pair_random(twins, ROLE_WEIGHT, outputs, width, 2 / sqrtf((float)width));
+        Pair vectors = pair_random(twins, ROLE_F32, 1, outputs, 1);
+        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs / 2, NAN);
+        Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
+        Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
+        twins_begin_step(twins);
+        EACH_SIDE (side) {
+            Device *device = twins->devices[side];
+            attention.frequencies = attention.query_norm = attention.key_norm = vectors.on[side].data;
+            attention.normalizes = a == 4;
+            attention.cache = cache.on[side].data;
+            device->ops->enter_attention(device, qkv.on[side], &first.on[side], weight.on[side],
+                                         vectors.on[side].data, &attention);
+            device->ops->enter_feed_forward(device, gated.on[side], &second.on[side], weight.on[side]);
+        }
+        twins_finish_step(twins);
+        assert_twins_agree(twins, first.after, rows, 0);
+        assert_twins_agree(twins, second.after, rows, 0);
+        assert_twins_agree(twins, cache, cache.on[SIDE_CPU].rows, 3);
+        assert_twins_agree(twins, gated, rows, 4);
+        assert_queries_agree(twins, qkv, rows, 3);
+        assert_int_equal(twins->progress[SIDE_GPU]->left, 2);
         twins_close(twins);
     }
 }
@@ -325,6 +387,7 @@ int main(void) {
         cmocka_unit_test(products_agree),
         cmocka_unit_test(norms_agree_and_count_as_collectives),
         cmocka_unit_test(rope_and_stored_pages_agree),
+        cmocka_unit_test(fused_products_agree_with_their_parts),
         cmocka_unit_test(attention_agrees_and_ignores_stale_slots),
         cmocka_unit_test(draws_agree_and_feed_the_next_step),
         cmocka_unit_test(kept_memory_outlives_its_mapping_and_shows_any_change),

@@ -29,29 +29,19 @@ void cpu_gather(Device *device, Tensor out, Tensor table, int first_id) {
     }
 }
 
-typedef struct NormJob {
-    Tensor out;
-    Tensor residual;
-    Tensor sum;
-    Norm norm;
-    ResidualMode mode;
-} NormJob;
-
 static void add_and_normalize(void *context, int row, int thread) {
     (void)thread;
-    const NormJob *job = context;
-    float *residual = row_of(job->residual, row);
-    const float *sum = row_of(job->sum, row);
-    for (int i = 0; i < job->out.columns; i++)
-        residual[i] = job->mode == RESIDUAL_ADD ? residual[i] + sum[i] : sum[i];
-    cpu_normalize(row_of(job->out, row), residual, job->out.columns, job->norm);
+    const Junction *junction = context;
+    const float *before = row_of(junction->before, row), *sum = row_of(junction->partial, row);
+    float *after = row_of(junction->after, row);
+    for (int i = 0; i < junction->after.columns; i++)
+        after[i] = junction->mode == RESIDUAL_ADD ? before[i] + sum[i] : sum[i];
+    cpu_normalize(row_of(junction->normed, row), after, junction->after.columns, junction->norm);
 }
 
-void cpu_reduce_norm(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
-                     ResidualMode mode) {
-    NormJob job = {.out = out, .residual = residual, .sum = partial, .norm = norm, .mode = mode};
-    if (cpu_sum_over_ranks(cpu_of(device), partial))
-        cpu_run(cpu_of(device), add_and_normalize, &job, out.rows);
+void cpu_reduce_norm(Device *device, const Junction *junction) {
+    if (cpu_sum_over_ranks(cpu_of(device), junction->partial))
+        cpu_run(cpu_of(device), add_and_normalize, (void *)junction, junction->after.rows);
 }
 
 void cpu_select(Device *device, Tensor out, Tensor in) {

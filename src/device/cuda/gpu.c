@@ -15,8 +15,10 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
 }
 
 Launch gpu_launch(Gpu *gpu) {
-    Launch launch = {
-        .stream = gpu->stream, .step = gpu->step, .overlap = gpu->can_overlap && gpu->follows_kernel};
+    Launch launch = {.hardware = gpu->hardware,
+                     .stream = gpu->stream,
+                     .step = gpu->step,
+                     .overlap = gpu->can_overlap && gpu->follows_kernel};
     gpu->follows_kernel = true;
     return launch;
 }
@@ -33,7 +35,7 @@ static bool select_gpu(Gpu *gpu) {
         return false;
     snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
     memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
-    gpu->multiprocessors = properties.multiProcessorCount;
+    gpu->hardware = (Hardware){properties.multiProcessorCount, (int)properties.sharedMemPerBlockOptin - 256};
     gpu->can_overlap = properties.major >= 9;
     if (properties.major < 8)
         device_fail(&gpu->device, ERROR_INVALID,
@@ -58,7 +60,8 @@ static bool prepare_kernels(Gpu *gpu) {
         device_fail(&gpu->device, ERROR_INVALID,
                     "this build has no kernels for %s; build it with other CUDA_ARCHS",
                     gpu->device.description);
-    return gpu_check(gpu, status, "loading kernels");
+    status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
+    return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");
 }
 
 /* Kernels write the rank's counters straight into the record that the watchdog reads. */

@@ -66,7 +66,7 @@ typedef struct KeptBlock {
 typedef struct PeerLink {
     Peers peers;
     volatile unsigned *give_up; /* pinned */
-    NormOperands trial;
+    Junction trial;
     int graphs[2]; /* of the trial: by the communicator, and by peer memory */
 } PeerLink;
 
@@ -76,7 +76,7 @@ typedef struct Gpu {
     cudaStream_t stream;
     bool can_overlap;
     bool follows_kernel; /* the last thing enqueued was one of our kernels */
-    int multiprocessors;
+    Hardware hardware;
     Counters counters;
     Blas blas;
     KeptBlock kept;

@@ -22,7 +22,7 @@ static void gather(Device *device, Tensor out, Tensor table, int first_id) {
 static void matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
     Gpu *gpu = gpu_of(device);
     if (out.rows <= THIN_MAX_ROWS) {
-        LAUNCH(gpu, thin_matmul, out, in, weight, bias);
+        LAUNCH(gpu, thin, (Thin){.out = out, .in = in, .weight = weight, .bias = bias});
         return;
     }
     blas_matmul(gpu, out, in, weight);
@@ -33,7 +33,7 @@ static void matmul(Device *device, Tensor out, Tensor in, Tensor weight, const f
 static void gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
     Gpu *gpu = gpu_of(device);
     if (out.rows <= THIN_MAX_ROWS) {
-        LAUNCH(gpu, thin_gated_matmul, out, in, weight);
+        LAUNCH(gpu, thin, (Thin){.out = out, .in = in, .weight = weight, .ending = ENDING_WITH_GATE});
         return;
     }
     Tensor both = {.data = gpu->gate_and_up, .type = out.type, .rows = out.rows, .columns = 2 * out.columns};
@@ -59,21 +59,56 @@ static void all_reduce(Device *device, Tensor values) {
     LAUNCH(gpu, cross, gpu->counters, crossing);
 }
 
-static void reduce_norm(Device *device, Tensor out, Tensor residual, Tensor partial, Norm norm,
-                        ResidualMode mode) {
+static void reduce_norm(Device *device, const Junction *junction) {
     Gpu *gpu = gpu_of(device);
-    NormOperands operands = {out, residual, partial, norm, mode, gpu->counters};
-    if (device->uses_peers && out.rows <= PEER_MAX_ROWS) {
-        LAUNCH(gpu, peer_norm, operands, gpu->link.peers);
+    if (device->uses_peers && junction->partial.rows <= PEER_MAX_ROWS) {
+        LAUNCH(gpu, peer_norm, *junction, gpu->counters, gpu->link.peers);
         return;
     }
-    Crossing crossing = sum_over_ranks(gpu, partial);
-    LAUNCH(gpu, norm, operands, crossing);
+    Crossing crossing = sum_over_ranks(gpu, junction->partial);
+    LAUNCH(gpu, norm, *junction, gpu->counters, crossing);
 }
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
     LAUNCH(gpu, rope_store, qkv, *attention);
+}
+
+/* A thin product that begins at a junction. It has the norm inside, unless the sum over peer memory does. */
+static void join_and_multiply(Gpu *gpu, const Junction *junction, Thin thin) {
+    thin.in = junction->normed;
+    thin.normalizes = !gpu->device.uses_peers;
+    thin.junction = *junction;
+    thin.counters = gpu->counters;
+    if (thin.normalizes)
+        thin.crossing = sum_over_ranks(gpu, junction->partial);
+    else
+        reduce_norm(&gpu->device, junction);
+    LAUNCH(gpu, thin, thin);
+}
+
+static void enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
+                            const float *bias, const Attention *attention) {
+    Gpu *gpu = gpu_of(device);
+    if (!thin_can_normalize(gpu->hardware, junction->normed)) {
+        device_enter_attention(device, qkv, junction, weight, bias, attention);
+        return;
+    }
+    /* A norm of the heads needs a whole head, and a block of the product has only part of one. */
+    ThinEnding ending = attention->normalizes ? ENDING_PLAINLY : ENDING_WITH_ROPE;
+    join_and_multiply(
+        gpu, junction,
+        (Thin){.out = qkv, .weight = weight, .bias = bias, .ending = ending, .attention = *attention});
+    if (attention->normalizes)
+        rope_store(device, qkv, attention);
+}
+
+static void enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
+    Gpu *gpu = gpu_of(device);
+    if (thin_can_normalize(gpu->hardware, junction->normed))
+        join_and_multiply(gpu, junction, (Thin){.out = gated, .weight = weight, .ending = ENDING_WITH_GATE});
+    else
+        device_enter_feed_forward(device, gated, junction, weight);
 }
 
 static void attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
@@ -126,6 +161,8 @@ const DeviceOps gpu_operations = {
     .all_reduce = all_reduce,
     .reduce_norm = reduce_norm,
     .rope_store = rope_store,
+    .enter_attention = enter_attention,
+    .enter_feed_forward = enter_feed_forward,
     .attend = attend,
     .select = select_rows,
     .sample = sample,

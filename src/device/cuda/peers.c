@@ -28,9 +28,11 @@ bool gpu_peers_open(Gpu *gpu) {
     size_t row_bytes = gpu->options.limits.hidden * type_size(device->activation_type);
     link->peers.mailboxes[link->peers.rank] =
         gpu_allocate(device, sizeof(Mailbox) + row_bytes * 2 * PEER_MAX_ROWS * link->peers.count);
-    link->trial = (NormOperands){
-        .out = trial_tensor(gpu, device->activation_type),
-        .residual = trial_tensor(gpu, TYPE_F32),
+    Tensor residual = trial_tensor(gpu, TYPE_F32);
+    link->trial = (Junction){
+        .before = residual,
+        .after = residual, /* reduce_norm() by itself allows that */
+        .normed = trial_tensor(gpu, device->activation_type),
         .partial = trial_tensor(gpu, device->activation_type),
         .norm = {.weight = trial_tensor(gpu, TYPE_F32).data, .epsilon = 1},
     };
@@ -52,12 +54,13 @@ static bool reach(int ordinal, int peer) {
 
 static int capture_trial(Gpu *gpu, bool uses_peers) {
     Device *device = &gpu->device;
-    const NormOperands *trial = &gpu->link.trial;
+    Junction trial = gpu->link.trial;
     device->uses_peers = uses_peers;
     gpu_capture_begin(device);
-    for (int i = 0; i < TRIAL_SUMS; i++)
-        device->ops->reduce_norm(device, trial->out, trial->residual, trial->partial, trial->norm,
-                                 i == 0 ? RESIDUAL_START : RESIDUAL_ADD);
+    for (int i = 0; i < TRIAL_SUMS; i++) {
+        trial.mode = i == 0 ? RESIDUAL_START : RESIDUAL_ADD;
+        device->ops->reduce_norm(device, &trial);
+    }
     device->uses_peers = false;
     return gpu_capture_end(device);
 }
@@ -116,7 +119,7 @@ PeerTrial gpu_try_peers(Device *device) {
     device_upload(device, link->trial.partial.data, narrow, count * type_size(device->activation_type));
     trial.peer_seconds = time_graph(gpu, link->graphs[true]);
     trial.right =
-        gpu_download(device, values, link->trial.residual.data, count * sizeof(float)) && !*link->give_up;
+        gpu_download(device, values, link->trial.after.data, count * sizeof(float)) && !*link->give_up;
     for (size_t i = 0; i < count; i++) {
         float expected = 0;
         for (int rank = 0; rank < link->peers.count; rank++)

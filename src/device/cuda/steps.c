@@ -32,7 +32,7 @@ bool gpu_steps_open(Gpu *gpu) {
     const DeviceLimits *limits = &gpu->options.limits;
     /* Two blocks for each multiprocessor keep memory busy. */
     int blocks_per_split = limits->kv_heads * (int)divide_up(query_group(limits), SPLIT_QUERIES);
-    gpu->work.spare_splits = MAX(2 * gpu->multiprocessors / blocks_per_split, 1);
+    gpu->work.spare_splits = MAX(2 * gpu->hardware.multiprocessors / blocks_per_split, 1);
     gpu->work.split_capacity = gpu_split_count(gpu, limits->tokens);
     gpu->work.tile_capacity = gpu_tile_count(gpu, limits->tokens);
 

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS) attend_chunks(Operands<T> opera
     fetch(begin);
     for (int start = begin; start < end; start += CHUNK_KEYS) {
         fetch(start + CHUNK_KEYS);
-        await_earlier_copies();
+        await_copies<1>();
         __syncthreads();
         queries.attend(runs[start / CHUNK_KEYS % 2], start);
         __syncthreads();
@@ -157,8 +157,13 @@ __device__ void attend_split(const Operands<T> &operands, const AttentionWork &w
         if (index + SPLIT_WARPS < end)
             next_page = pages[index + SPLIT_WARPS];
     };
+    /* Only the sequence's last page is written in this step. */
+    bool starts_early = begin + 1 < first_page + page_count;
+    if (starts_early)
+        fetch(begin, 0);
     wait_for_previous();
-    fetch(begin, 0);
+    if (!starts_early)
+        fetch(begin, 0);
 
     Queries<T, D> queries;
     queries.spans[0] = queries.spans[1] = span;
@@ -166,7 +171,7 @@ __device__ void attend_split(const Operands<T> &operands, const AttentionWork &w
                  operands.query(work.sequence.first_row, first_head + min(lane / 4 + 8, head_count - 1)));
     for (int index = begin, turn = 0; index < end; index += SPLIT_WARPS, turn++) {
         fetch(index + SPLIT_WARPS, turn + 1);
-        await_earlier_copies();
+        await_copies<1>();
         __syncwarp();
         queries.attend(shared.runs[turn % 2], index * PAGE_TOKENS);
         __syncwarp();
@@ -269,11 +274,8 @@ cudaError_t prepare_attention(DataType type, int head_size) {
     return with_head(type, head_size, [](auto element, auto size) {
         using T = decltype(element);
         constexpr int D = decltype(size)::value;
-        constexpr auto LIMIT = cudaFuncAttributeMaxDynamicSharedMemorySize;
-        cudaError_t status = cudaFuncSetAttribute(attend_chunks<T, D>, LIMIT, sizeof(ChunkShared<T, D>));
-        if (status != cudaSuccess)
-            return status;
-        return cudaFuncSetAttribute(attend_singles<T, D>, LIMIT, sizeof(SplitShared<T, D>));
+        cudaError_t status = allow_shared(attend_chunks<T, D>, sizeof(ChunkShared<T, D>));
+        return status ?: allow_shared(attend_singles<T, D>, sizeof(SplitShared<T, D>));
     });
 }
 

@@ -23,24 +23,11 @@ __device__ inline Span visible_from(int position, int window) {
     return {window > 0 ? max(position + 1 - window, 0) : 0, position + 1};
 }
 
-__device__ inline uint32_t shared_address(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
-
 /* Starts a copy of 16 bytes, or of zeroes. */
 __device__ inline void copy_async(void *shared, const void *global, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                  "r"(real ? 16 : 0)
                  : "memory");
-}
-
-__device__ inline void commit_copies() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-/* Waits for all but the latest committed group. */
-__device__ inline void await_earlier_copies() {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
 }
 
 /* Starts copying a page into rows `first_key` onwards, as thread `worker` of WORKERS. Positions from `filled`

@@ -16,9 +16,9 @@ __host__ __device__ constexpr int blocks_for(int items, int per_block) {
     return (items + per_block - 1) / per_block;
 }
 
-/* ---- Overlap. Every kernel calls both. Before wait_for_previous() it may read only weights and the step,
- * and may write nothing that another kernel uses. Where a launch does not overlap, neither call does
- * anything. */
+/* ---- Overlap. Every kernel calls both. Before wait_for_previous() it may read only what no kernel of this
+ * step writes, and may write nothing that another kernel uses. Where a launch does not overlap, neither call
+ * does anything. */
 
 __device__ inline void let_next_start() {
 #if __CUDA_ARCH__ >= 900
@@ -53,9 +53,33 @@ cudaError_t enqueue(Launch launch, Shape shape, void (*kernel)(Parameters...), A
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
+template <typename Kernel> cudaError_t allow_shared(Kernel kernel, size_t bytes) {
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes);
+}
+
+template <typename Kernel> cudaError_t load_now(Kernel kernel) {
+    cudaFuncAttributes ignored;
+    return cudaFuncGetAttributes(&ignored, kernel);
+}
+
 /* Calls `body` with a value of the C++ type that `type` names. */
 template <typename Body> cudaError_t with_type(DataType type, Body body) {
     return type == TYPE_F16 ? body(__half()) : body(__nv_bfloat16());
+}
+
+/* ---- Copies into shared memory that run in the background, in groups */
+
+__device__ inline uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+__device__ inline void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all of this thread's groups but the latest PENDING. */
+template <int PENDING> __device__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 /* ---- Reductions. Every thread gets the result, and the order of additions is fixed. */

@@ -10,15 +10,25 @@
 extern "C" {
 #endif
 
+typedef struct Hardware {
+    int multiprocessors;
+    int max_shared_bytes; /* for one block, apart from a little static memory */
+} Hardware;
+
 typedef struct Launch {
+    Hardware hardware;
     cudaStream_t stream;
     const Step *step;
     /* The kernel may start while the one before it, also ours, is still running (Hopper and later). */
     bool overlap;
 } Launch;
 
-/* Lets the attention kernels use their shared memory. Once for each device, before any launch. */
+/* Once for each device, before any launch. They let kernels use their shared memory, and load those that are
+ * not captured in graphs: loading one later could deadlock with a collective that is running. */
 cudaError_t prepare_attention(DataType type, int head_size);
+cudaError_t prepare_thin(DataType type, Hardware hardware);
+cudaError_t prepare_cross(void);
+cudaError_t prepare_upkeep(void);
 
 /* ---- Progress. `count` is on the device; the other two are host memory that the watchdog reads. */
 
@@ -45,17 +55,8 @@ cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 
 /* ---- The residual and its norm */
 
-typedef struct NormOperands {
-    Tensor out;
-    Tensor residual;
-    Tensor partial;
-    Norm norm;
-    ResidualMode mode;
-    Counters counters;
-} NormOperands;
-
 /* `partial` has been summed over the ranks. */
-cudaError_t launch_norm(Launch launch, NormOperands operands, Crossing crossing);
+cudaError_t launch_norm(Launch launch, Junction junction, Counters counters, Crossing crossing);
 
 enum {
     PEER_MAX_ROWS = 16
@@ -75,16 +76,38 @@ typedef struct Peers {
 } Peers;
 
 /* Sums `partial` over the ranks too. */
-cudaError_t launch_peer_norm(Launch launch, NormOperands operands, Peers peers);
+cudaError_t launch_peer_norm(Launch launch, Junction junction, Counters counters, Peers peers);
 
 /* ---- Products. Up to THIN_MAX_ROWS rows have kernels of their own; cuBLASLt does the rest. */
 
 enum {
-    THIN_MAX_ROWS = 16
+    THIN_MAX_ROWS = 16,
+    THIN_MAX_FUSED_ROWS = 4,
+    THIN_MAX_NORM_COLUMNS = 8192
 };
 
-cudaError_t launch_thin_matmul(Launch launch, Tensor out, Tensor in, Tensor weight, const float *bias);
-cudaError_t launch_thin_gated_matmul(Launch launch, Tensor out, Tensor in, Tensor weight);
+typedef enum ThinEnding {
+    ENDING_PLAINLY,
+    ENDING_WITH_GATE,
+    ENDING_WITH_ROPE, /* only where thin_can_normalize(), and without a norm of the heads */
+} ThinEnding;
+
+typedef struct Thin {
+    Tensor out;
+    Tensor in;
+    Tensor weight; /* both sides are multiples of 8 */
+    const float *bias;
+    ThinEnding ending;
+    Attention attention;
+    /* Instead of reading `in`, does what launch_norm() would with these. */
+    bool normalizes;
+    Junction junction;
+    Counters counters;
+    Crossing crossing;
+} Thin;
+
+bool thin_can_normalize(Hardware hardware, Tensor in);
+cudaError_t launch_thin(Launch launch, Thin thin);
 cudaError_t launch_add_bias(Launch launch, Tensor values, const float *bias);
 /* `both` is [rows][gate, up][out.columns]. */
 cudaError_t launch_gate(Launch launch, Tensor out, Tensor both);

@@ -1,22 +1,10 @@
 /* The end of each half of a layer: the sum over the ranks joins the residual, which is then normalised. One
  * block takes a row. This is also where a rank counts its collectives for the watchdog. */
-#include "common.cuh"
+#include "pieces.cuh"
 
 namespace {
 
 constexpr int THREADS = 512;
-
-__device__ void cross(Counters counters, Crossing crossing) {
-    unsigned long long added = crossing & CROSSING_ENTER, count = atomicAdd(counters.count, added) + added;
-    if (crossing & CROSSING_ENTER)
-        *(volatile unsigned long long *)counters.entered = count;
-    if (crossing & CROSSING_LEAVE)
-        *(volatile unsigned long long *)counters.left = count;
-}
-
-__device__ bool is_first_thread() {
-    return blockIdx.x == 0 && threadIdx.x == 0;
-}
 
 /* It does not let the next kernel start early: that one may be a collective. */
 __global__ void cross_only(Counters counters, Crossing crossing) {
@@ -26,56 +14,47 @@ __global__ void cross_only(Counters counters, Crossing crossing) {
 
 /* A thread's first pack stays in registers, which is all of them up to a hidden size of 4,096. */
 template <typename T> struct RowNorm {
-    const NormOperands &operands;
-    const int packs = operands.out.columns / PACK;
+    const Junction &junction;
+    const int packs = junction.normed.columns / PACK;
     const size_t row = (size_t)blockIdx.x * packs;
-    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(operands.norm.weight);
+    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(junction.norm.weight);
     Pack<float> weight = weights[min((int)threadIdx.x, packs - 1)];
 
     __device__ Pack<T> partial(int index) const {
-        return static_cast<const Pack<T> *>(operands.partial.data)[row + index];
+        return static_cast<const Pack<T> *>(junction.partial.data)[row + index];
     }
 
     /* add_sum(index, values) adds the ranks' sum to one pack. */
     template <typename AddSum> __device__ void run(AddSum add_sum) {
-        Pack<float> *residual = static_cast<Pack<float> *>(operands.residual.data) + row, kept = {};
+        Pack<float> *after = static_cast<Pack<float> *>(junction.after.data) + row, kept = {};
         float squares = 0;
         for (int index = threadIdx.x; index < packs; index += THREADS) {
-            Pack<float> values = operands.mode == RESIDUAL_ADD ? residual[index] : Pack<float>{};
+            Pack<float> values = residual_before(junction, row + index);
             add_sum(index, values);
-            for (float value : values.at)
-                squares += value * value;
-            residual[index] = values;
+            squares += square_sum(values);
+            after[index] = values;
             if (index < THREADS)
                 kept = values;
         }
 
-        float scale = rsqrtf(block_sum(squares) / (float)operands.out.columns + operands.norm.epsilon);
+        float scale = rsqrtf(block_sum(squares) / (float)junction.normed.columns + junction.norm.epsilon);
         for (int index = threadIdx.x; index < packs; index += THREADS) {
             if (index >= THREADS) {
-                kept = residual[index];
+                kept = after[index];
                 weight = weights[index];
             }
-            Pack<T> normed;
-            for (int i = 0; i < PACK; i++)
-                normed.at[i] = T(kept.at[i] * scale * weight.at[i]);
-            static_cast<Pack<T> *>(operands.out.data)[row + index] = normed;
+            static_cast<Pack<T> *>(junction.normed.data)[row + index] = normalize<T>(kept, scale, weight);
         }
     }
 };
 
-template <typename T> __device__ void add(Pack<float> &values, Pack<T> added) {
-    for (int i = 0; i < PACK; i++)
-        values.at[i] += float(added.at[i]);
-}
-
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    add_and_norm(const __grid_constant__ NormOperands operands, Crossing crossing) {
+    add_and_norm(const __grid_constant__ Junction junction, Counters counters, Crossing crossing) {
     if (is_first_thread())
-        cross(operands.counters, crossing);
+        cross(counters, crossing);
     let_next_start();
-    RowNorm<T> norm = {operands};
+    RowNorm<T> norm = {junction};
     wait_for_previous();
     norm.run([&](int index, Pack<float> &values) { add(values, norm.partial(index)); });
 }
@@ -99,10 +78,11 @@ __device__ void await(const unsigned *flag, unsigned value, const volatile unsig
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    sum_and_norm(const __grid_constant__ NormOperands operands, const __grid_constant__ Peers peers) {
+    sum_and_norm(const __grid_constant__ Junction junction, Counters counters,
+                 const __grid_constant__ Peers peers) {
     if (is_first_thread())
-        cross(operands.counters, CROSSING_ENTER);
-    RowNorm<T> norm = {operands};
+        cross(counters, CROSSING_ENTER);
+    RowNorm<T> norm = {junction};
     wait_for_previous();
     Mailbox *own = peers.mailboxes[peers.rank];
     unsigned turn = own->sent[blockIdx.x] + 1;
@@ -127,7 +107,7 @@ __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0)
         own->sent[blockIdx.x] = turn;
     if (is_first_thread())
-        cross(operands.counters, CROSSING_LEAVE);
+        cross(counters, CROSSING_LEAVE);
     __syncthreads();
     let_next_start();
     norm.run([&](int index, Pack<float> &values) {
@@ -144,16 +124,20 @@ cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing) {
     return enqueue(launch, {dim3(1), 1}, cross_only, counters, crossing);
 }
 
-cudaError_t launch_norm(Launch launch, NormOperands operands, Crossing crossing) {
-    return with_type(operands.out.type, [&](auto element) {
-        return enqueue(launch, {dim3(operands.out.rows), THREADS}, add_and_norm<decltype(element)>, operands,
-                       crossing);
+cudaError_t prepare_cross(void) {
+    return load_now(cross_only);
+}
+
+cudaError_t launch_norm(Launch launch, Junction junction, Counters counters, Crossing crossing) {
+    return with_type(junction.normed.type, [&](auto element) {
+        return enqueue(launch, {dim3(junction.normed.rows), THREADS}, add_and_norm<decltype(element)>,
+                       junction, counters, crossing);
     });
 }
 
-cudaError_t launch_peer_norm(Launch launch, NormOperands operands, Peers peers) {
-    return with_type(operands.out.type, [&](auto element) {
-        return enqueue(launch, {dim3(operands.out.rows), THREADS}, sum_and_norm<decltype(element)>, operands,
-                       peers);
+cudaError_t launch_peer_norm(Launch launch, Junction junction, Counters counters, Peers peers) {
+    return with_type(junction.normed.type, [&](auto element) {
+        return enqueue(launch, {dim3(junction.normed.rows), THREADS}, sum_and_norm<decltype(element)>,
+                       junction, counters, peers);
     });
 }

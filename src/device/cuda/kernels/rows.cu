@@ -1,5 +1,5 @@
 /* Kernels that treat each row by itself: gathering, selecting and RoPE. */
-#include "common.cuh"
+#include "pieces.cuh"
 
 namespace {
 
@@ -38,11 +38,11 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
     bool is_query = head < attention.heads, is_value = head >= attention.heads + attention.kv_heads;
     bool has_work = (int)blockIdx.x < step->token_count && head < head_count;
     StepToken token = step->tokens[blockIdx.x];
-    float sines[TURNS] = {}, cosines[TURNS] = {1, 1};
+    float2 turns[TURNS] = {{1, 0}, {1, 0}};
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++)
         if (int i = lane + turn * WARP; has_work && !is_value && i < half)
-            sincosf((float)token.position * attention.frequencies[i], &sines[turn], &cosines[turn]);
+            sincosf((float)token.position * attention.frequencies[i], &turns[turn].y, &turns[turn].x);
     wait_for_previous();
     if (!has_work)
         return;
@@ -59,13 +59,7 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
     float scale = rsqrtf(warp_sum(squares) / (float)attention.head_size + attention.epsilon);
     const float *weight = is_query ? attention.query_norm : attention.key_norm;
 
-    T *target = source;
-    if (!is_query) {
-        int kv_head = (head - attention.heads) % attention.kv_heads;
-        size_t plane = ((size_t)(token.kv_index / PAGE_TOKENS) * attention.kv_heads + kv_head) * 2 + is_value;
-        target = static_cast<T *>(attention.cache) +
-                 (plane * PAGE_TOKENS + token.kv_index % PAGE_TOKENS) * attention.head_size;
-    }
+    T *target = head_target(attention, qkv, blockIdx.x, head, token.kv_index);
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
         int i = lane + turn * WARP;
@@ -74,8 +68,9 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
         float2 pair = pairs[turn];
         if (attention.normalizes && !is_value)
             pair = {pair.x * scale * weight[i], pair.y * scale * weight[i + half]};
-        target[i] = T(pair.x * cosines[turn] - pair.y * sines[turn]);
-        target[i + half] = T(pair.y * cosines[turn] + pair.x * sines[turn]);
+        pair = rotate(pair, turns[turn]);
+        target[i] = T(pair.x);
+        target[i + half] = T(pair.y);
     }
 }
 

@@ -24,6 +24,10 @@ __global__ void write_word(int *address) {
 
 } // namespace
 
+cudaError_t prepare_upkeep(void) {
+    return load_now(checksum) ?: load_now(write_word);
+}
+
 cudaError_t launch_checksum(Launch launch, const void *memory, size_t bytes, unsigned long long *sum) {
     launch.overlap = false;
     return enqueue(launch, {dim3(2048), 256}, checksum, (const ulonglong2 *)memory,

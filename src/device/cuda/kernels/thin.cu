@@ -1,0 +1,350 @@
+/* Products of a few rows with a weight matrix, where reading the weights is the whole cost.
+ *
+ * There is one block for each multiprocessor, and each takes an equal run of tiles. A tile is two sets of 8
+ * weight rows: neighbours, or gate and up rows, or the rows that RoPE turns together, so that one lane ends
+ * up with both of a pair. The warps share out the columns, and each streams its weights through a ring of its
+ * own in shared memory. The rings fill before the previous kernel has ended, which keeps memory busy in
+ * between.
+ *
+ * A lane gives the tensor cores 16 neighbouring bytes at a time. That is not the order of columns that the
+ * instruction expects, which is harmless, since the activations are read in the same order. */
+#include "pieces.cuh"
+
+namespace {
+
+constexpr int WARPS = 8;
+constexpr int THREADS = WARPS * WARP;
+constexpr int STAGES = 5;                          /* of a ring, each one tile by WARP_COLUMNS */
+constexpr int WARP_COLUMNS = 8 * PACK;             /* one line of the cache */
+constexpr int STEP_COLUMNS = WARPS * WARP_COLUMNS; /* that the block covers at once */
+constexpr int GROUP = 4;                           /* tiles that share each load of activations */
+constexpr int NORM_PACKS = THIN_MAX_NORM_COLUMNS / PACK / THREADS;
+constexpr int AHEAD = 0;
+
+struct Shared {
+    uint4 rings[WARPS][STAGES][16][8];
+    float4 partials[2][WARPS][WARP];
+    float2 turns[THIN_MAX_FUSED_ROWS][64]; /* the cosine and sine for each of a head's pairs */
+    int kv_indices[THIN_MAX_FUSED_ROWS];   /* -1 for a row beyond the step */
+    /* The activations follow, if they are staged. */
+};
+
+extern __shared__ uint4 shared_memory[];
+
+struct Layout {
+    int pair_distance; /* in weight rows */
+    int block_tiles;
+    bool staged;
+};
+
+/* The order in which a block goes through its weights: group by group, then by columns, then tile by tile. */
+struct Cursor {
+    int group, end, column, tile;
+
+    __device__ void advance(int depth) {
+        if (++tile < min(group + GROUP, end))
+            return;
+        column += STEP_COLUMNS;
+        if (column >= depth) {
+            column = 0;
+            group += GROUP;
+        }
+        tile = group;
+    }
+};
+
+/* The first weight row of a tile's first set. */
+__device__ int upper_row(const Layout &layout, int tile) {
+    return tile * 8 + tile * 8 / layout.pair_distance * layout.pair_distance;
+}
+
+/* A warp's stream of weights. Odd rows lie half a line aside, so that reading them meets no bank conflict. */
+template <typename T> struct Ring {
+    const Tensor &weight;
+    const Layout &layout;
+    uint4 (&stages)[STAGES][16][8];
+    Cursor next;
+    int stage = 0;
+    uint64_t policy = 0;
+
+    __device__ void fetch() {
+        int lane = threadIdx.x % WARP;
+        int column = next.column + threadIdx.x / WARP * WARP_COLUMNS + lane % 8 * PACK;
+        int upper = upper_row(layout, next.tile);
+        if (next.tile < next.end) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                int at = 4 * i + lane / 8, row = upper + at % 8 + (i < 2 ? 0 : layout.pair_distance);
+                bool real = row < weight.rows && column < weight.columns;
+                const T *source = (const T *)weight.data + (real ? (size_t)row * weight.columns + column : 0);
+                asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                                 shared_address(&stages[stage][at][lane % 8 ^ at % 2 * 4])),
+                             "l"(source), "r"(real ? 16 : 0), "l"(policy)
+                             : "memory");
+            }
+            next.advance(weight.columns);
+        }
+        commit_copies();
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+
+    __device__ void fill() {
+        /* Each weight is used once, and must not push the activations out of the cache. */
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        for (int i = 0; i < STAGES; i++)
+            fetch();
+        Cursor ahead = next;
+        for (int i = 0; i < AHEAD && ahead.tile < ahead.end; i++, ahead.advance(weight.columns)) {
+            int lane = threadIdx.x % WARP,
+                column = ahead.column + threadIdx.x / WARP * WARP_COLUMNS + lane / 16 * 32;
+            int row = upper_row(layout, ahead.tile) + lane % 8 + lane / 8 % 2 * layout.pair_distance;
+            if (row < weight.rows && column < weight.columns)
+                asm volatile("prefetch.global.L2 [%0];" ::"l"((const T *)weight.data +
+                                                              (size_t)row * weight.columns + column));
+        }
+    }
+
+    /* Waits for the oldest stage, takes it, and starts to refill it. */
+    __device__ void take(uint4 (&upper)[2], uint4 (&lower)[2]) {
+        int row = threadIdx.x % WARP / 4, pack = threadIdx.x % 4 ^ row % 2 * 4;
+        await_copies<STAGES - 1>();
+        __syncwarp();
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            upper[half] = stages[stage][row][pack ^ half * 4];
+            lower[half] = stages[stage][row + 8][pack ^ half * 4];
+        }
+        __syncwarp();
+        fetch();
+    }
+};
+
+/* A lane's activations for one step of columns. TILES is the rows over 8. */
+template <typename T, int TILES> struct Activations {
+    uint4 at[TILES][2] = {};
+
+    __device__ Activations(const T *in, int rows, int depth, int step_column) {
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; i++) {
+            int row = i / 2 * 8 + threadIdx.x % WARP / 4;
+            int column =
+                step_column + threadIdx.x / WARP * WARP_COLUMNS + (i % 2 * 4 + threadIdx.x % 4) * PACK;
+            if (row < rows && column < depth)
+                at[i / 2][i % 2] = *reinterpret_cast<const uint4 *>(in + row * depth + column);
+        }
+    }
+};
+
+/* ---- Before the product. Each of these waits for the previous kernel once it has done what it can without.
+ */
+
+__device__ void stage_plainly(Tensor in, uint4 *staged, bool wanted) {
+    wait_for_previous();
+#pragma unroll 8
+    for (int i = threadIdx.x; wanted && i < in.rows * in.columns / PACK; i += THREADS)
+        staged[i] = static_cast<const uint4 *>(in.data)[i];
+}
+
+/* Every block works the norm out for itself, which is quicker than waiting for a kernel that does it once. */
+template <typename T> __device__ void stage_normed(const Junction &junction, Pack<T> *staged) {
+    int packs = junction.partial.columns / PACK;
+    Pack<float> weights[NORM_PACKS], values[NORM_PACKS];
+#pragma unroll
+    for (int i = 0; i < NORM_PACKS; i++)
+        if (int index = threadIdx.x + i * THREADS; index < packs)
+            weights[i] = reinterpret_cast<const Pack<float> *>(junction.norm.weight)[index];
+    wait_for_previous();
+
+    for (int first = 0; first < junction.partial.rows * packs; first += packs) {
+        Pack<T> added[NORM_PACKS];
+#pragma unroll
+        for (int i = 0; i < NORM_PACKS; i++) {
+            int index = first + min((int)threadIdx.x + i * THREADS, packs - 1);
+            if (i * THREADS < packs) {
+                added[i] = static_cast<const Pack<T> *>(junction.partial.data)[index];
+                values[i] = residual_before(junction, index);
+            }
+        }
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < NORM_PACKS; i++)
+            if ((int)threadIdx.x + i * THREADS < packs)
+                squares += square_sum(add(values[i], added[i]));
+        float scale = rsqrtf(block_sum(squares) / (float)junction.partial.columns + junction.norm.epsilon);
+#pragma unroll
+        for (int i = 0; i < NORM_PACKS; i++) {
+            if (int index = threadIdx.x + i * THREADS; index < packs) {
+                staged[first + index] = normalize<T>(values[i], scale, weights[i]);
+                if (blockIdx.x == 0)
+                    static_cast<Pack<float> *>(junction.after.data)[first + index] = values[i];
+            }
+        }
+    }
+}
+
+__device__ void prepare_turns(const Attention &attention, int rows, const Step *step, Shared &shared) {
+    int row = threadIdx.x / 64, pair = threadIdx.x % 64;
+    if (row >= rows || pair >= attention.head_size / 2)
+        return;
+    StepToken token = step->tokens[row];
+    float2 &turn = shared.turns[row][pair];
+    sincosf((float)token.position * attention.frequencies[pair], &turn.y, &turn.x);
+    if (pair == 0)
+        shared.kv_indices[row] = row < step->token_count ? token.kv_index : -1;
+}
+
+/* ---- After the product: `pair` is one row's results for weight rows `upper` and upper + the pair distance.
+ */
+
+template <typename T> __device__ void store(Tensor out, int row, int column, float value) {
+    size_t index = (size_t)row * out.columns + column;
+    if (column < out.columns && out.type == TYPE_F32)
+        static_cast<float *>(out.data)[index] = value;
+    else if (column < out.columns)
+        static_cast<T *>(out.data)[index] = T(value);
+}
+
+template <typename T>
+__device__ void turn_and_store(const Thin &thin, const Shared &shared, int row, int upper, float2 pair) {
+    const Attention &attention = thin.attention;
+    int head = upper / attention.head_size, index = upper % attention.head_size;
+    if (shared.kv_indices[row] < 0)
+        return;
+    if (head < attention.heads + attention.kv_heads)
+        pair = rotate(pair, shared.turns[row][index]);
+    T *target = head_target(attention, (T *)thin.out.data, row, head, shared.kv_indices[row]);
+    target[index] = T(pair.x);
+    target[index + attention.head_size / 2] = T(pair.y);
+}
+
+template <typename T>
+__device__ void finish(const Thin &thin, const Layout &layout, const Shared &shared, int row, int upper,
+                       float2 pair) {
+    int lower = upper + layout.pair_distance;
+    if (row >= thin.out.rows)
+        return;
+    if (thin.bias)
+        pair = {pair.x + thin.bias[upper], pair.y + thin.bias[min(lower, thin.weight.rows - 1)]};
+    if (thin.ending == ENDING_WITH_GATE) {
+        store<T>(thin.out, row, upper, silu(pair.x) * pair.y);
+    } else if (thin.ending == ENDING_WITH_ROPE) {
+        turn_and_store<T>(thin, shared, row, upper, pair);
+    } else {
+        store<T>(thin.out, row, upper, pair.x);
+        store<T>(thin.out, row, lower, pair.y);
+    }
+}
+
+/* Adds up the warps' sums for 8 rows of one tile. The warps take turns at it, and so do the two buffers. */
+template <typename T>
+__device__ void reduce(const Thin &thin, const Layout &layout, Shared &shared, const float (&sums)[4],
+                       int tile, int first_row, int turn) {
+    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    shared.partials[turn % 2][warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (warp != turn % WARPS)
+        return;
+    float4 total = {};
+    for (const auto &partials : shared.partials[turn % 2])
+        total = {total.x + partials[lane].x, total.y + partials[lane].y, total.z + partials[lane].z,
+                 total.w + partials[lane].w};
+    int row = first_row + lane % 4 * 2, upper = upper_row(layout, tile) + lane / 4;
+    finish<T>(thin, layout, shared, row, upper, {total.x, total.z});
+    finish<T>(thin, layout, shared, row + 1, upper, {total.y, total.w});
+}
+
+template <typename T, int TILES>
+__device__ void multiply_group(Ring<T> &ring, const T *in, int rows, int tile_count,
+                               float (&sums)[GROUP][TILES][4]) {
+    int depth = ring.weight.columns;
+    Activations<T, TILES> now(in, rows, depth, 0);
+    for (int column = 0; column < depth; column += STEP_COLUMNS) {
+        Activations<T, TILES> next(in, rows, depth, column + STEP_COLUMNS);
+#pragma unroll
+        for (int tile = 0; tile < GROUP; tile++) {
+            if (tile >= tile_count)
+                break;
+            uint4 upper[2], lower[2];
+            ring.take(upper, lower);
+#pragma unroll
+            for (int i = 0; i < 2 * TILES; i++) {
+                uint4 a = upper[i % 2], b = lower[i % 2], x = now.at[i / 2][i % 2];
+                multiply_add<T>(sums[tile][i / 2], {a.x, b.x, a.y, b.y}, x.x, x.y);
+                multiply_add<T>(sums[tile][i / 2], {a.z, b.z, a.w, b.w}, x.z, x.w);
+            }
+        }
+        now = next;
+    }
+}
+
+template <typename T, int TILES>
+__global__ void __launch_bounds__(THREADS, 2)
+    thin_product(const __grid_constant__ Thin thin, const __grid_constant__ Layout layout, const Step *step) {
+    Shared &shared = reinterpret_cast<Shared &>(shared_memory);
+    int first = blockIdx.x * layout.block_tiles;
+    int end = min(first + layout.block_tiles, blocks_for(thin.weight.rows, 16));
+    Ring<T> ring = {thin.weight, layout, shared.rings[threadIdx.x / WARP], {first, end, 0, first}};
+    ring.fill();
+    if (thin.normalizes && is_first_thread())
+        cross(thin.counters, thin.crossing);
+    let_next_start();
+
+    if (thin.ending == ENDING_WITH_ROPE)
+        prepare_turns(thin.attention, thin.out.rows, step, shared);
+    if (TILES == 1 && thin.normalizes)
+        stage_normed(thin.junction, (Pack<T> *)(&shared + 1));
+    else
+        stage_plainly(thin.in, (uint4 *)(&shared + 1), layout.staged);
+    __syncthreads();
+
+    const T *in = (const T *)(layout.staged ? (void *)(&shared + 1) : thin.in.data);
+    for (int group = first, turn = 0; group < end; group += GROUP) {
+        float sums[GROUP][TILES][4] = {};
+        multiply_group(ring, in, thin.out.rows, end - group, sums);
+#pragma unroll
+        for (int i = 0; i < GROUP * TILES; i++)
+            if (group + i / TILES < end)
+                reduce<T>(thin, layout, shared, sums[i / TILES][i % TILES], group + i / TILES, i % TILES * 8,
+                          turn++);
+    }
+}
+
+/* Two blocks should fit on a multiprocessor: this product's, and the next one's. */
+int shared_limit(Hardware hardware) {
+    return min(hardware.max_shared_bytes, 120 << 10);
+}
+
+size_t staged_bytes(Tensor in) {
+    return sizeof(Shared) + (size_t)in.rows * in.columns * type_size(in.type);
+}
+
+} // namespace
+
+cudaError_t prepare_thin(DataType type, Hardware hardware) {
+    return with_type(type, [&](auto element) {
+        cudaError_t status = allow_shared(thin_product<decltype(element), 1>, shared_limit(hardware));
+        return status ?: allow_shared(thin_product<decltype(element), 2>, shared_limit(hardware));
+    });
+}
+
+bool thin_can_normalize(Hardware hardware, Tensor in) {
+    return in.rows <= THIN_MAX_FUSED_ROWS && in.columns <= THIN_MAX_NORM_COLUMNS &&
+           staged_bytes(in) <= (size_t)shared_limit(hardware);
+}
+
+cudaError_t launch_thin(Launch launch, Thin thin) {
+    int tiles = blocks_for(thin.weight.rows, 16);
+    Layout layout = {8, blocks_for(tiles, launch.hardware.multiprocessors)};
+    if (thin.ending != ENDING_PLAINLY)
+        layout.pair_distance =
+            thin.ending == ENDING_WITH_GATE ? thin.out.columns : thin.attention.head_size / 2;
+    layout.staged =
+        thin.in.rows <= THIN_MAX_FUSED_ROWS && staged_bytes(thin.in) <= (size_t)shared_limit(launch.hardware);
+    Shape shape = {dim3(blocks_for(tiles, layout.block_tiles)), THREADS,
+                   layout.staged ? staged_bytes(thin.in) : sizeof(Shared)};
+    return with_type(thin.in.type, [&](auto element) {
+        using T = decltype(element);
+        return enqueue(launch, shape, thin.out.rows <= 8 ? thin_product<T, 1> : thin_product<T, 2>, thin,
+                       layout, launch.step);
+    });
+}
