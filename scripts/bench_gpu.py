@@ -2,71 +2,149 @@
 """Measures tpd on the first GPU, through HTTP with `tpd bench`, against the card's own limits.
 
 Run `make gpu-programs` first. Seeded checkpoints are written into --folder when they are missing.
+docs/performance.md explains each row.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import pathlib
+import re
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import make_checkpoint
 
-ROOT = pathlib.Path(__file__).resolve().parent.parent
+SCRIPTS = pathlib.Path(__file__).resolve().parent
+LARGE, SMALL = "llama-3.1-8b", "llama-3.2-1b"
+GREEDY = ("--temperature=0",)
+SAMPLED = ("--temperature=0.8", "--top-p=0.9")
+SEEDS = itertools.count(1)  # a new one for each load, or the prefix cache would have its prompts
 
 
 @dataclasses.dataclass
-class Decode:
-    name: str
-    shape: str
-    streams: int
-    input_tokens: int
-    output_tokens: int
-    flags: tuple[str, ...] = ("--temperature", "0")
+class Server:
+    build: pathlib.Path
+    model: pathlib.Path
+    bandwidth: float
+    url: str
+    pid: int
+    start_seconds: float
+
+    def load(
+        self, streams: int, tokens_in: int, tokens_out: int, *flags: str, seed: int = 0, rounds: int = 1
+    ) -> Any:
+        sizes = {
+            "streams": streams,
+            "requests": streams * rounds,
+            "input-tokens": tokens_in,
+            "output-tokens": tokens_out,
+            "seed": seed or next(SEEDS),
+        }
+        command = [str(self.build / "tpd"), "bench", "--json", "--url", self.url, *(flags or GREEDY)]
+        return json.loads(subprocess.check_output(command + [f"--{name}={n}" for name, n in sizes.items()]))
+
+    def limit(self, streams: int, context: float) -> float:
+        """Steps a second, if reading every weight but an untied embedding and each KV cache were all."""
+        config = make_checkpoint.SHAPES[self.model.name]
+        weights = sum(math.prod(size) for shard in make_checkpoint.shards(config) for size in shard.values())
+        if not config["tie_word_embeddings"]:
+            weights -= config["vocab_size"] * config["hidden_size"]
+        cache = streams * context * config["num_hidden_layers"] * 2 * make_checkpoint.key_width(config)
+        return float(self.bandwidth / (2 * (weights + cache)))
+
+    def baseline(self, name: str) -> float:
+        return float(subprocess.check_output([sys.executable, SCRIPTS / "baselines.py", name, self.model]))
 
 
-DECODES = [
-    Decode("8b", "llama-3.1-8b", 1, 128, 512),
-    Decode("8b-sampled", "llama-3.1-8b", 1, 128, 512, ("--temperature", "0.8", "--top-p", "0.9")),
-    Decode("8b-long", "llama-3.1-8b", 1, 32768, 128),
-    Decode("8b-8", "llama-3.1-8b", 8, 896, 256),
-    Decode("8b-64", "llama-3.1-8b", 64, 896, 256),
-    Decode("1b", "llama-3.2-1b", 1, 128, 512),
-]
+def one_stream(server: Server, tokens_in: int = 128, tokens_out: int = 512) -> str:
+    rate = server.load(1, tokens_in, tokens_out)["stream_tokens_per_s"]
+    return f"{rate:,.1f} tokens/s, {rate / server.limit(1, tokens_in + tokens_out / 2):.1%} of the limit"
 
 
-def step_bytes(row: Decode) -> float:
-    """What a step must read on average: every weight but an untied embedding, and each stream's KV cache."""
-    config = make_checkpoint.SHAPES[row.shape]
-    weights = sum(math.prod(size) for shard in make_checkpoint.shards(config) for size in shard.values())
-    if not config["tie_word_embeddings"]:
-        weights -= config["vocab_size"] * config["hidden_size"]
-    context = row.input_tokens + row.output_tokens / 2
-    cache = row.streams * context * config["num_hidden_layers"] * 2 * make_checkpoint.key_width(config)
-    return float(2 * (weights + cache))
+def sampled(server: Server) -> str:
+    greedy, rate = (server.load(1, 128, 512, *flags)["stream_tokens_per_s"] for flags in (GREEDY, SAMPLED))
+    return f"{rate:,.1f} tokens/s, {rate / greedy:.1%} of greedy"
+
+
+def many_streams(server: Server, streams: int, tokens_in: int = 896, tokens_out: int = 256) -> str:
+    """The median gap is a step in which every stream decodes; the whole includes the prompts' time."""
+    result = server.load(streams, tokens_in, tokens_out)
+    steps = 1 / result["token_gap_s"]["median"]
+    share = steps / server.limit(streams, tokens_in + tokens_out / 2)
+    whole, gap = result["output_tokens_per_s"], result["token_gap_s"]["max"]
+    return (
+        f"{steps * streams:,.0f} tokens/s, {share:.1%} of the limit; "
+        f"{whole:,.0f} tokens/s over the whole run, longest gap {gap * 1e3:.0f} ms"
+    )
+
+
+def prefill(server: Server) -> str:
+    rate, products = (
+        4096 / server.load(1, 4096, 1, rounds=5)["first_token_s"]["median"],
+        server.baseline("products"),
+    )
+    return f"{rate:,.0f} tokens/s, {rate / products:.1%} of the products alone ({products:,.0f})"
+
+
+def prefix(server: Server) -> str:
+    seed = next(SEEDS)
+    cold, warm = (server.load(1, 8000, 1, seed=seed)["first_token_s"]["median"] for _ in range(2))
+    return f"first token in {warm * 1e3:.1f} ms, not {cold * 1e3:.0f} ms, {cold / warm:.1f} times sooner"
+
+
+def footprint(server: Server) -> str:
+    def busy_seconds() -> float:
+        tasks = pathlib.Path(f"/proc/{server.pid}/task").glob("*/schedstat")
+        return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+    before = busy_seconds()
+    time.sleep(4)
+    busy = (busy_seconds() - before) / 4
+    status = pathlib.Path(f"/proc/{server.pid}/status").read_text()
+    kibibytes = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+    return (
+        f"{kibibytes * 1024 / 1e9:.2f} GB of host memory apart from mapped files; idle, {busy:.2%} of a core"
+    )
+
+
+ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
+    "start": (LARGE, lambda server: f"ready after {server.start_seconds:.2f} s"),
+    "8b": (LARGE, one_stream),
+    "sampled": (LARGE, sampled),
+    "long": (LARGE, lambda server: one_stream(server, 32768, 128)),
+    "8-streams": (LARGE, lambda server: many_streams(server, 8)),
+    "64-streams": (LARGE, lambda server: many_streams(server, 64)),
+    "256-streams": (LARGE, lambda server: many_streams(server, 256, 768, 512)),
+    "agents": (LARGE, lambda server: many_streams(server, 8, 20000, 2000)),
+    "prefill": (LARGE, prefill),
+    "prefix": (LARGE, prefix),
+    "footprint": (LARGE, footprint),
+    "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
+    "1b": (SMALL, one_stream),
+}
 
 
 @contextlib.contextmanager
-def serve(build: pathlib.Path, model: pathlib.Path) -> Iterator[str]:
+def serve(build: pathlib.Path, model: pathlib.Path, bandwidth: float) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # The rest of the GPU's memory is for the baselines.
     flags = [
-        "--model",
-        str(model),
-        "--listen",
-        address,
-        "--devices",
-        "cuda:0",
-        "--set",
-        f"state_dir={model}.state",
+        f"--model={model}",
+        f"--listen={address}",
+        "--devices=cuda:0",
+        f"--set=state_dir={model}.state",
+        "--set=gpu_memory_fraction=0.75",
     ]
     started = time.monotonic()
     with subprocess.Popen([str(build / "tpd"), "serve", *flags]) as daemon:
@@ -77,50 +155,27 @@ def serve(build: pathlib.Path, model: pathlib.Path) -> Iterator[str]:
                 time.sleep(0.01)
             else:
                 raise SystemExit("tpd did not start")
-            print(f"{model.name}: ready after {time.monotonic() - started:.2f} s", flush=True)
-            yield f"http://{address}"
+            yield Server(build, model, bandwidth, f"http://{address}", daemon.pid, time.monotonic() - started)
         finally:
             daemon.terminate()
 
 
-def bench(build: pathlib.Path, url: str, row: Decode) -> Any:
-    sizes = {
-        "streams": row.streams,
-        "requests": row.streams,
-        "input-tokens": row.input_tokens,
-        "output-tokens": row.output_tokens,
-    }
-    flags = [f"--{name}={value}" for name, value in sizes.items()]
-    return json.loads(
-        subprocess.check_output([str(build / "tpd"), "bench", "--json", "--url", url, *flags, *row.flags])
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "rows", nargs="*", help=f"any of {', '.join(row.name for row in DECODES)}; all by default"
-    )
-    parser.add_argument("--folder", type=pathlib.Path, default=ROOT / "build" / "checkpoints")
-    parser.add_argument("--build", type=pathlib.Path, default=ROOT / "build")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--folder", type=pathlib.Path, default=SCRIPTS.parent / "build" / "checkpoints")
+    parser.add_argument("--build", type=pathlib.Path, default=SCRIPTS.parent / "build")
     arguments = parser.parse_args()
-    rows = [row for row in DECODES if row.name in arguments.rows or not arguments.rows]
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row named {unknown.pop()}")
 
-    card, measured = subprocess.check_output([arguments.build / "read-bandwidth"], text=True).splitlines()
-    bandwidth = float(measured)
-    print(f"{card} reads {bandwidth / 1e9:,.0f} GB/s", flush=True)
-    for shape in dict.fromkeys(row.shape for row in rows):
-        with serve(arguments.build, make_checkpoint.write(arguments.folder / shape, shape)) as url:
-            for row in (row for row in rows if row.shape == shape):
-                result = bench(arguments.build, url, row)
-                rate = (
-                    result["stream_tokens_per_s"] if row.streams == 1 else 1 / result["token_gap_s"]["median"]
-                )
-                share = rate * step_bytes(row) / bandwidth
-                print(
-                    f"{row.name}: {rate * row.streams:,.1f} tokens/s, {share:.1%} of the limit",
-                    flush=True,
-                )
+    card, bandwidth = subprocess.check_output([arguments.build / "read-bandwidth"], text=True).splitlines()
+    print(f"{card} reads {float(bandwidth) / 1e9:,.0f} GB/s", flush=True)
+    for shape, names in itertools.groupby(arguments.rows or ROWS, lambda name: ROWS[name][0]):
+        model = make_checkpoint.write(arguments.folder / shape, shape)
+        with serve(arguments.build, model, float(bandwidth)) as server:
+            for name in names:
+                print(f"{name}: {ROWS[name][1](server)}", flush=True)
 
 
 if __name__ == "__main__":

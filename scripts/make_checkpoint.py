@@ -115,7 +115,7 @@ def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
         return (1 + noise / 10 if len(size) == 1 else noise / size[1] ** 0.5).bfloat16().cpu()
 
     folder.mkdir(parents=True, exist_ok=True)
-    files = {}
+    files: dict[str, str] = {}
     for index, shapes in enumerate(shards(config)):
         file = f"model-{index:05}.safetensors"
         safetensors.save_file(

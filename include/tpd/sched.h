@@ -97,8 +97,9 @@ void scheduler_cancel(Scheduler *scheduler, uint64_t id);
  * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
  * in order, since a later one may reuse an earlier one's pages and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
-/* For the oldest planned step, if it has steered samples. `steering` has steering_capacity() words. */
-void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering);
+/* For the oldest planned step, if it has steered samples. `steering` has steering_capacity() words.
+ * A mask can take a while, so each one ticks `progress`. */
+void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering, Progress *progress);
 /* Takes the results of the oldest planned step, and appends what clients should hear. */
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events);
 

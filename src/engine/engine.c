@@ -105,7 +105,8 @@ static void steer(Engine *engine, uint64_t number) {
     Task *task = team_task(team, number);
     if (number == team->posted || !atomic_load(&task->steering_pending))
         return;
-    scheduler_steer(engine->scheduler, task->step, task->steering);
+    /* The ranks are waiting for this, so its progress counts as theirs. */
+    scheduler_steer(engine->scheduler, task->step, task->steering, team->ranks[0].progress);
     atomic_store(&task->steering_pending, false);
     team_wake_ranks(team);
 }

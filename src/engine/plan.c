@@ -22,7 +22,7 @@ static bool choose_automatically(Team *team, Error *error) {
         return fail_in(error, "no GPU can be used (set \"devices\": [\"cpu\"] to serve without one)");
     if (count == 0) {
         log_warning("using the CPU, because no GPU can be used: %s", error->message);
-        team->devices = (DeviceList){.count = 1, .names = {{DEVICE_CPU}}};
+        team->devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
         return count_devices(team, DEVICE_CPU, error) > 0;
     }
 

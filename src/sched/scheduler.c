@@ -225,7 +225,7 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
     return true;
 }
 
-void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering) {
+void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering, Progress *progress) {
     const Flight *flight = &scheduler->flights[scheduler->finished % STEPS_IN_FLIGHT];
     steering->word_count = 0;
     for (int i = 0; i < flight->sample_count; i++) {
@@ -233,6 +233,7 @@ void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering)
         steering->rows[i] = (SteeringRow){.mask = NO_MASK};
         if (step->samples[i].steered && sequence->state != SEQUENCE_ENDED)
             steering->rows[i] = steerer_write(sequence->steerer, scheduler->limits.vocabulary, steering);
+        progress_tick(progress);
     }
 }
 

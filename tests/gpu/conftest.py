@@ -4,6 +4,7 @@ The choice goes into the environment, where the systemd harness and the daemon f
 """
 
 import os
+import statistics
 import subprocess
 
 import pytest
@@ -15,6 +16,19 @@ if os.environ["TPD_TEST_DEVICES"] == "cuda:0,cuda:0":
     os.environ.update(
         NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS="4", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
     )
+
+
+@pytest.fixture(scope="session")
+def assert_within_tolerance():
+    """Errors may exceed a yardstick's, which come from rounding alone, by these ratios and no more."""
+
+    def check(errors, yardstick):
+        for name, values in ("tpd", errors), ("yardstick", yardstick):
+            print(f"error of {name}: mean {statistics.fmean(values):.5f}, largest {max(values):.4f}")
+        assert statistics.fmean(errors) <= 1.25 * statistics.fmean(yardstick)
+        assert max(errors) <= 2 * max(yardstick)
+
+    return check
 
 
 @pytest.fixture(params=["one-rank", "two-ranks", "peer-memory"])

@@ -1,7 +1,7 @@
 """Whole models on the GPU against transformers, with one rank and with two real NCCL ranks.
 
-The truth is transformers in f32. The tolerance is set by transformers itself: tpd's error may be no more than
-MEAN_RATIO and MAX_RATIO times the error that transformers makes in the same 16-bit type.
+The truth is transformers in f32. The yardstick is the error that transformers itself makes in the same 16-bit
+type.
 """
 
 import concurrent.futures
@@ -15,9 +15,6 @@ import transformers
 import make_checkpoint
 import tiny
 from harness import Daemon
-
-MEAN_RATIO = 1.25
-MAX_RATIO = 2
 
 
 @functools.cache
@@ -53,15 +50,13 @@ def generate(daemon, prompt, count):
     return tokens, torch.tensor(answer["token_logprobs"][1:])
 
 
-def error_ratios(folder, sequences):
+def errors(folder, sequences):
     exact, narrow = (
         torch.cat([reference_logprobs(model, tokens) for tokens, _ in sequences])
         for model in reference_models(folder)
     )
     ours, theirs = (torch.cat([logprobs for _, logprobs in sequences]) - exact).abs(), (narrow - exact).abs()
-    print(f"error of tpd: mean {ours.mean():.5f}, largest {ours.max():.4f}")
-    print(f"of transformers: mean {theirs.mean():.5f}, largest {theirs.max():.4f}")
-    return ours.mean() / theirs.mean(), ours.max() / theirs.max()
+    return ours.tolist(), theirs.tolist()
 
 
 def prompts(lengths):
@@ -80,20 +75,22 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_agrees_alone_and_in_a_crowd(family, folders, gpu_settings, tmp_path):
+def test_each_family_agrees_alone_and_in_a_crowd(
+    family, folders, gpu_settings, tmp_path, assert_within_tolerance
+):
     # The crowd outgrows the cache, so it is chunked and preempted, and passes through every size of graph.
     with Daemon(tmp_path, folders(family), max_sequences=32, kv_cache_tokens=2048, **gpu_settings) as daemon:
         sequences = generate_together(daemon, [700], 40) + generate_together(daemon, range(1, 120, 5), 90)
     assert "peer_all_reduce is not used" not in daemon.log()
-    mean, largest = error_ratios(folders(family), sequences)
-    assert mean <= MEAN_RATIO and largest <= MAX_RATIO
+    assert_within_tolerance(*errors(folders(family), sequences))
 
 
-def test_a_wrong_rope_base_is_outside_the_tolerance(folders, tmp_path):
+def test_a_wrong_rope_base_is_outside_the_tolerance(folders, tmp_path, assert_within_tolerance):
     wrong = tiny.write(tmp_path / "wrong", "llama3", rope_theta=400000.0)
     with Daemon(tmp_path, wrong, devices=["cuda:0"], max_sequences=1) as daemon:
-        mean, largest = error_ratios(folders("llama3"), generate_together(daemon, [300], 20))
-    assert mean > MEAN_RATIO and largest > MAX_RATIO
+        found = errors(folders("llama3"), generate_together(daemon, [300], 20))
+    with pytest.raises(AssertionError):
+        assert_within_tolerance(*found)
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +98,11 @@ def wide_model(tmp_path_factory):
     return make_checkpoint.write(tmp_path_factory.mktemp("wide"), "llama-3.1-8b", num_hidden_layers=2)
 
 
-def test_layers_of_a_real_width_agree_and_repeat_exactly(wide_model, gpu_settings, tmp_path):
+def test_layers_of_a_real_width_agree_and_repeat_exactly(
+    wide_model, gpu_settings, tmp_path, assert_within_tolerance
+):
     with Daemon(tmp_path, wide_model, kv_cache_tokens=16384, prefix_cache=False, **gpu_settings) as daemon:
-        sequences = generate_together(daemon, [3000, 500, 33], 40)
+        sequences = generate_together(daemon, [3000, 500, 33], 60)
         (first,), (second,) = (generate_together(daemon, [10], 200) for _ in range(2))
         # Without `echo` a prompt goes in whole chunks, which is the usual way.
         plain = daemon.post(
@@ -117,5 +116,4 @@ def test_layers_of_a_real_width_agree_and_repeat_exactly(wide_model, gpu_setting
     assert first[0] == second[0] and first[1].equal(second[1])
     tokens = [*sequences[0][0], int(plain["tokens"][0].removeprefix("token_id:"))]
     sequences.append((tokens, torch.cat([sequences[0][1], torch.tensor(plain["token_logprobs"])])))
-    mean, largest = error_ratios(wide_model, [*sequences, first])
-    assert mean <= MEAN_RATIO and largest <= MAX_RATIO
+    assert_within_tolerance(*errors(wide_model, [*sequences, first]))

@@ -198,7 +198,7 @@ static void check_steering(const Client *client, const Steering *steering, Steer
 
 static void steer(World *world) {
     const Step *step = world->steps[world->finished % STEPS_IN_FLIGHT];
-    scheduler_steer(world->scheduler, step, world->steering);
+    scheduler_steer(world->scheduler, step, world->steering, &(Progress){0});
     assert_in_range(world->steering->word_count, 0, steering_capacity(world->limits.samples, VOCABULARY));
     for (int i = 0; i < step->sample_count; i++) {
         const Client *client = &world->clients[world->sampled_ids[world->finished % STEPS_IN_FLIGHT][i]];

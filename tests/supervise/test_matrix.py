@@ -49,15 +49,21 @@ def running(folder, model, **settings):
             harness.wait_for(lambda: gpu_memory_used() <= before + 16, "the GPU's memory to be free", 20)
 
 
-@pytest.fixture(scope="module", params=["system", "user"])
+@pytest.fixture(scope="module", params=["system", "peer-memory" if ON_GPUS else "user"])
 def service(request, tmp_path_factory, tiny_model):
-    if request.param == "system" and os.environ.get("TPD_TEST_SYSTEMD_USER") == "1":
+    if request.param != "user" and os.environ.get("TPD_TEST_SYSTEMD_USER") == "1":
         pytest.skip("only a user manager was asked for")
     unit = NO_START_LIMIT | {"WatchdogSec": WATCHDOG_SEC}
     folder = tmp_path_factory.mktemp(request.param)
     with running(
-        folder, tiny_model, user=request.param == "user", unit=unit, watchdog=SHORT_WATCHDOG
+        folder,
+        tiny_model,
+        user=request.param == "user",
+        unit=unit,
+        watchdog=SHORT_WATCHDOG,
+        peer_all_reduce=request.param == "peer-memory",
     ) as unit:
+        assert "peer_all_reduce is not used" not in unit.log()
         yield unit
 
 

@@ -334,7 +334,7 @@ bool thin_can_normalize(Hardware hardware, Tensor in) {
 
 cudaError_t launch_thin(Launch launch, Thin thin) {
     int tiles = blocks_for(thin.weight.rows, 16);
-    Layout layout = {8, blocks_for(tiles, launch.hardware.multiprocessors)};
+    Layout layout = {8, blocks_for(tiles, launch.hardware.multiprocessors), false};
     if (thin.ending != ENDING_PLAINLY)
         layout.pair_distance =
             thin.ending == ENDING_WITH_GATE ? thin.out.columns : thin.attention.head_size / 2;
