@@ -28,6 +28,8 @@ class Answer:
     def add(self, event):
         assert not self.error and not self.usage, f"{event} follows the end"
         self.error, self.usage = event.get("error"), event.get("usage")
+        if self.usage:
+            del self.usage["prompt_tokens_details"]  # what was cached depends on what ran before
         if not self.error:
             self.ids.add((event["id"], event["created"]))
             assert len(self.ids) == 1, f"one answer has the ids {self.ids}"

@@ -43,6 +43,7 @@ enum {
 /* From generation_config.json and config.json. */
 typedef struct GenerationDefaults {
     Sampling sampling;
+    float repetition_penalty;
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
 } GenerationDefaults;

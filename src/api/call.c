@@ -21,32 +21,40 @@ enum {
 
 /* What a call keeps in its connection's marks, for the next process. */
 enum {
-    MARK_JOB,
-    MARK_STREAMED,  /* events of the reply that have become wire bytes */
+    MARK_JOB,       /* the first choice's; a multiple of MAX_CHOICES */
+    MARK_STREAMED,  /* events of the replies that have become wire bytes */
     MARK_STRIKES,   /* see quarantine.h */
     MARK_PREPARING, /* a helper has it, or had it at a crash */
 };
 
-typedef enum CallState {
+typedef enum CallStage {
     CALL_WAITING,
     CALL_PREPARING, /* a helper has it */
     CALL_RUNNING,   /* the engine has it */
     CALL_SENDING,   /* only the loop has it */
     CALL_WRITING,   /* a helper has it */
-} CallState;
+} CallStage;
+
+/* One choice's time with this process's engine. */
+typedef struct Run {
+    double last_token_at; /* 0 before the first */
+    bool is_suspect;      /* the call has strikes, and this job has not advanced since */
+} Run;
 
 struct Call {
     /* The loop's own. */
     TAILQ_ENTRY(Call) link;
     LIST_ENTRY(Call) job_link;
-    CallState state;
+    CallStage stage;
     HttpConnection *connection;
     uint64_t *marks;
     bool is_over; /* and off every list; it is freed when its helper is done */
     bool is_resumed;
     bool has_notes; /* with the connection */
     double arrived;
-    double last_token_at; /* 0 before this process's first */
+    Run *runs;
+    size_t suspects;
+    size_t further_choices;
     Task task;
 
     /* A helper's while one has the call. */
@@ -80,6 +88,7 @@ static void call_free(Call *call) {
     buffer_free(&call->notes);
     buffer_free(&call->answer);
     generation_free(&call->generation);
+    free(call->runs);
     free(call);
 }
 
@@ -94,14 +103,17 @@ static void end(Call *call) {
     Server *server = call->server;
     TAILQ_REMOVE(&server->calls.all, call, link);
     server->calls.count--;
+    server->calls.further_choices -= call->further_choices;
     call->is_over = true;
-    if (call->state == CALL_WAITING)
+    if (call->stage == CALL_WAITING)
         server->calls.waiting--;
-    if (call->state == CALL_RUNNING) {
+    if (call->stage == CALL_RUNNING) {
         LIST_REMOVE(call, job_link);
-        engine_cancel(server->engine, call->id);
+        for (size_t choice = 0; choice < call->generation.choice_count; choice++)
+            if (call->generation.replies[choice].end == END_NONE)
+                engine_cancel(server->engine, call->id + choice);
     }
-    if (call->state == CALL_PREPARING || call->state == CALL_WRITING)
+    if (call->stage == CALL_PREPARING || call->stage == CALL_WRITING)
         helpers_cancel(server->helpers, &call->task);
     else
         call_free(call);
@@ -127,7 +139,7 @@ static void end_with_problem(Call *call, const Problem *problem) {
 
 static void on_client_gone(void *context) {
     Call *call = context;
-    count(call, COUNT_ABORTED, call->route->kind == ROUTE_GENERATED && call->state <= CALL_RUNNING);
+    count(call, COUNT_ABORTED, call->route->kind == ROUTE_GENERATED && call->stage <= CALL_RUNNING);
     end(call);
 }
 
@@ -146,16 +158,16 @@ void calls_fail(Server *server, bool kept_too, const char *reason) {
 /* A slow reader's backlog waits as the reply's events, which are far smaller than their wire bytes. */
 static void stream(void *context) {
     Call *call = context;
-    const Reply *reply = &call->generation.reply;
-    if (call->state != CALL_RUNNING && call->state != CALL_SENDING)
+    const Generation *generation = &call->generation;
+    if (call->stage != CALL_RUNNING && call->stage != CALL_SENDING)
         return;
     uint64_t *streamed = &call->marks[MARK_STREAMED];
-    while (*streamed < reply->event_count && !http_is_congested(call->connection)) {
+    while (*streamed < generation->event_count && !http_is_congested(call->connection)) {
         buffer_truncate(&call->answer, 0);
-        call->route->dialect->write_event(reply, (*streamed)++, &call->answer);
+        generation_write_event(generation, call->route->dialect, (*streamed)++, &call->answer);
         http_stream_write(call->connection, &call->answer);
     }
-    if (call->state == CALL_SENDING && *streamed >= reply->event_count) {
+    if (call->stage == CALL_SENDING && *streamed >= generation->event_count) {
         http_stream_end(call->connection);
         end(call);
     }
@@ -163,30 +175,33 @@ static void stream(void *context) {
 
 static void write_whole(void *context) {
     Call *call = context;
-    call->route->dialect->write_whole(&call->generation.reply, &call->answer);
+    call->route->dialect->write_whole(call->generation.replies, &call->answer);
 }
 
 static void on_written(void *context) {
     Call *call = context;
-    call->state = CALL_SENDING;
+    call->stage = CALL_SENDING;
     if (call->is_over)
         call_free(call);
     else
         end_with_answer(call);
 }
 
-/* The reply has ended, and the engine no longer has the call. */
+/* Every reply has ended, and the engine no longer has the call. */
 static void conclude(Call *call) {
-    const Reply *reply = &call->generation.reply;
-    count(call, reply->end == END_LENGTH ? COUNT_AT_LENGTH : COUNT_STOPPED, 1);
+    const Generation *generation = &call->generation;
+    const Request *request = &generation->request;
+    for (size_t choice = 0; choice < generation->choice_count; choice++)
+        count(call, generation->replies[choice].end == END_LENGTH ? COUNT_AT_LENGTH : COUNT_STOPPED, 1);
     if (!call->is_resumed)
         metrics_observe(&call->server->metrics, LATENCY_REQUEST, ev_now(call->server->loop) - call->arrived);
 
-    call->state = CALL_SENDING;
-    if (reply->request->stream) {
+    call->stage = CALL_SENDING;
+    size_t logprobs = request->logprobs ? generation->event_count * (1 + request->top_count) : 0;
+    if (request->stream) {
         stream(call);
-    } else if (reply->request->logprobs && reply->event_count + reply->top_count > MAX_LOOP_LOGPROBS) {
-        call->state = CALL_WRITING;
+    } else if (logprobs > MAX_LOOP_LOGPROBS || generation->choice_count > 1) {
+        call->stage = CALL_WRITING;
         call->task = (Task){.run = write_whole, .finish = on_written, .context = call};
         helpers_submit(call->server->helpers, &call->task);
     } else {
@@ -197,26 +212,40 @@ static void conclude(Call *call) {
 
 /* ---- With the engine */
 
-static void measure(Call *call, const Event *event) {
+static size_t bucket_of(uint64_t job) {
+    return job / MAX_CHOICES % JOB_BUCKETS;
+}
+
+static void measure(Call *call, const Reply *reply, const Event *event) {
     Metrics *metrics = &call->server->metrics;
+    Run *run = &call->runs[reply->choice];
     double now = ev_now(call->server->loop);
     if (event->kind == EVENT_SCORE && event->finish == FINISH_NONE)
         return;
     count(call, COUNT_GENERATED_TOKENS, event->kind == EVENT_TOKEN);
-    if (call->last_token_at > 0) {
-        metrics_observe(metrics, LATENCY_BETWEEN_TOKENS, now - call->last_token_at);
+    if (run->last_token_at > 0) {
+        metrics_observe(metrics, LATENCY_BETWEEN_TOKENS, now - run->last_token_at);
     } else if (!call->is_resumed) {
-        count(call, COUNT_PROMPT_TOKENS, call->generation.request.prompt.count);
+        count(call, COUNT_PROMPT_TOKENS, reply->prompt->count);
         metrics_observe(metrics, LATENCY_FIRST_TOKEN, now - call->arrived);
     }
-    call->last_token_at = now;
+    run->last_token_at = now;
+}
+
+/* Every choice must advance, or a sound one would keep wiping out the strikes of one that causes faults. */
+static void acquit(Call *call, Run *run) {
+    call->suspects -= run->is_suspect;
+    run->is_suspect = false;
+    if (call->suspects == 0)
+        call->marks[MARK_STRIKES] = 0;
 }
 
 void calls_deliver(Server *server, const Event *event) {
-    Call *call = LIST_FIRST(&server->calls.by_job[event->id % JOB_BUCKETS]);
-    while (call && call->id != event->id)
+    size_t choice = event->id % MAX_CHOICES;
+    Call *call = LIST_FIRST(&server->calls.by_job[bucket_of(event->id)]);
+    while (call && call->id + choice != event->id)
         call = LIST_NEXT(call, job_link);
-    if (!call)
+    if (!call || call->generation.replies[choice].end != END_NONE)
         return;
     if (event->finish == FINISH_NOT_FINITE) {
         problem_set(&call->problem, PROBLEM_NOT_FINITE, "",
@@ -225,33 +254,72 @@ void calls_deliver(Server *server, const Event *event) {
         return;
     }
 
-    Reply *reply = &call->generation.reply;
-    measure(call, event);
+    const Reply *reply = &call->generation.replies[choice];
+    measure(call, reply, event);
     drill_reach_phase(server, PHASE_DECODE);
-    call->marks[MARK_STRIKES] = 0;
+    acquit(call, &call->runs[choice]);
     http_note(call->connection, event, generation_note_size(event));
-    reply_push(reply, event);
-    if (reply->end != END_NONE) {
+    generation_push(&call->generation, event);
+    if (reply->end != END_NONE && event->finish == FINISH_NONE)
+        engine_cancel(server->engine, event->id);
+    if (call->generation.unfinished == 0) {
         LIST_REMOVE(call, job_link);
-        if (event->finish == FINISH_NONE)
-            engine_cancel(server->engine, call->id);
         conclude(call);
     } else if (reply->request->stream) {
         stream(call);
     }
 }
 
-static void run(Call *call) {
-    Server *server = call->server;
+static void submit(Call *call, size_t choice) {
     AUTO_TOKENS tokens = {0};
-    Job job = generation_job(&call->generation, &tokens);
-    job.alone = call->marks[MARK_STRIKES] > 0;
-    call->state = CALL_RUNNING;
-    LIST_INSERT_HEAD(&server->calls.by_job[call->id % JOB_BUCKETS], call, job_link);
-    engine_submit(server->engine, &job);
+    Job job = generation_job(&call->generation, choice, &tokens);
+    job.alone = call->runs[choice].is_suspect = call->marks[MARK_STRIKES] > 0;
+    call->suspects += job.alone;
+    engine_submit(call->server->engine, &job);
+}
+
+static void start_running(Call *call) {
+    Server *server = call->server;
+    call->stage = CALL_RUNNING;
+    call->runs = allocate(call->generation.choice_count, sizeof *call->runs);
+    LIST_INSERT_HEAD(&server->calls.by_job[bucket_of(call->id)], call, job_link);
+    for (size_t choice = 0; choice < call->generation.choice_count; choice++)
+        if (call->generation.replies[choice].end == END_NONE)
+            submit(call, choice);
     drill_reach_phase(server, PHASE_PREFILL);
     if (call->generation.request.stream)
         stream(call);
+}
+
+/* ---- The queue's bound */
+
+static size_t queue_limit(const Server *server) {
+    return (size_t)server->config->max_sequences + server->config->max_queue;
+}
+
+static bool queue_takes(Server *server, size_t more, Problem *problem) {
+    if (server->calls.count + server->calls.further_choices + more <= queue_limit(server))
+        return true;
+    server->metrics.counters[COUNT_QUEUE_FULL]++;
+    return reject(problem, PROBLEM_QUEUE_FULL, "", "the server has its limit of %zu requests; try again",
+                  queue_limit(server));
+}
+
+/* A call arrives as one request; how many choices it has is known only once it is read. */
+static bool queue_choices(Call *call) {
+    Server *server = call->server;
+    size_t choices = call->generation.choice_count;
+    if (choices > 1 && !call->has_notes) {
+        if (choices > queue_limit(server))
+            return reject(&call->problem, PROBLEM_INVALID, "n",
+                          "the request has %zu choices, but this server takes at most %zu at a time", choices,
+                          queue_limit(server));
+        if (!queue_takes(server, choices - 1, &call->problem))
+            return false;
+    }
+    call->further_choices = choices - 1;
+    server->calls.further_choices += call->further_choices;
+    return true;
 }
 
 /* ---- Preparing */
@@ -288,15 +356,22 @@ static void prepare(void *context) {
     buffer_free(&call->body);
 }
 
+static uint64_t hash_prompts(const Request *request) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        hash =
+            XXH3_64bits_withSeed(request->prompts[i].ids, request->prompts[i].count * sizeof(int32_t), hash);
+    return hash;
+}
+
 static void go_on_prepared(Call *call) {
     const Generation *generation = &call->generation;
-    const TokenList *prompt = &generation->request.prompt;
     call->marks[MARK_PREPARING] = false;
     if (!call->has_failed && call->route->kind == ROUTE_COMPUTED) {
         end_with_answer(call);
         return;
     }
-    if (call->has_failed || is_refused(call, XXH3_64bits(prompt->ids, prompt->count * sizeof *prompt->ids))) {
+    if (call->has_failed || is_refused(call, hash_prompts(&generation->request)) || !queue_choices(call)) {
         end_with_problem(call, &call->problem);
         return;
     }
@@ -307,17 +382,17 @@ static void go_on_prepared(Call *call) {
     if (generation->request.stream && !http_is_streaming(call->connection))
         http_stream_begin(call->connection);
     http_commit(call->connection);
-    if (generation->reply.end != END_NONE)
+    if (generation->unfinished == 0)
         conclude(call);
     else
-        run(call);
+        start_running(call);
 }
 
 static void on_prepared(void *context) {
     Call *call = context;
     Server *server = call->server;
     leave_helpers(call);
-    call->state = CALL_SENDING;
+    call->stage = CALL_SENDING;
     if (call->is_over)
         call_free(call);
     else
@@ -349,7 +424,7 @@ static void admit(Call *call) {
     calls->with_helpers++;
     call->marks[MARK_PREPARING] = true;
     http_commit(call->connection);
-    call->state = CALL_PREPARING;
+    call->stage = CALL_PREPARING;
     call->task = (Task){.run = prepare, .finish = on_prepared, .context = call};
     helpers_submit(call->server->helpers, &call->task);
 }
@@ -360,7 +435,7 @@ void calls_admit(Server *server) {
         return;
     for (Call *call = TAILQ_FIRST(&calls->all), *next; call && calls->waiting > 0; call = next) {
         next = TAILQ_NEXT(call, link);
-        if (call->state != CALL_WAITING)
+        if (call->stage != CALL_WAITING)
             continue;
         if (calls->is_trying_suspect || (is_helper_suspect(call) && calls->with_helpers > 0))
             return;
@@ -378,6 +453,7 @@ static Call *call_new(Server *server, const Route *route, HttpConnection *connec
     call->marks = http_marks(connection);
     while (call->marks[MARK_JOB] == 0 && getrandom(&call->marks[MARK_JOB], sizeof call->id, 0) < 0)
         continue;
+    call->marks[MARK_JOB] -= call->marks[MARK_JOB] % MAX_CHOICES;
     call->id = call->marks[MARK_JOB];
     call->body = http_take_body(connection);
     call->arrived = ev_now(server->loop);
@@ -389,17 +465,11 @@ static Call *call_new(Server *server, const Route *route, HttpConnection *connec
 }
 
 static bool has_room(Server *server, const Route *route, HttpConnection *connection, Problem *problem) {
-    size_t limit = (size_t)server->config->max_sequences + server->config->max_queue;
     if (server->state == SERVER_DRAINING)
         return reject(problem, PROBLEM_UNAVAILABLE, "", "the server is shutting down");
     if (server->state == SERVER_FAULTED && !http_is_kept(connection))
         return reject(problem, PROBLEM_UNAVAILABLE, "", "the server has had a fault and is exiting");
-    if (route->kind == ROUTE_GENERATED && server->calls.count >= limit) {
-        server->metrics.counters[COUNT_QUEUE_FULL]++;
-        return reject(problem, PROBLEM_QUEUE_FULL, "", "the server has its limit of %zu requests; try again",
-                      limit);
-    }
-    return true;
+    return route->kind != ROUTE_GENERATED || queue_takes(server, 1, problem);
 }
 
 void call_begin(Server *server, const Route *route, HttpConnection *connection) {
@@ -421,6 +491,7 @@ void call_resume(Server *server, const Route *route, HttpConnection *connection,
 
     bool was_with_helper = call->marks[MARK_PREPARING] && server->quarantine.ending == ENDING_CRASH;
     call->marks[MARK_PREPARING] = was_with_helper;
-    call->marks[MARK_STRIKES] += was_with_helper || quarantine_blames(&server->quarantine, call->id);
+    call->marks[MARK_STRIKES] +=
+        was_with_helper || quarantine_blames(&server->quarantine, call->id, MAX_CHOICES);
     http_commit(connection);
 }

@@ -15,6 +15,7 @@ enum {
 typedef struct Calls {
     TAILQ_HEAD(, Call) all; /* oldest first */
     size_t count;
+    size_t further_choices; /* beyond each call's first; they take room in the queue too */
     size_t with_helpers;
     size_t waiting;
     bool is_trying_suspect;                /* one is with a helper, and nobody else may be */

@@ -8,10 +8,13 @@
 
 typedef struct Dialect {
     bool (*read)(const json_t *document, const ServedModel *model, Request *request, Problem *problem);
-    void (*write_whole)(const Reply *reply, Buffer *json);
-    /* Server-sent events for one of the reply's events; for its last, also those that end the stream. */
+    /* `replies` has one for each of the request's choices. */
+    void (*write_whole)(const Reply *replies, Buffer *json);
+    /* Server-sent events for one of a reply's events. */
     void (*write_event)(const Reply *reply, size_t index, Buffer *stream);
     void (*write_problem_event)(const Problem *problem, Buffer *stream);
+    /* What follows the last event of all choices. A dialect with one choice may leave this out. */
+    void (*write_ending)(const Reply *replies, Buffer *stream);
 } Dialect;
 
 extern const Dialect openai_chat;

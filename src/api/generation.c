@@ -1,7 +1,8 @@
-/* The notes are a Plan, the prompt's ids, and then each of the engine's events. Any change to their layout
- * needs a new JOURNAL_VERSION. */
+/* The notes are a Plan, each prompt's length and ids, and then each of the engine's events. Any change to
+ * their layout needs a new JOURNAL_VERSION. */
 #include "api/generation.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/fields.h"
@@ -33,6 +34,42 @@ size_t generation_note_size(const Event *event) {
     return offsetof(Event, sampled.top) + event->sampled.top_count * sizeof(ScoredToken);
 }
 
+/* ---- The replies */
+
+static void add_place(Generation *generation, size_t choice, size_t event) {
+    generation->order = array_reserve(generation->order, &generation->event_capacity,
+                                      generation->event_count + 1, sizeof *generation->order);
+    generation->order[generation->event_count++] = (EventPlace){(uint32_t)choice, (uint32_t)event};
+}
+
+static void start_replies(Generation *generation, const ServedModel *model, uint64_t id, int64_t created) {
+    generation->choice_count = request_choice_count(&generation->request);
+    generation->replies = allocate(generation->choice_count, sizeof(Reply));
+    generation->constraints = allocate(generation->choice_count, sizeof(Constraint *));
+    for (size_t choice = 0; choice < generation->choice_count; choice++) {
+        Reply *reply = &generation->replies[choice];
+        reply_init(reply, &generation->request, model, id, created, choice);
+        for (size_t event = 0; event < reply->event_count; event++)
+            add_place(generation, choice, event);
+        generation->unfinished += reply->end == END_NONE;
+    }
+}
+
+void generation_push(Generation *generation, const Event *event) {
+    Reply *reply = &generation->replies[event->id - generation->replies->id];
+    reply_push(reply, event);
+    add_place(generation, reply->choice, reply->event_count - 1);
+    generation->unfinished -= reply->end != END_NONE;
+}
+
+void generation_write_event(const Generation *generation, const Dialect *dialect, size_t place,
+                            Buffer *stream) {
+    dialect->write_event(&generation->replies[generation->order[place].choice],
+                         generation->order[place].event, stream);
+    if (generation->unfinished == 0 && place + 1 == generation->event_count && dialect->write_ending)
+        dialect->write_ending(generation->replies, stream);
+}
+
 static bool begin(Generation *generation, const ServedModel *model, uint64_t id, Buffer *notes,
                   Problem *problem) {
     Request *request = &generation->request;
@@ -43,10 +80,14 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
                        .seed = request->sampling.seed,
                        .created = now,
                        .max_tokens = request->max_tokens,
-                       .prompt_count = (uint32_t)request->prompt.count};
+                       .prompt_count = (uint32_t)request->prompt_count};
     buffer_append(notes, &plan, sizeof plan);
-    buffer_append(notes, request->prompt.ids, request->prompt.count * sizeof *request->prompt.ids);
-    reply_init(&generation->reply, request, model, id, now);
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        const TokenList *prompt = &request->prompts[i];
+        buffer_append(notes, &prompt->count, sizeof prompt->count);
+        buffer_append(notes, prompt->ids, prompt->count * sizeof *prompt->ids);
+    }
+    start_replies(generation, model, id, now);
     return true;
 }
 
@@ -56,7 +97,10 @@ static bool is_token(const ServedModel *model, int32_t id) {
     return id >= 0 && id < model->vocabulary;
 }
 
-static bool take_prompt(NoteReader *reader, const ServedModel *model, size_t count, TokenList *prompt) {
+static bool take_prompt(NoteReader *reader, const ServedModel *model, TokenList *prompt) {
+    size_t count;
+    if (!take(reader, &count, sizeof count))
+        return false;
     prompt->count = 0;
     for (int32_t id; prompt->count < count; token_list_append(prompt, id))
         if (!take(reader, &id, sizeof id) || !is_token(model, id))
@@ -64,17 +108,29 @@ static bool take_prompt(NoteReader *reader, const ServedModel *model, size_t cou
     return count > 0;
 }
 
-static bool replay_events(NoteReader *reader, Reply *reply) {
-    while (reader->left > 0) {
-        Event event;
-        const Sampled *sampled = &event.sampled;
-        if (!take(reader, &event, offsetof(Event, sampled.top)) || event.id != reply->id ||
-            reply->end != END_NONE || !is_token(reply->model, sampled->token.id) || sampled->top_count < 0 ||
-            sampled->top_count > MAX_TOP_LOGPROBS ||
-            !take(reader, event.sampled.top, sampled->top_count * sizeof *sampled->top))
+static bool take_event(NoteReader *reader, const ServedModel *model, Event *event) {
+    Sampled *sampled = &event->sampled;
+    return take(reader, event, offsetof(Event, sampled.top)) && is_token(model, sampled->token.id) &&
+           sampled->top_count >= 0 && sampled->top_count <= MAX_TOP_LOGPROBS &&
+           take(reader, sampled->top, sampled->top_count * sizeof *sampled->top);
+}
+
+static bool replay(NoteReader *reader, Generation *generation, const ServedModel *model, uint64_t id,
+                   const Plan *plan) {
+    Request *request = &generation->request;
+    if (plan->prompt_count != request->prompt_count)
+        return false;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        if (!take_prompt(reader, model, &request->prompts[i]))
             return false;
-        reply_push(reply, &event);
-    }
+    request->sampling.seed = plan->seed;
+    request->max_tokens = plan->max_tokens;
+    start_replies(generation, model, id, plan->created);
+
+    for (Event event; reader->left > 0; generation_push(generation, &event))
+        if (!take_event(reader, model, &event) || event.id - id >= generation->choice_count ||
+            generation->replies[event.id - id].end != END_NONE)
+            return false;
     return true;
 }
 
@@ -85,25 +141,32 @@ static bool cannot_resume(Problem *problem, const char *reason) {
 
 static bool resume(Generation *generation, const ServedModel *model, uint64_t id, const Buffer *notes,
                    Problem *problem) {
-    Request *request = &generation->request;
-    Reply *reply = &generation->reply;
     NoteReader reader = {notes->data, notes->length};
     Plan plan;
     if (!take(&reader, &plan, sizeof plan))
         return cannot_resume(problem, "its record of this request is damaged");
     if (plan.fingerprint != model->fingerprint)
         return cannot_resume(problem, "its model has changed");
-    if (!take_prompt(&reader, model, plan.prompt_count, &request->prompt))
+    if (!request_check_rules(&generation->request, model, problem))
+        return false;
+    if (!replay(&reader, generation, model, id, &plan))
         return cannot_resume(problem, "its record of this request is damaged");
+    for (size_t choice = 0; choice < generation->choice_count; choice++) {
+        const Reply *reply = &generation->replies[choice];
+        size_t needed = reply->prompt->count + reply->generated.count + (plan.max_tokens > 0);
+        if (reply->end == END_NONE && needed > (size_t)model->context)
+            return cannot_resume(problem, "its context is now too short");
+    }
+    return true;
+}
 
-    request->sampling.seed = plan.seed;
-    request->max_tokens = plan.max_tokens;
-    reply_init(reply, request, model, id, plan.created);
-    if (!replay_events(&reader, reply))
-        return cannot_resume(problem, "its record of this request is damaged");
-    size_t needed = request->prompt.count + reply->generated.count + (request->max_tokens > 0);
-    if (reply->end == END_NONE && needed > (size_t)model->context)
-        return cannot_resume(problem, "its context is now too short");
+/* ---- The whole */
+
+static bool constrain(Generation *generation, const ServedModel *model, Problem *problem) {
+    for (size_t choice = 0; choice < generation->choice_count; choice++)
+        if (generation->replies[choice].end == END_NONE &&
+            !request_constrain(&generation->request, model, &generation->constraints[choice], problem))
+            return false;
     return true;
 }
 
@@ -114,32 +177,53 @@ bool generation_prepare(Generation *generation, const Dialect *dialect, const Se
     json_auto_t *document = fields_parse(body, problem);
     if (!document || !dialect->read(document, model, &generation->request, problem))
         return false;
-    return notes->length == 0 ? begin(generation, model, id, notes, problem)
-                              : resume(generation, model, id, notes, problem);
+    bool has_replies = notes->length == 0 ? begin(generation, model, id, notes, problem)
+                                          : resume(generation, model, id, notes, problem);
+    return has_replies && constrain(generation, model, problem);
 }
 
 void generation_free(Generation *generation) {
-    reply_free(&generation->reply);
+    for (size_t choice = 0; choice < generation->choice_count; choice++) {
+        Constraint *constraint = generation->constraints[choice];
+        if (constraint)
+            constraint->free(constraint);
+        reply_free(&generation->replies[choice]);
+    }
+    free(generation->constraints);
+    free(generation->replies);
+    free(generation->order);
     request_free(&generation->request);
+    *generation = (Generation){0};
 }
 
-Job generation_job(const Generation *generation, TokenList *tokens) {
+Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
     const Request *request = &generation->request;
-    const Reply *reply = &generation->reply;
-    for (size_t i = 0; i < request->prompt.count; i++)
-        token_list_append(tokens, request->prompt.ids[i]);
+    const Reply *reply = &generation->replies[choice];
+    for (size_t i = 0; i < reply->prompt->count; i++)
+        token_list_append(tokens, reply->prompt->ids[i]);
     for (size_t i = 0; i < reply->generated.count; i++)
         token_list_append(tokens, reply->generated.ids[i]);
-    return (Job){
-        .id = reply->id,
+    Job job = {
+        .id = reply->id + choice,
         .tokens = tokens->ids,
         .token_count = (int)tokens->count,
         .generated_count = (int)reply->generated.count,
-        .max_length = MIN((int)request->prompt.count + request->max_tokens, reply->model->context),
+        .max_length = MIN((int)reply->prompt->count + request->max_tokens, reply->model->context),
         .score_from = (int)(reply->scored + reply->generated.count),
         .top_count = request->top_count,
         .sampling = request->sampling,
+        .penalties = request->penalties,
+        .biases = request->biases,
+        .bias_count = request->bias_count,
+        .constraint = generation->constraints[choice],
         .end_tokens = reply->model->end_tokens,
-        .end_token_count = request->ignore_eos ? 0 : reply->model->end_token_count,
+        .end_token_count = reply->model->end_token_count,
     };
+    generation->constraints[choice] = NULL;
+    /* A long stride, so that requests with neighbouring seeds share no choice. */
+    job.sampling.seed += choice * UINT64_C(0x9E3779B97F4A7C15);
+    /* A constraint allows nothing after its end token. */
+    if (request->ignore_eos && !job.constraint)
+        job.end_token_count = 0;
+    return job;
 }

@@ -1,22 +1,38 @@
-/* One inference request from its body to the engine's job, and the notes from which another process rebuilds
+/* One inference request from its body to the engine's jobs, and the notes from which another process rebuilds
  * it. No I/O; any one thread at a time. */
 #pragma once
 
 #include "api/dialect.h"
 
+typedef struct EventPlace {
+    uint32_t choice;
+    uint32_t event;
+} EventPlace;
+
 /* All zeroes may be freed. Not to be moved once prepared. */
 typedef struct Generation {
     Request request;
-    Reply reply;
+    size_t choice_count;
+    size_t unfinished;
+    Reply *replies;           /* for each choice */
+    Constraint **constraints; /* for each choice, until its job takes it */
+    EventPlace *order;        /* the events of all replies, as a stream has them */
+    size_t event_count;
+    size_t event_capacity;
 } Generation;
 
 /* With no `notes`, reads a new request and writes its first note into them. With the notes of an earlier
- * process, reads the same request and replays its events. The id is the job's and the reply's. */
+ * process, reads the same request and replays its events. A choice's job has `id` plus its index. */
 bool generation_prepare(Generation *generation, const Dialect *dialect, const ServedModel *model, uint64_t id,
                         const Buffer *body, Buffer *notes, Problem *problem);
 void generation_free(Generation *generation);
 
+/* Adds an event to the reply of its job, as reply_push() does. */
+void generation_push(Generation *generation, const Event *event);
 /* An event's note is its first so many bytes. */
 size_t generation_note_size(const Event *event);
-/* What remains to be done for a reply that has not ended. The job points into `tokens`. */
-Job generation_job(const Generation *generation, TokenList *tokens);
+/* Appends the event at this place in `order`, and after the last one the stream's ending. */
+void generation_write_event(const Generation *generation, const Dialect *dialect, size_t place,
+                            Buffer *stream);
+/* What remains to be done for a choice that has not ended, once. The job points into `tokens`. */
+Job generation_job(Generation *generation, size_t choice, TokenList *tokens);

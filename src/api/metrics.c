@@ -40,6 +40,8 @@ static const Metric load_metrics[] = {
     {"vllm:kv_cache_usage_perc", "Share of the KV cache in use; 1 is all.", "kv_cache_usage"},
     {"vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", "kv_cache_usage"},
     {"vllm:num_preemptions_total", "Sequences that gave up their KV pages.", "preemptions"},
+    {"vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", "prefix_queries"},
+    {"vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", "prefix_hits"},
     {"tpd_steps_total", "Steps that the engine has run.", "steps"},
     {"tpd_connections", "Open client connections.", "connections"},
     {"tpd_journal_bytes", "Memory that the restart journal has in use.", "journal_bytes"},

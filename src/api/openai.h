@@ -9,6 +9,8 @@ bool openai_read_completion(const json_t *document, const ServedModel *model, Re
 
 /* `model` is absent, or names the served one. */
 bool openai_check_model(const json_t *document, const ServedModel *model, Problem *problem);
-/* `messages`, and what steers the template. */
+/* `messages`, `tools`, and what else steers the template. */
 bool openai_read_messages(const json_t *document, Request *request, Problem *problem);
+/* `tools`, `tool_choice`, `parallel_tool_calls` and `response_format`. */
+bool openai_read_tools(const json_t *document, Request *request, Problem *problem);
 bool openai_read_prompt(const json_t *document, const ServedModel *model, Request *request, Problem *problem);

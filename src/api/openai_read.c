@@ -1,7 +1,8 @@
 /* OpenAI's chat completions and completions, with vLLM's additions, into a Request. */
+#include <ctype.h>
 #include <limits.h>
 #include <math.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/fields.h"
@@ -9,7 +10,10 @@
 
 enum {
     DEFAULT_COMPLETION_TOKENS = 16,
-    MAX_TEMPERATURE = 100
+    MAX_TEMPERATURE = 100,
+    MAX_CHOICES_PER_PROMPT = 128,
+    MAX_BIAS = 100,
+    MAX_BIASES = 16384,
 };
 
 /* ---- What would change the result but is not implemented */
@@ -20,14 +24,8 @@ typedef struct Unsupported {
 } Unsupported;
 
 static const Unsupported unsupported_in_sampling[] = {
-    {"n", "[1]"},
     {"best_of", "[1]"},
-    {"presence_penalty", "[0]"},
-    {"frequency_penalty", "[0]"},
-    {"repetition_penalty", "[1]"},
     {"typical_p", "[1]"},
-    {"logit_bias", "[{}]"},
-    {"response_format", "[{\"type\": \"text\"}]"},
     {"suffix", "[\"\"]"},
     {"min_tokens", "[0]"},
     {"stop_token_ids", "[[]]"},
@@ -46,21 +44,17 @@ static const Unsupported unsupported_in_sampling[] = {
 };
 
 static const Unsupported unsupported_in_chat[] = {
-    {"tools", "[[]]"},
-    {"tool_choice", "[\"none\", \"auto\"]"},
-    {"functions", "[[]]"},
-    {"function_call", "[\"none\", \"auto\"]"},
-    {"modalities", "[[\"text\"]]"},
-    {"audio", "[]"},
-    {"web_search_options", "[]"},
-    {"documents", "[[]]"},
-    {"chat_template", "[]"},
-    {"continue_final_message", "[false]"},
-    {"echo", "[false]"},
+    {"functions", "[[]]"},          {"function_call", "[\"none\", \"auto\"]"},
+    {"modalities", "[[\"text\"]]"}, {"audio", "[]"},
+    {"web_search_options", "[]"},   {"documents", "[[]]"},
+    {"chat_template", "[]"},        {"echo", "[false]"},
+};
+
+static const Unsupported unsupported_in_completion[] = {
+    {"response_format", "[{\"type\": \"text\"}]"},
 };
 
 static const Unsupported unsupported_in_message[] = {
-    {"tool_calls", "[[]]"},
     {"function_call", "[]"},
 };
 
@@ -138,7 +132,6 @@ static bool normalize_message(json_t *message, Problem *problem) {
     const char *key;
     json_t *value;
     void *next;
-    json_object_del(message, "tool_calls");
     json_object_foreach_safe (message, next, key, value)
         if (json_is_null(value))
             json_object_del(message, key);
@@ -170,8 +163,11 @@ bool openai_read_messages(const json_t *document, Request *request, Problem *pro
     }
     request->prompt_kind = PROMPT_MESSAGES;
     request->source = json_incref(messages);
+    request_add_prompts(request, 1);
     return refuse_unsupported(document, unsupported_in_chat, COUNT_OF(unsupported_in_chat), problem) &&
            read_template_variables(document, request, problem) &&
+           openai_read_tools(document, request, problem) &&
+           field_boolean(document, "continue_final_message", &request->continue_final_message, problem) &&
            field_boolean(document, "add_generation_prompt", &request->add_generation_prompt, problem) &&
            field_boolean(document, "add_special_tokens", &request->add_special_tokens, problem);
 }
@@ -182,20 +178,22 @@ bool openai_read_prompt(const json_t *document, const ServedModel *model, Reques
                         Problem *problem) {
     json_t *prompt = json_member(document, "prompt");
     json_t *first = json_array_get(prompt, 0);
-    if (json_is_string(first) || json_is_array(first)) {
-        if (json_array_size(prompt) > 1)
-            return reject(problem, PROBLEM_UNSUPPORTED, "prompt",
-                          "prompt: a list of prompts is not supported; send a request for each");
-        prompt = first;
+    bool is_list = json_is_string(first) || json_is_array(first);
+    request->source = is_list ? json_incref(prompt) : json_pack("[O?]", prompt);
+    request->prompt_kind = json_is_array(is_list ? first : prompt) ? PROMPT_TOKENS : PROMPT_TEXT;
+    if (json_array_size(request->source) > MAX_CHOICES)
+        return reject(problem, PROBLEM_INVALID, "prompt", "prompt must have at most %d prompts", MAX_CHOICES);
+    request_add_prompts(request, json_array_size(request->source));
+
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        const json_t *each = json_array_get(request->source, i);
+        if (request->prompt_kind == PROMPT_TEXT && !json_is_string(each))
+            return reject(problem, PROBLEM_INVALID, "prompt",
+                          "prompt must be a string, a list of token ids, or a list of either");
+        if (request->prompt_kind == PROMPT_TOKENS &&
+            !field_tokens(each, "prompt", model->vocabulary, &request->prompts[i], problem))
+            return false;
     }
-    if (json_is_array(prompt)) {
-        request->prompt_kind = PROMPT_TOKENS;
-        return field_tokens(prompt, "prompt", model->vocabulary, &request->prompt, problem);
-    }
-    if (!json_is_string(prompt))
-        return reject(problem, PROBLEM_INVALID, "prompt", "prompt must be a string or a list of token ids");
-    request->prompt_kind = PROMPT_TEXT;
-    request->source = json_incref(prompt);
     request->add_special_tokens = true;
     return field_boolean(document, "add_special_tokens", &request->add_special_tokens, problem);
 }
@@ -242,6 +240,46 @@ static bool read_sampling(const json_t *document, Sampling *sampling, Problem *p
     return read_seed(document, sampling, problem);
 }
 
+static bool read_penalties(const json_t *document, Penalties *penalties, Problem *problem) {
+    return field_number(document, "presence_penalty", -2, 2, &penalties->presence, problem) &&
+           field_number(document, "frequency_penalty", -2, 2, &penalties->frequency, problem) &&
+           field_number(document, "repetition_penalty", 0.01, 100, &penalties->repetition, problem);
+}
+
+static bool read_biases(const json_t *document, const ServedModel *model, Request *request,
+                        Problem *problem) {
+    json_t *biases = NULL;
+    if (!field_object(document, "logit_bias", &biases, problem))
+        return false;
+    if (json_object_size(biases) > MAX_BIASES)
+        return reject(problem, PROBLEM_INVALID, "logit_bias", "logit_bias must have at most %d tokens",
+                      MAX_BIASES);
+    request->biases = allocate(json_object_size(biases), sizeof *request->biases);
+    const char *key;
+    const json_t *bias;
+    json_object_foreach (biases, key, bias) {
+        char *end;
+        long id = strtol(key, &end, 10);
+        if (!isdigit((unsigned char)*key) || *end || id >= model->vocabulary)
+            return reject(problem, PROBLEM_INVALID, "logit_bias",
+                          "logit_bias: \"%.40s\" is not a token id: the vocabulary runs from 0 to %d", key,
+                          model->vocabulary - 1);
+        if (!json_is_number(bias) || fabs(json_number_value(bias)) > MAX_BIAS)
+            return reject(problem, PROBLEM_INVALID, "logit_bias",
+                          "logit_bias: each bias must be a number from %d to %d", -MAX_BIAS, MAX_BIAS);
+        request->biases[request->bias_count++] = (LogitBias){(int32_t)id, (float)json_number_value(bias)};
+    }
+    return true;
+}
+
+static bool read_choices(const json_t *document, Request *request, Problem *problem) {
+    if (!field_integer(document, "n", 1, MAX_CHOICES_PER_PROMPT, &request->choices_per_prompt, problem))
+        return false;
+    return request_choice_count(request) <= MAX_CHOICES ||
+           reject(problem, PROBLEM_INVALID, "n", "n times the number of prompts must be at most %d",
+                  MAX_CHOICES);
+}
+
 static bool add_stop(const json_t *stop, Request *request, Problem *problem) {
     size_t length = json_string_length(stop);
     if (!json_is_string(stop) || length > MAX_STOP_BYTES || request->stop_count == MAX_STOPS)
@@ -263,11 +301,14 @@ static bool read_stops(const json_t *document, Request *request, Problem *proble
     return true;
 }
 
-static bool read_options(const json_t *document, int least_tokens, Request *request, Problem *problem) {
+static bool read_options(const json_t *document, const ServedModel *model, int least_tokens, Request *request,
+                         Problem *problem) {
     json_t *stream_options = NULL;
     return refuse_unsupported(document, unsupported_in_sampling, COUNT_OF(unsupported_in_sampling),
                               problem) &&
            read_sampling(document, &request->sampling, problem) && read_stops(document, request, problem) &&
+           read_penalties(document, &request->penalties, problem) &&
+           read_biases(document, model, request, problem) && read_choices(document, request, problem) &&
            field_integer(document, "max_tokens", least_tokens, INT_MAX, &request->max_tokens, problem) &&
            field_integer(document, "max_completion_tokens", least_tokens, INT_MAX, &request->max_tokens,
                          problem) &&
@@ -283,7 +324,7 @@ static bool read_options(const json_t *document, int least_tokens, Request *requ
 
 bool openai_read_chat(const json_t *document, const ServedModel *model, Request *request, Problem *problem) {
     if (!openai_check_model(document, model, problem) || !openai_read_messages(document, request, problem) ||
-        !read_options(document, 1, request, problem) ||
+        !read_options(document, model, 1, request, problem) ||
         !field_boolean(document, "logprobs", &request->logprobs, problem) ||
         !field_integer(document, "top_logprobs", 0, MAX_TOP_LOGPROBS, &request->top_count, problem))
         return false;
@@ -299,7 +340,9 @@ bool openai_read_completion(const json_t *document, const ServedModel *model, Re
     request->max_tokens = DEFAULT_COMPLETION_TOKENS;
     return openai_check_model(document, model, problem) &&
            openai_read_prompt(document, model, request, problem) &&
-           read_options(document, 0, request, problem) &&
+           refuse_unsupported(document, unsupported_in_completion, COUNT_OF(unsupported_in_completion),
+                              problem) &&
+           read_options(document, model, 0, request, problem) &&
            field_boolean(document, "echo", &request->echo, problem) &&
            (!request->logprobs ||
             field_integer(document, "logprobs", 0, MAX_TOP_LOGPROBS, &request->top_count, problem));

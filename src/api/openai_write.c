@@ -65,13 +65,107 @@ static void write_chat_logprobs(const Reply *reply, ReplySpan span, Buffer *json
     buffer_append_string(json, "],\"refusal\":null}");
 }
 
-static void write_chat_content(const Reply *reply, ReplySpan span, Buffer *json) {
-    size_t length;
-    const char *text = reply_text(reply, span, &length);
-    buffer_append_string(json, reply->request->stream ? "\"delta\":{" : "\"message\":{\"refusal\":null,");
-    buffer_append_string(json, span.first == 0 ? "\"role\":\"assistant\",\"content\":" : "\"content\":");
-    wire_text(json, text, length);
+static void write_text_member(const char *key, const Buffer *text, Buffer *json) {
+    wire_separate(json);
+    buffer_printf(json, "\"%s\":", key);
+    wire_text(json, text->data, text->length);
+}
+
+/* Clients know it by one name or the other. */
+static void write_reasoning(const Buffer *text, Buffer *json) {
+    if (text->length == 0)
+        return;
+    write_text_member("reasoning_content", text, json);
+    write_text_member("reasoning", text, json);
+}
+
+/* The members of a call's object. One that a stream has announced gets only more arguments. */
+static void write_call(const AnswerCall *call, bool is_new, const Buffer *arguments, Buffer *json) {
+    if (is_new)
+        buffer_printf(json, "\"id\":\"%s\",\"type\":\"function\",", call->id);
+    buffer_append_string(json, "\"function\":{");
+    if (is_new)
+        write_text_member("name", &call->name, json);
+    write_text_member("arguments", arguments, json);
     buffer_append_byte(json, '}');
+}
+
+static void write_message(const Answer *answer, Buffer *json) {
+    buffer_append_string(json, "\"message\":{\"refusal\":null,\"role\":\"assistant\"");
+    if (answer->content.length == 0 && answer->complete_count > 0)
+        buffer_append_string(json, ",\"content\":null");
+    else
+        write_text_member("content", &answer->content, json);
+    write_reasoning(&answer->reasoning, json);
+    if (answer->complete_count > 0) {
+        buffer_append_string(json, ",\"tool_calls\":[");
+        for (const AnswerCall *call = answer->calls; call < answer->calls + answer->call_count; call++) {
+            if (call->state != CALL_COMPLETE)
+                continue;
+            wire_separate(json);
+            buffer_append_byte(json, '{');
+            write_call(call, true, &call->arguments, json);
+            buffer_append_byte(json, '}');
+        }
+        buffer_append_byte(json, ']');
+    }
+    buffer_append_byte(json, '}');
+}
+
+/* Joins the text of the deltas of one kind. */
+static void gather(const Answer *answer, const AnswerDelta *deltas, size_t count, DeltaKind kind,
+                   Buffer *text) {
+    for (size_t i = 0; i < count; i++) {
+        size_t length;
+        const char *piece = deltas[i].kind == kind ? answer_delta_text(answer, &deltas[i], &length) : NULL;
+        if (piece)
+            buffer_append(text, piece, length);
+    }
+}
+
+/* One item for each call: clients cannot merge two with the same index in a chunk. */
+static void write_call_deltas(const Answer *answer, const AnswerDelta *deltas, size_t count, Buffer *items) {
+    for (size_t first = 0, end; first < count; first = end) {
+        const AnswerDelta *delta = &deltas[first];
+        end = first + 1;
+        if (delta->kind != DELTA_CALL_BEGIN && delta->kind != DELTA_ARGUMENTS)
+            continue;
+        while (end < count && deltas[end].kind == DELTA_ARGUMENTS)
+            end++;
+        AUTO_BUFFER arguments = {0};
+        gather(answer, delta, end - first, DELTA_ARGUMENTS, &arguments);
+        buffer_printf(items, "%s{\"index\":%" PRIu32 ",", items->length > 0 ? "," : "", delta->call);
+        write_call(&answer->calls[delta->call], delta->kind == DELTA_CALL_BEGIN, &arguments, items);
+        buffer_append_byte(items, '}');
+    }
+}
+
+static void write_delta(const Reply *reply, ReplySpan span, Buffer *json) {
+    size_t count;
+    const AnswerDelta *deltas = reply_deltas(reply, span, &count);
+    AUTO_BUFFER reasoning = {0};
+    AUTO_BUFFER content = {0};
+    AUTO_BUFFER calls = {0};
+    gather(reply->answer, deltas, count, DELTA_REASONING, &reasoning);
+    gather(reply->answer, deltas, count, DELTA_CONTENT, &content);
+    write_call_deltas(reply->answer, deltas, count, &calls);
+
+    buffer_append_string(json, span.first == 0 ? "\"delta\":{\"role\":\"assistant\"" : "\"delta\":{");
+    write_reasoning(&reasoning, json);
+    if (content.length > 0 || reasoning.length + calls.length == 0)
+        write_text_member("content", &content, json);
+    if (calls.length > 0) {
+        wire_separate(json);
+        buffer_printf(json, "\"tool_calls\":[%s]", calls.data);
+    }
+    buffer_append_byte(json, '}');
+}
+
+static void write_chat_content(const Reply *reply, ReplySpan span, Buffer *json) {
+    if (reply->request->stream)
+        write_delta(reply, span, json);
+    else
+        write_message(reply->answer, json);
 }
 
 /* ---- A completion's choice, whose log-probabilities are four lists with a cell for each token */
@@ -163,16 +257,23 @@ static const Shape chat_shape = {"chatcmpl", "chat.completion", "chat.completion
 static const Shape completion_shape = {"cmpl", "text_completion", "text_completion", write_completion_content,
                                        write_completion_logprobs};
 
+static const Shape *shape_of(const Reply *reply) {
+    return reply->request->prompt_kind == PROMPT_MESSAGES ? &chat_shape : &completion_shape;
+}
+
 static ReplyEnd end_of(const Reply *reply, ReplySpan span) {
     return span.end == reply->event_count ? reply->end : END_NONE;
 }
 
-static void write_choice(const Shape *shape, const Reply *reply, ReplySpan span, Buffer *json) {
+static void write_choice(const Reply *reply, ReplySpan span, Buffer *json) {
     static const char *const finish_reasons[] = {[END_NONE] = "null",
                                                  [END_TOKEN] = "\"stop\"",
                                                  [END_STOP_STRING] = "\"stop\"",
-                                                 [END_LENGTH] = "\"length\""};
-    buffer_append_string(json, "{\"index\":0,");
+                                                 [END_LENGTH] = "\"length\"",
+                                                 [END_CALLS] = "\"tool_calls\""};
+    const Shape *shape = shape_of(reply);
+    wire_separate(json);
+    buffer_printf(json, "{\"index\":%zu,", reply->choice);
     shape->write_content(reply, span, json);
     buffer_append_string(json, ",\"logprobs\":");
     if (reply->request->logprobs)
@@ -184,7 +285,8 @@ static void write_choice(const Shape *shape, const Reply *reply, ReplySpan span,
     buffer_append_byte(json, '}');
 }
 
-static void open_envelope(const Shape *shape, const Reply *reply, Buffer *json) {
+static void open_envelope(const Reply *reply, Buffer *json) {
+    const Shape *shape = shape_of(reply);
     buffer_printf(json, "{\"id\":\"%s-%016" PRIx64 "\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":",
                   shape->id_prefix, reply->id,
                   reply->request->stream ? shape->chunk_object : shape->whole_object, reply->created);
@@ -192,31 +294,42 @@ static void open_envelope(const Shape *shape, const Reply *reply, Buffer *json) 
     buffer_append_string(json, ",\"choices\":[");
 }
 
-static void close_with_usage(const Reply *reply, Buffer *json) {
-    size_t prompt = reply->request->prompt.count, generated = reply->generated.count;
-    buffer_printf(json, "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu}}",
-                  prompt, generated, prompt + generated);
+/* A prompt counts once, however many choices it has. */
+static void close_with_usage(const Reply *replies, Buffer *json) {
+    const Request *request = replies->request;
+    size_t prompt = 0, cached = 0, generated = 0;
+    for (const Reply *reply = replies; reply < replies + request_choice_count(request); reply++) {
+        bool is_first = reply->choice % request->choices_per_prompt == 0;
+        prompt += is_first ? reply->prompt->count : 0;
+        cached += is_first ? reply->cached_tokens : 0;
+        generated += reply->generated.count;
+    }
+    buffer_printf(json,
+                  "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}}",
+                  prompt, generated, prompt + generated, cached);
 }
 
-static void write_whole(const Shape *shape, const Reply *reply, Buffer *json) {
-    open_envelope(shape, reply, json);
-    write_choice(shape, reply, (ReplySpan){0, reply->event_count}, json);
-    close_with_usage(reply, json);
+static void write_whole(const Reply *replies, Buffer *json) {
+    open_envelope(replies, json);
+    for (const Reply *reply = replies; reply < replies + request_choice_count(replies->request); reply++)
+        write_choice(reply, (ReplySpan){0, reply->event_count}, json);
+    close_with_usage(replies, json);
 }
 
-static void write_event(const Shape *shape, const Reply *reply, size_t index, Buffer *stream) {
+static void write_event(const Reply *reply, size_t index, Buffer *stream) {
     const ReplySpan span = {index, index + 1};
     buffer_append_string(stream, "data: ");
-    open_envelope(shape, reply, stream);
-    write_choice(shape, reply, span, stream);
+    open_envelope(reply, stream);
+    write_choice(reply, span, stream);
     buffer_append_string(stream, reply->request->include_usage ? "],\"usage\":null}\n\n" : "]}\n\n");
-    if (end_of(reply, span) == END_NONE)
-        return;
+}
 
-    if (reply->request->include_usage) {
+static void write_ending(const Reply *replies, Buffer *stream) {
+    if (replies->request->include_usage) {
         buffer_append_string(stream, "data: ");
-        open_envelope(shape, reply, stream);
-        close_with_usage(reply, stream);
+        open_envelope(replies, stream);
+        close_with_usage(replies, stream);
         buffer_append_string(stream, "\n\n");
     }
     buffer_append_string(stream, "data: [DONE]\n\n");
@@ -228,22 +341,6 @@ static void write_problem_event(const Problem *problem, Buffer *stream) {
     buffer_append_string(stream, "\n\n");
 }
 
-static void write_chat(const Reply *reply, Buffer *json) {
-    write_whole(&chat_shape, reply, json);
-}
-
-static void write_chat_event(const Reply *reply, size_t index, Buffer *stream) {
-    write_event(&chat_shape, reply, index, stream);
-}
-
-static void write_completion(const Reply *reply, Buffer *json) {
-    write_whole(&completion_shape, reply, json);
-}
-
-static void write_completion_event(const Reply *reply, size_t index, Buffer *stream) {
-    write_event(&completion_shape, reply, index, stream);
-}
-
-const Dialect openai_chat = {openai_read_chat, write_chat, write_chat_event, write_problem_event};
-const Dialect openai_completions = {openai_read_completion, write_completion, write_completion_event,
-                                    write_problem_event};
+const Dialect openai_chat = {openai_read_chat, write_whole, write_event, write_problem_event, write_ending};
+const Dialect openai_completions = {openai_read_completion, write_whole, write_event, write_problem_event,
+                                    write_ending};

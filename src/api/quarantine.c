@@ -36,9 +36,9 @@ void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending
         memcpy(&quarantine->record, saved.data, saved.length);
 }
 
-bool quarantine_blames(const Quarantine *quarantine, uint64_t job) {
+bool quarantine_blames(const Quarantine *quarantine, uint64_t first, size_t count) {
     for (size_t i = 0; i < quarantine->blamed_count; i++)
-        if (quarantine->blamed[i] == job)
+        if (quarantine->blamed[i] - first < count)
             return true;
     return false;
 }

@@ -33,8 +33,8 @@ typedef struct Quarantine {
 
 /* Reads the flight record and empties it, so this comes before the engine starts. */
 void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending);
-/* Whether the job was in the step at which the last process failed. */
-bool quarantine_blames(const Quarantine *quarantine, uint64_t job);
+/* Whether one of the `count` jobs from `first` on was in the step at which the last process failed. */
+bool quarantine_blames(const Quarantine *quarantine, uint64_t first, size_t count);
 
 /* `hash` is of a prompt's ids, or of a body that never got as far as a prompt. */
 void quarantine_add(Quarantine *quarantine, uint64_t hash, double now);

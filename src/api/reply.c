@@ -1,4 +1,4 @@
-/* Tokens become text: the detokenizer, then the stop strings. */
+/* Tokens become text: the detokenizer, then the stop strings, and for a chat the answer's parser. */
 #include "api/reply.h"
 
 #include <stdlib.h>
@@ -11,9 +11,14 @@ static uint32_t count_characters(const Buffer *text) {
     return count;
 }
 
+static bool is_chat(const Reply *reply) {
+    return reply->request->prompt_kind == PROMPT_MESSAGES;
+}
+
 static void add_event(Reply *reply, ReplyEvent event) {
     event.text_end = (uint32_t)reply->text.length;
     event.top_end = (uint32_t)reply->top_count;
+    event.delta_end = is_chat(reply) ? (uint32_t)reply->answer->delta_count : 0;
     reply->events =
         array_reserve(reply->events, &reply->event_capacity, reply->event_count + 1, sizeof *reply->events);
     reply->events[reply->event_count++] = event;
@@ -46,18 +51,22 @@ static ReplyEvent decode(Reply *reply, ScoredToken token, bool is_silent, bool i
 
 /* ---- The prompt, when it is echoed */
 
+static const json_t *prompt_text(const Reply *reply) {
+    return json_array_get(reply->request->source, reply->choice / reply->request->choices_per_prompt);
+}
+
 /* A BOS that the tokenizer put before the client's text is no part of it. */
 static bool was_added(const Reply *reply, int32_t id) {
     const Request *request = reply->request;
     size_t length;
     const char *bytes = tokenizer_token_bytes(reply->model->tokenizer, id, &length);
     return request->prompt_kind == PROMPT_TEXT && tokenizer_is_special(reply->model->tokenizer, id) &&
-           strncmp(json_string_value(request->source), bytes, length) != 0;
+           strncmp(json_string_value(prompt_text(reply)), bytes, length) != 0;
 }
 
 static void push_prompt_token(Reply *reply, const Sampled *sampled) {
     bool is_first = reply->scored++ == 0;
-    bool is_last = reply->scored == reply->request->prompt.count;
+    bool is_last = reply->scored == reply->prompt->count;
     AUTO_BUFFER piece = {0};
     ReplyEvent event =
         decode(reply, sampled->token, is_first && was_added(reply, sampled->token.id), is_last, &piece);
@@ -70,22 +79,39 @@ static void push_prompt_token(Reply *reply, const Sampled *sampled) {
 static void echo_text(Reply *reply) {
     const Request *request = reply->request;
     if (request->prompt_kind == PROMPT_TEXT) {
-        buffer_append(&reply->text, json_string_value(request->source), json_string_length(request->source));
+        buffer_append(&reply->text, json_string_value(prompt_text(reply)),
+                      json_string_length(prompt_text(reply)));
         reply->detokenizer.at_start = false;
     } else {
-        for (size_t i = 0; i < request->prompt.count; i++)
-            detokenizer_push(&reply->detokenizer, request->prompt.ids[i], &reply->text);
+        for (size_t i = 0; i < reply->prompt->count; i++)
+            detokenizer_push(&reply->detokenizer, reply->prompt->ids[i], &reply->text);
         detokenizer_flush(&reply->detokenizer, &reply->text);
     }
 }
 
 /* ---- Generated tokens */
 
+static bool is_skipped(const Reply *reply, int32_t id) {
+    return reply->request->skip_special_tokens && tokenizer_is_special(reply->model->tokenizer, id) &&
+           !(is_chat(reply) && answer_parser_needs(reply->parser, id));
+}
+
+/* Gives the parser the text from `start` on. */
+static void parse_released(Reply *reply, size_t start) {
+    answer_parser_push(reply->parser, buffer_string(&reply->text) + start, reply->text.length - start);
+    bool is_over = reply->answer->is_over;
+    if (reply->end == END_NONE && !is_over)
+        return;
+    answer_parser_finish(reply->parser);
+    if (is_over || (reply->answer->complete_count > 0 && reply->end != END_LENGTH))
+        reply->end = END_CALLS;
+}
+
 static void push_generated_token(Reply *reply, const Event *drawn) {
     int32_t id = drawn->sampled.token.id;
     bool is_last = drawn->finish != FINISH_NONE;
-    bool is_silent = drawn->finish == FINISH_END_TOKEN || (reply->request->skip_special_tokens &&
-                                                           tokenizer_is_special(reply->model->tokenizer, id));
+    bool is_silent = drawn->finish == FINISH_END_TOKEN || is_skipped(reply, id);
+    size_t released = reply->text.length;
     AUTO_BUFFER piece = {0};
     ReplyEvent event = decode(reply, drawn->sampled.token, is_silent, is_last, &piece);
 
@@ -95,6 +121,8 @@ static void push_generated_token(Reply *reply, const Event *drawn) {
         stop_matcher_flush(reply->stops, &reply->text);
         reply->end = drawn->finish == FINISH_END_TOKEN ? END_TOKEN : END_LENGTH;
     }
+    if (is_chat(reply))
+        parse_released(reply, released);
     token_list_append(&reply->generated, id);
     add_alternatives(reply, &drawn->sampled);
     add_event(reply, event);
@@ -102,11 +130,15 @@ static void push_generated_token(Reply *reply, const Event *drawn) {
 
 /* With max_tokens 0, the prompt is all there is. */
 static void end_after_prompt(Reply *reply) {
-    if (reply->request->max_tokens == 0 && reply->scored == reply->request->prompt.count)
+    if (reply->request->max_tokens == 0 && reply->scored == reply->prompt->count)
         reply->end = END_LENGTH;
 }
 
 void reply_push(Reply *reply, const Event *event) {
+    /* After a restart, the engine's count is of a longer job. */
+    if (!reply->has_heard_engine)
+        reply->cached_tokens = MIN((size_t)event->cached_tokens, reply->prompt->count);
+    reply->has_heard_engine = true;
     if (event->kind == EVENT_TOKEN) {
         push_generated_token(reply, event);
     } else {
@@ -115,22 +147,29 @@ void reply_push(Reply *reply, const Event *event) {
     }
 }
 
-void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id,
-                int64_t created) {
+void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id, int64_t created,
+                size_t choice) {
+    bool is_new_message = request->prompt_kind == PROMPT_MESSAGES && !request->continue_final_message;
     *reply = (Reply){
         .request = request,
         .model = model,
         .id = id,
         .created = created,
+        .choice = choice,
+        .prompt = &request->prompts[choice / request->choices_per_prompt],
         /* A completion continues its prompt, so its first space counts. */
-        .detokenizer = {.tokenizer = model->tokenizer,
-                        .at_start = request->echo || request->prompt_kind == PROMPT_MESSAGES},
+        .detokenizer = {.tokenizer = model->tokenizer, .at_start = request->echo || is_new_message},
         .stops = stop_matcher_new(request->stops, request->stop_count),
     };
+    if (is_chat(reply)) {
+        const AnswerRules rules = request_rules(request, model);
+        reply->parser = answer_parser_new(&rules, model->tokenizer, reply->prompt, id + choice);
+        reply->answer = answer_parser_result(reply->parser);
+    }
     if (request_scores_prompt(request)) {
-        push_prompt_token(reply, &(Sampled){.token.id = request->prompt.ids[0]});
+        push_prompt_token(reply, &(Sampled){.token.id = reply->prompt->ids[0]});
     } else {
-        reply->scored = request->prompt.count;
+        reply->scored = reply->prompt->count;
         if (request->echo)
             echo_text(reply);
         if (request->echo || request->max_tokens == 0)
@@ -146,6 +185,7 @@ void reply_free(Reply *reply) {
     token_list_free(&reply->generated);
     if (reply->stops)
         stop_matcher_free(reply->stops);
+    answer_parser_free(reply->parser);
     *reply = (Reply){0};
 }
 
@@ -153,6 +193,12 @@ const char *reply_text(const Reply *reply, ReplySpan span, size_t *length) {
     size_t start = span.first > 0 ? reply->events[span.first - 1].text_end : 0;
     *length = reply->events[span.end - 1].text_end - start;
     return buffer_string(&reply->text) + start;
+}
+
+const AnswerDelta *reply_deltas(const Reply *reply, ReplySpan span, size_t *count) {
+    size_t start = span.first > 0 ? reply->events[span.first - 1].delta_end : 0;
+    *count = reply->events[span.end - 1].delta_end - start;
+    return *count > 0 ? reply->answer->deltas + start : NULL;
 }
 
 const ScoredToken *reply_alternatives(const Reply *reply, size_t index, size_t *count) {

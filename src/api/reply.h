@@ -1,9 +1,9 @@
-/* An answer as a list of events, whichever wire format will carry it. It follows from the request and the
- * engine's events alone, so pushing the same events again rebuilds it. Any one thread at a time. */
+/* One choice of an answer as a list of events, whichever wire format will carry it. It follows from the
+ * request and the engine's events alone, so pushing the same events again rebuilds it. Any one thread at a
+ * time. */
 #pragma once
 
 #include "api/request.h"
-#include "tpd/sched.h"
 
 typedef enum ReplyEventKind {
     REPLY_TEXT,  /* text alone: an echoed prompt */
@@ -18,6 +18,7 @@ typedef struct ReplyEvent {
     uint32_t offset;       /* where the token starts in the text, in characters */
     uint32_t text_end;     /* the event releases Reply.text from the previous event's end to here */
     uint32_t top_end;      /* likewise for its alternatives in Reply.top */
+    uint32_t delta_end;    /* likewise for its deltas in Reply.answer */
 } ReplyEvent;
 
 typedef enum ReplyEnd {
@@ -25,32 +26,40 @@ typedef enum ReplyEnd {
     END_TOKEN,
     END_STOP_STRING,
     END_LENGTH,
+    END_CALLS, /* it has complete tool calls, and was not cut off by the length */
 } ReplyEnd;
 
 typedef struct Reply {
     const Request *request;
     const ServedModel *model;
-    uint64_t id;
+    uint64_t id; /* the request's */
     int64_t created;
+    size_t choice; /* its index: those of the first prompt come first */
+    const TokenList *prompt;
 
     ReplyEvent *events;
     size_t event_count;
     size_t event_capacity;
-    Buffer text;
+    Buffer text;          /* as the model wrote it */
+    const Answer *answer; /* a chat's text as reasoning, content and calls */
     ScoredToken *top;
     size_t top_count;
     size_t top_capacity;
     TokenList generated;
-    size_t scored; /* tokens of the prompt that have had their event */
-    ReplyEnd end;  /* comes with the last event */
+    size_t scored;        /* tokens of the prompt that have had their event */
+    size_t cached_tokens; /* of the prompt; known from the engine's first event */
+    ReplyEnd end;         /* comes with the last event */
 
     Detokenizer detokenizer;
     StopMatcher *stops;
+    AnswerParser *parser;
+    bool has_heard_engine;
     uint32_t characters; /* decoded so far, released or not */
 } Reply;
 
 /* The request and the model outlive the reply. It may be complete at once. */
-void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id, int64_t created);
+void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id, int64_t created,
+                size_t choice);
 void reply_free(Reply *reply);
 /* Adds one event. Not for FINISH_NOT_FINITE, nor once the reply has ended. */
 void reply_push(Reply *reply, const Event *event);
@@ -62,4 +71,6 @@ typedef struct ReplySpan {
 } ReplySpan;
 
 const char *reply_text(const Reply *reply, ReplySpan span, size_t *length);
+/* A chat's. */
+const AnswerDelta *reply_deltas(const Reply *reply, ReplySpan span, size_t *count);
 const ScoredToken *reply_alternatives(const Reply *reply, size_t index, size_t *count);

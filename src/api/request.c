@@ -1,10 +1,16 @@
 /* From a request's messages or text to a prompt that fits. */
 #include "api/request.h"
 
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
 void request_init(Request *request, const ServedModel *model, uint64_t seed) {
     *request = (Request){
         .add_generation_prompt = true,
+        .choices_per_prompt = 1,
         .sampling = model->sampling,
+        .penalties = model->penalties,
         .max_tokens = UNLIMITED_TOKENS,
         .skip_special_tokens = true,
     };
@@ -14,44 +20,153 @@ void request_init(Request *request, const ServedModel *model, uint64_t seed) {
 void request_free(Request *request) {
     json_decref(request->source);
     json_decref(request->variables);
-    token_list_free(&request->prompt);
+    json_decref(request->tools);
+    json_decref(request->schema);
+    free(request->function);
+    free(request->biases);
+    for (size_t i = 0; i < request->prompt_count; i++)
+        token_list_free(&request->prompts[i]);
+    free(request->prompts);
     for (size_t i = 0; i < request->stop_count; i++)
         buffer_free(&request->stops[i]);
     *request = (Request){0};
 }
 
+void request_add_prompts(Request *request, size_t count) {
+    request->prompts = allocate(count, sizeof *request->prompts);
+    request->prompt_count = count;
+}
+
+size_t request_choice_count(const Request *request) {
+    return request->prompt_count * request->choices_per_prompt;
+}
+
+bool request_scores_prompt(const Request *request) {
+    return request->echo && request->logprobs;
+}
+
+/* ---- Tools and schemas */
+
+AnswerRules request_rules(const Request *request, const ServedModel *model) {
+    return (AnswerRules){.style = model->style,
+                         .tools = request->tools,
+                         .choice = request->tool_choice,
+                         .function = request->function,
+                         .single_call = request->single_call,
+                         .schema = request->schema};
+}
+
+/* For an error whose message starts with the parameter at fault. */
+static bool reject_as(const Error *error, Problem *problem) {
+    AUTO_FREE char *parameter = string_format("%.*s", (int)strcspn(error->message, ": "), error->message);
+    return reject(problem, PROBLEM_INVALID, parameter, "%s", error->message);
+}
+
+bool request_check_rules(const Request *request, const ServedModel *model, Problem *problem) {
+    const AnswerRules rules = request_rules(request, model);
+    Error error;
+    return answer_rules_check(&rules, &error) || reject_as(&error, problem);
+}
+
+bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraint,
+                       Problem *problem) {
+    const AnswerRules rules = request_rules(request, model);
+    *constraint = NULL;
+    if (!answer_is_constrained(&rules))
+        return true;
+    const char *parameter = request->schema ? "response_format" : "tool_choice";
+    if (model->end_token_count == 0)
+        return reject(problem, PROBLEM_UNSUPPORTED, parameter,
+                      "%s is not supported with this model: it has no end token", parameter);
+    Error error;
+    *constraint =
+        answer_constraint(&rules, model->tokenizer, &request->prompts[0], served_token_index(model), &error);
+    if (*constraint)
+        return true;
+    bool blames_tool = strncmp(error.message, "tools[", strlen("tools[")) == 0;
+    return blames_tool ? reject_as(&error, problem)
+                       : reject(problem, PROBLEM_INVALID, parameter, "%s", error.message);
+}
+
+/* ---- Prompts */
+
 static const char *prompt_parameter(const Request *request) {
     return request->prompt_kind == PROMPT_MESSAGES ? "messages" : "prompt";
 }
 
-static bool write_prompt(const Request *request, const ServedModel *model, time_t now, Buffer *text,
-                         Error *error) {
-    if (request->prompt_kind == PROMPT_TEXT) {
-        buffer_append(text, json_string_value(request->source), json_string_length(request->source));
-        return true;
-    }
+/* To continue a message, this is put after its content, and the prompt is cut where it comes out. The space
+ * shows whether the template trims the content. */
+#define CUT_WORD "TPD_CONTINUES_HERE"
+#define CUT_MARK CUT_WORD " "
+
+static void mark_final_message(json_t *messages) {
+    json_t *message = json_array_get(messages, json_array_size(messages) - 1);
+    const json_t *content = json_member(message, "content");
+    AUTO_BUFFER text = {0};
+    if (json_is_string(content))
+        buffer_append(&text, json_string_value(content), json_string_length(content));
+    buffer_append_string(&text, CUT_MARK);
+    json_object_set_new(message, "content", json_text(text.data, text.length));
+}
+
+static bool cut_at_mark(Buffer *text, Error *error) {
+    const char *start = buffer_string(text), *last = NULL;
+    for (const char *at = start; (at = memmem(at, start + text->length - at, CUT_WORD, strlen(CUT_WORD)));
+         at++)
+        last = at;
+    if (!last)
+        return fail(error, ERROR_INVALID,
+                    "the final message cannot be continued: the chat template leaves it out");
+    bool is_trimmed = last[strlen(CUT_WORD)] != ' ';
+    while (is_trimmed && last > start && isspace((unsigned char)last[-1]))
+        last--;
+    buffer_truncate(text, last - start);
+    return true;
+}
+
+static bool tokenize_messages(Request *request, const ServedModel *model, time_t now, Error *error) {
+    bool continues = request->continue_final_message;
     const ChatInput input = {.messages = request->source,
+                             .tools = request->tools,
                              .variables = request->variables,
-                             .add_generation_prompt = request->add_generation_prompt,
+                             .add_generation_prompt = request->add_generation_prompt && !continues,
                              .now = now};
-    return chat_template_render(model->chat, &input, text, error);
+    if (!answer_prepare_messages(request->source, model->style.calls, error))
+        return false;
+    if (continues)
+        mark_final_message(request->source);
+    AUTO_BUFFER text = {0};
+    return chat_template_render(model->chat, &input, &text, error) &&
+           (!continues || cut_at_mark(&text, error)) &&
+           tokenizer_encode(model->tokenizer, buffer_string(&text), text.length, request->add_special_tokens,
+                            &request->prompts[0], error);
+}
+
+static bool tokenize_texts(Request *request, const ServedModel *model, Error *error) {
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        const json_t *text = json_array_get(request->source, i);
+        if (!tokenizer_encode(model->tokenizer, json_string_value(text), json_string_length(text),
+                              request->add_special_tokens, &request->prompts[i], error))
+            return false;
+    }
+    return true;
 }
 
 bool request_tokenize(Request *request, const ServedModel *model, time_t now, Problem *problem) {
     if (request->prompt_kind == PROMPT_TOKENS)
         return true;
-    AUTO_BUFFER text = {0};
+    if (!request_check_rules(request, model, problem))
+        return false;
     Error error;
-    if (!write_prompt(request, model, now, &text, &error) ||
-        !tokenizer_encode(model->tokenizer, buffer_string(&text), text.length, request->add_special_tokens,
-                          &request->prompt, &error))
-        return reject(problem, PROBLEM_INVALID, prompt_parameter(request), "%s", error.message);
-    return true;
+    bool is_done = request->prompt_kind == PROMPT_MESSAGES ? tokenize_messages(request, model, now, &error)
+                                                           : tokenize_texts(request, model, &error);
+    return is_done || reject(problem, PROBLEM_INVALID, prompt_parameter(request), "%s", error.message);
 }
 
-bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
+static bool fits(const Request *request, const TokenList *prompt, const ServedModel *model,
+                 Problem *problem) {
     const char *parameter = prompt_parameter(request);
-    size_t count = request->prompt.count;
+    size_t count = prompt->count;
     if (count == 0)
         return reject(problem, PROBLEM_INVALID, parameter, "the prompt is empty");
 
@@ -62,18 +177,22 @@ bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
                       "This model's maximum context length is %d tokens, but the request needs %zu: %zu in "
                       "the prompt and %zu for the answer. Shorten the prompt or lower max_tokens.",
                       model->context, count + wanted, count, wanted);
-    if (request->max_tokens == UNLIMITED_TOKENS)
-        request->max_tokens = model->context - (int)count;
 
     /* A tokenizer may have added tokens for which the model has no row. */
     for (size_t i = 0; i < count; i++)
-        if (request->prompt.ids[i] >= model->vocabulary)
+        if (prompt->ids[i] >= model->vocabulary)
             return reject(problem, PROBLEM_INVALID, parameter,
-                          "the prompt has token %d, but the model's vocabulary ends at %d",
-                          request->prompt.ids[i], model->vocabulary - 1);
+                          "the prompt has token %d, but the model's vocabulary ends at %d", prompt->ids[i],
+                          model->vocabulary - 1);
     return true;
 }
 
-bool request_scores_prompt(const Request *request) {
-    return request->echo && request->logprobs;
+bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
+    for (size_t i = 0; i < request->prompt_count; i++)
+        if (!fits(request, &request->prompts[i], model, problem))
+            return false;
+    /* Only a chat can be unlimited. */
+    if (request->max_tokens == UNLIMITED_TOKENS)
+        request->max_tokens = model->context - (int)request->prompts[0].count;
+    return true;
 }

@@ -2,21 +2,7 @@
 #pragma once
 
 #include "api/problem.h"
-#include "tpd/checkpoint.h"
-#include "tpd/text.h"
-
-/* The model as the routes see it. It never changes once the daemon is ready. */
-typedef struct ServedModel {
-    const char *name;
-    uint64_t fingerprint;
-    Tokenizer *tokenizer;
-    ChatTemplate *chat;
-    int vocabulary;
-    int context;
-    Sampling sampling; /* the defaults */
-    int32_t end_tokens[MAX_END_TOKENS + 1];
-    int end_token_count;
-} ServedModel;
+#include "api/served.h"
 
 typedef enum PromptKind {
     PROMPT_MESSAGES,
@@ -27,18 +13,32 @@ typedef enum PromptKind {
 enum {
     MAX_STOPS = 64,
     MAX_STOP_BYTES = 4096,
+    MAX_CHOICES = 256, /* of all prompts together */
     UNLIMITED_TOKENS = -1,
 };
 
 typedef struct Request {
     PromptKind prompt_kind;
-    json_t *source;    /* the messages, or the text */
+    json_t *source;    /* the messages, or a list of texts */
     json_t *variables; /* for the template, or NULL */
     bool add_generation_prompt;
+    bool continue_final_message;
     bool add_special_tokens;
-    TokenList prompt;
+    TokenList *prompts; /* a chat has one */
+    size_t prompt_count;
+    int choices_per_prompt;
+
+    /* For a chat. See AnswerRules. */
+    json_t *tools;
+    ToolChoice tool_choice;
+    char *function;
+    bool single_call;
+    json_t *schema;
 
     Sampling sampling;
+    Penalties penalties;
+    LogitBias *biases;
+    int bias_count;
     int max_tokens;
     bool ignore_eos;
     Buffer stops[MAX_STOPS];
@@ -58,9 +58,19 @@ void request_init(Request *request, const ServedModel *model, uint64_t seed);
 void request_free(Request *request);
 #define AUTO_REQUEST CLEANUP(request_free) Request
 
-/* Fills in `prompt` from the messages or the text. */
+/* Makes room for so many prompts, all empty. */
+void request_add_prompts(Request *request, size_t count);
+size_t request_choice_count(const Request *request);
+/* They point into the request. */
+AnswerRules request_rules(const Request *request, const ServedModel *model);
+bool request_check_rules(const Request *request, const ServedModel *model, Problem *problem);
+
+/* Checks the rules, and fills in `prompts` from the messages or the texts. */
 bool request_tokenize(Request *request, const ServedModel *model, time_t now, Problem *problem);
-/* Checks that the prompt and the answer fit the context, and settles an unlimited `max_tokens`. */
+/* Checks that each prompt and its answer fit the context, and settles an unlimited `max_tokens`. */
 bool request_fit(Request *request, const ServedModel *model, Problem *problem);
+/* A fresh constraint for one choice; NULL if the request needs none. Too slow for the loop. */
+bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraint,
+                       Problem *problem);
 /* The prompt's own log-probabilities are wanted. */
 bool request_scores_prompt(const Request *request);

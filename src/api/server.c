@@ -105,14 +105,8 @@ static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events)
 
 static void become_ready(Server *server) {
     ServedModel *model = &server->model;
-    const GenerationDefaults *defaults = checkpoint_generation_defaults(server->checkpoint);
     EngineLoad load = engine_load(server->engine);
-    model->context = load.context;
-    model->sampling = defaults->sampling;
-    for (int i = 0; i < defaults->end_token_count; i++)
-        model->end_tokens[model->end_token_count++] = defaults->end_tokens[i];
-    if (tokenizer_end_token(model->tokenizer) >= 0)
-        model->end_tokens[model->end_token_count++] = tokenizer_end_token(model->tokenizer);
+    served_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
 
     Drill poison = server->quarantine.record.poison;
     poison.rank %= load.rank_count;
@@ -300,10 +294,7 @@ static void server_free(Server *server) {
         destroy_loop(server);
 
     keeper_close(&server->keeper);
-    if (server->model.tokenizer)
-        tokenizer_free(server->model.tokenizer);
-    if (server->model.chat)
-        chat_template_free(server->model.chat);
+    served_free(&server->model);
     keys_free(&server->api_keys);
     keys_free(&server->admin_keys);
     buffer_free(&server->urls);

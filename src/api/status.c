@@ -42,6 +42,8 @@ static json_t *describe_load(Server *server) {
         {"pages_used", load.pages_used},
         {"page_count", load.page_count},
         {"preemptions", load.preemptions},
+        {"prefix_queries", load.prefix_queries},
+        {"prefix_hits", load.prefix_hits},
         {"steps", load.steps},
         {"connections", http_server_connections(server->http)},
         {"journal_bytes", server->keeper.is_keeping ? journal_used_bytes(server->keeper.journal) : 0},

@@ -13,12 +13,14 @@ bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *js
                                                      : openai_read_prompt(document, model, &request, problem);
     if (!is_read || !request_tokenize(&request, model, time(NULL), problem))
         return false;
+    if (request.prompt_count > 1)
+        return reject(problem, PROBLEM_INVALID, "prompt", "prompt must be one text, not a list");
 
-    buffer_printf(json, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", request.prompt.count,
+    buffer_printf(json, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", request.prompts->count,
                   model->context);
-    for (size_t i = 0; i < request.prompt.count; i++) {
+    for (size_t i = 0; i < request.prompts->count; i++) {
         wire_separate(json);
-        wire_integer(json, request.prompt.ids[i]);
+        wire_integer(json, request.prompts->ids[i]);
     }
     buffer_append_string(json, "]}");
     return true;

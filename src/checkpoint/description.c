@@ -322,16 +322,20 @@ static bool add_end_tokens(const json_t *file, int vocabulary, GenerationDefault
 
 bool description_generation(const json_t *config, const json_t *generation, int vocabulary,
                             GenerationDefaults *defaults, Error *error) {
-    *defaults = (GenerationDefaults){.sampling = {.temperature = 1, .top_p = 1}};
+    *defaults = (GenerationDefaults){.sampling = {.temperature = 1, .top_p = 1}, .repetition_penalty = 1};
     Sampling *sampling = &defaults->sampling;
     int top_k = 0;
-    bool valid = read_real(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
-                 read_real(generation, "top_p", 0, 1, &sampling->top_p, error) &&
-                 read_real(generation, "min_p", 0, 1, &sampling->min_p, error) &&
-                 read_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
-                 add_end_tokens(generation, vocabulary, defaults, error);
+    bool valid =
+        read_real(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
+        read_real(generation, "top_p", 0, 1, &sampling->top_p, error) &&
+        read_real(generation, "min_p", 0, 1, &sampling->min_p, error) &&
+        read_real(generation, "repetition_penalty", 0.01, 100, &defaults->repetition_penalty, error) &&
+        read_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
+        add_end_tokens(generation, vocabulary, defaults, error);
     if (!valid)
         return fail_in(error, "generation_config.json");
     sampling->top_k = MAX(top_k, 0);
+    if (json_is_false(json_member(generation, "do_sample")))
+        sampling->temperature = 0;
     return add_end_tokens(config, vocabulary, defaults, error) || fail_in(error, "config.json");
 }

@@ -44,22 +44,47 @@ INVALID = [
     (COMPLETIONS, {"stream": "yes"}, "stream"),
     (COMPLETIONS, {"stream_options": True}, "stream_options"),
     (COMPLETIONS, {"model": 1}, "model"),
+    (COMPLETIONS, {"n": 0}, "n"),
+    (COMPLETIONS, {"n": 129}, "n"),
+    (COMPLETIONS, {"n": 128, "prompt": ["a"] * 3}, "n"),
+    (COMPLETIONS, {"prompt": ["a"] * 257}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a", [1]]}, "prompt"),
+    (COMPLETIONS, {"prompt": [[1], "a"]}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
+    (COMPLETIONS, {"presence_penalty": 2.5}, "presence_penalty"),
+    (COMPLETIONS, {"frequency_penalty": -2.5}, "frequency_penalty"),
+    (COMPLETIONS, {"repetition_penalty": 0}, "repetition_penalty"),
+    *(
+        (COMPLETIONS, {"logit_bias": {key: 1}}, "logit_bias")
+        for key in [tiny.VOCABULARY, 10**30, -1, "", "1a"]
+    ),
+    (COMPLETIONS, {"logit_bias": {"1": 101}}, "logit_bias"),
+    (COMPLETIONS, {"logit_bias": [1]}, "logit_bias"),
+    (CHAT, {"tools": "f"}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
+    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),  # the template has none
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"tool_choice": "any"}, "tool_choice"),
+    (CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+    (CHAT, {"parallel_tool_calls": 1}, "parallel_tool_calls"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+    (
+        CHAT,
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+        "response_format",
+    ),
+    ("/tokenize", {"prompt": ["a", "b"]}, "prompt"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {}, "tokens"),
     ("/detokenize", {"tokens": [2**31]}, "tokens"),
 ]
 
 UNSUPPORTED = [
-    (CHAT, {"n": 2}, "n"),
-    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"best_of": 2}, "best_of"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
     (CHAT, {"messages": [IMAGE]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
-    (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
-    (COMPLETIONS, {"frequency_penalty": 0.5}, "frequency_penalty"),
-    (COMPLETIONS, {"repetition_penalty": 1.1}, "repetition_penalty"),
-    (COMPLETIONS, {"logit_bias": {"999999": 1}}, "logit_bias"),
+    (COMPLETIONS, {"response_format": {"type": "json_object"}}, "response_format"),
     (COMPLETIONS, {"suffix": "z"}, "suffix"),
 ]
 

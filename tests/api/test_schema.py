@@ -65,7 +65,7 @@ def test_answers_follow_the_schema(daemon, schemas):
             daemon.post("/v1/completions", prompt="a", logprobs=n) for n in [None, 2]
         ],
         "ListModelsResponse": [daemon.get("/v1/models")],
-        "ErrorResponse": [daemon.request("POST", "/v1/completions", body)[1] for body in [b"", {"n": 2}]],
+        "ErrorResponse": [daemon.request("POST", "/v1/completions", body)[1] for body in [b"", {"n": 0}]],
     }
     for name, examples in answers.items():
         for answer in examples:

@@ -23,16 +23,17 @@ static void require_json(const Buffer *text) {
 }
 
 /* The engine's part: scores the prompt if that is wanted, and then repeats its first tokens. */
-static void generate(Reply *reply) {
-    const TokenList *prompt = &reply->request->prompt;
+static void generate(Generation *generation, const Reply *reply) {
+    const TokenList *prompt = reply->prompt;
     while (reply->end == END_NONE) {
         bool scores = reply->scored < prompt->count;
         size_t at = scores ? reply->scored : reply->generated.count;
         bool is_last = !scores && at + 1 == MIN(prompt->count, 8);
-        Event event = {.kind = scores ? EVENT_SCORE : EVENT_TOKEN,
+        Event event = {.id = reply->id + reply->choice,
+                       .kind = scores ? EVENT_SCORE : EVENT_TOKEN,
                        .finish = is_last ? FINISH_LENGTH : FINISH_NONE,
                        .sampled = {.token.id = prompt->ids[at], .top_count = reply->request->top_count}};
-        reply_push(reply, &event);
+        generation_push(generation, &event);
     }
 }
 
@@ -43,10 +44,11 @@ static void serve(const Dialect *dialect, const Buffer *body) {
     AUTO_BUFFER stream = {0};
     Problem problem;
     if (generation_prepare(&generation, dialect, served_model(), 1, body, &notes, &problem)) {
-        generate(&generation.reply);
-        dialect->write_whole(&generation.reply, &whole);
-        for (size_t i = 0; i < generation.reply.event_count; i++)
-            dialect->write_event(&generation.reply, i, &stream);
+        for (size_t i = 0; i < generation.choice_count; i++)
+            generate(&generation, &generation.replies[i]);
+        dialect->write_whole(generation.replies, &whole);
+        for (size_t i = 0; i < generation.event_count; i++)
+            generation_write_event(&generation, dialect, i, &stream);
     } else {
         REQUIRE(problem_status(&problem) < 500);
         problem_write(&problem, &whole);
