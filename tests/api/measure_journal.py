@@ -1,4 +1,4 @@
-"""Measures what keeping requests costs. Run it with PYTHONPATH=tests and the tests' Python.
+"""Measures what keeping requests costs. Run it with PYTHONPATH=tests; an argument is the number of rounds.
 
 It serves a tiny model under a private systemd, with restart.keep_requests on and off in turn. The journal's
 work is all on the loop's thread, whose CPU time shows it even where throughput is too noisy to.
@@ -6,8 +6,10 @@ work is all on the loop's thread, whose CPU time shows it even where throughput 
 
 import contextlib
 import io
+import math
 import pathlib
 import statistics
+import sys
 import tempfile
 import time
 
@@ -15,7 +17,8 @@ import tiny
 from harness import Wire, request_bytes
 from systemd_harness import Service
 
-STREAMS, TOKENS, ROUNDS = 32, 256, 30
+STREAMS, TOKENS = 32, 256
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 
 
 def loop_seconds(pid):
@@ -54,9 +57,10 @@ def main():
         print(
             f"keep_requests {keep}: {loop:.2f} microseconds of the loop for each token, {speed:.0f} tokens/s"
         )
-    ratios = [each[True][1] / each[False][1] for each in rounds]
+    # Logarithms, because the mean of noisy ratios is biased upwards.
+    ratios = [math.log(each[True][1] / each[False][1]) for each in rounds]
     error = statistics.stdev(ratios) / ROUNDS**0.5
-    print(f"throughput with over without: {statistics.mean(ratios):.3f}, standard error {error:.3f}")
+    print(f"change in throughput: {statistics.mean(ratios):+.1%}, standard error {error:.1%}")
 
 
 if __name__ == "__main__":

@@ -276,6 +276,19 @@ def test_only_three_faults_without_progress_convict_a_request(service):
         assert [event["error"]["code"] for event in events] == ["request_causes_fault"]
 
 
+def test_a_request_that_is_being_read_at_three_crashes_is_convicted_too(service):
+    body = {"prompt": "the inner " * 3000000}  # seconds of tokenizing
+    with connect(service) as wire:
+        wire.send(request_bytes("POST", "/tokenize", body))
+        for _ in range(3):
+            harness.wait_for(
+                lambda: service.is_healthy() and service.load()["waiting"], "a helper to have it"
+            )
+            restart_by(service, lambda: service.kill(signal.SIGABRT), wait=False)
+        assert wire.read_answer()[0] == wire.ask("POST", "/tokenize", body)[0] == 422
+    service.wait_until_ready()
+
+
 def test_a_poisonous_request_fails_alone_within_the_shipped_start_limit(tmp_path, tiny_model):
     with Service(tmp_path, tiny_model, devices=["cpu", "cpu"], **QUICK) as service:
 

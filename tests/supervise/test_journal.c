@@ -9,6 +9,13 @@
 
 #include "tpd/journal.h"
 
+/* Each recovery maps the whole journal, which takes ThreadSanitizer a long time. */
+#ifdef __SANITIZE_THREAD__
+#define STRIDE 13
+#else
+#define STRIDE 1
+#endif
+
 static Journal *create(void) {
     Error error;
     Journal *journal = journal_create(&error);
@@ -161,7 +168,7 @@ static void fill(Journal *journal, int changes) {
 static void survives_kills_at_random_instructions(void **state) {
     Journal *origin = create();
     fill(origin, 1);
-    for (unsigned round = 0; round < 300; round++) {
+    for (unsigned round = 0; round < 300; round += STRIDE) {
         int started[2];
         assert_int_equal(pipe(started), 0);
         pid_t writer = fork();
@@ -197,7 +204,7 @@ static void damage_drops_an_entry_and_never_changes_one(void **state) {
     AUTO_FREE char *sound = duplicate(memory, size, 1);
     size_t refused = 0, dropped = 0, tried = 0;
     for (size_t at = 0; at < size; at++) {
-        if (sound[at] == 0 || (++tried > 600 && tried % 97 != 0))
+        if (sound[at] == 0 || (++tried > 30 && tried % (tried > 600 ? 97 * STRIDE : STRIDE) != 0))
             continue;
         memory[at] ^= sound[at] <= 2 ? 3 : 1; /* which also swaps a slot's two copies */
         Error error;
@@ -217,7 +224,7 @@ static void damage_drops_an_entry_and_never_changes_one(void **state) {
         memory[at] = sound[at];
     }
     assert_int_equal(refused, strlen("tpd journal") + 1);
-    assert_true(dropped > 100);
+    assert_true(dropped > 100 / STRIDE);
     munmap(memory, size);
     journal_close(origin);
 }
