@@ -59,6 +59,9 @@ bool answer_is_constrained(const AnswerRules *rules);
 /* Allows reasoning, if the model and the prompt do, and then only valid calls or content. */
 Constraint *answer_constraint(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
                               TokenIndex *index, Error *error);
+/* So many of them, from one compilation. The caller frees those that were made, even after a failure. */
+bool answer_constraints(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
+                        TokenIndex *index, Constraint **constraints, size_t count, Error *error);
 
 /* ---- The answer so far. It only grows, and is the same however the text was cut. */
 

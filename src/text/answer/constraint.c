@@ -182,14 +182,24 @@ static Rule reasoning_rule(Grammar *grammar, Reasoning reasoning) {
                           blanks);
 }
 
-Constraint *answer_constraint(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
-                              TokenIndex *index, Error *error) {
+bool answer_constraints(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
+                        TokenIndex *index, Constraint **constraints, size_t count, Error *error) {
     Grammar *grammar = grammar_new();
     Rule reasoning = reasoning_rule(grammar, answer_reasoning_after(rules->style, tokenizer, prompt));
     Rule rest;
-    Constraint *constraint = NULL;
-    if (after_reasoning(grammar, rules, &rest, error))
-        constraint = grammar_constraint(grammar, GRAMMAR_SEQUENCE(grammar, reasoning, rest), index, error);
+    bool is_made = after_reasoning(grammar, rules, &rest, error);
+    Rule whole = is_made ? GRAMMAR_SEQUENCE(grammar, reasoning, rest) : 0;
+    for (size_t i = 0; is_made && i < count; i++) {
+        constraints[i] = grammar_constraint(grammar, whole, index, error);
+        is_made = constraints[i] != NULL;
+    }
     grammar_free(grammar);
+    return is_made;
+}
+
+Constraint *answer_constraint(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
+                              TokenIndex *index, Error *error) {
+    Constraint *constraint = NULL;
+    answer_constraints(rules, tokenizer, prompt, index, &constraint, 1, error);
     return constraint;
 }
