@@ -162,14 +162,6 @@ static bool resume(Generation *generation, const ServedModel *model, uint64_t id
 
 /* ---- The whole */
 
-static bool constrain(Generation *generation, const ServedModel *model, Problem *problem) {
-    for (size_t choice = 0; choice < generation->choice_count; choice++)
-        if (generation->replies[choice].end == END_NONE &&
-            !request_constrain(&generation->request, model, &generation->constraints[choice], problem))
-            return false;
-    return true;
-}
-
 bool generation_prepare(Generation *generation, const Dialect *dialect, const ServedModel *model, uint64_t id,
                         const Buffer *body, Buffer *notes, Problem *problem) {
     /* The id is random, so it serves as the seed of a request that has none. */
@@ -179,7 +171,7 @@ bool generation_prepare(Generation *generation, const Dialect *dialect, const Se
         return false;
     bool has_replies = notes->length == 0 ? begin(generation, model, id, notes, problem)
                                           : resume(generation, model, id, notes, problem);
-    return has_replies && constrain(generation, model, problem);
+    return has_replies && request_constrain(&generation->request, model, generation->constraints, problem);
 }
 
 void generation_free(Generation *generation) {

@@ -179,14 +179,14 @@ bool openai_read_prompt(const json_t *document, const ServedModel *model, Reques
     json_t *prompt = json_member(document, "prompt");
     json_t *first = json_array_get(prompt, 0);
     bool is_list = json_is_string(first) || json_is_array(first);
-    request->source = is_list ? json_incref(prompt) : json_pack("[O?]", prompt);
+    json_auto_t *list = is_list ? json_incref(prompt) : json_pack("[O?]", prompt);
     request->prompt_kind = json_is_array(is_list ? first : prompt) ? PROMPT_TOKENS : PROMPT_TEXT;
-    if (json_array_size(request->source) > MAX_CHOICES)
+    if (json_array_size(list) > MAX_CHOICES)
         return reject(problem, PROBLEM_INVALID, "prompt", "prompt must have at most %d prompts", MAX_CHOICES);
-    request_add_prompts(request, json_array_size(request->source));
+    request_add_prompts(request, json_array_size(list));
 
     for (size_t i = 0; i < request->prompt_count; i++) {
-        const json_t *each = json_array_get(request->source, i);
+        const json_t *each = json_array_get(list, i);
         if (request->prompt_kind == PROMPT_TEXT && !json_is_string(each))
             return reject(problem, PROBLEM_INVALID, "prompt",
                           "prompt must be a string, a list of token ids, or a list of either");
@@ -194,6 +194,8 @@ bool openai_read_prompt(const json_t *document, const ServedModel *model, Reques
             !field_tokens(each, "prompt", model->vocabulary, &request->prompts[i], problem))
             return false;
     }
+    if (request->prompt_kind == PROMPT_TEXT)
+        request->source = json_incref(list);
     request->add_special_tokens = true;
     return field_boolean(document, "add_special_tokens", &request->add_special_tokens, problem);
 }

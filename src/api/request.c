@@ -68,10 +68,9 @@ bool request_check_rules(const Request *request, const ServedModel *model, Probl
     return answer_rules_check(&rules, &error) || reject_as(&error, problem);
 }
 
-bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraint,
+bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,
                        Problem *problem) {
     const AnswerRules rules = request_rules(request, model);
-    *constraint = NULL;
     if (!answer_is_constrained(&rules))
         return true;
     const char *parameter = request->schema ? "response_format" : "tool_choice";
@@ -79,9 +78,8 @@ bool request_constrain(const Request *request, const ServedModel *model, Constra
         return reject(problem, PROBLEM_UNSUPPORTED, parameter,
                       "%s is not supported with this model: it has no end token", parameter);
     Error error;
-    *constraint =
-        answer_constraint(&rules, model->tokenizer, &request->prompts[0], served_token_index(model), &error);
-    if (*constraint)
+    if (answer_constraints(&rules, model->tokenizer, &request->prompts[0], served_token_index(model),
+                           constraints, request_choice_count(request), &error))
         return true;
     bool blames_tool = strncmp(error.message, "tools[", strlen("tools[")) == 0;
     return blames_tool ? reject_as(&error, problem)

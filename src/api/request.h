@@ -69,8 +69,8 @@ bool request_check_rules(const Request *request, const ServedModel *model, Probl
 bool request_tokenize(Request *request, const ServedModel *model, time_t now, Problem *problem);
 /* Checks that each prompt and its answer fit the context, and settles an unlimited `max_tokens`. */
 bool request_fit(Request *request, const ServedModel *model, Problem *problem);
-/* A fresh constraint for one choice; NULL if the request needs none. Too slow for the loop. */
-bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraint,
+/* Makes a fresh constraint for each choice, if the request needs them. Too slow for the loop. */
+bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,
                        Problem *problem);
 /* The prompt's own log-probabilities are wanted. */
 bool request_scores_prompt(const Request *request);

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pathlib
 import re
+import resource
 import signal
 
 import numpy as np
@@ -110,6 +111,22 @@ def test_a_reader_that_stalls_costs_little_memory_and_then_gets_everything(tmp_p
         wait_for_load(daemon, running=0)
         assert resident_bytes(daemon) - before < 50 << 20  # of a stream of 100 MB
         assert "".join(event["choices"][0]["text"] for event in events if event != "[DONE]") == expected
+
+
+def test_a_thousand_open_streams_leave_health_answering_and_memory_bounded(tmp_path, endless_model, stack):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with harness.Daemon(tmp_path, endless_model, max_sequences=16, cpu_threads=1) as daemon:
+        before = resident_bytes(daemon)
+        streams = [
+            stack.enter_context(Wire(daemon.port)).begin_stream(COMPLETIONS, **ENDLESS) for _ in range(1000)
+        ]
+        for _ in range(20):
+            assert next(streams[0])["choices"] and daemon.is_healthy()
+        assert daemon.load()["connections"] > 1000
+        assert resident_bytes(daemon) - before < 1000 * (256 << 10)
+        stack.close()
+        wait_for_load(daemon, running=0, waiting=0, pages_used=0)
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_new_ones(tmp_path, tiny_model, stack):

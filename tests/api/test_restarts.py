@@ -16,6 +16,7 @@ import pytest
 
 import harness
 import tiny
+import tiny_tools
 from harness import Wire, request_bytes
 from streams import Caller, ask, receive
 from systemd_harness import NO_START_LIMIT, Service
@@ -310,6 +311,43 @@ def test_a_poisonous_request_fails_alone_within_the_shipped_start_limit(tmp_path
         restart_by(service, service.restart)
         assert service.request("POST", COMPLETIONS, poison)[0] == 422
         assert len(service.exits()) == 4
+
+
+def test_choices_with_forced_calls_and_penalties_resume_and_a_poisonous_one_is_convicted(tmp_path):
+    model = tiny_tools.write_model(tmp_path / "model", max_position_embeddings=131072)
+    body = {
+        "messages": [{"role": "user", "content": "Go"}],
+        "tools": tiny_tools.TOOLS,
+        "tool_choice": "required",
+    }
+    body |= {"n": 2, "seed": 1, "max_tokens": 1500, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
+    body |= {"logit_bias": {tiny.END_OF_TEXT: -100, tiny.END_OF_TURN: -100}} | tiny_tools.NO_THINKING | STREAM
+
+    def by_choice(answer):
+        """Choices interleave as they are scheduled, and call ids differ between requests."""
+        for choice in answer.choices:
+            for call in choice["delta"].get("tool_calls", []):
+                call.pop("id", None)
+        return sorted(answer.choices, key=lambda choice: choice["index"]), answer.usage
+
+    with Service(tmp_path, model, unit=NO_START_LIMIT, **QUICK) as service, connect(service) as wire:
+        expected = by_choice(ask(wire, CHAT, body))
+        assert sum("tool_calls" in choice["delta"] for choice in expected[0]) > 100
+        with Caller(service.port, CHAT, body) as caller:
+            harness.wait_for(lambda: caller.has_heard(80), "the calls to begin")
+            restart_by(service, service.kill)
+            assert service.metric("tpd_requests_resumed_total") > 0
+        assert by_choice(caller.answers[0]) == expected
+
+        # The sound prompt advances in every process, which must not excuse the other.
+        service.drill("poison", token=tiny.END_OF_TEXT)
+        mixed = ENDLESS | {
+            "prompt": [[1], [2, tiny.END_OF_TEXT]],
+            "max_tokens": 10000,
+            "logit_bias": body["logit_bias"],
+        }
+        assert ask(wire, COMPLETIONS, mixed).error["code"] == "request_causes_fault"
+        assert [ending.status for ending in service.exits()[1:]] == [70] * 3
 
 
 def change_config(service, **settings):

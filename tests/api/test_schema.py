@@ -6,6 +6,7 @@ import lzma
 import pytest
 
 import harness
+from tiny_tools import NO_THINKING, THINKING, TOOLS
 
 TYPES = {
     "object": dict,
@@ -71,3 +72,13 @@ def test_answers_follow_the_schema(daemon, schemas):
         for answer in examples:
             assert list(mistakes(answer, schemas[name], schemas)) == [], name
         assert list(mistakes({"object": 1}, schemas[name], schemas))
+
+
+def test_calls_and_reasoning_follow_the_schema(tool_daemon, schemas):
+    for options in [{"tools": TOOLS, "tool_choice": "required", "max_tokens": 600} | NO_THINKING, THINKING]:
+        body = CHAT | options | {"n": 2, "seed": 1, "stream_options": {"include_usage": True}}
+        whole = tool_daemon.post("/v1/chat/completions", **body)
+        assert {"tool_calls", "reasoning"} & whole["choices"][0]["message"].keys()
+        assert list(mistakes(whole, schemas["CreateChatCompletionResponse"], schemas)) == []
+        for event in tool_daemon.stream("/v1/chat/completions", **body):
+            assert list(mistakes(event, schemas["CreateChatCompletionStreamResponse"], schemas)) == []
