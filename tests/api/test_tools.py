@@ -129,6 +129,35 @@ def test_a_final_message_is_continued(daemon):
     assert any(text.startswith(" ") for text in texts)
 
 
+def test_special_tokens_end_reasoning_and_open_mistrals_calls(tmp_path):
+    model = tiny.write(tmp_path / "model")
+    for path in [model / "tokenizer.json", model / "tokenizer_config.json"]:
+        path.write_text(
+            path.read_text().replace("<|endoftext|>", "</think>").replace("<|im_start|>", "[TOOL_CALLS]")
+        )
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.END_OF_TURN}))
+    (model / "config.json").write_text(
+        json.dumps(json.loads((model / "config.json").read_text()) | {"eos_token_id": None})
+    )
+    (model / "chat_template.jinja").write_text(
+        "{% for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}"
+        "{% if call.id | length != 9 %}{{ raise_exception('wrong id') }}{% endif %}"
+        "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+        "{% endfor %}{% endfor %}<think>"
+    )
+    body = FORCED | {"seed": 1, "logit_bias": {tiny.END_OF_TEXT: 3, tiny.START_OF_TURN: 100}}
+    body |= {"parallel_tool_calls": False}
+    with harness.Daemon(tmp_path, model, cpu_threads=1) as daemon:
+        message = daemon.post(CHAT, **body)["choices"][0]["message"]
+        assert message["reasoning"] and message["content"] is None
+        [call] = message["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), PARAMETERS[call["function"]["name"]])
+        for identity in [call["id"], "call_from_another_server"]:
+            call["id"] = identity
+            result = {"role": "tool", "tool_call_id": call["id"], "content": "done"}
+            assert "[ARGS]{" in rendered(daemon, messages=[*ASK, message, result])
+
+
 def join(events, count):
     """Each choice of a stream: its reasoning, content, whole calls, finish reason and log-probabilities."""
     for index in range(count):
