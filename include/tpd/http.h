@@ -27,6 +27,7 @@ char *http_listener_url(int listener);   /* the caller frees it */
 typedef struct HttpHead {
     char method[16];
     char path[256];
+    char origin[128]; /* or "" */
     uint64_t content_length;
     bool chunked;
     bool expects_continue;
@@ -35,6 +36,8 @@ typedef struct HttpHead {
 } HttpHead;
 
 const HttpHead *http_head(const HttpConnection *connection);
+/* The request comes from a web page that `cors_origins` lists. Its answer will say so. */
+bool http_allows_origin(const HttpConnection *connection);
 /* Hands the body over to the caller. */
 Buffer http_take_body(HttpConnection *connection);
 
@@ -139,6 +142,7 @@ typedef struct HttpOptions {
     struct ev_loop *loop;
     Progress *progress; /* ticks for each connection served */
     HttpLimits limits;
+    const char *cors_origins; /* between commas; "*" is any, and NULL none */
     HttpHandlers handlers;
     HttpKeeper keeper;
 } HttpOptions;

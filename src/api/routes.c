@@ -56,7 +56,16 @@ static bool may_use(const Server *server, const Route *route, const char *creden
            keys_accept(&server->api_keys, credential);
 }
 
-/* The request's route; or NULL, after answering that there is none. */
+/* A browser asks before it sends a key, so this needs none. The wildcard does not cover Authorization. */
+static void answer_preflight(HttpConnection *connection, const Route *route) {
+    AUTO_FREE char *headers = string_format("Access-Control-Allow-Methods: %s\r\n"
+                                            "Access-Control-Allow-Headers: *, Authorization\r\n"
+                                            "Access-Control-Max-Age: 600\r\n",
+                                            route->method);
+    http_respond(connection, 200, headers, &(Buffer){0});
+}
+
+/* The request's route; or NULL, after answering a request that is not for one to handle. */
 static const Route *require_route(const Server *server, HttpConnection *connection) {
     const HttpHead *head = http_head(connection);
     const Route *route = find_route(server, head->path);
@@ -64,6 +73,9 @@ static const Route *require_route(const Server *server, HttpConnection *connecti
     if (!route) {
         problem_set(&problem, PROBLEM_NO_ROUTE, "", "there is no route %s", head->path);
         route_respond_problem(connection, &problem);
+    } else if (strcmp(head->method, "OPTIONS") == 0 && http_allows_origin(connection)) {
+        answer_preflight(connection, route);
+        route = NULL;
     } else if (!allows_method(route, head->method)) {
         AUTO_FREE char *headers = string_format(JSON_HEADERS "Allow: %s\r\n", route->method);
         problem_set(&problem, PROBLEM_METHOD, "", "%s takes %s, not %s", head->path, route->method,

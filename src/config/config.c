@@ -10,6 +10,7 @@
 
 #include "config/devices.h"
 #include "config/keys.h"
+#include "config/origins.h"
 
 enum {
     MAX_CREDENTIAL_BYTES = 1 << 20
@@ -95,6 +96,8 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
         return store_number(field, key, value, error);
     case KEY_DEVICES:
         return devices_parse(value, field, error) || fail_in(error, "\"%s\"", key->name);
+    case KEY_ORIGINS:
+        return origins_parse(value, field, error) || fail_in(error, "\"%s\"", key->name);
     }
     abort();
 }
@@ -207,7 +210,7 @@ bool config_finish(Config *config, Error *error) {
 
 void config_free(Config *config) {
     for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++)
-        if (key->type == KEY_STRING || key->type == KEY_PATH)
+        if (key->type == KEY_STRING || key->type == KEY_PATH || key->type == KEY_ORIGINS)
             free_pointer(field_of(config, key));
     *config = (Config){0};
 }

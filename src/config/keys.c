@@ -27,6 +27,7 @@ const ConfigKey config_keys[] = {
     {FIELD(peer_all_reduce), KEY_BOOLEAN, "false", 0, 0},
     {FIELD(gpu_memory_fraction), KEY_NUMBER, "0.9", 0.01, 1},
     {FIELD(cpu_threads), KEY_INTEGER, "0", 1, 1024},
+    {FIELD(cors_origins), KEY_ORIGINS, NULL, 0, 0},
     {FIELD(api_key_file), KEY_PATH, NULL, 0, 0},
     {FIELD(admin_key_file), KEY_PATH, NULL, 0, 0},
     {FIELD(state_dir), KEY_PATH, NULL, 0, 0},

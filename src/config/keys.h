@@ -10,6 +10,7 @@ typedef enum KeyType {
     KEY_INTEGER, /* int */
     KEY_NUMBER,  /* double */
     KEY_DEVICES, /* DeviceList */
+    KEY_ORIGINS, /* char *, from a list */
 } KeyType;
 
 typedef struct ConfigKey {

@@ -74,6 +74,10 @@ void connection_refuse(HttpConnection *connection, int status, const char *reaso
 void connection_keep(HttpConnection *connection, HttpTrack track, const void *bytes, size_t length);
 void connection_clear(HttpConnection *connection, HttpTrack track);
 
+/* ---- cors.c */
+
+char *connection_cors_headers(const HttpConnection *connection); /* the caller frees them */
+
 /* ---- receive.c */
 
 void connection_receive(HttpConnection *connection);

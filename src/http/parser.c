@@ -37,6 +37,7 @@ typedef struct HeadFields {
     Span target;
     Span name; /* of the header being read */
     Span credential;
+    Span origin;
     bool expects_continue;
     bool has_other_coding;
 } HeadFields;
@@ -76,6 +77,8 @@ static int on_value(http_parser *parser, const char *start, size_t length) {
         fields->credential = trim(value.start + skip, value.length - skip);
     else if (span_is(fields->name, "X-Api-Key") && fields->credential.length == 0)
         fields->credential = value;
+    else if (span_is(fields->name, "Origin"))
+        fields->origin = value;
     else if (span_is(fields->name, "Expect"))
         fields->expects_continue = span_is(value, "100-continue");
     else if (span_is(fields->name, "Transfer-Encoding") && !span_is(value, "chunked"))
@@ -92,6 +95,14 @@ static bool copy_path(Span target, HttpHead *head) {
     snprintf(head->path, sizeof head->path, "%.*s", url.field_data[UF_PATH].len,
              target.start + url.field_data[UF_PATH].off);
     return true;
+}
+
+/* An answer may repeat it, so one that is too long or not plain ASCII counts as none. */
+static void copy_origin(Span origin, HttpHead *head) {
+    bool is_plain = origin.length > 0 && origin.length < sizeof head->origin;
+    for (size_t i = 0; is_plain && i < origin.length; i++)
+        is_plain = origin.start[i] > ' ' && origin.start[i] <= '~';
+    snprintf(head->origin, sizeof head->origin, "%.*s", (int)origin.length, is_plain ? origin.start : "");
 }
 
 Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer *credential, size_t *used,
@@ -117,6 +128,7 @@ Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer 
         return malformed("the only supported Transfer-Encoding is chunked", error);
     if (!copy_path(fields.target, head))
         return malformed("invalid URL", error);
+    copy_origin(fields.origin, head);
     snprintf(head->method, sizeof head->method, "%s", http_method_str(parser.method));
     head->content_length = parser.flags & F_CONTENTLENGTH ? parser.content_length : 0;
     head->chunked = parser.flags & F_CHUNKED;

@@ -33,9 +33,10 @@ static void queue_head(HttpConnection *connection, int status, const char *heade
     struct tm now;
     gmtime_r(&(time_t){(time_t)ev_now(connection->server->options.loop)}, &now);
     strftime(date, sizeof date, "%a, %d %b %Y %H:%M:%S GMT", &now);
+    AUTO_FREE char *cors = connection_cors_headers(connection);
     AUTO_FREE char *head =
-        string_format("HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s%s\r\n", status, http_reason_phrase(status), date,
-                      headers, framing, connection->state.closing ? "Connection: close\r\n" : "");
+        string_format("HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s%s%s\r\n", status, http_reason_phrase(status), date,
+                      headers, cors, framing, connection->state.closing ? "Connection: close\r\n" : "");
     queue_string(connection, head);
 }
 

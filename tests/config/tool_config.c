@@ -20,6 +20,7 @@ static json_t *describe(const Config *config, const ConfigKey *key) {
     switch (key->type) {
     case KEY_STRING:
     case KEY_PATH:
+    case KEY_ORIGINS:
         return json_pack("s?", *(char *const *)field);
     case KEY_BOOLEAN:
         return json_boolean(*(const bool *)field);
