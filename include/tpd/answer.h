@@ -93,7 +93,8 @@ typedef enum DeltaKind {
 /* One step of a stream. Later text never changes it. */
 typedef struct AnswerDelta {
     DeltaKind kind;
-    uint32_t call; /* the index, for the kinds that belong to a call */
+    uint32_t block; /* counts from 0: each call is one, and so is each stretch of reasoning or content */
+    uint32_t call;  /* how many calls came before its block, which is a call's own index */
     uint32_t start;
     uint32_t end;
 } AnswerDelta;

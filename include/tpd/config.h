@@ -36,7 +36,7 @@ typedef struct Config {
     bool prefix_cache;
     bool peer_all_reduce;
     double gpu_memory_fraction;
-    int cpu_threads; /* for all ranks together; 0: the cores that the process may use */
+    int cpu_threads;    /* for all ranks together; 0: the cores that the process may use */
     char *cors_origins; /* between commas */
     char *api_key_file;
     char *admin_key_file;

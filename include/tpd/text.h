@@ -57,6 +57,8 @@ void stop_matcher_free(StopMatcher *matcher);
 bool stop_matcher_push(StopMatcher *matcher, const char *text, size_t length, Buffer *released);
 /* Ends the text: releases what was held back. */
 void stop_matcher_flush(StopMatcher *matcher, Buffer *released);
+/* The index of the string that stopped the text. */
+size_t stop_matcher_found(const StopMatcher *matcher);
 
 /* ---- Chat templates */
 

@@ -128,7 +128,10 @@ static void end_with_problem(Call *call, const Problem *problem) {
     count(call, COUNT_FAILED, problem_status(problem) >= 500);
     if (http_is_streaming(call->connection)) {
         AUTO_BUFFER event = {0};
-        call->route->dialect->write_problem_event(problem, &event);
+        bool has_replies = (call->stage == CALL_RUNNING || call->stage == CALL_SENDING) && !call->has_failed;
+        call->route->dialect->write_problem_event(has_replies ? call->generation.replies : NULL,
+                                                  has_replies ? call->marks[MARK_STREAMED] : 0, problem,
+                                                  &event);
         http_stream_write(call->connection, &event);
         http_stream_end(call->connection);
     } else {

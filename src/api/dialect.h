@@ -12,10 +12,13 @@ typedef struct Dialect {
     void (*write_whole)(const Reply *replies, Buffer *json);
     /* Server-sent events for one of a reply's events. */
     void (*write_event)(const Reply *reply, size_t index, Buffer *stream);
-    void (*write_problem_event)(const Problem *problem, Buffer *stream);
+    /* The stream has had `sent` events of `replies`. It is 0 when they could not be rebuilt. */
+    void (*write_problem_event)(const Reply *replies, size_t sent, const Problem *problem, Buffer *stream);
     /* What follows the last event of all choices. A dialect with one choice may leave this out. */
     void (*write_ending)(const Reply *replies, Buffer *stream);
 } Dialect;
 
 extern const Dialect openai_chat;
 extern const Dialect openai_completions;
+extern const Dialect openai_responses;
+extern const Dialect anthropic_messages;

@@ -335,7 +335,9 @@ static void write_ending(const Reply *replies, Buffer *stream) {
     buffer_append_string(stream, "data: [DONE]\n\n");
 }
 
-static void write_problem_event(const Problem *problem, Buffer *stream) {
+static void write_problem_event(const Reply *replies, size_t sent, const Problem *problem, Buffer *stream) {
+    (void)replies;
+    (void)sent;
     buffer_append_string(stream, "data: ");
     problem_write(problem, stream);
     buffer_append_string(stream, "\n\n");

@@ -40,6 +40,10 @@ int problem_status(const Problem *problem) {
     return kinds[problem->kind].status;
 }
 
+const char *problem_code(const Problem *problem) {
+    return kinds[problem->kind].code;
+}
+
 ProblemKind problem_kind_for_status(int status) {
     for (size_t kind = 0; kind < COUNT_OF(kinds); kind++)
         if (kinds[kind].status == status)

@@ -32,6 +32,7 @@ void problem_set(Problem *problem, ProblemKind kind, const char *parameter, cons
 #define reject(...) (problem_set(__VA_ARGS__), false)
 
 int problem_status(const Problem *problem);
+const char *problem_code(const Problem *problem);
 ProblemKind problem_kind_for_status(int status);
 const char *problem_headers(const Problem *problem);
 /* In OpenAI's shape. */

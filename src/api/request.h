@@ -44,6 +44,7 @@ typedef struct Request {
     Buffer stops[MAX_STOPS];
     size_t stop_count;
 
+    json_t *repeated; /* members that the answer repeats, or NULL */
     bool stream;
     bool include_usage;
     bool echo;

@@ -3,12 +3,16 @@
 
 #include <string.h>
 
+#include "api/anthropic.h"
 #include "api/server.h"
 #include "api/wire.h"
 
 static const Route routes[] = {
     {"POST", "/v1/chat/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_chat},
     {"POST", "/v1/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_completions},
+    {"POST", "/v1/responses", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_responses},
+    {"POST", "/v1/messages", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_count_tokens},
     {"POST", "/tokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_tokenize},
     {"POST", "/detokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_detokenize},
     {"GET", "/v1/models", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_models},
@@ -27,7 +31,10 @@ void route_respond_json(HttpConnection *connection, int status, const json_t *va
 
 static void respond_problem(HttpConnection *connection, const Problem *problem, const char *headers) {
     AUTO_BUFFER body = {0};
-    problem_write(problem, &body);
+    if (strncmp(http_head(connection)->path, "/v1/messages", strlen("/v1/messages")) == 0)
+        anthropic_write_problem(problem, &body);
+    else
+        problem_write(problem, &body);
     http_respond(connection, problem_status(problem), headers, &body);
 }
 

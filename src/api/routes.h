@@ -41,6 +41,9 @@ void route_metrics(Server *server, HttpConnection *connection);
 void route_models(Server *server, HttpConnection *connection);
 void route_model(Server *server, HttpConnection *connection);
 
+/* anthropic_read.c, on a helper */
+bool route_count_tokens(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);
+
 /* drill.c */
 void route_drill(Server *server, HttpConnection *connection);
 

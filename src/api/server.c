@@ -220,7 +220,7 @@ static bool start_http(Server *server, Error *error) {
     HttpOptions options = {.loop = server->loop,
                            .progress = supervisor_loop_progress(server->supervisor),
                            .limits = http_limits,
-.cors_origins = server->config->cors_origins,
+                           .cors_origins = server->config->cors_origins,
                            .handlers = routes_handlers(server),
                            .keeper = keeper_for_http(&server->keeper)};
     options.limits.connections = listeners_connection_limit();

@@ -50,6 +50,15 @@ void wire_string(Buffer *json, const char *text) {
     wire_text(json, text, strlen(text));
 }
 
+void wire_value(Buffer *json, const json_t *value) {
+    AUTO_FREE char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
+    buffer_append_string(json, text);
+}
+
+void wire_open_event(Buffer *stream, const char *type) {
+    buffer_printf(stream, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+}
+
 void wire_separate(Buffer *json) {
     char last = json->data[json->length - 1];
     if (last != '[' && last != '{')

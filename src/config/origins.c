@@ -20,9 +20,10 @@ static bool add_origins(const json_t *value, Buffer *joined, Error *error) {
     AUTO_FREE char *text = string_copy(json_string_value(value));
     for (char *rest, *origin = strtok_r(text, ", ", &rest); origin; origin = strtok_r(NULL, ", ", &rest)) {
         if (strcmp(origin, "*") != 0 && !is_origin(origin))
-            return fail(error, ERROR_INVALID,
-                        "\"%.128s\" is no origin; write SCHEME://HOST[:PORT] with no slash after it, or \"*\"",
-                        origin);
+            return fail(
+                error, ERROR_INVALID,
+                "\"%.128s\" is no origin; write SCHEME://HOST[:PORT] with no slash after it, or \"*\"",
+                origin);
         buffer_printf(joined, "%s%s", joined->length > 0 ? "," : "", origin);
     }
     return true;

@@ -101,3 +101,15 @@ void stop_matcher_flush(StopMatcher *matcher, Buffer *released) {
     for (size_t i = 0; i < matcher->count; i++)
         matcher->stops[i].matched = 0;
 }
+
+size_t stop_matcher_found(const StopMatcher *matcher) {
+    size_t found = 0, longest = 0;
+    for (size_t i = 0; i < matcher->count; i++) {
+        const Stop *stop = &matcher->stops[i];
+        if (stop->matched == stop->length && stop->length > longest) {
+            found = i;
+            longest = stop->length;
+        }
+    }
+    return found;
+}

@@ -58,7 +58,8 @@ static void serve(const Dialect *dialect, const Buffer *body) {
 }
 
 int LLVMFuzzerTestOneInput(const char *data, size_t size) {
-    static const Dialect *const dialects[] = {&openai_chat, &openai_completions};
+    static const Dialect *const dialects[] = {&openai_chat, &openai_completions, &openai_responses,
+                                              &anthropic_messages};
     AUTO_BUFFER body = {0};
     buffer_append(&body, data, size);
     for (size_t i = 0; i < COUNT_OF(dialects); i++)

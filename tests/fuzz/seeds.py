@@ -64,6 +64,32 @@ def request():
         {"prompt": "the é", "echo": True, "logprobs": 1},
         {"prompt": [[1, 200, 282]], "echo": True, "max_tokens": 0},
     ]
+    function = {"name": "f", "description": "d"}
+    blocks = [
+        {"type": "thinking", "thinking": "hm", "signature": ""},
+        {"type": "tool_use", "id": "a", "name": "f", "input": {"x": 1}},
+        {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "b"}]},
+    ]
+    items = [
+        {"role": "developer", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "b"},
+    ]
+    output_format = {"type": "json_schema", "name": "a", "schema": SCHEMA}
+    bodies += [
+        {
+            "system": [{"type": "text", "text": "s"}],
+            "messages": [{"role": "assistant", "content": blocks[:2]}, {"role": "user", "content": blocks[2:]}],
+            "tools": [function | {"input_schema": SCHEMA}],
+            "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+            "thinking": {"type": "disabled"},
+            "stop_sequences": ["user"],
+        },
+        {"messages": MESSAGES, "output_config": {"format": output_format, "effort": "low"}},
+        {"input": items, "instructions": "i", "tools": [function | {"type": "function", "parameters": SCHEMA}]},
+        {"input": "a", "text": {"format": output_format}, "metadata": {"a": "b"}, "max_output_tokens": 9},
+    ]
     return [json.dumps(options | body) for body in bodies]
 
 

@@ -60,17 +60,26 @@ const char *answer_delta_text(const Answer *answer, const AnswerDelta *delta, si
     return buffer_string(destination((Answer *)answer, delta->kind, delta->call)) + delta->start;
 }
 
+static uint32_t next_block(const Answer *answer, DeltaKind kind) {
+    if (answer->delta_count == 0)
+        return 0;
+    const AnswerDelta *last = &answer->deltas[answer->delta_count - 1];
+    return last->block + (kind != last->kind && kind != DELTA_ARGUMENTS && kind != DELTA_CALL_END);
+}
+
 static void emit(AnswerParser *parser, DeltaKind kind, Span text) {
     if (text.length == 0 && kind != DELTA_CALL_END)
         return;
     Answer *answer = &parser->answer;
-    size_t call = kind == DELTA_REASONING || kind == DELTA_CONTENT ? 0 : answer->call_count - 1;
+    size_t call =
+        kind == DELTA_REASONING || kind == DELTA_CONTENT ? answer->call_count : answer->call_count - 1;
     Buffer *whole = destination(answer, kind, call);
     if (answer->delta_count == parser->published || answer->deltas[answer->delta_count - 1].kind != kind) {
         answer->deltas = array_reserve(answer->deltas, &parser->delta_capacity, answer->delta_count + 1,
                                        sizeof *answer->deltas);
-        answer->deltas[answer->delta_count++] =
-            (AnswerDelta){.kind = kind, .call = (uint32_t)call, .start = (uint32_t)whole->length};
+        uint32_t block = next_block(answer, kind);
+        answer->deltas[answer->delta_count++] = (AnswerDelta){
+            .kind = kind, .block = block, .call = (uint32_t)call, .start = (uint32_t)whole->length};
     }
     buffer_append_span(whole, text);
     answer->deltas[answer->delta_count - 1].end = (uint32_t)whole->length;

@@ -1,0 +1,7 @@
+/* Anthropic's Messages: its requests and its errors. Any thread. */
+#pragma once
+
+#include "api/request.h"
+
+bool anthropic_read(const json_t *document, const ServedModel *model, Request *request, Problem *problem);
+void anthropic_write_problem(const Problem *problem, Buffer *json);

@@ -1,0 +1,262 @@
+/* A Reply as OpenAI's Response, whole or as a stream of numbered events. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "api/block.h"
+#include "api/dialect.h"
+#include "api/responses.h"
+#include "api/wire.h"
+
+typedef struct Writer {
+    const Reply *reply;
+    Buffer *json;
+    size_t number; /* of the stream's next event */
+} Writer;
+
+static const struct {
+    const char *id_prefix;
+    const char *delta_event;
+    const char *done_event;
+    const char *event_extras;
+} kinds[] = {
+    [BLOCK_REASONING] = {"rs", "response.reasoning_text.delta", "response.reasoning_text.done", ""},
+    [BLOCK_CONTENT] = {"msg", "response.output_text.delta", "response.output_text.done", ",\"logprobs\":[]"},
+    [BLOCK_CALL] = {"fc", "response.function_call_arguments.delta", "response.function_call_arguments.done",
+                    ""},
+};
+
+/* ---- Output items: one for each block */
+
+static void write_item_id(const Writer *writer, Block block) {
+    buffer_printf(writer->json, "\"%s_%016" PRIx64 "_%u\"", kinds[block.kind].id_prefix, writer->reply->id,
+                  block.index);
+}
+
+static void write_part(Block block, Buffer *json) {
+    buffer_append_string(json,
+                         block.kind == BLOCK_REASONING
+                             ? "{\"type\":\"reasoning_text\",\"text\":"
+                             : "{\"type\":\"output_text\",\"annotations\":[],\"logprobs\":[],\"text\":");
+    wire_text(json, block.text, block.length);
+    buffer_append_byte(json, '}');
+}
+
+static void write_call_members(Block block, Buffer *json) {
+    buffer_append_string(json, ",\"name\":");
+    wire_text(json, block.call->name.data, block.call->name.length);
+    buffer_append_string(json, ",\"arguments\":");
+    wire_text(json, block.text, block.length);
+}
+
+/* Text that is still empty has no part. */
+static void write_item(const Writer *writer, Block block, const char *status) {
+    Buffer *json = writer->json;
+    buffer_append_string(json, "{\"id\":");
+    write_item_id(writer, block);
+    buffer_printf(json, ",\"status\":\"%s\",", status);
+    if (block.kind == BLOCK_CALL) {
+        buffer_printf(json, "\"type\":\"function_call\",\"call_id\":\"%s\"", block.call->id);
+        write_call_members(block, json);
+    } else {
+        buffer_append_string(json, block.kind == BLOCK_REASONING
+                                       ? "\"type\":\"reasoning\",\"summary\":[],\"content\":["
+                                       : "\"type\":\"message\",\"role\":\"assistant\",\"content\":[");
+        if (block.length > 0)
+            write_part(block, json);
+        buffer_append_byte(json, ']');
+    }
+    buffer_append_byte(json, '}');
+}
+
+/* `is_last`: the answer ended inside this block. */
+static const char *final_status(const Writer *writer, Block block, bool is_last) {
+    bool is_cut = block.kind == BLOCK_CALL ? block.call->state != CALL_COMPLETE
+                                           : is_last && writer->reply->end == END_LENGTH;
+    return is_cut ? "incomplete" : "completed";
+}
+
+/* ---- The response */
+
+static void open_response(const Reply *reply, const char *status, Buffer *json) {
+    const Sampling *sampling = &reply->request->sampling;
+    buffer_printf(
+        json,
+        "{\"id\":\"resp_%016" PRIx64 "\",\"object\":\"response\",\"created_at\":%" PRId64
+        ",\"status\":\"%s\",\"error\":null,\"store\":false,\"temperature\":%g,\"top_p\":%g,\"model\":",
+        reply->id, reply->created, status, (double)sampling->temperature, (double)sampling->top_p);
+    wire_string(json, reply->model->name);
+    const char *key;
+    json_t *value;
+    json_object_foreach (reply->request->repeated, key, value) {
+        buffer_printf(json, ",\"%s\":", key);
+        wire_value(json, value);
+    }
+}
+
+/* The tokens up to the last that added reasoning. */
+static size_t count_reasoning_tokens(const Writer *writer) {
+    size_t count = 0;
+    for (size_t index = 0, delta = 0; index < writer->reply->event_count; index++)
+        for (; delta < writer->reply->events[index].delta_end; delta++)
+            if (writer->reply->answer->deltas[delta].kind == DELTA_REASONING)
+                count = index + 1;
+    return count;
+}
+
+static void write_response(const Writer *writer) {
+    const Reply *reply = writer->reply;
+    Buffer *json = writer->json;
+    bool is_cut = reply->end == END_LENGTH;
+    open_response(reply, is_cut ? "incomplete" : "completed", json);
+    buffer_printf(json, ",\"incomplete_details\":%s,\"output\":[",
+                  is_cut ? "{\"reason\":\"max_output_tokens\"}" : "null");
+    for (size_t delta = 0; delta < writer->reply->answer->delta_count; delta++) {
+        if (block_ends_at(writer->reply->answer, delta)) {
+            Block block = block_whole(writer->reply->answer, delta);
+            wire_separate(json);
+            write_item(writer, block,
+                       final_status(writer, block, delta + 1 == writer->reply->answer->delta_count));
+        }
+    }
+    size_t prompt = reply->prompt->count, generated = reply->generated.count;
+    buffer_printf(json,
+                  "],\"usage\":{\"input_tokens\":%zu,\"output_tokens\":%zu,\"total_tokens\":%zu,"
+                  "\"input_tokens_details\":{\"cached_tokens\":%zu,\"cache_write_tokens\":0},"
+                  "\"output_tokens_details\":{\"reasoning_tokens\":%zu}}}",
+                  prompt, generated, prompt + generated, reply->cached_tokens,
+                  count_reasoning_tokens(writer));
+}
+
+static void write_whole(const Reply *reply, Buffer *json) {
+    write_response(&(Writer){.reply = reply, .json = json});
+}
+
+/* ---- Streams */
+
+/* How many events the stream has had after so many deltas. There are two at its start and one for each delta.
+ * Text has two more before it and three after it; a call has one more at its end. */
+static size_t count_events(const Answer *answer, size_t delta_count) {
+    if (delta_count == 0)
+        return 2;
+    const AnswerDelta *last = &answer->deltas[delta_count - 1];
+    size_t earlier_calls = last->call, earlier_texts = last->block - last->call;
+    size_t own = block_text_is_open(answer, delta_count) ? 2 : last->kind == DELTA_CALL_END;
+    return 2 + delta_count + 5 * earlier_texts + earlier_calls + own;
+}
+
+static void open_event(Writer *writer, const char *type) {
+    wire_open_event(writer->json, type);
+    buffer_printf(writer->json, ",\"sequence_number\":%zu", writer->number++);
+}
+
+static void close_event(const Writer *writer) {
+    buffer_append_string(writer->json, "}\n\n");
+}
+
+static void open_block_event(Writer *writer, const char *type, Block block) {
+    open_event(writer, type);
+    buffer_printf(writer->json, ",\"output_index\":%u%s,\"item_id\":", block.index,
+                  block.kind == BLOCK_CALL ? "" : ",\"content_index\":0");
+    write_item_id(writer, block);
+}
+
+static void write_item_event(Writer *writer, const char *type, Block block, const char *status) {
+    open_event(writer, type);
+    buffer_printf(writer->json, ",\"output_index\":%u,\"item\":", block.index);
+    write_item(writer, block, status);
+    close_event(writer);
+}
+
+static void write_part_event(Writer *writer, const char *type, Block block) {
+    open_block_event(writer, type, block);
+    buffer_append_string(writer->json, ",\"part\":");
+    write_part(block, writer->json);
+    close_event(writer);
+}
+
+static void write_text_event(Writer *writer, const char *type, const char *key, Block block) {
+    open_block_event(writer, type, block);
+    buffer_printf(writer->json, "%s,\"%s\":", kinds[block.kind].event_extras, key);
+    wire_text(writer->json, block.text, block.length);
+    close_event(writer);
+}
+
+static void begin_block(Writer *writer, Block block) {
+    block.length = 0;
+    write_item_event(writer, "response.output_item.added", block, "in_progress");
+    if (block.kind != BLOCK_CALL)
+        write_part_event(writer, "response.content_part.added", block);
+}
+
+static void end_block(Writer *writer, Block block, bool is_last) {
+    if (block.kind == BLOCK_CALL) {
+        open_block_event(writer, kinds[block.kind].done_event, block);
+        write_call_members(block, writer->json);
+        close_event(writer);
+    } else {
+        write_text_event(writer, kinds[block.kind].done_event, "text", block);
+        write_part_event(writer, "response.content_part.done", block);
+    }
+    write_item_event(writer, "response.output_item.done", block, final_status(writer, block, is_last));
+}
+
+static void write_delta(Writer *writer, size_t delta) {
+    const Answer *answer = writer->reply->answer;
+    Block piece = block_piece(answer, delta);
+    if (block_begins_at(answer, delta)) {
+        if (block_text_is_open(answer, delta))
+            end_block(writer, block_whole(answer, delta - 1), false);
+        begin_block(writer, piece);
+    }
+    if (answer->deltas[delta].kind == DELTA_CALL_END)
+        end_block(writer, block_whole(answer, delta), false);
+    else if (answer->deltas[delta].kind != DELTA_CALL_BEGIN)
+        write_text_event(writer, kinds[piece.kind].delta_event, "delta", piece);
+}
+
+static void write_opening_event(Writer *writer, const char *type) {
+    open_event(writer, type);
+    buffer_append_string(writer->json, ",\"response\":");
+    open_response(writer->reply, "in_progress", writer->json);
+    buffer_append_string(writer->json, ",\"incomplete_details\":null,\"output\":[]}");
+    close_event(writer);
+}
+
+static void write_event(const Reply *reply, size_t index, Buffer *stream) {
+    Writer writer = {.reply = reply, .json = stream};
+    if (index == 0) {
+        write_opening_event(&writer, "response.created");
+        write_opening_event(&writer, "response.in_progress");
+    }
+    size_t first = index > 0 ? reply->events[index - 1].delta_end : 0;
+    writer.number = count_events(reply->answer, first);
+    for (size_t delta = first; delta < reply->events[index].delta_end; delta++)
+        write_delta(&writer, delta);
+}
+
+static void write_ending(const Reply *reply, Buffer *stream) {
+    const Answer *answer = reply->answer;
+    Writer writer = {.reply = reply, .json = stream, .number = count_events(answer, answer->delta_count)};
+    if (block_text_is_open(answer, answer->delta_count))
+        end_block(&writer, block_whole(answer, answer->delta_count - 1), true);
+    open_event(&writer, reply->end == END_LENGTH ? "response.incomplete" : "response.completed");
+    buffer_append_string(stream, ",\"response\":");
+    write_response(&writer);
+    close_event(&writer);
+}
+
+/* The published event has its members at the top. The official client raises only for one with `error`. */
+static void write_problem_event(const Reply *reply, size_t sent, const Problem *problem, Buffer *stream) {
+    Writer writer = {.json = stream};
+    if (sent > 0)
+        writer.number = count_events(reply->answer, reply->events[sent - 1].delta_end);
+    AUTO_BUFFER body = {0};
+    problem_write(problem, &body);
+    open_event(&writer, "error");
+    buffer_printf(stream, ",\"code\":\"%s\",\"param\":null,\"message\":", problem_code(problem));
+    wire_string(stream, problem->message);
+    buffer_printf(stream, ",%s\n\n", body.data + strlen("{"));
+}
+
+const Dialect openai_responses = {responses_read, write_whole, write_event, write_problem_event,
+                                  write_ending};
