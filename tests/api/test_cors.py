@@ -41,7 +41,12 @@ def test_a_preflight_needs_no_key(shared):
 
 
 def test_answers_streams_and_errors_name_the_origin(shared):
-    for body, key, expected in [(BODY, KEY, 200), (BODY | {"stream": True}, KEY, 200), ({}, KEY, 400), (None, {}, 401)]:
+    for body, key, expected in [
+        (BODY, KEY, 200),
+        (BODY | {"stream": True}, KEY, 200),
+        ({}, KEY, 400),
+        (None, {}, 401),
+    ]:
         status, headers = ask(shared, "POST", body, key)
         assert (status, headers["Access-Control-Allow-Origin"], headers["Vary"]) == (expected, PAGE, "Origin")
 

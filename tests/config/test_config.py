@@ -39,6 +39,7 @@ def test_the_manual_gives_every_key_and_its_default(tmp_path):
     literal = {key: json.loads(text.strip("`")) for key, text in documented.items() if text.startswith("`")}
     assert literal == {key: defaults[key] for key in literal}
     assert documented.keys() - literal.keys() == {
+        "cors_origins",
         "model",
         "served_name",
         "state_dir",

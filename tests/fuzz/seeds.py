@@ -80,14 +80,21 @@ def request():
     bodies += [
         {
             "system": [{"type": "text", "text": "s"}],
-            "messages": [{"role": "assistant", "content": blocks[:2]}, {"role": "user", "content": blocks[2:]}],
+            "messages": [
+                {"role": "assistant", "content": blocks[:2]},
+                {"role": "user", "content": blocks[2:]},
+            ],
             "tools": [function | {"input_schema": SCHEMA}],
             "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
             "thinking": {"type": "disabled"},
             "stop_sequences": ["user"],
         },
         {"messages": MESSAGES, "output_config": {"format": output_format, "effort": "low"}},
-        {"input": items, "instructions": "i", "tools": [function | {"type": "function", "parameters": SCHEMA}]},
+        {
+            "input": items,
+            "instructions": "i",
+            "tools": [function | {"type": "function", "parameters": SCHEMA}],
+        },
         {"input": "a", "text": {"format": output_format}, "metadata": {"a": "b"}, "max_output_tokens": 9},
     ]
     return [json.dumps(options | body) for body in bodies]
