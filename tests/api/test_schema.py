@@ -82,3 +82,21 @@ def test_calls_and_reasoning_follow_the_schema(tool_daemon, schemas):
         assert list(mistakes(whole, schemas["CreateChatCompletionResponse"], schemas)) == []
         for event in tool_daemon.stream("/v1/chat/completions", **body):
             assert list(mistakes(event, schemas["CreateChatCompletionStreamResponse"], schemas)) == []
+
+
+def test_responses_and_their_events_follow_the_schema(tool_daemon, schemas):
+    events = [
+        schemas[choice["$ref"].rpartition("/")[2]] for choice in schemas["ResponseStreamEvent"]["anyOf"]
+    ]
+    by_type = {schema["properties"]["type"]["enum"][0]: schema for schema in events}
+    tools = [{"type": "function"} | tool["function"] for tool in TOOLS]
+    forced = {"tools": tools, "tool_choice": "required", "instructions": "Go", "max_output_tokens": 600}
+    kinds = set()
+    for options in [THINKING, NO_THINKING, NO_THINKING | forced]:
+        body = {"input": "Hi", "max_output_tokens": 8, "seed": 1} | options
+        whole = tool_daemon.post("/v1/responses", **body)
+        assert list(mistakes(whole, schemas["Response"], schemas)) == []
+        for event in tool_daemon.stream("/v1/responses", **body):
+            assert list(mistakes(event, by_type[event["type"]], schemas)) == []
+        kinds |= {item["type"] for item in whole["output"]}
+    assert kinds == {"reasoning", "message", "function_call"}
