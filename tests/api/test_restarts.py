@@ -320,7 +320,7 @@ def test_choices_with_forced_calls_and_penalties_resume_and_a_poisonous_one_is_c
         "tools": tiny_tools.TOOLS,
         "tool_choice": "required",
     }
-    body |= {"n": 2, "seed": 1, "max_tokens": 1500, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
+    body |= {"n": 2, "seed": 1, "max_tokens": 500, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
     body |= {"logit_bias": {tiny.END_OF_TEXT: -100, tiny.END_OF_TURN: -100}} | tiny_tools.NO_THINKING | STREAM
 
     def by_choice(answer):
@@ -333,11 +333,11 @@ def test_choices_with_forced_calls_and_penalties_resume_and_a_poisonous_one_is_c
     with Service(tmp_path, model, unit=NO_START_LIMIT, **QUICK) as service, connect(service) as wire:
         expected = by_choice(ask(wire, CHAT, body))
         assert sum("tool_calls" in choice["delta"] for choice in expected[0]) > 100
-        with Caller(service.port, CHAT, body) as caller:
+        with Caller(service.port, CHAT, body, repeat=True) as caller:
             harness.wait_for(lambda: caller.has_heard(80), "the calls to begin")
             restart_by(service, service.kill)
             assert service.metric("tpd_requests_resumed_total") > 0
-        assert by_choice(caller.answers[0]) == expected
+        assert all(by_choice(answer) == expected for answer in caller.answers)
 
         # The sound prompt advances in every process, which must not excuse the other.
         service.drill("poison", token=tiny.END_OF_TEXT)

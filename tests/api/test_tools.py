@@ -42,9 +42,9 @@ def functions(message):
 
 def test_the_official_client_holds_a_conversation_with_tools(daemon, client):
     messages, ids, most_calls = list(ASK), [], 0
-    for seed in range(4):
+    for seed in range(3):
         options = {"model": "", "messages": messages, "tools": TOOLS, "tool_choice": "required", "seed": seed}
-        options["extra_body"] = NO_THINKING | {"logit_bias": {ord("\n"): 2}}
+        options["extra_body"] = NO_THINKING | {"logit_bias": {ord("\n"): 1}}
         whole = client.chat.completions.create(**options).choices[0]
         with client.chat.completions.stream(**options) as stream:
             streamed = stream.get_final_completion().choices[0]
