@@ -386,3 +386,14 @@ def test_a_key_is_taken_from_x_api_key(tmp_path, tiny_model):
         ):
             client.messages.create(model="", messages=ASK, max_tokens=1)
         assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+def test_the_error_that_ends_a_response_has_the_next_number(tmp_path, model):
+    with harness.Daemon(tmp_path, model, cpu_threads=1, drain_timeout_s=0) as daemon:
+        stream = daemon.stream(RESPONSES, **ASKS[RESPONSES] | RAMBLING | {"max_output_tokens": 100000})
+        events = list(itertools.islice(stream, 100))
+        daemon.process.terminate()
+        events += stream
+        assert daemon.process.wait(60) == 0
+    assert (events[-1]["type"], events[-1]["code"]) == ("error", "service_unavailable")
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
