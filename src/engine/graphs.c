@@ -1,6 +1,12 @@
 /* Runs the forward pass for a step: directly, or by replaying the smallest captured graph that holds it. */
 #include "team.h"
 
+/* Larger steps of single rows use the mixed graphs. That costs them little, and every graph lengthens a
+ * restart. */
+enum {
+    SHARED_FROM = 64
+};
+
 typedef void Part(Model *model, int rows);
 
 static void run_singles(Model *model, int rows) {
@@ -36,8 +42,8 @@ void graphs_capture(Rank *rank) {
     if (!rank->device->has_graphs)
         return;
     const DeviceLimits *limits = &rank->team->limits;
-    capture(rank, &rank->singles, run_singles, 1, limits->sequences);
-    capture(rank, &rank->mixed, run_mixed, 64, limits->tokens);
+    capture(rank, &rank->singles, run_singles, 1, MIN(limits->sequences, SHARED_FROM));
+    capture(rank, &rank->mixed, run_mixed, SHARED_FROM, limits->tokens);
     capture(rank, &rank->heads, model_run_head, 1, limits->samples);
 }
 
@@ -54,7 +60,7 @@ static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
 
 void graphs_begin_step(Rank *rank, const Step *step) {
     rank->device->ops->begin_step(rank->device, step);
-    if (step->single_count == step->sequence_count)
+    if (step->single_count == step->sequence_count && step->token_count <= SHARED_FROM)
         run(rank, &rank->singles, run_singles, step->token_count);
     else
         run(rank, &rank->mixed, run_mixed, step->token_count);

@@ -20,4 +20,4 @@ $(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS)
 
 # Builds nothing, so the programs may come from another machine.
 gpu-suite:
-	TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest -rP tests/gpu tests/supervise/test_matrix.py
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest -rP tests/gpu tests/supervise/test_matrix.py

@@ -314,7 +314,7 @@ static void assert_scored_alike(ScoredToken expected, ScoredToken actual) {
     assert_true(expected.id == NO_TOKEN || fabsf(actual.logprob - expected.logprob) < 1e-4f);
 }
 
-static void draws_agree_and_feed_the_next_step(void **state) {
+static void check_draws(int graph_rows) {
     Twins *twins = twins_open(TYPE_BF16, usual);
     Step *step = twins->step;
     Pair logits = make_logits(twins);
@@ -326,6 +326,7 @@ static void draws_agree_and_feed_the_next_step(void **state) {
     AUTO_FREE Steering *steering = make_steering(step);
     twins_begin_step(twins);
     ON_BOTH(twins, steer, steering);
+    logits.on[SIDE_GPU].rows = graph_rows;
     ON_BOTH(twins, sample, logits.on[side], VOCABULARY);
     twins_finish_step(twins);
     for (int i = 0; i < SAMPLES; i++) {
@@ -354,6 +355,11 @@ static void draws_agree_and_feed_the_next_step(void **state) {
     assert_twins_agree(twins, rows, SAMPLES, 0);
     assert_twins_agree(twins, selected, SAMPLES, 0);
     twins_close(twins);
+}
+
+static void draws_agree_and_feed_the_next_step(void **state) {
+    check_draws(SAMPLES);
+    check_draws(STEP_MAX_SEQUENCES); /* so many that each row has a single block */
 }
 
 static void kept_memory_outlives_its_mapping_and_shows_any_change(void **state) {

@@ -44,6 +44,7 @@ bool gpu_steps_open(Gpu *gpu) {
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
     size_t steering_bytes = steering_size(steering_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
+        .scratch = gpu_allocate(device, limits->samples * sizeof(SampleScratch)),
         .steering = gpu_allocate(device, steering_bytes),
         .steered = gpu_allocate(device, (size_t)limits->samples * vocabulary * sizeof(float)),
         .results = gpu_allocate(device, result_bytes(gpu)),

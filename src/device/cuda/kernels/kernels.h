@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "device/sampling.h"
 #include "tpd/tensor.h"
 
 #ifdef __cplusplus
@@ -149,7 +150,21 @@ typedef struct Logits {
     int vocabulary;
 } Logits;
 
+enum {
+    SAMPLE_MAX_CREW = 16,
+    SAMPLE_HISTOGRAMS = 4 /* two each for top-k and top-p */
+};
+
+/* Where the blocks that share a row meet. It starts as zeroes. */
+typedef struct SampleScratch {
+    unsigned arrivals;
+    unsigned meetings;
+    int2 exchanged[2][SAMPLE_MAX_CREW];
+    unsigned long long histograms[SAMPLE_HISTOGRAMS][SAMPLING_DIGITS];
+} SampleScratch;
+
 typedef struct Sampler {
+    SampleScratch *scratch; /* [rows] */
     const Steering *steering;
     float *steered;       /* scratch: [rows][vocabulary, rounded up to 4] */
     Sampled *results;     /* [rows] */

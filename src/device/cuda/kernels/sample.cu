@@ -1,13 +1,60 @@
-/* Sampling, by the rule in device/sampling.h: one block for each row, in a few passes over its logits. */
+/* Sampling, by the rule in device/sampling.h: a few passes over each row's logits.
+ *
+ * With few rows, a crew of blocks shares each row, and meets after every pass. A row's blocks are neighbours
+ * in the grid and no more than the multiprocessors, so none waits for one that cannot start. */
 #include "common.cuh"
-#include "device/sampling.h"
 
 namespace {
 
 constexpr int THREADS = 1024;
 using Count = unsigned long long;
 
+/* The blocks that share a row: the grid is (crew, rows). */
+struct Crew {
+    SampleScratch &scratch;
+    int turn = 0;
+    int histograms_used = 0;
+
+    __device__ static int thread() {
+        return blockIdx.x * THREADS + threadIdx.x;
+    }
+
+    __device__ static int threads() {
+        return gridDim.x * THREADS;
+    }
+
+    /* Afterwards, what any block wrote before can be read from L2. */
+    __device__ void meet() {
+        __syncthreads();
+        if (threadIdx.x == 0 && gridDim.x > 1) {
+            volatile unsigned &meetings = scratch.meetings;
+            unsigned before = meetings;
+            __threadfence();
+            if (atomicInc(&scratch.arrivals, gridDim.x - 1) == gridDim.x - 1)
+                atomicAdd(&scratch.meetings, 1);
+            while (meetings == before)
+                continue;
+            __threadfence();
+        }
+        __syncthreads();
+    }
+
+    /* Lane i of every warp gets block i's value, or `otherwise` where there is no such block. */
+    __device__ int2 exchange(int2 value, int2 otherwise) {
+        int2 *values = scratch.exchanged[turn++ % 2];
+        if (threadIdx.x == 0)
+            __stcg(&values[blockIdx.x], value);
+        meet();
+        return threadIdx.x % WARP < gridDim.x ? __ldcg(&values[threadIdx.x % WARP]) : otherwise;
+    }
+
+    __device__ float sum(float value) {
+        return warp_sum(__int_as_float(exchange({__float_as_int(block_sum(value)), 0}, {0, 0}).x));
+    }
+};
+
 struct Row {
+    Crew &crew;
     Logits logits;
     int index;
 
@@ -25,17 +72,18 @@ struct Row {
         for (int first = 0; first < logits.vocabulary; first += logits.columns) {
             auto quads = reinterpret_cast<const float4 *>(share(first / logits.columns));
             int count = min(logits.vocabulary - first, logits.columns);
-            for (int start = threadIdx.x; start * 4 < count; start += LOADS * THREADS) {
-                float4 loaded[LOADS];
+            for (int start = Crew::thread(); start * 4 < count; start += LOADS * Crew::threads()) {
+                float4 loaded[LOADS] = {};
 #pragma unroll
                 for (int i = 0; i < LOADS; i++)
-                    loaded[i] = quads[min(start + i * THREADS, (count - 1) / 4)];
+                    if (int quad = start + i * Crew::threads(); quad * 4 < count)
+                        loaded[i] = __ldcg(&quads[quad]);
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
                     const float values[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
 #pragma unroll
                     for (int j = 0; j < 4; j++)
-                        if (int column = (start + i * THREADS) * 4 + j; column < count)
+                        if (int column = (start + i * Crew::threads()) * 4 + j; column < count)
                             visit(first + column, values[j]);
                 }
             }
@@ -75,7 +123,10 @@ template <typename Value> __device__ Candidate find_best(const Row &row, Value v
     if (threadIdx.x % WARP == 0)
         bests[threadIdx.x / WARP] = best;
     __syncthreads();
-    return warp_best(bests[threadIdx.x % WARP]);
+    best = warp_best(bests[threadIdx.x % WARP]);
+    int2 theirs =
+        row.crew.exchange({__float_as_int(best.value), best.id}, {__float_as_int(-INFINITY), INT_MAX});
+    return warp_best({__int_as_float(theirs.x), theirs.y});
 }
 
 /* Counts in two halves, since only 32-bit additions to shared memory are native. */
@@ -103,11 +154,28 @@ struct Histogram {
         return (Count)high[digit] << 32 | low[digit];
     }
 
+    /* Makes every block's histogram the crew's. */
+    __device__ void pool(Crew &crew) {
+        __syncthreads();
+        if (gridDim.x == 1)
+            return;
+        Count *pooled = crew.scratch.histograms[crew.histograms_used++];
+        for (int digit = threadIdx.x; digit < SAMPLING_DIGITS; digit += THREADS)
+            if (at(digit) > 0)
+                atomicAdd(&pooled[digit], at(digit));
+        crew.meet();
+        for (int digit = threadIdx.x; digit < SAMPLING_DIGITS; digit += THREADS) {
+            Count sum = __ldcg(&pooled[digit]);
+            low[digit] = (unsigned)sum;
+            high[digit] = (unsigned)(sum >> 32);
+        }
+        __syncthreads();
+    }
+
     /* Finds the first digit by which the running sum reaches wanted_of(the whole sum), or all of it if that
      * is less. Returns how much of what was wanted lies within that digit. */
     template <typename Wanted> __device__ Count search(Wanted wanted_of, uint32_t *digit) {
         static_assert(SAMPLING_DIGITS == 2 * THREADS, "each thread takes two digits");
-        __syncthreads();
         Count first = at(2 * threadIdx.x), own = first + at(2 * threadIdx.x + 1), through = own, total = 0;
         for (int distance = 1; distance < WARP; distance *= 2)
             if (Count earlier = __shfl_up_sync(ALL_LANES, through, distance);
@@ -151,6 +219,7 @@ struct Distribution {
             if (uint32_t bucket = sampling_bucket(distance(logit)); bucket <= last)
                 histogram.add(bucket / SAMPLING_DIGITS, amount_of(distance(logit)));
         });
+        histogram.pool(row.crew);
         Count remaining = histogram.search(wanted_of, &upper);
         histogram.clear();
         row.for_each([&](int, float logit) {
@@ -158,6 +227,7 @@ struct Distribution {
                 bucket <= last && bucket / SAMPLING_DIGITS == upper)
                 histogram.add(bucket % SAMPLING_DIGITS, amount_of(distance(logit)));
         });
+        histogram.pool(row.crew);
         histogram.search([&](Count) { return remaining; }, &lower);
         return upper * SAMPLING_DIGITS + lower;
     }
@@ -195,62 +265,60 @@ __device__ Row steer(const Row &row, const Sampler &sampler) {
         steered[id] =
             plan.mask == NO_MASK || __ldg(&words[plan.mask + id / 32]) >> id % 32 & 1 ? logit : -INFINITY;
     });
-    __syncthreads();
-    for (int i = threadIdx.x; i < plan.change_count; i += THREADS) {
+    row.crew.meet();
+    for (int i = Crew::thread(); i < plan.change_count; i += Crew::threads()) {
         LogitChange change = reinterpret_cast<const LogitChange *>(words + plan.changes)[i];
-        steered[change.id] = sampling_change(steered[change.id], change);
+        steered[change.id] = sampling_change(__ldcg(&steered[change.id]), change);
     }
-    __syncthreads();
-    return {{sampler.steered, row.logits.rows, columns, vocabulary}, row.index};
+    row.crew.meet();
+    return {row.crew, {sampler.steered, row.logits.rows, columns, vocabulary}, row.index};
 }
 
-__device__ int choose(Row row, Candidate best, const StepSample &sample, const Sampler &sampler) {
+__device__ int choose(const Row &original, Candidate best, const StepSample &sample, const Sampler &sampler) {
     if (sample.given != NO_TOKEN)
         return sample.given;
-    if (sample.steered) {
-        row = steer(row, sampler);
+    const Row row = sample.steered ? steer(original, sampler) : original;
+    if (sample.steered)
         best = find_best(row, [](int, float logit) { return logit; });
-    }
     return sampling_is_greedy(&sample.sampling) ? best.id : draw(row, sample, best.value);
 }
 
 __global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step *step, Sampler sampler) {
     let_next_start();
     wait_for_previous();
-    if ((int)blockIdx.x >= step->sample_count)
+    if ((int)blockIdx.y >= step->sample_count)
         return;
-    const StepSample sample = step->samples[blockIdx.x];
-    const Row row = {logits, (int)blockIdx.x};
-    Sampled &result = sampler.results[blockIdx.x];
+    const StepSample sample = step->samples[blockIdx.y];
+    Crew crew = {sampler.scratch[blockIdx.y]};
+    const Row row = {crew, logits, (int)blockIdx.y};
+    Sampled &result = sampler.results[blockIdx.y];
+    for (int i = Crew::thread(); gridDim.x > 1 && i < SAMPLE_HISTOGRAMS * SAMPLING_DIGITS;
+         i += Crew::threads())
+        crew.scratch.histograms[i / SAMPLING_DIGITS][i % SAMPLING_DIGITS] = 0;
 
-    bool finite = true;
-    Candidate best = find_best(row, [&](int, float logit) {
-        finite &= isfinite(logit);
-        return logit;
-    });
-    finite = __syncthreads_and(finite);
+    Candidate best = find_best(row, [](int, float logit) { return logit; });
+    float sum = 0;
+    row.for_each([&](int, float logit) { sum += isfinite(logit) ? __expf(logit - best.value) : NAN; });
+    float log_sum = logf(crew.sum(sum));
+
     ScoredToken token = {NO_TOKEN, 0};
-    int top_count = finite ? min(sample.top_count, logits.vocabulary) : 0;
-
-    if (finite) {
-        float sum = 0;
-        row.for_each([&](int, float logit) { sum += __expf(logit - best.value); });
-        float log_sum = logf(block_sum(sum));
+    int top_count = 0;
+    if (isfinite(log_sum)) {
         token.id = choose(row, best, sample, sampler);
         token.logprob = row.at(token.id) - best.value - log_sum;
-
-        Candidate next = best;
-        for (int i = 0; i < top_count; i++) {
-            if (i > 0)
-                next = find_best(row, [=](int id, float logit) {
-                    return next.beats({logit, id}) ? logit : -INFINITY;
-                });
-            if (threadIdx.x == 0)
-                result.top[i] = {next.id, next.value - best.value - log_sum};
-        }
+        top_count = min(sample.top_count, logits.vocabulary);
+    }
+    Candidate next = best;
+    for (int i = 0; i < top_count; i++) {
+        if (i > 0)
+            next = find_best(row, [=](int id, float logit) {
+                return next.beats({logit, id}) ? logit : -INFINITY;
+            });
+        if (Crew::thread() == 0)
+            result.top[i] = {next.id, next.value - best.value - log_sum};
     }
 
-    if (threadIdx.x == 0) {
+    if (Crew::thread() == 0) {
         result.token = token;
         result.top_count = top_count;
         if (sample.given == NO_TOKEN)
@@ -261,5 +329,6 @@ __global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step
 } // namespace
 
 cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler) {
-    return enqueue(launch, {dim3(logits.rows), THREADS}, sample_rows, logits, launch.step, sampler);
+    int crew = max(min(launch.hardware.multiprocessors / logits.rows, (int)SAMPLE_MAX_CREW), 1);
+    return enqueue(launch, {dim3(crew, logits.rows), THREADS}, sample_rows, logits, launch.step, sampler);
 }

@@ -19,7 +19,6 @@ constexpr int WARP_COLUMNS = 8 * PACK;             /* one line of the cache */
 constexpr int STEP_COLUMNS = WARPS * WARP_COLUMNS; /* that the block covers at once */
 constexpr int GROUP = 4;                           /* tiles that share each load of activations */
 constexpr int NORM_PACKS = THIN_MAX_NORM_COLUMNS / PACK / THREADS;
-constexpr int AHEAD = 0;
 
 struct Shared {
     uint4 rings[WARPS][STAGES][16][8];
@@ -33,7 +32,6 @@ extern __shared__ uint4 shared_memory[];
 
 struct Layout {
     int pair_distance; /* in weight rows */
-    int block_tiles;
     bool staged;
 };
 
@@ -93,15 +91,6 @@ template <typename T> struct Ring {
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
         for (int i = 0; i < STAGES; i++)
             fetch();
-        Cursor ahead = next;
-        for (int i = 0; i < AHEAD && ahead.tile < ahead.end; i++, ahead.advance(weight.columns)) {
-            int lane = threadIdx.x % WARP,
-                column = ahead.column + threadIdx.x / WARP * WARP_COLUMNS + lane / 16 * 32;
-            int row = upper_row(layout, ahead.tile) + lane % 8 + lane / 8 % 2 * layout.pair_distance;
-            if (row < weight.rows && column < weight.columns)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"((const T *)weight.data +
-                                                              (size_t)row * weight.columns + column));
-        }
     }
 
     /* Waits for the oldest stage, takes it, and starts to refill it. */
@@ -281,8 +270,8 @@ template <typename T, int TILES>
 __global__ void __launch_bounds__(THREADS, 2)
     thin_product(const __grid_constant__ Thin thin, const __grid_constant__ Layout layout, const Step *step) {
     Shared &shared = reinterpret_cast<Shared &>(shared_memory);
-    int first = blockIdx.x * layout.block_tiles;
-    int end = min(first + layout.block_tiles, blocks_for(thin.weight.rows, 16));
+    int tiles = blocks_for(thin.weight.rows, 16);
+    int first = tiles * blockIdx.x / gridDim.x, end = tiles * (blockIdx.x + 1) / gridDim.x;
     Ring<T> ring = {thin.weight, layout, shared.rings[threadIdx.x / WARP], {first, end, 0, first}};
     ring.fill();
     if (thin.normalizes && is_first_thread())
@@ -309,9 +298,16 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
-/* Two blocks should fit on a multiprocessor: this product's, and the next one's. */
+/* A multiprocessor cannot read much faster than its even share, so one that gets two blocks of the same
+ * product holds everything up, and overlapped launches put blocks wherever room first appears. So a product
+ * asks for just over half of the shared memory, which rules that out. The products that begin with a norm are
+ * the exception: each follows one that has a block everywhere, and fits beside it exactly once. */
+size_t over_half(Hardware hardware) {
+    return hardware.max_shared_bytes / 2 + 1024;
+}
+
 int shared_limit(Hardware hardware) {
-    return min(hardware.max_shared_bytes, 120 << 10);
+    return min(hardware.max_shared_bytes, 124 << 10);
 }
 
 size_t staged_bytes(Tensor in) {
@@ -333,15 +329,16 @@ bool thin_can_normalize(Hardware hardware, Tensor in) {
 }
 
 cudaError_t launch_thin(Launch launch, Thin thin) {
-    int tiles = blocks_for(thin.weight.rows, 16);
-    Layout layout = {8, blocks_for(tiles, launch.hardware.multiprocessors), false};
+    Layout layout = {8, false};
     if (thin.ending != ENDING_PLAINLY)
         layout.pair_distance =
             thin.ending == ENDING_WITH_GATE ? thin.out.columns : thin.attention.head_size / 2;
     layout.staged =
         thin.in.rows <= THIN_MAX_FUSED_ROWS && staged_bytes(thin.in) <= (size_t)shared_limit(launch.hardware);
-    Shape shape = {dim3(blocks_for(tiles, layout.block_tiles)), THREADS,
+    Shape shape = {dim3(launch.hardware.multiprocessors), THREADS,
                    layout.staged ? staged_bytes(thin.in) : sizeof(Shared)};
+    if (!thin.normalizes)
+        shape.shared_bytes = max(shape.shared_bytes, over_half(launch.hardware));
     return with_type(thin.in.type, [&](auto element) {
         using T = decltype(element);
         return enqueue(launch, shape, thin.out.rows <= 8 ? thin_product<T, 1> : thin_product<T, 2>, thin,

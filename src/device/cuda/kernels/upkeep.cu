@@ -1,6 +1,5 @@
 /* Kernels outside the forward pass: the checksum of kept weights, and the device-fault drill. */
 #include "common.cuh"
-#include "device/sampling.h"
 
 namespace {
 
