@@ -25,8 +25,8 @@ static const DeviceLimits usual = {
 /* Rows on both sides of each kernel's limit; sizes that leave a block and a warp partly empty. */
 static const struct {
     int rows, outputs, depth;
-} products[] = {{1, 520, 2312}, {2, 12808, 520}, {12, 12808, 72}, {3, 8, 8},      {8, 264, 1024},
-                {9, 72, 1160},  {16, 256, 64},   {17, 136, 200},  {200, 512, 576}};
+} products[] = {{1, 520, 2312}, {1, 24, 14344}, {1, 264, 576}, {2, 12808, 520}, {12, 12808, 72}, {3, 8, 8},
+                {8, 264, 1024}, {9, 72, 1160},  {16, 256, 64}, {17, 136, 200},  {200, 512, 576}};
 
 static void products_agree(void **state) {
     for (size_t t = 0; t < COUNT_OF(types); t++) {
@@ -208,11 +208,11 @@ static void rope_and_stored_pages_agree(void **state) {
 
 /* The norm is rounded before the product, and the product before it is stored: a few roundings in all. */
 static void fused_products_agree_with_their_parts(void **state) {
-    static const int widths[] = {5128, 576, 2056, 4096, 64, 1024};
+    static const int widths[] = {5128, 576, 2056, 4096, 64, 1024}, counts[] = {1, 1, 3, 4, 2, 2};
     for (size_t a = 0; a < COUNT_OF(attentions); a++) {
         Attention attention;
         Twins *twins = open_for_attention(a, &attention);
-        int rows = 1 + (int)a % 4, width = widths[a], size = attention.head_size;
+        int rows = counts[a], width = widths[a], size = attention.head_size;
         int outputs = (attention.heads + 2 * attention.kv_heads) * size;
         Pair cache = make_cache(twins, write_step(twins->step, extents, rows, rows), 0);
         Pair weight = pair_random(twins, ROLE_WEIGHT, outputs, width, 2 / sqrtf((float)width));

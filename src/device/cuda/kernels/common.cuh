@@ -138,3 +138,13 @@ template <> __device__ inline uint32_t make_pair<__nv_bfloat16>(float first, flo
     __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
     return reinterpret_cast<uint32_t &>(pair);
 }
+
+template <typename T> __device__ float2 split_pair(uint32_t pair);
+
+template <> __device__ inline float2 split_pair<__half>(uint32_t pair) {
+    return __half22float2(reinterpret_cast<__half2 &>(pair));
+}
+
+template <> __device__ inline float2 split_pair<__nv_bfloat16>(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}

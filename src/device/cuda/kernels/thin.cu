@@ -1,14 +1,12 @@
 /* Products of a few rows with a weight matrix, where reading the weights is the whole cost.
  *
- * There is one block for each multiprocessor, and each takes an equal run of tiles. A tile is two sets of 8
- * weight rows: neighbours, or gate and up rows, or the rows that RoPE turns together, so that one lane ends
- * up with both of a pair. The warps share out the columns, and each streams its weights through a ring of its
- * own in shared memory. The rings fill before the previous kernel has ended, which keeps memory busy in
- * between.
+ * There is one block for each multiprocessor, and each takes an equal run of tiles. A tile is 8 pairs of
+ * weight rows. The warps share out the columns, and each streams its weights through a ring of its own in
+ * shared memory. The rings fill before the previous kernel has ended, which keeps memory busy in between.
  *
  * A lane gives the tensor cores 16 neighbouring bytes at a time. That is not the order of columns that the
  * instruction expects, which is harmless, since the activations are read in the same order. */
-#include "pieces.cuh"
+#include "product.cuh"
 
 namespace {
 
@@ -23,8 +21,7 @@ constexpr int NORM_PACKS = THIN_MAX_NORM_COLUMNS / PACK / THREADS;
 struct Shared {
     uint4 rings[WARPS][STAGES][16][8];
     float4 partials[2][WARPS][WARP];
-    float2 turns[THIN_MAX_FUSED_ROWS][64]; /* the cosine and sine for each of a head's pairs */
-    int kv_indices[THIN_MAX_FUSED_ROWS];   /* -1 for a row beyond the step */
+    Rotation rotations[THIN_MAX_FUSED_ROWS][64]; /* for each of a head's pairs */
     /* The activations follow, if they are staged. */
 };
 
@@ -51,11 +48,6 @@ struct Cursor {
     }
 };
 
-/* The first weight row of a tile's first set. */
-__device__ int upper_row(const Layout &layout, int tile) {
-    return tile * 8 + tile * 8 / layout.pair_distance * layout.pair_distance;
-}
-
 /* A warp's stream of weights. Odd rows lie half a line aside, so that reading them meets no bank conflict. */
 template <typename T> struct Ring {
     const Tensor &weight;
@@ -63,12 +55,12 @@ template <typename T> struct Ring {
     uint4 (&stages)[STAGES][16][8];
     Cursor next;
     int stage = 0;
-    uint64_t policy = 0;
+    uint64_t policy = streaming_policy();
 
     __device__ void fetch() {
         int lane = threadIdx.x % WARP;
         int column = next.column + threadIdx.x / WARP * WARP_COLUMNS + lane % 8 * PACK;
-        int upper = upper_row(layout, next.tile);
+        int upper = upper_row(next.tile * 8, layout.pair_distance);
         if (next.tile < next.end) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
@@ -87,8 +79,6 @@ template <typename T> struct Ring {
     }
 
     __device__ void fill() {
-        /* Each weight is used once, and must not push the activations out of the cache. */
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
         for (int i = 0; i < STAGES; i++)
             fetch();
     }
@@ -171,59 +161,6 @@ template <typename T> __device__ void stage_normed(const Junction &junction, Pac
     }
 }
 
-__device__ void prepare_turns(const Attention &attention, int rows, const Step *step, Shared &shared) {
-    int row = threadIdx.x / 64, pair = threadIdx.x % 64;
-    if (row >= rows || pair >= attention.head_size / 2)
-        return;
-    StepToken token = step->tokens[row];
-    float2 &turn = shared.turns[row][pair];
-    sincosf((float)token.position * attention.frequencies[pair], &turn.y, &turn.x);
-    if (pair == 0)
-        shared.kv_indices[row] = row < step->token_count ? token.kv_index : -1;
-}
-
-/* ---- After the product: `pair` is one row's results for weight rows `upper` and upper + the pair distance.
- */
-
-template <typename T> __device__ void store(Tensor out, int row, int column, float value) {
-    size_t index = (size_t)row * out.columns + column;
-    if (column < out.columns && out.type == TYPE_F32)
-        static_cast<float *>(out.data)[index] = value;
-    else if (column < out.columns)
-        static_cast<T *>(out.data)[index] = T(value);
-}
-
-template <typename T>
-__device__ void turn_and_store(const Thin &thin, const Shared &shared, int row, int upper, float2 pair) {
-    const Attention &attention = thin.attention;
-    int head = upper / attention.head_size, index = upper % attention.head_size;
-    if (shared.kv_indices[row] < 0)
-        return;
-    if (head < attention.heads + attention.kv_heads)
-        pair = rotate(pair, shared.turns[row][index]);
-    T *target = head_target(attention, (T *)thin.out.data, row, head, shared.kv_indices[row]);
-    target[index] = T(pair.x);
-    target[index + attention.head_size / 2] = T(pair.y);
-}
-
-template <typename T>
-__device__ void finish(const Thin &thin, const Layout &layout, const Shared &shared, int row, int upper,
-                       float2 pair) {
-    int lower = upper + layout.pair_distance;
-    if (row >= thin.out.rows)
-        return;
-    if (thin.bias)
-        pair = {pair.x + thin.bias[upper], pair.y + thin.bias[min(lower, thin.weight.rows - 1)]};
-    if (thin.ending == ENDING_WITH_GATE) {
-        store<T>(thin.out, row, upper, silu(pair.x) * pair.y);
-    } else if (thin.ending == ENDING_WITH_ROPE) {
-        turn_and_store<T>(thin, shared, row, upper, pair);
-    } else {
-        store<T>(thin.out, row, upper, pair.x);
-        store<T>(thin.out, row, lower, pair.y);
-    }
-}
-
 /* Adds up the warps' sums for 8 rows of one tile. The warps take turns at it, and so do the two buffers. */
 template <typename T>
 __device__ void reduce(const Thin &thin, const Layout &layout, Shared &shared, const float (&sums)[4],
@@ -237,9 +174,14 @@ __device__ void reduce(const Thin &thin, const Layout &layout, Shared &shared, c
     for (const auto &partials : shared.partials[turn % 2])
         total = {total.x + partials[lane].x, total.y + partials[lane].y, total.z + partials[lane].z,
                  total.w + partials[lane].w};
-    int row = first_row + lane % 4 * 2, upper = upper_row(layout, tile) + lane / 4;
-    finish<T>(thin, layout, shared, row, upper, {total.x, total.z});
-    finish<T>(thin, layout, shared, row + 1, upper, {total.y, total.w});
+    int distance = layout.pair_distance, upper = upper_row(tile * 8, distance) + lane / 4;
+    auto end = [&](int row, float2 pair) {
+        if (row < thin.out.rows)
+            end_pair<T>(thin, row, upper, distance, pair,
+                        shared.rotations[row % THIN_MAX_FUSED_ROWS][upper % distance % 64]);
+    };
+    end(first_row + lane % 4 * 2, {total.x, total.z});
+    end(first_row + lane % 4 * 2 + 1, {total.y, total.w});
 }
 
 template <typename T, int TILES>
@@ -270,7 +212,7 @@ template <typename T, int TILES>
 __global__ void __launch_bounds__(THREADS, 2)
     thin_product(const __grid_constant__ Thin thin, const __grid_constant__ Layout layout, const Step *step) {
     Shared &shared = reinterpret_cast<Shared &>(shared_memory);
-    int tiles = blocks_for(thin.weight.rows, 16);
+    int tiles = pair_count(thin) / 8;
     int first = tiles * blockIdx.x / gridDim.x, end = tiles * (blockIdx.x + 1) / gridDim.x;
     Ring<T> ring = {thin.weight, layout, shared.rings[threadIdx.x / WARP], {first, end, 0, first}};
     ring.fill();
@@ -278,8 +220,9 @@ __global__ void __launch_bounds__(THREADS, 2)
         cross(thin.counters, thin.crossing);
     let_next_start();
 
-    if (thin.ending == ENDING_WITH_ROPE)
-        prepare_turns(thin.attention, thin.out.rows, step, shared);
+    if (int row = threadIdx.x / 64, index = threadIdx.x % 64;
+        thin.ending == ENDING_WITH_ROPE && row < thin.out.rows && index < layout.pair_distance)
+        shared.rotations[row][index] = rotation_of(thin.attention, step, row, index);
     if (TILES == 1 && thin.normalizes)
         stage_normed(thin.junction, (Pack<T> *)(&shared + 1));
     else
@@ -298,10 +241,9 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
-/* A multiprocessor cannot read much faster than its even share, so one that gets two blocks of the same
- * product holds everything up, and overlapped launches put blocks wherever room first appears. So a product
- * asks for just over half of the shared memory, which rules that out. The products that begin with a norm are
- * the exception: each follows one that has a block everywhere, and fits beside it exactly once. */
+/* A multiprocessor cannot read much faster than its even share, so one that gets two blocks holds everything
+ * up, and overlapped launches put blocks wherever room first appears. Asking for over half of it rules that
+ * out. */
 size_t over_half(Hardware hardware) {
     return hardware.max_shared_bytes / 2 + 1024;
 }
@@ -329,16 +271,14 @@ bool thin_can_normalize(Hardware hardware, Tensor in) {
 }
 
 cudaError_t launch_thin(Launch launch, Thin thin) {
-    Layout layout = {8, false};
-    if (thin.ending != ENDING_PLAINLY)
-        layout.pair_distance =
-            thin.ending == ENDING_WITH_GATE ? thin.out.columns : thin.attention.head_size / 2;
+    if (thin.out.rows == 1)
+        return launch_single(launch, thin);
+    Layout layout = {pair_distance(thin), false};
     layout.staged =
         thin.in.rows <= THIN_MAX_FUSED_ROWS && staged_bytes(thin.in) <= (size_t)shared_limit(launch.hardware);
     Shape shape = {dim3(launch.hardware.multiprocessors), THREADS,
                    layout.staged ? staged_bytes(thin.in) : sizeof(Shared)};
-    if (!thin.normalizes)
-        shape.shared_bytes = max(shape.shared_bytes, over_half(launch.hardware));
+    shape.shared_bytes = max(shape.shared_bytes, over_half(launch.hardware));
     return with_type(thin.in.type, [&](auto element) {
         using T = decltype(element);
         return enqueue(launch, shape, thin.out.rows <= 8 ? thin_product<T, 1> : thin_product<T, 2>, thin,
