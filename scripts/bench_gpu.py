@@ -6,6 +6,7 @@ docs/performance.md explains each row.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
@@ -101,6 +102,35 @@ def prefix(server: Server) -> str:
     return f"first token in {warm * 1e3:.1f} ms, not {cold * 1e3:.0f} ms, {cold / warm:.1f} times sooner"
 
 
+def chat_rate(server: Server, streams: int, **fields: Any) -> float:
+    def ask(seed: int) -> int:
+        body = {"messages": [{"role": "user", "content": "people"}], "max_tokens": 256, "seed": seed} | fields
+        request = urllib.request.Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode())
+        with urllib.request.urlopen(request) as response:
+            return int(json.load(response)["usage"]["completion_tokens"])
+
+    start = time.monotonic()
+    with concurrent.futures.ThreadPoolExecutor(streams) as pool:
+        return sum(pool.map(ask, range(streams))) / (time.monotonic() - start)
+
+
+def constrained(server: Server) -> str:
+    """The array is too long to finish, so both kinds of answer have as many tokens."""
+    fields = {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer"},
+        "kind": {"enum": ["cat", "dog"]},
+    }
+    item = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    schema = {"name": "pets", "schema": {"type": "array", "items": item, "minItems": 100}}
+    wanted = {"type": "json_schema", "json_schema": schema}
+    chat_rate(server, 1, response_format=wanted, max_tokens=1)  # the first schema builds the token index
+    shares = (
+        chat_rate(server, n, response_format=wanted) / chat_rate(server, n, ignore_eos=True) for n in (1, 64)
+    )
+    return "{:.1%} of unconstrained speed with one stream, {:.1%} with 64".format(*shares)
+
+
 def footprint(server: Server) -> str:
     def busy_seconds() -> float:
         tasks = pathlib.Path(f"/proc/{server.pid}/task").glob("*/schedstat")
@@ -127,6 +157,7 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "agents": (LARGE, lambda server: many_streams(server, 8, 20000, 2000)),
     "prefill": (LARGE, prefill),
     "prefix": (LARGE, prefix),
+    "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
     "1b": (SMALL, one_stream),

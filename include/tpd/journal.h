@@ -10,7 +10,7 @@
 
 enum {
     /* Covers the layout of what callers put in entries too. A journal of another version is not read. */
-    JOURNAL_VERSION = 2,
+    JOURNAL_VERSION = 1,
     JOURNAL_TRACKS = 3,
     JOURNAL_STATE_BYTES = 96,
     JOURNAL_MAX_ENTRIES = 8192,

@@ -81,6 +81,9 @@ static bool wait_for_gpu(Team *team, double deadline, const Error *error) {
     if (error->kind != ERROR_UNAVAILABLE || on_cpu || !team->options.store || !supervisor_under_systemd() ||
         clock_seconds() >= deadline || atomic_load(&team->stopping))
         return false;
+    if (!team->has_waited)
+        log_warning("waiting up to %g s for a GPU: %s", team->options.config->device_wait_s, error->message);
+    team->has_waited = true;
     supervisor_set_status(team->options.supervisor, "Waiting for a GPU: %s", error->message);
     progress_tick(supervisor_engine_progress(team->options.supervisor));
     sleep_seconds(0.25);

@@ -92,6 +92,7 @@ struct Team {
     int page_count; /* for sequences; one more page follows, for the known-good step */
     int context;
     double probe_seconds;
+    bool has_waited; /* for a GPU */
 
     int rank_count; /* threads started */
     Rank ranks[MAX_RANKS];
@@ -118,7 +119,7 @@ bool team_do(Team *team, Chore *chore, const Drill *drill, Error *error);
 
 /* ---- On a rank's thread */
 
-void *rank_run(void *rank);
+void *rank_run(void *argument); /* a Rank */
 /* False, with the error, once the device has failed. */
 bool rank_device_ok(const Rank *rank, Error *error);
 

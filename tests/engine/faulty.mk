@@ -1,0 +1,1 @@
+$(BUILD)/tests/engine/tool_faulty: TPD_LDFLAGS += -Wl,--wrap=backend_load
