@@ -20,7 +20,7 @@ void request_init(Request *request, const ServedModel *model, uint64_t seed) {
 void request_free(Request *request) {
     json_decref(request->source);
     json_decref(request->variables);
-    json_decref(request->repeated);
+    buffer_free(&request->repeated);
     json_decref(request->tools);
     json_decref(request->schema);
     free(request->function);

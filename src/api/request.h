@@ -44,7 +44,7 @@ typedef struct Request {
     Buffer stops[MAX_STOPS];
     size_t stop_count;
 
-    json_t *repeated; /* members that the answer repeats, or NULL */
+    Buffer repeated; /* members that the answer repeats, as JSON, each after a comma */
     bool stream;
     bool include_usage;
     bool echo;

@@ -4,6 +4,11 @@
 #include "api/fields.h"
 #include "api/responses.h"
 #include "api/translate.h"
+#include "api/wire.h"
+
+enum {
+    MAX_METADATA_BYTES = 64 << 10
+};
 
 static bool refuse_unsupported(const json_t *document, Problem *problem) {
     static const char *const stateful[] = {"previous_response_id", "conversation", "prompt", "background"};
@@ -147,6 +152,22 @@ static json_t *repeated_members(const json_t *document) {
     return members;
 }
 
+/* Done once, here: a stream has them three times, and is written on the loop. */
+static bool write_repeated(const json_t *document, Buffer *json, Problem *problem) {
+    json_auto_t *members = repeated_members(document);
+    const char *key;
+    json_t *value;
+    json_object_foreach (members, key, value) {
+        buffer_printf(json, ",\"%s\":", key);
+        size_t start = json->length;
+        wire_value(json, value);
+        if (strcmp(key, "metadata") == 0 && json->length - start > MAX_METADATA_BYTES)
+            return reject(problem, PROBLEM_INVALID, key, "metadata must be at most %d bytes of JSON",
+                          MAX_METADATA_BYTES);
+    }
+    return true;
+}
+
 bool responses_read(const json_t *document, const ServedModel *model, Request *request, Problem *problem) {
     static const Synonym synonyms[] = {{"max_output_tokens", "max_tokens"},
                                        {"parallel_tool_calls", "parallel_tool_calls"}};
@@ -156,6 +177,5 @@ bool responses_read(const json_t *document, const ServedModel *model, Request *r
         !translate_tools(document, chat, problem) || !translate_output(document, chat, problem) ||
         !translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem))
         return false;
-    request->repeated = repeated_members(document);
-    return true;
+    return write_repeated(document, &request->repeated, problem);
 }

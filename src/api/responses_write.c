@@ -85,12 +85,7 @@ static void open_response(const Reply *reply, const char *status, Buffer *json) 
         ",\"status\":\"%s\",\"error\":null,\"store\":false,\"temperature\":%g,\"top_p\":%g,\"model\":",
         reply->id, reply->created, status, (double)sampling->temperature, (double)sampling->top_p);
     wire_string(json, reply->model->name);
-    const char *key;
-    json_t *value;
-    json_object_foreach (reply->request->repeated, key, value) {
-        buffer_printf(json, ",\"%s\":", key);
-        wire_value(json, value);
-    }
+    buffer_append(json, reply->request->repeated.data, reply->request->repeated.length);
 }
 
 /* The tokens up to the last that added reasoning. */

@@ -123,6 +123,13 @@ def test_a_body_that_is_no_json_object_is_refused(daemon, body, reason):
     assert reason in refusal(daemon, COMPLETIONS, body)["message"]
 
 
+def test_metadata_is_repeated_up_to_a_limit(daemon):
+    body = {"input": "a", "max_output_tokens": 1, "metadata": {str(i): "é" * 512 for i in range(16)}}
+    assert daemon.post("/v1/responses", **body)["metadata"] == body["metadata"]
+    body |= {"stream": True, "metadata": {"a": [0.1] * 30000}}
+    assert refusal(daemon, "/v1/responses", body)["param"] == "metadata"
+
+
 def test_an_unknown_model_is_404_and_the_error_names_the_served_one(daemon):
     error = refusal(daemon, CHAT, VALID[CHAT] | {"model": "x" + "😀" * 99}, 404)
     assert error["code"] == "model_not_found" and "org/tiny" in error["message"]
