@@ -25,6 +25,8 @@ bool keys_read(Keys *keys, const char *path, Error *error) {
     if (!file_read(path, MAX_KEY_FILE_BYTES, &contents, error))
         return false;
     char *rest = contents.data;
+    if (strlen(rest) != contents.length)
+        return fail(error, ERROR_INVALID, "%s has a NUL byte, as UTF-16 text does; save it as UTF-8", path);
     if (strncmp(rest, "\xEF\xBB\xBF", 3) == 0)
         rest += 3;
 

@@ -182,10 +182,13 @@ def test_keys_guard_everything_but_health_and_metrics(tmp_path, tiny_model):
         refusal(daemon, "/admin/drill", {"fault": "wedge"}, 404, {"Authorization": "Bearer first"})
 
 
-def test_a_key_file_without_a_key_does_not_open_the_daemon(tmp_path, tiny_model):
-    (tmp_path / "keys").write_text("# none yet\n")
+@pytest.mark.parametrize(
+    "contents, reason", [(b"# none yet\n", "has no key"), ("secret\r\n".encode("utf-16"), "save it as UTF-8")]
+)
+def test_a_key_file_without_a_usable_key_does_not_open_the_daemon(tmp_path, tiny_model, contents, reason):
+    (tmp_path / "keys").write_bytes(contents)
     with harness.Daemon(tmp_path, tiny_model, api_key_file=str(tmp_path / "keys"), wait=False) as daemon:
-        assert daemon.process.wait(60) == 78 and "has no key" in daemon.log()
+        assert daemon.process.wait(60) == 78 and reason in daemon.log()
 
 
 def test_listening_on_a_network_without_keys_is_warned_of(tmp_path, tiny_model):
