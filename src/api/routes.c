@@ -101,10 +101,17 @@ static void screen(void *context, HttpConnection *connection, const char *creden
     if (strncmp(http_head(connection)->path, "/admin", strlen("/admin")) == 0)
         http_forget(connection);
     const Route *route = require_route(server, connection);
-    if (route && !may_use(server, route, credential)) {
-        Problem problem;
+    if (!route)
+        return;
+    const HttpHead *head = http_head(connection);
+    Problem problem;
+    if (!may_use(server, route, credential)) {
         problem_set(&problem, PROBLEM_BAD_KEY, "", "%s; send it as \"Authorization: Bearer KEY\"",
                     *credential ? "the key is not valid" : "this route needs a key");
+        route_respond_problem(connection, &problem);
+    } else if (strcmp(route->method, "GET") == 0 && (head->chunked || head->content_length > 0)) {
+        /* Otherwise a client without a key could use up the room for bodies. */
+        problem_set(&problem, PROBLEM_INVALID, "", "%s %s takes no body", head->method, head->path);
         route_respond_problem(connection, &problem);
     }
 }

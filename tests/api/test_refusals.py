@@ -130,6 +130,13 @@ def test_metadata_is_repeated_up_to_a_limit(daemon):
     assert refusal(daemon, "/v1/responses", body)["param"] == "metadata"
 
 
+@pytest.mark.parametrize("method, expected", [("GET", 400), ("OPTIONS", 405)])
+def test_an_open_route_does_not_wait_for_a_body(daemon, method, expected):
+    for headers in [{"Content-Length": 32 << 20}, {"Content-Length": None, "Transfer-Encoding": "chunked"}]:
+        with harness.Wire(daemon.port) as wire:
+            assert wire.ask(method, "/health", headers=headers)[0] == expected
+
+
 def test_an_unknown_model_is_404_and_the_error_names_the_served_one(daemon):
     error = refusal(daemon, CHAT, VALID[CHAT] | {"model": "x" + "😀" * 99}, 404)
     assert error["code"] == "model_not_found" and "org/tiny" in error["message"]
