@@ -167,10 +167,10 @@ bool generation_prepare(Generation *generation, const Dialect *dialect, const Se
     /* The id is random, so it serves as the seed of a request that has none. */
     request_init(&generation->request, model, id);
     json_auto_t *document = fields_parse(body, problem);
-    if (!document || !dialect->read(document, model, &generation->request, problem))
-        return false;
-    bool has_replies = notes->length == 0 ? begin(generation, model, id, notes, problem)
-                                          : resume(generation, model, id, notes, problem);
+    bool has_replies = document && dialect->read(document, model, &generation->request, problem) &&
+                       (notes->length == 0 ? begin(generation, model, id, notes, problem)
+                                           : resume(generation, model, id, notes, problem));
+    request_release_chat(&generation->request);
     return has_replies && request_constrain(&generation->request, model, generation->constraints, problem);
 }
 

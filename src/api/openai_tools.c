@@ -4,6 +4,26 @@
 #include "api/fields.h"
 #include "api/openai.h"
 
+enum {
+    MAX_KEPT_VALUES = 65536
+};
+
+/* The parser has bounded the depth. */
+static size_t count_values(json_t *value) {
+    size_t count = 1;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        count += count_values(json_array_get(value, i));
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        count += count_values(json_object_iter_value(at));
+    return count;
+}
+
+/* These trees live as long as the request, and the loop frees them. */
+static bool may_keep(const json_t *document, const char *key, Problem *problem) {
+    return count_values(json_member(document, key)) <= MAX_KEPT_VALUES ||
+           reject(problem, PROBLEM_INVALID, key, "%s must have at most %d JSON values", key, MAX_KEPT_VALUES);
+}
+
 static bool has_type(const json_t *object, const char *type) {
     const char *given = json_member_string(object, "type");
     return given && strcmp(given, type) == 0;
@@ -48,6 +68,8 @@ static bool read_response_format(const json_t *document, Request *request, Probl
 }
 
 bool openai_read_tools(const json_t *document, Request *request, Problem *problem) {
+    if (!may_keep(document, "tools", problem) || !may_keep(document, "response_format", problem))
+        return false;
     json_t *tools = json_member(document, "tools");
     /* Templates ask whether there is a list, not whether it is empty. */
     if (!json_is_array(tools) || json_array_size(tools) > 0)

@@ -33,6 +33,14 @@ void request_free(Request *request) {
     *request = (Request){0};
 }
 
+void request_release_chat(Request *request) {
+    if (request->prompt_kind != PROMPT_MESSAGES)
+        return;
+    json_decref(request->source);
+    json_decref(request->variables);
+    request->source = request->variables = NULL;
+}
+
 void request_add_prompts(Request *request, size_t count) {
     request->prompts = allocate(count, sizeof *request->prompts);
     request->prompt_count = count;

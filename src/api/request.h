@@ -58,6 +58,8 @@ typedef struct Request {
 void request_init(Request *request, const ServedModel *model, uint64_t seed);
 void request_free(Request *request);
 #define AUTO_REQUEST CLEANUP(request_free) Request
+/* Frees what only the chat template reads. As a tree it can be a hundred times the size of the body. */
+void request_release_chat(Request *request);
 
 /* Makes room for so many prompts, all empty. */
 void request_add_prompts(Request *request, size_t count);

@@ -137,6 +137,16 @@ def test_an_open_route_does_not_wait_for_a_body(daemon, method, expected):
             assert wire.ask(method, "/health", headers=headers)[0] == expected
 
 
+def test_tools_and_schemas_which_are_kept_have_a_limit(daemon):
+    schema = {"type": "object", "examples": [{}] * 65536}
+    for key, value in [
+        ("tools", [{"type": "function", "function": {"name": "f", "parameters": schema}}]),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": schema}}),
+    ]:
+        error = refusal(daemon, CHAT, VALID[CHAT] | {key: value})
+        assert error["param"] == key and "65536 JSON values" in error["message"]
+
+
 def test_an_unknown_model_is_404_and_the_error_names_the_served_one(daemon):
     error = refusal(daemon, CHAT, VALID[CHAT] | {"model": "x" + "😀" * 99}, 404)
     assert error["code"] == "model_not_found" and "org/tiny" in error["message"]
