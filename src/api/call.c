@@ -21,10 +21,10 @@ enum {
 
 /* What a call keeps in its connection's marks, for the next process. */
 enum {
-    MARK_JOB,       /* the first choice's; a multiple of MAX_CHOICES */
-    MARK_STREAMED,  /* events of the replies that have become wire bytes */
-    MARK_STRIKES,   /* see quarantine.h */
-    MARK_PREPARING, /* a helper has it, or had it at a crash */
+    MARK_JOB,         /* the first choice's; a multiple of MAX_CHOICES */
+    MARK_STREAMED,    /* events of the replies that have become wire bytes */
+    MARK_STRIKES,     /* see quarantine.h */
+    MARK_WITH_HELPER, /* in the process that made the commit */
 };
 
 typedef enum CallStage {
@@ -50,7 +50,8 @@ struct Call {
     uint64_t *marks;
     bool is_over; /* and off every list; it is freed when its helper is done */
     bool is_resumed;
-    bool has_notes; /* with the connection */
+    bool is_helper_suspect; /* a helper had it when the last process crashed */
+    bool has_notes;         /* with the connection */
     double arrived;
     Run *runs;
     size_t suspects;
@@ -369,7 +370,7 @@ static uint64_t hash_prompts(const Request *request) {
 
 static void go_on_prepared(Call *call) {
     const Generation *generation = &call->generation;
-    call->marks[MARK_PREPARING] = false;
+    call->marks[MARK_WITH_HELPER] = false;
     if (!call->has_failed && call->route->kind == ROUTE_COMPUTED) {
         end_with_answer(call);
         return;
@@ -403,16 +404,11 @@ static void on_prepared(void *context) {
     calls_admit(server);
 }
 
-/* It was with a helper when an earlier process crashed. */
-static bool is_helper_suspect(const Call *call) {
-    return call->marks[MARK_PREPARING] && call->marks[MARK_STRIKES] > 0;
-}
-
 /* One that crashes helpers never gets as far as a prompt, so the quarantine knows it by its body. */
 static bool is_body_refused(Call *call) {
     bool is_new = call->marks[MARK_STRIKES] == 0;
     bool may_be_repeat = is_new && !quarantine_is_empty(&call->server->quarantine, clock_seconds());
-    return (is_helper_suspect(call) || may_be_repeat) &&
+    return (call->is_helper_suspect || may_be_repeat) &&
            is_refused(call, XXH3_64bits(call->body.data, call->body.length));
 }
 
@@ -422,10 +418,10 @@ static void admit(Call *call) {
         end_with_problem(call, &call->problem);
         return;
     }
-    calls->is_trying_suspect = is_helper_suspect(call);
+    calls->is_trying_suspect = call->is_helper_suspect;
     calls->waiting--;
     calls->with_helpers++;
-    call->marks[MARK_PREPARING] = true;
+    call->marks[MARK_WITH_HELPER] = true;
     http_commit(call->connection);
     call->stage = CALL_PREPARING;
     call->task = (Task){.run = prepare, .finish = on_prepared, .context = call};
@@ -440,7 +436,7 @@ void calls_admit(Server *server) {
         next = TAILQ_NEXT(call, link);
         if (call->stage != CALL_WAITING)
             continue;
-        if (calls->is_trying_suspect || (is_helper_suspect(call) && calls->with_helpers > 0))
+        if (calls->is_trying_suspect || (call->is_helper_suspect && calls->with_helpers > 0))
             return;
         admit(call);
     }
@@ -492,9 +488,9 @@ void call_resume(Server *server, const Route *route, HttpConnection *connection,
     buffer_append(&call->notes, notes->data, notes->length);
     count(call, COUNT_RESUMED, 1);
 
-    bool was_with_helper = call->marks[MARK_PREPARING] && server->quarantine.ending == ENDING_CRASH;
-    call->marks[MARK_PREPARING] = was_with_helper;
+    call->is_helper_suspect = call->marks[MARK_WITH_HELPER] && server->quarantine.ending == ENDING_CRASH;
+    call->marks[MARK_WITH_HELPER] = false;
     call->marks[MARK_STRIKES] +=
-        was_with_helper || quarantine_blames(&server->quarantine, call->id, MAX_CHOICES);
+        call->is_helper_suspect || quarantine_blames(&server->quarantine, call->id, MAX_CHOICES);
     http_commit(connection);
 }

@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import random
+import select
 import signal
 import time
 
@@ -277,17 +278,30 @@ def test_only_three_faults_without_progress_convict_a_request(service):
         assert [event["error"]["code"] for event in events] == ["request_causes_fault"]
 
 
-def test_a_request_that_is_being_read_at_three_crashes_is_convicted_too(service):
-    body = {"prompt": "the inner " * 3000000}  # seconds of tokenizing
-    with connect(service) as wire:
-        wire.send(request_bytes("POST", "/tokenize", body))
+def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_that_waits(service):
+    """Both are being read at the first crash. After that one is tried alone, and the other never runs."""
+    bodies = [{"prompt": words * 3000000} for words in ["the inner ", "the outer "]]  # seconds of tokenizing
+    requests = [request_bytes("POST", "/tokenize", body) for body in bodies]
+    with connect(service) as first, connect(service) as second:
+        wires = [first, second]
+        for part in [slice(-1), slice(-1, None)]:
+            for wire, request in zip(wires, requests, strict=True):
+                wire.send(request[part])
         for _ in range(3):
             harness.wait_for(
-                lambda: service.is_healthy() and service.load()["waiting"], "a helper to have it"
+                lambda: service.is_healthy() and service.load()["waiting"] == 2, "a helper to have one"
             )
             restart_by(service, lambda: service.kill(signal.SIGABRT), wait=False)
-        assert wire.read_answer()[0] == wire.ask("POST", "/tokenize", body)[0] == 422
-    service.wait_until_ready()
+        service.wait_until_ready()
+        assert service.metric("tpd_requests_quarantined_total") == 1
+        sockets = [wire.socket for wire in wires]
+        culprit = sockets.index(select.select(sockets, [], [], 60)[0][0])
+        assert (
+            wires[culprit].read_answer()[0]
+            == wires[culprit].ask("POST", "/tokenize", bodies[culprit])[0]
+            == 422
+        )
+    restart_by(service, service.kill)  # a helper is still reading the other
 
 
 def test_a_poisonous_request_fails_alone_within_the_shipped_start_limit(tmp_path, tiny_model):
