@@ -275,6 +275,7 @@ void calls_deliver(Server *server, const Event *event) {
 }
 
 static void submit(Call *call, size_t choice) {
+    progress_tick(supervisor_loop_progress(call->server->supervisor));
     AUTO_TOKENS tokens = {0};
     Job job = generation_job(&call->generation, choice, &tokens);
     job.alone = call->runs[choice].is_suspect = call->marks[MARK_STRIKES] > 0;

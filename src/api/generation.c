@@ -188,13 +188,19 @@ void generation_free(Generation *generation) {
     *generation = (Generation){0};
 }
 
+static void append_tokens(TokenList *list, const TokenList *more) {
+    if (more->count == 0)
+        return;
+    list->ids = array_reserve(list->ids, &list->capacity, list->count + more->count, sizeof *list->ids);
+    memcpy(list->ids + list->count, more->ids, more->count * sizeof *list->ids);
+    list->count += more->count;
+}
+
 Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
     const Request *request = &generation->request;
     const Reply *reply = &generation->replies[choice];
-    for (size_t i = 0; i < reply->prompt->count; i++)
-        token_list_append(tokens, reply->prompt->ids[i]);
-    for (size_t i = 0; i < reply->generated.count; i++)
-        token_list_append(tokens, reply->generated.ids[i]);
+    append_tokens(tokens, reply->prompt);
+    append_tokens(tokens, &reply->generated);
     Job job = {
         .id = reply->id + choice,
         .tokens = tokens->ids,

@@ -9,6 +9,7 @@ enum {
 
 struct Helpers {
     struct ev_loop *loop;
+    Progress *progress;
     ev_async wake;
     pthread_t threads[HELPER_COUNT];
     int thread_count;
@@ -55,8 +56,10 @@ static Task *take_done(Helpers *helpers) {
 }
 
 static void finish_tasks(Helpers *helpers) {
-    for (Task *task; (task = take_done(helpers));)
+    for (Task *task; (task = take_done(helpers));) {
+        progress_tick(helpers->progress);
         task->finish(task->context);
+    }
 }
 
 static void on_wake(struct ev_loop *loop, ev_async *watcher, int events) {
@@ -64,9 +67,10 @@ static void on_wake(struct ev_loop *loop, ev_async *watcher, int events) {
     finish_tasks(watcher->data);
 }
 
-Helpers *helpers_start(struct ev_loop *loop, Error *error) {
+Helpers *helpers_start(struct ev_loop *loop, Progress *progress, Error *error) {
     Helpers *helpers = allocate(1, sizeof *helpers);
     helpers->loop = loop;
+    helpers->progress = progress;
     pthread_mutex_init(&helpers->mutex, NULL);
     condition_init(&helpers->has_work);
     TAILQ_INIT(&helpers->queued);

@@ -16,7 +16,8 @@ typedef struct Task {
     bool is_queued;
 } Task;
 
-Helpers *helpers_start(struct ev_loop *loop, Error *error);
+/* `progress` ticks for each task finished. */
+Helpers *helpers_start(struct ev_loop *loop, Progress *progress, Error *error);
 /* Runs and finishes every task that is left. */
 void helpers_stop(Helpers *helpers);
 void helpers_submit(Helpers *helpers, Task *task);

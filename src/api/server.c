@@ -258,7 +258,7 @@ static bool start(Server *server, Error *error) {
 
     keeper_open(&server->keeper, server->store, server->loop, config->restart.keep_requests);
     quarantine_open(&server->quarantine, &server->keeper, supervisor_previous_ending(server->supervisor));
-    server->helpers = helpers_start(server->loop, error);
+    server->helpers = helpers_start(server->loop, supervisor_loop_progress(server->supervisor), error);
     if (!server->helpers || !start_engine(server, error))
         return false;
     start_loader(server, load_tokenizer);
