@@ -194,6 +194,20 @@ static bool fits(const Request *request, const TokenList *prompt, const ServedMo
     return true;
 }
 
+/* An answer that is not streamed is in memory all at once. */
+static bool whole_answer_fits(const Request *request, Problem *problem) {
+    size_t tokens = 0;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        tokens += (request->echo ? request->prompts[i].count : 0) + request->max_tokens;
+    tokens *= (size_t)request->choices_per_prompt * (1 + request->top_count);
+    return tokens <= MAX_WHOLE_TOKENS ||
+           reject(
+               problem, PROBLEM_INVALID, "stream",
+               "the answer could have %zu tokens, counting every choice and alternative, but without stream "
+               "the limit is %d; stream it, or lower max_tokens, n or logprobs",
+               tokens, MAX_WHOLE_TOKENS);
+}
+
 bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
     for (size_t i = 0; i < request->prompt_count; i++)
         if (!fits(request, &request->prompts[i], model, problem))
@@ -201,5 +215,5 @@ bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
     /* Only a chat can be unlimited. */
     if (request->max_tokens == UNLIMITED_TOKENS)
         request->max_tokens = model->context - (int)request->prompts[0].count;
-    return true;
+    return request->stream || whole_answer_fits(request, problem);
 }

@@ -13,7 +13,8 @@ typedef enum PromptKind {
 enum {
     MAX_STOPS = 64,
     MAX_STOP_BYTES = 4096,
-    MAX_CHOICES = 256, /* of all prompts together */
+    MAX_CHOICES = 256,          /* of all prompts together */
+    MAX_WHOLE_TOKENS = 1 << 24, /* in an answer that is not streamed, with their alternatives */
     UNLIMITED_TOKENS = -1,
 };
 
@@ -70,7 +71,8 @@ bool request_check_rules(const Request *request, const ServedModel *model, Probl
 
 /* Checks the rules, and fills in `prompts` from the messages or the texts. */
 bool request_tokenize(Request *request, const ServedModel *model, time_t now, Problem *problem);
-/* Checks that each prompt and its answer fit the context, and settles an unlimited `max_tokens`. */
+/* Checks that each prompt and its answer fit the context, and that a whole answer is not too large. Settles
+ * an unlimited `max_tokens`. */
 bool request_fit(Request *request, const ServedModel *model, Problem *problem);
 /* Makes a fresh constraint for each choice, if the request needs them. Too slow for the loop. */
 bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,

@@ -164,6 +164,14 @@ def test_a_request_that_just_fits_is_served(daemon):
     assert len(scored["choices"][0]["logprobs"]["tokens"]) == 1024
 
 
+def test_an_answer_too_large_to_hold_must_be_streamed(tmp_path, endless_model):
+    body = {"prompt": [1] * 8000, "echo": True, "logprobs": 20, "n": 128}
+    with harness.Daemon(tmp_path, endless_model, cpu_threads=1) as daemon:
+        assert refusal(daemon, COMPLETIONS, body)["param"] == "stream"
+        with harness.Wire(daemon.port) as wire:
+            assert next(wire.begin_stream(COMPLETIONS, **body, stream=True))["choices"]
+
+
 def test_a_drill_needs_the_admin_key_and_sensible_values(daemon):
     admin = {"Authorization": f"Bearer {harness.ADMIN_KEY}"}
     refusal(daemon, "/admin/drill", {"fault": "wedge"}, 401)
