@@ -464,17 +464,17 @@ static Call *call_new(Server *server, const Route *route, HttpConnection *connec
     return call;
 }
 
-static bool has_room(Server *server, const Route *route, HttpConnection *connection, Problem *problem) {
+static bool has_room(Server *server, HttpConnection *connection, Problem *problem) {
     if (server->state == SERVER_DRAINING)
         return reject(problem, PROBLEM_UNAVAILABLE, "", "the server is shutting down");
     if (server->state == SERVER_FAULTED && !http_is_kept(connection))
         return reject(problem, PROBLEM_UNAVAILABLE, "", "the server has had a fault and is exiting");
-    return route->kind != ROUTE_GENERATED || queue_takes(server, 1, problem);
+    return queue_takes(server, 1, problem);
 }
 
 void call_begin(Server *server, const Route *route, HttpConnection *connection) {
     Problem problem;
-    if (!has_room(server, route, connection, &problem)) {
+    if (!has_room(server, connection, &problem)) {
         route_respond_problem(connection, &problem);
         return;
     }

@@ -74,6 +74,7 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
                   Problem *problem) {
     Request *request = &generation->request;
     time_t now = time(NULL);
+    request->must_fit = true;
     if (!request_tokenize(request, model, now, problem) || !request_fit(request, model, problem))
         return false;
     const Plan plan = {.fingerprint = model->fingerprint,

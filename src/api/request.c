@@ -5,6 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum {
+    USUAL_TOKEN_BYTES = 8, /* more than prose or code averages */
+    PIECE_BYTES = 64 << 10,
+    TOKENS_PER_CUT = 64, /* more than cutting a text in two can add */
+};
+
 void request_init(Request *request, const ServedModel *model, uint64_t seed) {
     *request = (Request){
         .add_generation_prompt = true,
@@ -131,7 +137,8 @@ static bool cut_at_mark(Buffer *text, Error *error) {
     return true;
 }
 
-static bool tokenize_messages(Request *request, const ServedModel *model, time_t now, Error *error) {
+static bool render_messages(Request *request, const ServedModel *model, time_t now, Buffer *text,
+                            Error *error) {
     bool continues = request->continue_final_message;
     const ChatInput input = {.messages = request->source,
                              .tools = request->tools,
@@ -142,18 +149,52 @@ static bool tokenize_messages(Request *request, const ServedModel *model, time_t
         return false;
     if (continues)
         mark_final_message(request->source);
-    AUTO_BUFFER text = {0};
-    return chat_template_render(model->chat, &input, &text, error) &&
-           (!continues || cut_at_mark(&text, error)) &&
-           tokenizer_encode(model->tokenizer, buffer_string(&text), text.length, request->add_special_tokens,
-                            &request->prompts[0], error);
+    return chat_template_render(model->chat, &input, text, error) && (!continues || cut_at_mark(text, error));
 }
 
-static bool tokenize_texts(Request *request, const ServedModel *model, Error *error) {
+/* Tokenizing megabytes takes seconds, and many times their size in memory. So a long text is first counted in
+ * pieces, until it has filled the context twice. Its length alone would not tell: a tokenizer may drop text.
+ */
+static bool is_far_too_long(const ServedModel *model, const char *text, size_t length) {
+    size_t context = model->context, most = 2 * context;
+    if (length <= context * USUAL_TOKEN_BYTES)
+        return false;
+    AUTO_TOKENS tokens = {0};
+    Error ignored;
+    for (size_t at = 0; at + PIECE_BYTES < length && tokens.count <= most; at += PIECE_BYTES) {
+        if (!tokenizer_encode(model->tokenizer, text + at, PIECE_BYTES, false, &tokens, &ignored))
+            return false;
+        most += TOKENS_PER_CUT;
+    }
+    return tokens.count > most;
+}
+
+static bool tokenize_text(const Request *request, const ServedModel *model, const char *text, size_t length,
+                          TokenList *prompt, Problem *problem) {
+    if (request->must_fit && is_far_too_long(model, text, length))
+        return reject(
+            problem, PROBLEM_TOO_LONG, prompt_parameter(request),
+            "This model's maximum context length is %d tokens, but the prompt of %zu bytes has more "
+            "than twice as many. Shorten the prompt.",
+            model->context, length);
+    Error error;
+    return tokenizer_encode(model->tokenizer, text, length, request->add_special_tokens, prompt, &error) ||
+           reject(problem, PROBLEM_INVALID, prompt_parameter(request), "%s", error.message);
+}
+
+static bool tokenize_messages(Request *request, const ServedModel *model, time_t now, Problem *problem) {
+    AUTO_BUFFER text = {0};
+    Error error;
+    if (!render_messages(request, model, now, &text, &error))
+        return reject(problem, PROBLEM_INVALID, "messages", "%s", error.message);
+    return tokenize_text(request, model, buffer_string(&text), text.length, &request->prompts[0], problem);
+}
+
+static bool tokenize_texts(Request *request, const ServedModel *model, Problem *problem) {
     for (size_t i = 0; i < request->prompt_count; i++) {
         const json_t *text = json_array_get(request->source, i);
-        if (!tokenizer_encode(model->tokenizer, json_string_value(text), json_string_length(text),
-                              request->add_special_tokens, &request->prompts[i], error))
+        if (!tokenize_text(request, model, json_string_value(text), json_string_length(text),
+                           &request->prompts[i], problem))
             return false;
     }
     return true;
@@ -164,10 +205,8 @@ bool request_tokenize(Request *request, const ServedModel *model, time_t now, Pr
         return true;
     if (!request_check_rules(request, model, problem))
         return false;
-    Error error;
-    bool is_done = request->prompt_kind == PROMPT_MESSAGES ? tokenize_messages(request, model, now, &error)
-                                                           : tokenize_texts(request, model, &error);
-    return is_done || reject(problem, PROBLEM_INVALID, prompt_parameter(request), "%s", error.message);
+    return request->prompt_kind == PROMPT_MESSAGES ? tokenize_messages(request, model, now, problem)
+                                                   : tokenize_texts(request, model, problem);
 }
 
 static bool fits(const Request *request, const TokenList *prompt, const ServedModel *model,

@@ -25,6 +25,7 @@ typedef struct Request {
     bool add_generation_prompt;
     bool continue_final_message;
     bool add_special_tokens;
+    bool must_fit;      /* the context; a request that only counts tokens need not */
     TokenList *prompts; /* a chat has one */
     size_t prompt_count;
     int choices_per_prompt;

@@ -158,6 +158,14 @@ def test_too_long_a_request_is_refused_before_its_stream_begins(daemon, length, 
     assert refusal(daemon, COMPLETIONS, body)["code"] == "context_length_exceeded"
 
 
+def test_a_huge_prompt_is_refused_from_its_start_but_can_still_be_counted(daemon):
+    text = "a b " * 50000
+    for path, body in [(COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [HELLO | {"content": text}]})]:
+        error = refusal(daemon, path, body)
+        assert error["code"] == "context_length_exceeded" and "more than twice" in error["message"]
+    assert daemon.post("/tokenize", prompt=text)["count"] > 2048
+
+
 def test_a_request_that_just_fits_is_served(daemon):
     assert daemon.post(COMPLETIONS, prompt=[1] * 1023, max_tokens=1)["usage"]["total_tokens"] == 1024
     scored = daemon.post(COMPLETIONS, prompt=[1] * 1024, max_tokens=0, echo=True, logprobs=1)
