@@ -30,6 +30,8 @@ int journal_descriptor(const Journal *journal);
 size_t journal_used_bytes(const Journal *journal);
 /* As the earlier process left it. It has no checksum: the engine writes it directly. */
 FlightRecord *journal_flight(Journal *journal);
+/* Likewise: the request that the loop is working on, or 0. */
+volatile uint64_t *journal_attended(Journal *journal);
 
 /* An entry that does not exist for the next process until it is committed. NULL when there is no room. */
 JournalEntry *journal_add(Journal *journal, uint64_t key);

@@ -75,7 +75,7 @@ void calls_init(Calls *calls) {
 }
 
 size_t calls_before_engine(const Calls *calls) {
-    return calls->waiting + calls->with_helpers;
+    return calls->waiting + calls->with_helpers - calls->being_written;
 }
 
 static void count(Call *call, Counter counter, uint64_t amount) {
@@ -91,6 +91,18 @@ static void call_free(Call *call) {
     generation_free(&call->generation);
     free(call->runs);
     free(call);
+}
+
+/* The mark lets the next process blame the call for a crash. */
+static void give_to_helpers(Call *call, CallStage stage, void (*run)(void *), void (*finish)(void *)) {
+    Calls *calls = &call->server->calls;
+    calls->is_trying_suspect |= call->is_helper_suspect;
+    calls->with_helpers++;
+    call->marks[MARK_WITH_HELPER] = true;
+    http_commit(call->connection);
+    call->stage = stage;
+    call->task = (Task){.run = run, .finish = finish, .context = call};
+    helpers_submit(call->server->helpers, &call->task);
 }
 
 static void leave_helpers(Call *call) {
@@ -160,8 +172,7 @@ void calls_fail(Server *server, bool kept_too, const char *reason) {
 /* ---- Answering */
 
 /* A slow reader's backlog waits as the reply's events, which are far smaller than their wire bytes. */
-static void stream(void *context) {
-    Call *call = context;
+static void stream(Call *call) {
     const Generation *generation = &call->generation;
     if (call->stage != CALL_RUNNING && call->stage != CALL_SENDING)
         return;
@@ -177,6 +188,14 @@ static void stream(void *context) {
     }
 }
 
+static void on_drained(void *context) {
+    Call *call = context;
+    Quarantine *quarantine = &call->server->quarantine;
+    quarantine_attend(quarantine, call->id);
+    stream(call);
+    quarantine_attend(quarantine, 0);
+}
+
 static void write_whole(void *context) {
     Call *call = context;
     call->route->dialect->write_whole(call->generation.replies, &call->answer);
@@ -184,11 +203,15 @@ static void write_whole(void *context) {
 
 static void on_written(void *context) {
     Call *call = context;
+    Server *server = call->server;
+    server->calls.being_written--;
+    leave_helpers(call);
     call->stage = CALL_SENDING;
     if (call->is_over)
         call_free(call);
     else
         end_with_answer(call);
+    calls_admit(server);
 }
 
 /* Every reply has ended, and the engine no longer has the call. */
@@ -205,9 +228,8 @@ static void conclude(Call *call) {
     if (request->stream) {
         stream(call);
     } else if (logprobs > MAX_LOOP_LOGPROBS || generation->choice_count > 1) {
-        call->stage = CALL_WRITING;
-        call->task = (Task){.run = write_whole, .finish = on_written, .context = call};
-        helpers_submit(call->server->helpers, &call->task);
+        call->server->calls.being_written++;
+        give_to_helpers(call, CALL_WRITING, write_whole, on_written);
     } else {
         write_whole(call);
         end_with_answer(call);
@@ -244,7 +266,7 @@ static void acquit(Call *call, Run *run) {
         call->marks[MARK_STRIKES] = 0;
 }
 
-void calls_deliver(Server *server, const Event *event) {
+static void deliver(Server *server, const Event *event) {
     size_t choice = event->id % MAX_CHOICES;
     Call *call = LIST_FIRST(&server->calls.by_job[bucket_of(event->id)]);
     while (call && call->id + choice != event->id)
@@ -274,6 +296,12 @@ void calls_deliver(Server *server, const Event *event) {
     }
 }
 
+void calls_deliver(Server *server, const Event *event) {
+    quarantine_attend(&server->quarantine, event->id);
+    deliver(server, event);
+    quarantine_attend(&server->quarantine, 0);
+}
+
 static void submit(Call *call, size_t choice) {
     progress_tick(supervisor_loop_progress(call->server->supervisor));
     AUTO_TOKENS tokens = {0};
@@ -286,6 +314,7 @@ static void submit(Call *call, size_t choice) {
 static void start_running(Call *call) {
     Server *server = call->server;
     call->stage = CALL_RUNNING;
+    call->is_helper_suspect = false;
     call->runs = allocate(call->generation.choice_count, sizeof *call->runs);
     LIST_INSERT_HEAD(&server->calls.by_job[bucket_of(call->id)], call, job_link);
     for (size_t choice = 0; choice < call->generation.choice_count; choice++)
@@ -398,10 +427,12 @@ static void on_prepared(void *context) {
     Server *server = call->server;
     leave_helpers(call);
     call->stage = CALL_SENDING;
+    quarantine_attend(&server->quarantine, call->id);
     if (call->is_over)
         call_free(call);
     else
         go_on_prepared(call);
+    quarantine_attend(&server->quarantine, 0);
     calls_admit(server);
 }
 
@@ -419,14 +450,8 @@ static void admit(Call *call) {
         end_with_problem(call, &call->problem);
         return;
     }
-    calls->is_trying_suspect = call->is_helper_suspect;
     calls->waiting--;
-    calls->with_helpers++;
-    call->marks[MARK_WITH_HELPER] = true;
-    http_commit(call->connection);
-    call->stage = CALL_PREPARING;
-    call->task = (Task){.run = prepare, .finish = on_prepared, .context = call};
-    helpers_submit(call->server->helpers, &call->task);
+    give_to_helpers(call, CALL_PREPARING, prepare, on_prepared);
 }
 
 void calls_admit(Server *server) {
@@ -457,7 +482,7 @@ static Call *call_new(Server *server, const Route *route, HttpConnection *connec
     call->id = call->marks[MARK_JOB];
     call->body = http_take_body(connection);
     call->arrived = ev_now(server->loop);
-    http_observe(connection, (HttpObserver){.drained = stream, .gone = on_client_gone, .context = call});
+    http_observe(connection, (HttpObserver){.drained = on_drained, .gone = on_client_gone, .context = call});
     TAILQ_INSERT_TAIL(&server->calls.all, call, link);
     server->calls.count++;
     server->calls.waiting++;

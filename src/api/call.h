@@ -17,6 +17,7 @@ typedef struct Calls {
     size_t count;
     size_t further_choices; /* beyond each call's first; they take room in the queue too */
     size_t with_helpers;
+    size_t being_written; /* of those */
     size_t waiting;
     bool is_trying_suspect;                /* one is with a helper, and nobody else may be */
     LIST_HEAD(, Call) by_job[JOB_BUCKETS]; /* those that the engine has */

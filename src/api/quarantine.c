@@ -26,6 +26,12 @@ void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending
     atomic_store(&flight->begun, 0);
     atomic_store(&flight->finished, 0);
 
+    /* After any other fault than its own hang, the loop has finished its work before the exit. */
+    quarantine->attended = journal_attended(keeper->journal);
+    if (*quarantine->attended != 0 && (ending == ENDING_CRASH || ending == ENDING_FAULT))
+        quarantine->blamed[quarantine->blamed_count++] = *quarantine->attended;
+    *quarantine->attended = 0;
+
     AUTO_BUFFER saved = {0};
     quarantine->entry = journal_claim(keeper->journal, QUARANTINE_KEY);
     if (quarantine->entry)
@@ -34,6 +40,11 @@ void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending
         quarantine->entry = journal_add(keeper->journal, QUARANTINE_KEY);
     if (saved.length == sizeof quarantine->record)
         memcpy(&quarantine->record, saved.data, saved.length);
+}
+
+void quarantine_attend(Quarantine *quarantine, uint64_t job) {
+    if (quarantine->attended)
+        *quarantine->attended = job;
 }
 
 bool quarantine_blames(const Quarantine *quarantine, uint64_t first, size_t count) {

@@ -1,7 +1,8 @@
 /* Finding the request that causes a fault, and keeping it out. These functions are for the loop.
  *
  * Each sequence in the step at which a process failed gets a strike, and any progress wipes its strikes out.
- * A sequence with a strike runs in steps of its own, so only a culprit keeps collecting them. */
+ * A sequence with a strike runs in steps of its own, so only a culprit keeps collecting them.
+ * The request that the loop was attending to when it crashed or hung gets a strike too. */
 #pragma once
 
 #include "api/keeper.h"
@@ -25,15 +26,18 @@ typedef struct QuarantineRecord {
 
 typedef struct Quarantine {
     QuarantineRecord record;
-    JournalEntry *entry; /* or NULL */
+    JournalEntry *entry;         /* or NULL */
+    volatile uint64_t *attended; /* in the journal, or NULL */
     Ending ending;
-    uint64_t blamed[STEP_MAX_SEQUENCES]; /* jobs */
+    uint64_t blamed[STEP_MAX_SEQUENCES + 1]; /* jobs: a step's, and the loop's */
     size_t blamed_count;
 } Quarantine;
 
 /* Reads the flight record and empties it, so this comes before the engine starts. */
 void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending);
-/* Whether one of the `count` jobs from `first` on was in the step at which the last process failed. */
+/* Says which request the loop works on from now, by one of its jobs; 0 for none. It is a single store. */
+void quarantine_attend(Quarantine *quarantine, uint64_t job);
+/* Whether the last process failed at one of the `count` jobs from `first` on. */
 bool quarantine_blames(const Quarantine *quarantine, uint64_t first, size_t count);
 
 /* `hash` is of a prompt's ids, or of a body that never got as far as a prompt. */

@@ -51,6 +51,7 @@ typedef struct Slot {
 
 typedef struct Layout {
     Header header;
+    uint64_t attended;
     _Alignas(64) FlightRecord flight;
     Slot slots[JOURNAL_MAX_ENTRIES];
     uint32_t next_block[JOURNAL_BLOCKS];
@@ -371,4 +372,8 @@ int journal_descriptor(const Journal *journal) {
 
 FlightRecord *journal_flight(Journal *journal) {
     return &journal->memory->flight;
+}
+
+volatile uint64_t *journal_attended(Journal *journal) {
+    return &journal->memory->attended;
 }
