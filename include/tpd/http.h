@@ -100,6 +100,7 @@ typedef struct HttpKeeper {
     /* The state and every change to the tracks take effect together, or not at all. */
     void (*commit)(HttpRecord *record, const HttpState *state);
     void (*forget)(HttpRecord *record);
+    void (*leave)(HttpRecord *record); /* ends the record, but not its last commit */
     void *context;
 } HttpKeeper;
 
@@ -148,6 +149,8 @@ typedef struct HttpOptions {
 } HttpOptions;
 
 HttpServer *http_server_new(const HttpOptions *options);
+/* Lets go of the kept connections without ending them, for the next process. Their observers hear `gone`. */
+void http_server_leave_kept(HttpServer *server);
 /* Closes every connection and listener. */
 void http_server_free(HttpServer *server);
 /* Takes over a listening socket. */

@@ -109,8 +109,12 @@ static void forget(HttpRecord *record) {
     remove_socket_soon(record);
 }
 
+static void leave(HttpRecord *record) {
+    free(record);
+}
+
 HttpKeeper keeper_for_http(Keeper *keeper) {
-    return (HttpKeeper){is_busy, keep, append, clear, commit, forget, keeper};
+    return (HttpKeeper){is_busy, keep, append, clear, commit, forget, leave, keeper};
 }
 
 /* ---- At the start */

@@ -319,7 +319,11 @@ bool api_serve(const Config *config, const Checkpoint *checkpoint, Store *store,
         run_loop(server);
         served = !server->has_failed;
         *error = server->error;
-        tell_clients(server, true, served ? "the server is shutting down" : "the server could not start");
+        /* The unit is started again after any exit but those for bad usage or a bad configuration. */
+        bool is_last = served || error->kind == ERROR_USAGE || error->kind == ERROR_INVALID;
+        tell_clients(server, is_last, served ? "the server is shutting down" : "the server could not start");
+        if (!is_last)
+            http_server_leave_kept(server->http);
         supervisor_clients_told(server->supervisor);
     }
     server_free(server);

@@ -108,16 +108,9 @@ void connection_linger(HttpConnection *connection) {
     read_again(connection, STAGE_LINGERING, LINGER_S);
 }
 
-/* The keeper's duplicate holds the socket open, so it takes a shutdown to end it. The descriptor is closed a
- * turn later: by then libev has seen the hang-up and taken it out of epoll, which it cannot do afterwards
- * without rebuilding the whole set. */
-void connection_close(HttpConnection *connection) {
+static void stop_serving(HttpConnection *connection) {
     struct ev_loop *loop = connection->server->options.loop;
-    if (connection->state.phase == STAGE_CLOSED)
-        return;
     connection->state.phase = STAGE_CLOSED;
-    shutdown(connection->socket, SHUT_RDWR);
-    http_forget(connection);
     ev_io_stop(loop, &connection->reader);
     ev_io_stop(loop, &connection->writer);
     ev_timer_stop(loop, &connection->second_look);
@@ -127,6 +120,24 @@ void connection_close(HttpConnection *connection) {
     connection_end_request(connection);
     if (observer.gone)
         observer.gone(observer.context);
+}
+
+/* The keeper's duplicate holds the socket open, so it takes a shutdown to end it. The descriptor is closed a
+ * turn later: by then libev has seen the hang-up and taken it out of epoll, which it cannot do afterwards
+ * without rebuilding the whole set. */
+void connection_close(HttpConnection *connection) {
+    if (connection->state.phase == STAGE_CLOSED)
+        return;
+    shutdown(connection->socket, SHUT_RDWR);
+    http_forget(connection);
+    stop_serving(connection);
+}
+
+void connection_leave(HttpConnection *connection) {
+    connection->server->options.keeper.leave(connection->record);
+    connection->is_kept = false;
+    stop_serving(connection);
+    connection_free(connection);
 }
 
 void connection_free(HttpConnection *connection) {

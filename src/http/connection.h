@@ -64,6 +64,8 @@ struct HttpServer {
 
 HttpConnection *connection_new(HttpServer *server, int socket);
 void connection_close(HttpConnection *connection);
+/* Frees a kept connection, and its client notices nothing. */
+void connection_leave(HttpConnection *connection);
 void connection_free(HttpConnection *connection);
 void connection_set_deadline(HttpConnection *connection, double seconds); /* 0 is none */
 void connection_await_request(HttpConnection *connection);

@@ -154,6 +154,14 @@ HttpServer *http_server_new(const HttpOptions *options) {
     return server;
 }
 
+void http_server_leave_kept(HttpServer *server) {
+    for (HttpConnection *each = LIST_FIRST(&server->connections), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        if (each->is_kept)
+            connection_leave(each);
+    }
+}
+
 void http_server_free(HttpServer *server) {
     if (!server)
         return;

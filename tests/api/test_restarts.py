@@ -365,7 +365,24 @@ def test_choices_with_forced_calls_and_penalties_resume_and_a_poisonous_one_is_c
 
 
 def change_config(service, **settings):
-    service.config.write_text(json.dumps(json.loads(service.config.read_text()) | settings))
+    """All at once, since a process may be starting."""
+    draft = service.config.with_suffix(".draft")
+    draft.write_text(json.dumps(json.loads(service.config.read_text()) | settings))
+    draft.replace(service.config)
+
+
+def test_a_request_waits_through_a_start_that_lacks_memory(service):
+    with connect(service) as wire:
+        wire.begin_stream(COMPLETIONS, **ENDLESS)
+        change_config(service, kv_cache_tokens=1 << 30)
+        before = len(service.exits())
+        service.kill()
+        status = service.wait_for_exit(before + 1).status
+        change_config(service, kv_cache_tokens=131072)
+        assert status == 69
+        service.wait_until_ready()
+        wait_for_new_tokens(service)
+        assert service.metric("tpd_requests_resumed_total") == 1
 
 
 def test_changes_between_processes(tmp_path):
