@@ -85,6 +85,7 @@ def test_a_full_queue_is_429_and_a_client_that_leaves_frees_its_place(tmp_path, 
         wait_for_load(daemon, running=1, waiting=2)
         status, headers, answer = send(stack, daemon, ENDLESS).read_answer()
         assert (status, headers["retry-after"], answer["error"]["code"]) == (429, "1", "queue_full")
+        assert daemon.request("POST", "/tokenize", {"prompt": "a"})[0] == 429
 
         queued.close()
         wait_for_load(daemon, running=1, waiting=1)
@@ -93,7 +94,7 @@ def test_a_full_queue_is_429_and_a_client_that_leaves_frees_its_place(tmp_path, 
         prefilling.close()
         wait_for_load(daemon, running=0, waiting=0, pages_used=0)
         assert daemon.metric("vllm:request_success_total", finished_reason="abort") == 3
-        assert daemon.metric("tpd_requests_rejected_total") == 1
+        assert daemon.metric("tpd_requests_rejected_total") == 2
 
 
 def resident_bytes(daemon):
