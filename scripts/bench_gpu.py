@@ -147,6 +147,7 @@ def footprint(server: Server) -> str:
 
 
 ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
+    "1b": (SMALL, one_stream),
     "start": (LARGE, lambda server: f"ready after {server.start_seconds:.2f} s"),
     "8b": (LARGE, one_stream),
     "sampled": (LARGE, sampled),
@@ -160,7 +161,6 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
-    "1b": (SMALL, one_stream),
 }
 
 

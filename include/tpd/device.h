@@ -139,6 +139,7 @@ struct Device {
     bool can_use_peers;
     bool uses_peers; /* set for all ranks or none, before any graph of the model is captured */
     bool failed;
+    bool comm_failed; /* the error is the communicator's */
     Error error;
 };
 
@@ -163,6 +164,7 @@ typedef struct Backend {
     const char *version;
     /* How many there are; 0 sets the error, with the cause. */
     int (*count)(Error *error);
+    bool (*is_usable)(int index, Error *error); /* GPUs only: new enough */
     CommGroup *(*new_group)(const Config *config, int rank_count, const DeviceLimits *limits, Error *error);
     Device *(*open)(const DeviceOptions *options, Error *error);
 } Backend;
@@ -172,6 +174,7 @@ const Backend *backend_load(DeviceKind kind, Error *error);
 
 /* Records the device's first error. */
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
+void device_fail_in_comm(Device *device, const Error *error);
 /* The two fused operations, made of their parts. */
 void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention);

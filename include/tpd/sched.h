@@ -83,6 +83,7 @@ typedef struct SchedulerLimits {
     int idle_pages; /* how many the prefix cache may keep while untouched ones remain */
     bool prefix_cache;
     int vocabulary;
+    size_t steering_words; /* for a step; enough for any one sequence */
 } SchedulerLimits;
 
 typedef struct Scheduler Scheduler;
@@ -97,7 +98,7 @@ void scheduler_cancel(Scheduler *scheduler, uint64_t id);
  * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
  * in order, since a later one may reuse an earlier one's pages and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
-/* For the oldest planned step, if it has steered samples. `steering` has steering_capacity() words.
+/* For the oldest planned step, if it has steered samples.
  * A mask can take a while, so each one ticks `progress`. */
 void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering, Progress *progress);
 /* Takes the results of the oldest planned step, and appends what clients should hear. */

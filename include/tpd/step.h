@@ -109,9 +109,10 @@ static inline size_t mask_words(int vocabulary) {
     return ((size_t)vocabulary + 31) / 32;
 }
 
-/* Room for a mask for every sample, and for changes to every id of a few. */
+/* Room for a mask and 4,096 changes for every sample, and for one with changes to every id. */
 static inline size_t steering_capacity(int samples, int vocabulary) {
-    return (size_t)samples * mask_words(vocabulary) + ((size_t)vocabulary + 1) * CHANGE_WORDS * 4;
+    return (size_t)samples * mask_words(vocabulary) +
+           ((size_t)samples * 4096 + vocabulary + 1) * CHANGE_WORDS;
 }
 
 static inline size_t steering_size(size_t word_count) {

@@ -84,8 +84,9 @@ bool store_put(Store *store, const char *name, int descriptor);
 void store_remove(Store *store, const char *name);
 /* Whether those two would wait, because systemd has not yet read what it was sent. */
 bool store_is_busy(const Store *store);
-/* Closes and removes whatever was passed under `prefix` and has not been claimed. */
-void store_drop_unclaimed(Store *store, const char *prefix);
+/* Closes and removes whatever was passed under `prefix` and has not been claimed. Returns whether
+ * there was any. */
+bool store_drop_unclaimed(Store *store, const char *prefix);
 
 /* ---- Which sequences the ranks were running, kept in memory that outlives the process. The engine writes
  * it; the next process blames the oldest unfinished step. */

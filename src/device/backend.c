@@ -43,6 +43,11 @@ void device_fail(Device *device, ErrorKind kind, const char *format, ...) {
     va_end(arguments);
 }
 
+void device_fail_in_comm(Device *device, const Error *error) {
+    device->comm_failed |= !device->failed;
+    device_fail(device, ERROR_FAULT, "%s", error->message);
+}
+
 void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention) {
     device->ops->reduce_norm(device, junction);

@@ -55,6 +55,8 @@ static void take_orders(Engine *engine) {
 
     for (size_t i = 0; i < list.count; i++) {
         const Order *order = &list.orders[i];
+        progress_tick(supervisor_engine_progress(
+            engine->team.options.supervisor)); /* a resumed job replays its tokens */
         if (order->kind == ORDER_SUBMIT) {
             scheduler_add(engine->scheduler, order->job);
         } else if (order->kind == ORDER_CANCEL) {

@@ -17,22 +17,23 @@ static int count_devices(Team *team, DeviceKind kind, Error *error) {
 }
 
 static bool choose_automatically(Team *team, Error *error) {
-    int count = MIN(count_devices(team, DEVICE_CUDA, error), MAX_RANKS);
+    DeviceList *devices = &team->devices;
+    int found = count_devices(team, DEVICE_CUDA, error), count = 0;
+    for (int i = 0; i < found && count < MAX_RANKS; i++)
+        if (team->backend->is_usable(i, error))
+            devices->names[count++] = (DeviceName){DEVICE_CUDA, i};
     if (count == 0 && team->options.config->require_gpu)
         return fail_in(error, "no GPU can be used (set \"devices\": [\"cpu\"] to serve without one)");
     if (count == 0) {
         log_warning("using the CPU, because no GPU can be used: %s", error->message);
-        team->devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
+        *devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
         return count_devices(team, DEVICE_CPU, error) > 0;
     }
 
-    int found = count;
     while (count > 1 && !model_can_split(architecture_of(team), count, error))
         count--;
     log_info("using %d of %d GPUs", count, found);
-    team->devices.count = count;
-    for (int i = 0; i < count; i++)
-        team->devices.names[i] = (DeviceName){DEVICE_CUDA, i};
+    devices->count = count;
     return true;
 }
 
@@ -165,6 +166,7 @@ SchedulerLimits plan_scheduler(const Team *team) {
         .idle_pages = idle_bytes > 0 ? (int)(idle_bytes / budget_of(team, 0).page) : team->page_count,
         .prefix_cache = config->prefix_cache,
         .vocabulary = architecture_of(team)->vocabulary,
+        .steering_words = steering_capacity(team->limits.samples, architecture_of(team)->vocabulary),
     };
 }
 

@@ -12,8 +12,9 @@ bool rank_device_ok(const Rank *rank, Error *error) {
 }
 
 static void raise_fault(Rank *rank, const Error *error) {
-    Error comm_error;
-    FaultCause cause = comm_poll(rank->comm, &comm_error) ? FAULT_DEVICE : FAULT_COMM_ERROR;
+    /* With a sound device, what failed was connecting. */
+    bool by_device = rank->device && rank->device->failed && !rank->device->comm_failed;
+    FaultCause cause = by_device ? FAULT_DEVICE : FAULT_COMM_ERROR;
     fault_raise(rank->team->fault, cause, rank->index, "rank %d (%s): %s", rank->index,
                 device_label(rank->team->devices.names[rank->index]).text, error->message);
 }

@@ -120,13 +120,28 @@ static bool connect_ranks(Team *team, Error *error) {
     return right;
 }
 
-static bool divide_memory(Team *team, double deadline, Error *error) {
-    if (!stage(team, "Verifying kept weights", weights_adopt, error))
-        return false;
-    /* systemd lets go of stale weights in its own time, so their memory may look occupied for a moment. */
-    if (team->options.store)
-        store_drop_unclaimed(team->options.store, "weights-");
+/* systemd lets go of them in its own time. Until it has, their memory would be missing from the KV cache. */
+static bool drop_stale_weights(Team *team, Error *error) {
+    bool dropped = team->options.store && store_drop_unclaimed(team->options.store, "weights-");
+    for (int i = 0; i < team->rank_count; i++)
+        dropped |= team->ranks[i].weights_refused;
+    if (!dropped || team->devices.names[0].kind == DEVICE_CPU)
+        return true;
+    for (size_t before = 0, now = 1; now > before;) {
+        sleep_seconds(0.25);
+        if (!team_do(team, measure_memory, NULL, error))
+            return false;
+        before = now;
+        now = 0;
+        for (int i = 0; i < team->rank_count; i++)
+            now += team->ranks[i].memory.free;
+    }
+    return true;
+}
 
+static bool divide_memory(Team *team, double deadline, Error *error) {
+    if (!stage(team, "Verifying kept weights", weights_adopt, error) || !drop_stale_weights(team, error))
+        return false;
     for (bool occupied = false; team_do(team, measure_memory, NULL, error); occupied = false) {
         if (plan_memory(team, &occupied, error))
             return true;

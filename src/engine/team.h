@@ -69,6 +69,7 @@ struct Rank {
     void *weights;
     int weights_descriptor; /* of a new block that will be kept, until it is stored; else -1 */
     bool weights_adopted;
+    bool weights_refused;
     Tensor probe;
     bool reaches_peers;
     PeerTrial peer_trial;

@@ -64,6 +64,7 @@ bool weights_adopt(Rank *rank, Error *error) {
         rank->weights = weights;
     } else {
         log_warning("the weights kept for rank %d failed their check; loading them afresh", rank->index);
+        rank->weights_refused = true;
         device->ops->keep_release(device);
         store_remove(options->store, stored_name.data);
     }

@@ -1,9 +1,9 @@
 /* The scheduling policy.
  *
- * Sequences stand in one queue, oldest first. Every sequence that is generating gets a row in every step, and
- * prompts share what is left, in order. A sequence is admitted with pages for all that it already holds. When
- * a growing one finds no page, the youngest gives up all of its own and is computed again later, so the
- * oldest always finishes. */
+ * Sequences stand in one queue, oldest first. Every sequence that is generating gets a row in every step that
+ * has room for its steering, and prompts share what is left, in order. A sequence is admitted with pages for
+ * all that it already holds. When a growing one finds no page, the youngest gives up all of its own and is
+ * computed again later, so the oldest always finishes. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -159,8 +159,8 @@ static void include(Scheduler *scheduler, Sequence *sequence, Step *step, uint64
     Flight *flight = &scheduler->flights[scheduler->planned % STEPS_IN_FLIGHT];
     const SchedulerLimits *limits = &scheduler->limits;
     size_t words = sequence->steerer ? steerer_words(sequence->steerer, limits->vocabulary) : 0;
-    if (flight->steering_words + words > steering_capacity(limits->samples, limits->vocabulary))
-        return; /* it waits for older sequences with penalties on very many tokens */
+    if (flight->steering_words + words > limits->steering_words)
+        return; /* others have penalties on very many tokens; it waits until one of them ends */
     flight->steering_words += words;
 
     ids[step->sequence_count] = sequence->job.id;

@@ -207,7 +207,8 @@ void store_remove(Store *store, const char *name) {
     pthread_mutex_unlock(&store->mutex);
 }
 
-void store_drop_unclaimed(Store *store, const char *prefix) {
+bool store_drop_unclaimed(Store *store, const char *prefix) {
+    bool dropped = false;
     pthread_mutex_lock(&store->mutex);
     for (size_t i = 0; i < store->passed_count; i++) {
         Passed *passed = &store->passed[i];
@@ -215,6 +216,8 @@ void store_drop_unclaimed(Store *store, const char *prefix) {
             continue;
         descriptor_close(&passed->descriptor);
         remove_name(store, passed->name);
+        dropped = true;
     }
     pthread_mutex_unlock(&store->mutex);
+    return dropped;
 }

@@ -1,4 +1,6 @@
-"""Measures what keeping requests costs. Run it with PYTHONPATH=tests; an argument is the number of rounds.
+"""Measures what keeping requests costs.
+
+Run it with PYTHONPATH=tests; the arguments are the number of rounds, another model's folder and its device.
 
 It serves a tiny model under a private systemd, with restart.keep_requests on and off in turn. The journal's
 work is all on the loop's thread, whose CPU time shows it even where throughput is too noisy to.
@@ -42,11 +44,12 @@ def run_round(service, pid):
 def main():
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = pathlib.Path(name)
-        model = tiny.write(folder / "model")
+        model = sys.argv[2] if len(sys.argv) > 2 else tiny.write(folder / "model")
+        settings = {"devices": sys.argv[3:] or ["cpu"], "cpu_threads": 1, "kv_cache_tokens": 16384}
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # the services' logs
         services = {
             keep: stack.enter_context(
-                Service(folder / str(keep), model, cpu_threads=1, restart={"keep_requests": keep})
+                Service(folder / str(keep), model, restart={"keep_requests": keep}, **settings)
             )
             for keep in [False, True]
         }
@@ -60,7 +63,7 @@ def main():
     # Logarithms, because the mean of noisy ratios is biased upwards.
     ratios = [math.log(each[True][1] / each[False][1]) for each in rounds]
     error = statistics.stdev(ratios) / ROUNDS**0.5
-    print(f"change in throughput: {statistics.mean(ratios):+.1%}, standard error {error:.1%}")
+    print(f"change in throughput: {statistics.mean(ratios):+.2%}, standard error {error:.2%}")
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ static World *world_new(SchedulerLimits limits, unsigned seed) {
     world->scheduler = scheduler_new(limits);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         world->steps[i] = allocate(1, step_size((size_t)MAX_JOBS * MAX_LENGTH));
-    world->steering = allocate(1, steering_size(steering_capacity(limits.samples, VOCABULARY)));
+    world->steering = allocate(1, steering_size(limits.steering_words));
     world->seed = seed;
     return world;
 }
@@ -199,7 +199,7 @@ static void check_steering(const Client *client, const Steering *steering, Steer
 static void steer(World *world) {
     const Step *step = world->steps[world->finished % STEPS_IN_FLIGHT];
     scheduler_steer(world->scheduler, step, world->steering, &(Progress){0});
-    assert_in_range(world->steering->word_count, 0, steering_capacity(world->limits.samples, VOCABULARY));
+    assert_in_range(world->steering->word_count, 0, world->limits.steering_words);
     for (int i = 0; i < step->sample_count; i++) {
         const Client *client = &world->clients[world->sampled_ids[world->finished % STEPS_IN_FLIGHT][i]];
         assert_int_equal(step->samples[i].steered,
@@ -263,7 +263,8 @@ static void every_job_gets_its_own_text_under_any_pressure(void **state) {
                                   10 + (int)(seed % 4) * 13,
                                   (int)seed % 30,
                                   seed % 3 > 0,
-                                  VOCABULARY};
+                                  VOCABULARY,
+                                  160 + seed % 5 * 200};
         World *world = world_new(limits, seed);
         while (world->client_count < MAX_JOBS)
             act_at_random(world);
@@ -281,7 +282,8 @@ static const SchedulerLimits roomy = {.tokens = 16,
                                       .pages = MAX_PAGES,
                                       .idle_pages = 12,
                                       .prefix_cache = true,
-                                      .vocabulary = VOCABULARY};
+                                      .vocabulary = VOCABULARY,
+                                      .steering_words = 2000};
 
 static void a_long_prompt_goes_in_chunks_beside_the_streams(void **state) {
     World *world = world_new(roomy, 1);

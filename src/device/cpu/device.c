@@ -45,7 +45,7 @@ static bool leave_collective(Cpu *cpu, bool succeeded, const Error *error) {
     if (succeeded)
         atomic_fetch_add(&cpu->options.progress->left, 1);
     else
-        device_fail(&cpu->device, ERROR_FAULT, "%s", error->message);
+        device_fail_in_comm(&cpu->device, error);
     return succeeded;
 }
 

@@ -81,6 +81,7 @@ const Backend cuda_backend = {
     .default_step_tokens = 2048,
     .version = version,
     .count = count_gpus,
+    .is_usable = gpu_is_usable,
     .new_group = new_group,
     .open = gpu_open,
 };

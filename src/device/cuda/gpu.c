@@ -28,6 +28,15 @@ cudaStream_t gpu_stream(Gpu *gpu) {
     return gpu->stream;
 }
 
+bool gpu_is_usable(int ordinal, Error *error) {
+    int major = 0;
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal) == cudaSuccess &&
+        major < 8)
+        return fail(error, ERROR_INVALID, "GPU %d has compute capability %d.x, and tpd needs 8.0 or later",
+                    ordinal, major);
+    return true;
+}
+
 static bool select_gpu(Gpu *gpu) {
     struct cudaDeviceProp properties;
     int ordinal = gpu->options.name.index;
@@ -36,11 +45,7 @@ static bool select_gpu(Gpu *gpu) {
     snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
     memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
     gpu->hardware = (Hardware){properties.multiProcessorCount, (int)properties.sharedMemPerBlockOptin - 256};
-    gpu->can_overlap = properties.major >= 9;
-    if (properties.major < 8)
-        device_fail(&gpu->device, ERROR_INVALID,
-                    "%s has compute capability %d.%d, and tpd needs 8.0 or later", properties.name,
-                    properties.major, properties.minor);
+    gpu->device.failed = !gpu_is_usable(ordinal, &gpu->device.error);
     return !gpu->device.failed && gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
            gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
                      "creating a stream");
@@ -60,6 +65,7 @@ static bool prepare_kernels(Gpu *gpu) {
         device_fail(&gpu->device, ERROR_INVALID,
                     "this build has no kernels for %s; build it with other CUDA_ARCHS",
                     gpu->device.description);
+    gpu->can_overlap = kernels_can_overlap();
     status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
     return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");
 }

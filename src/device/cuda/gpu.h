@@ -115,6 +115,7 @@ static inline Gpu *gpu_of(Device *device) {
 
 /* ---- gpu.c */
 
+bool gpu_is_usable(int ordinal, Error *error);
 Device *gpu_open(const DeviceOptions *options, Error *error);
 void gpu_close(Device *device);
 /* Makes a failure the device's error. False if this or anything earlier failed. */

@@ -49,7 +49,7 @@ static Crossing sum_over_ranks(Gpu *gpu, Tensor values) {
     LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
     if (!gpu->device.failed && !comm_all_reduce(gpu->options.comm, values.data, element_count(values),
                                                 values.type, gpu_stream(gpu), &error))
-        device_fail(&gpu->device, ERROR_FAULT, "%s", error.message);
+        device_fail_in_comm(&gpu->device, &error);
     return CROSSING_LEAVE;
 }
 
@@ -117,6 +117,10 @@ static void attend(Device *device, Tensor out, Tensor qkv, const Attention *atte
            gpu->split_scratch);
     if (kind == STEP_MIXED)
         LAUNCH(gpu, attend_chunks, out, qkv, *attention, gpu->tiles, gpu_tile_count(gpu, out.rows));
+    /* Attention takes most of L1 as shared memory, and a multiprocessor gives it back only when it is idle.
+     * The products of a lone row need it for their loads in flight, so the next one must not overlap. */
+    if (out.rows == 1)
+        gpu->follows_kernel = false;
 }
 
 static void select_rows(Device *device, Tensor out, Tensor in) {
@@ -134,7 +138,7 @@ static void sample(Device *device, Tensor logits, int vocabulary) {
         LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
         if (!device->failed && !comm_all_gather(gpu->options.comm, logits.data, gpu->all_logits,
                                                 element_count(logits), TYPE_F32, gpu_stream(gpu), &error))
-            device_fail(device, ERROR_FAULT, "%s", error.message);
+            device_fail_in_comm(device, &error);
         LAUNCH(gpu, cross, gpu->counters, CROSSING_LEAVE);
     }
     LAUNCH(gpu, sample, all, gpu->sampler);

@@ -30,6 +30,8 @@ cudaError_t prepare_attention(DataType type, int head_size);
 cudaError_t prepare_thin(DataType type, Hardware hardware);
 cudaError_t prepare_cross(void);
 cudaError_t prepare_upkeep(void);
+/* Whether the code that runs on this GPU was compiled to wait for an overlapped kernel. */
+bool kernels_can_overlap(void);
 
 /* ---- Progress. `count` is on the device; the other two are host memory that the watchdog reads. */
 

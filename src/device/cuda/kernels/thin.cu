@@ -266,6 +266,8 @@ cudaError_t prepare_thin(DataType type, Hardware hardware) {
 }
 
 bool thin_can_normalize(Hardware hardware, Tensor in) {
+    if (in.rows == 1)
+        return true;
     return in.rows <= THIN_MAX_FUSED_ROWS && in.columns <= THIN_MAX_NORM_COLUMNS &&
            staged_bytes(in) <= (size_t)shared_limit(hardware);
 }

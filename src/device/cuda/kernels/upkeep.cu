@@ -27,6 +27,11 @@ cudaError_t prepare_upkeep(void) {
     return load_now(checksum) ?: load_now(write_word);
 }
 
+bool kernels_can_overlap(void) {
+    cudaFuncAttributes attributes = {};
+    return cudaFuncGetAttributes(&attributes, checksum) == cudaSuccess && attributes.ptxVersion >= 90;
+}
+
 cudaError_t launch_checksum(Launch launch, const void *memory, size_t bytes, unsigned long long *sum) {
     launch.overlap = false;
     return enqueue(launch, {dim3(2048), 256}, checksum, (const ulonglong2 *)memory,
