@@ -22,12 +22,12 @@ void pages_free(Pages *pages);
 
 int pages_available(const Pages *pages); /* held by nobody */
 int32_t pages_take(Pages *pages);        /* one must be available */
-void pages_release(Pages *pages, int32_t page);
+void pages_release(Pages *pages, int32_t number);
 
 /* Holds and returns the page that continues `*prefix` with these PAGE_TOKENS tokens, and moves `*prefix` past
  * it; or returns NO_PAGE. */
 int32_t pages_share(Pages *pages, Prefix *prefix, const int32_t *tokens);
 /* Says that a held page continues `*prefix` with these tokens, and moves `*prefix` past it. */
-void pages_publish(Pages *pages, int32_t page, Prefix *prefix, const int32_t *tokens);
+void pages_publish(Pages *pages, int32_t number, Prefix *prefix, const int32_t *tokens);
 /* Takes back a held page whose contents are in doubt. */
 void pages_withdraw(Pages *pages, int32_t page);

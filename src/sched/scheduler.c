@@ -72,8 +72,9 @@ void scheduler_free(Scheduler *scheduler) {
         return;
     while (!TAILQ_EMPTY(&scheduler->queue))
         scheduler_cancel(scheduler, TAILQ_FIRST(&scheduler->queue)->job.id);
+    EventList no_events = {0}; /* every owner has ended, so no result is read and no event is made */
     while (scheduler->finished < scheduler->planned)
-        scheduler_finish(scheduler, NULL, NULL); /* every owner has ended, so neither is used */
+        scheduler_finish(scheduler, NULL, &no_events);
     token_list_free(&scheduler->free_slots);
     pages_free(scheduler->pages);
     free(scheduler);

@@ -13,6 +13,7 @@ Twins *twins_open(DataType type, DeviceLimits limits) {
         Error error;
         const Backend *backend = backend_load(kinds[side], &error);
         assert_succeeds(backend && backend->count(&error) > 0, error);
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a failed assertion does not return */
         assert_succeeds(twins->groups[side] = backend->new_group(NULL, 1, &limits, &error), error);
         twins->comms[side] = comm_new(twins->groups[side], 0, &twins->fault);
         twins->progress[side] =

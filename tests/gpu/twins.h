@@ -10,6 +10,7 @@ typedef enum Side {
     SIDE_COUNT
 } Side;
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare */
 #define EACH_SIDE(side) for (int side = 0; side < SIDE_COUNT; side++)
 
 typedef struct Twins {
