@@ -43,7 +43,7 @@ static void write_step(Step *step, int sequences, int rows, int length) {
     step->sequence_count = step->sample_count = sequences;
     step->single_count = rows == 1 ? sequences : 0;
     for (int i = 0; i < sequences; i++) {
-        step->sequences[i] = (StepSequence){step->token_count, rows, length, step->page_count};
+        step->sequences[i] = (StepSequence){step->token_count, rows, length, step->page_count, i, i};
         for (int at = length - rows; at < length; at++)
             step->tokens[step->token_count++] = (StepToken){at, i, at, step->page_count * PAGE_TOKENS + at};
         for (int at = 0; at < length; at += PAGE_TOKENS, step->page_count++)
@@ -133,9 +133,13 @@ static bool run(const char *folder, char **shapes, Error *error) {
 
     ModelMemory needs = model_memory(model);
     int pages = CACHE_TOKENS / PAGE_TOKENS;
-    model_place(model, allocate_noise(device, needs.weights),
-                device->ops->allocate(device, needs.activations),
-                device->ops->allocate(device, needs.page * pages), pages);
+    ModelBlocks blocks = {
+        .weights = allocate_noise(device, needs.weights),
+        .activations = device->ops->allocate(device, needs.activations),
+        .cache = device->ops->allocate(device, needs.page * pages),
+        .page_count = pages,
+    };
+    model_place(model, blocks);
     for (; *shapes; shapes++)
         if (!profile(device, model, &options.limits, *shapes, error))
             return false;

@@ -24,11 +24,16 @@ typedef struct DeviceLimits {
     int samples;   /* in a step */
     int context;   /* positions in a sequence */
     int hidden;
-    int feed_forward;
+    int feed_forward; /* the widest that gated_matmul() gives; may be 0 where all layers have experts */
     int heads;
     int kv_heads;
     int head_size;
-    int vocabulary_rows; /* this rank's, with padding */
+    int experts; /* 0 without any */
+    int chosen_experts;
+    int expert_width;
+    Recurrence recurrence;   /* its sizes alone; all 0 without recurrent layers */
+    size_t quantised_matrix; /* elements of the largest one, not counting experts'; 0 without any */
+    int vocabulary_rows;     /* this rank's, with padding */
 } DeviceLimits;
 
 /* A backend reports its own memory as the host's available memory, or the GPU's. */
@@ -74,7 +79,8 @@ typedef struct DeviceOps {
     /* About the oldest step. When done, `results` is filled: [its sample_count]. */
     StepState (*poll_step)(Device *device, Sampled *results);
 
-    /* ---- Operations. Activations have the device's activation type unless a comment says f32. */
+    /* ---- Operations. Activations have the device's activation type unless a comment says f32. The weight
+     * of any product may be quantised. */
 
     /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
     void (*gather)(Device *device, Tensor out, Tensor table, int first_id);
@@ -87,7 +93,8 @@ typedef struct DeviceOps {
     void (*all_reduce)(Device *device, Tensor values);
     /* Counts as one collective, even with one rank. */
     void (*reduce_norm)(Device *device, const Junction *junction);
-    /* qkv is [rows][heads + 2 * kv_heads][head_size]. Turns queries in place; stores keys and values. */
+    /* qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
+     * gates as it has queries. Turns queries in place; stores keys and values. */
     void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
     /* reduce_norm(), matmul() and rope_store(); and reduce_norm() and gated_matmul(). A backend may fuse
      * them, and then need not write `normed`. */
@@ -96,6 +103,15 @@ typedef struct DeviceOps {
     void (*enter_feed_forward)(Device *device, Tensor gated, const Junction *junction, Tensor weight);
     /* out is [rows][heads][head_size]: causal attention over each sequence's pages. */
     void (*attend)(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
+    /* Gated DeltaNet, from the convolution to the gated norm. in is [rows][channels, then a gate for each
+     * value], and may be spoilt. f32 `rates` is [rows][value_heads of b, as many of a, then padding].
+     * out is [rows][value_heads][value_size]. */
+    void (*recur)(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *recurrence,
+                  StepKind kind);
+    /* out = the sum of each row's chosen experts over `in`, weighted by the softmax of f32 `scores`, which is
+     * [rows][count, then padding]. With a shared expert, `out` comes holding its result, which joins the sum
+     * weighted by the sigmoid of scores[row][count]. */
+    void (*mix_experts)(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
     /* out[i] = in[the row of sample i]. */
     void (*select)(Device *device, Tensor out, Tensor in);
     /* Gathers the ranks' f32 logits, [samples][vocabulary_rows] each, and answers each StepSample from the

@@ -22,12 +22,23 @@ void model_free(Model *model);
 typedef struct ModelMemory {
     size_t weights; /* never written after loading */
     size_t activations;
-    size_t page; /* one KV page, over all layers */
+    size_t page;  /* one KV page, over all layers that attend */
+    size_t state; /* one sequence's state, over all recurrent layers; 0 without any */
 } ModelMemory;
 
 ModelMemory model_memory(const Model *model);
-/* Gives the model its three blocks of device memory. */
-void model_place(Model *model, void *weights, void *activations, void *cache, int page_count);
+
+/* The model's device memory. */
+typedef struct ModelBlocks {
+    char *weights;
+    char *activations;
+    char *cache;
+    int page_count;
+    char *states;
+    int state_count;
+} ModelBlocks;
+
+void model_place(Model *model, ModelBlocks blocks);
 
 /* Called after each piece that is read. Returning false stops the load. */
 typedef bool LoadObserver(void *context, size_t loaded_bytes);

@@ -81,6 +81,9 @@ typedef struct SchedulerLimits {
     int sequences;
     int pages;
     int idle_pages; /* how many the prefix cache may keep while untouched ones remain */
+    /* 0 without recurrent layers. Else at least two: each running sequence needs one, and the prefix cache
+     * keeps snapshots in the rest. */
+    int states;
     bool prefix_cache;
     int vocabulary;
     size_t steering_words; /* for a step; enough for any one sequence */

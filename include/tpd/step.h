@@ -9,10 +9,23 @@ typedef enum DataType {
     TYPE_F32,
     TYPE_F16,
     TYPE_BF16,
+    /* Only weight matrices are quantised. tensor.h has their layout. */
+    TYPE_FP8,
+    TYPE_INT4,
 } DataType;
 
+static inline int type_is_quantised(DataType type) {
+    return type == TYPE_FP8 || type == TYPE_INT4;
+}
+
+/* Of a type that is not quantised. */
 static inline size_t type_size(DataType type) {
     return type == TYPE_F32 ? 4 : 2;
+}
+
+/* Of any type, without the scales. */
+static inline size_t elements_size(DataType type, size_t count) {
+    return type == TYPE_INT4 ? count / 2 : type == TYPE_FP8 ? count : count * type_size(type);
 }
 
 enum {
@@ -24,6 +37,7 @@ enum {
     STEP_MAX_CHUNKS = 16, /* sequences that bring more than one token to a step */
     MAX_TOP_LOGPROBS = 20,
     NO_TOKEN = -1,
+    NO_STATE = -1,
 };
 
 /* How the next token is drawn. src/device/sampling.h gives the rule. */
@@ -48,6 +62,10 @@ typedef struct StepSequence {
     int32_t row_count;
     int32_t length;     /* positions in the cache once this step's rows are stored */
     int32_t first_page; /* index into Step.pages of the page that holds position 0 */
+    /* Recurrent layers go on from one state, or from zeroes if that is NO_STATE, and leave the result in
+     * another or the same. No state that one sequence of a step writes is read or written by another. */
+    int32_t state_before;
+    int32_t state_after;
 } StepSequence;
 
 /* A row whose logits are wanted. */

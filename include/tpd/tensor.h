@@ -6,13 +6,31 @@
 
 #include "tpd/step.h"
 
-/* A dense row-major matrix in device memory. */
+enum {
+    GROUP_MULTIPLE = 32,
+    ZERO_POINT_MASK = 31,
+};
+
+/* A row-major matrix in device memory.
+ *
+ * In a quantised one, each `group` consecutive elements of a row share a scale:
+ *   TYPE_FP8   is e4m3 without infinities; a weight is its element times the scale.
+ *   TYPE_INT4  has two unsigned elements in a byte, the earlier in the low bits; a weight is (element - zero
+ *              point) times the scale. The zero point is in the scale's ZERO_POINT_MASK bits, which count as
+ *              zeroes in the scale itself. A scale that was stored in 16 bits loses nothing by that. */
 typedef struct Tensor {
     void *data;
     DataType type;
     int rows;
     int columns;
+    int group;           /* quantised: a multiple of GROUP_MULTIPLE that divides `columns` */
+    const float *scales; /* quantised: [rows][columns / group] */
 } Tensor;
+
+static inline Tensor tensor_of(void *data, DataType type, int rows, int columns) {
+    Tensor tensor = {data, type, rows, columns, 0, NULL};
+    return tensor;
+}
 
 /* One rank's share of one attention layer. Pointers are to device memory. */
 typedef struct Attention {
@@ -20,7 +38,10 @@ typedef struct Attention {
     int kv_heads;
     int head_size;
     int window;               /* a token sees this many positions, its own included; 0 is all */
-    const float *frequencies; /* [head_size / 2]: element i turns with element i + head_size / 2 */
+    int rotary;               /* RoPE turns the first so many elements of a head; even */
+    const float *frequencies; /* [rotary / 2]: element i turns with element i + rotary / 2 */
+    float amplitude;          /* multiplies the turned elements of queries and keys; 1 but for YaRN */
+    bool gated;               /* each element of the result is multiplied by the sigmoid of its gate */
     bool normalizes;          /* RMSNorm on each query and key head, before RoPE */
     const float *query_norm;  /* [head_size] */
     const float *key_norm;    /* [head_size] */
@@ -29,9 +50,44 @@ typedef struct Attention {
 } Attention;
 
 typedef struct Norm {
-    const float *weight; /* [hidden] */
+    const float *weight;
     float epsilon;
 } Norm;
+
+/* One rank's share of one Gated DeltaNet layer. Value head h reads key head h / (value_heads / key_heads).
+ * The channels are the queries and the keys, each [key_heads][key_size], and the values. */
+typedef struct Recurrence {
+    int key_heads;
+    int value_heads;
+    int key_size;
+    int value_size;
+    int taps;
+    const float *convolution;  /* [channels][taps]; the last tap is the token's own */
+    const float *decay_logs;   /* [value_heads]: transformers' A_log */
+    const float *decay_biases; /* [value_heads]: transformers' dt_bias */
+    Norm norm;                 /* over [value_size] */
+    float *states;             /* [state][recurrence_state_floats()], in an order that the backend chooses */
+} Recurrence;
+
+static inline int recurrence_channels(const Recurrence *layer) {
+    return 2 * layer->key_heads * layer->key_size + layer->value_heads * layer->value_size;
+}
+
+/* A matrix for each value head, and the inputs that the convolution has still to see. */
+static inline size_t recurrence_state_floats(const Recurrence *layer) {
+    return (size_t)layer->value_heads * layer->key_size * layer->value_size +
+           (size_t)(layer->taps - 1) * recurrence_channels(layer);
+}
+
+/* One rank's share of one layer's experts: the same slice of the width of each. */
+typedef struct Experts {
+    int count;
+    int chosen;        /* for each token: the highest scores, the lower index first among equals */
+    bool renormalizes; /* the softmax is over the chosen scores instead of over all */
+    bool has_shared;   /* another expert, which the caller runs, sees every token */
+    Tensor gate_up;    /* [count][the gate's rows, then as many up rows][hidden]; `rows` counts them all */
+    Tensor down;       /* [count][hidden][width], likewise */
+} Experts;
 
 typedef enum ResidualMode {
     RESIDUAL_START, /* there is no residual yet */

@@ -165,6 +165,7 @@ SchedulerLimits plan_scheduler(const Team *team) {
         .pages = team->page_count,
         /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the budget counts at least rank 0's own page */
         .idle_pages = idle_bytes > 0 ? (int)(idle_bytes / budget_of(team, 0).page) : team->page_count,
+        .states = team->state_count,
         .prefix_cache = config->prefix_cache,
         .vocabulary = architecture_of(team)->vocabulary,
         .steering_words = steering_capacity(team->limits.samples, architecture_of(team)->vocabulary),

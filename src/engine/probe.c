@@ -49,13 +49,14 @@ bool probe_collective(Rank *rank, Error *error) {
 }
 
 bool probe_forward(Rank *rank, Error *error) {
-    /* It scores token 0 after token 0. That draws nothing, so it disturbs no slot, and it has its own page.
-     */
+    /* It scores token 0 after token 0. That draws nothing, so it disturbs no slot, and it has its own page
+     * and state. */
     int page = rank->team->page_count;
     AUTO_FREE Step *step = allocate(1, step_size(1));
     step->token_count = step->sequence_count = step->single_count = step->sample_count = step->page_count = 1;
     step->tokens[0] = (StepToken){.kv_index = page * PAGE_TOKENS};
-    step->sequences[0] = (StepSequence){.row_count = 1, .length = 1};
+    step->sequences[0] = (StepSequence){
+        .row_count = 1, .length = 1, .state_before = NO_STATE, .state_after = rank->team->state_count};
     step->samples[0] = (StepSample){.position = 1, .given = 0};
     step->pages[0] = page;
     graphs_begin_step(rank, step);

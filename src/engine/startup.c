@@ -53,13 +53,15 @@ static bool place_model(Rank *rank, Error *error) {
         return false;
     Device *device = rank->device;
     ModelMemory needs = model_memory(rank->model);
-    int pages = rank->team->page_count + 1;
-    void *activations = device->ops->allocate(device, needs.activations);
-    void *cache = device->ops->allocate(device, needs.page * pages);
-    if (!rank_device_ok(rank, error))
-        return false;
-    model_place(rank->model, rank->weights, activations, cache, pages);
-    return true;
+    ModelBlocks blocks = {.weights = rank->weights, .page_count = rank->team->page_count + 1};
+    blocks.activations = device->ops->allocate(device, needs.activations);
+    blocks.cache = device->ops->allocate(device, needs.page * blocks.page_count);
+    if (needs.state > 0) {
+        blocks.state_count = rank->team->state_count + 1;
+        blocks.states = device->ops->allocate(device, needs.state * blocks.state_count);
+    }
+    model_place(rank->model, blocks);
+    return rank_device_ok(rank, error);
 }
 
 static bool capture_graphs(Rank *rank, Error *error) {

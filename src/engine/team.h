@@ -90,7 +90,8 @@ struct Team {
     DeviceList devices;
     DeviceLimits limits;
     CommGroup *group;
-    int page_count; /* for sequences; one more page follows, for the known-good step */
+    int page_count;  /* for sequences; one more page follows, for the known-good step */
+    int state_count; /* likewise, where the model has recurrent layers */
     int context;
     double probe_seconds;
     bool has_waited; /* for a GPU */

@@ -3,7 +3,10 @@
 
 static Tensor weight(const Model *model, int layer, Weight which) {
     Placement placed = model->weights[layer][which];
-    return (Tensor){model->weight_block + placed.offset, placed.type, placed.rows, placed.columns};
+    return (Tensor){.data = model->weight_block + placed.offset,
+                    .type = placed.type,
+                    .rows = placed.rows,
+                    .columns = placed.columns};
 }
 
 /* NULL where the model has none. */
@@ -14,7 +17,10 @@ static const float *vector(const Model *model, int layer, Weight which) {
 
 static Tensor activation(const Model *model, Activation which, int rows) {
     Placement placed = model->activations[which];
-    return (Tensor){model->activation_block + placed.offset, placed.type, rows, placed.columns};
+    return (Tensor){.data = model->activation_block + placed.offset,
+                    .type = placed.type,
+                    .rows = rows,
+                    .columns = placed.columns};
 }
 
 /* The junction that ends in this norm. */
@@ -36,6 +42,8 @@ static Attention attention_of(const Model *model, int layer) {
         .kv_heads = model->limits.kv_heads,
         .head_size = model->limits.head_size,
         .window = model->architecture->windows[layer],
+        .rotary = model->limits.head_size,
+        .amplitude = 1,
         .frequencies = vector(model, 0, WEIGHT_FREQUENCIES),
         .normalizes = model->architecture->normalizes_heads,
         .query_norm = vector(model, layer, WEIGHT_QUERY_NORM),

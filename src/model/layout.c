@@ -174,9 +174,9 @@ ModelMemory model_memory(const Model *model) {
     return model->memory;
 }
 
-void model_place(Model *model, void *weights, void *activations, void *cache, int page_count) {
-    model->weight_block = weights;
-    model->activation_block = activations;
-    model->cache_block = cache;
-    model->layer_cache_bytes = model->memory.page / model->architecture->layers * page_count;
+void model_place(Model *model, ModelBlocks blocks) {
+    model->weight_block = blocks.weights;
+    model->activation_block = blocks.activations;
+    model->cache_block = blocks.cache;
+    model->layer_cache_bytes = model->memory.page / model->architecture->layers * blocks.page_count;
 }

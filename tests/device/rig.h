@@ -67,7 +67,7 @@ static inline Tensor rig_tensor(Rig *rig, DataType type, int rows, int columns) 
         rig->random = rig->random * 1664525 + 1013904223;
         values[i] = (float)(rig->random >> 24) / 128 - 1;
     }
-    Tensor tensor = {rig->ops->allocate(rig->device, count * type_size(type)), type, rows, columns};
+    Tensor tensor = tensor_of(rig->ops->allocate(rig->device, count * type_size(type)), type, rows, columns);
     convert_elements(tensor.data, type, values, TYPE_F32, count);
     return tensor;
 }

@@ -47,7 +47,7 @@ static void a_row_of_a_product_does_not_depend_on_its_batch(void **kernels) {
         values[i] /= 3; /* so that sums round */
     rig->ops->gated_matmul(rig->device, batched, in, weight);
     for (size_t row = 0; row < 53; row++) {
-        rig->ops->gated_matmul(rig->device, alone, (Tensor){values + row * 72, TYPE_F32, 1, 72}, weight);
+        rig->ops->gated_matmul(rig->device, alone, tensor_of(values + row * 72, TYPE_F32, 1, 72), weight);
         assert_memory_equal(alone.data, (float *)batched.data + row * 35, 35 * sizeof(float));
     }
     rig_close(rig);
@@ -89,6 +89,8 @@ static void check_attention(Rig *rig, int size, int window) {
         .kv_heads = KV_HEADS,
         .head_size = size,
         .window = window,
+        .rotary = size,
+        .amplitude = 1,
         .frequencies = rig_tensor(rig, TYPE_F32, 1, size / 2).data,
         .cache = cache.data,
     };

@@ -108,8 +108,8 @@ static int write_step(Step *step, const Extent *extents, int count, int single_c
     step->sequence_count = count;
     step->single_count = single_count;
     for (int i = 0; i < count; i++) {
-        step->sequences[i] =
-            (StepSequence){step->token_count, extents[i].rows, extents[i].length, step->page_count};
+        step->sequences[i] = (StepSequence){step->token_count, extents[i].rows, extents[i].length,
+                                            step->page_count,  NO_STATE,        i};
         const int32_t *pages = step->pages + step->page_count;
         for (int at = 0; at < extents[i].length; at += PAGE_TOKENS, step->page_count++)
             step->pages[step->page_count] = step->page_count * 7919 % total;
@@ -153,6 +153,8 @@ static Twins *open_for_attention(size_t a, Attention *attention) {
         .kv_heads = limits.kv_heads = attentions[a].kv_heads,
         .head_size = limits.head_size = attentions[a].head_size,
         .window = attentions[a].window,
+        .rotary = attentions[a].head_size,
+        .amplitude = 1,
         .epsilon = 0.01f,
     };
     return twins_open(attentions[a].type, limits);
@@ -172,8 +174,8 @@ static void assert_queries_agree(Twins *twins, Pair qkv, int rows, float roundin
         Pair queries;
         EACH_SIDE (side) {
             Tensor all = qkv.on[side];
-            queries.on[side] = (Tensor){(char *)all.data + (size_t)row * all.columns * type_size(all.type),
-                                        all.type, 1, twins->limits.heads * twins->limits.head_size};
+            queries.on[side] = tensor_of((char *)all.data + (size_t)row * all.columns * type_size(all.type),
+                                         all.type, 1, twins->limits.heads * twins->limits.head_size);
         }
         assert_twins_agree(twins, queries, 1, roundings);
     }

@@ -65,7 +65,8 @@ Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *valu
     EACH_SIDE (side) {
         Device *device = twins->devices[side];
         DataType type = role == ROLE_ACTIVATION ? device->activation_type : narrow;
-        pair.on[side] = (Tensor){device->ops->allocate(device, count * type_size(type)), type, rows, columns};
+        pair.on[side] =
+            tensor_of(device->ops->allocate(device, count * type_size(type)), type, rows, columns);
         convert_elements(converted, type, rounded, narrow, count);
         device_upload(device, pair.on[side].data, converted, count * type_size(type));
     }

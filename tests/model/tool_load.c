@@ -34,7 +34,7 @@ static bool note_progress(void *last, size_t loaded_bytes) {
 static bool load(Model *model, const char *output, Error *error) {
     size_t bytes = model_memory(model).weights, loaded = 0;
     AUTO_FREE char *block = memset(allocate(bytes, 1), 0xFF, bytes);
-    model_place(model, block, NULL, NULL, 0);
+    model_place(model, (ModelBlocks){.weights = (char *)block});
     Reads before = count_reads();
     if (!model_load(model, note_progress, &loaded, error))
         return false;

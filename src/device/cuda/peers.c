@@ -13,8 +13,8 @@ static const double TRIAL_PATIENCE_S = 2;
 
 static Tensor trial_tensor(Gpu *gpu, DataType type) {
     int columns = gpu->options.limits.hidden;
-    return (Tensor){gpu_allocate(&gpu->device, type_size(type) * TRIAL_ROWS * columns), type, TRIAL_ROWS,
-                    columns};
+    return tensor_of(gpu_allocate(&gpu->device, type_size(type) * TRIAL_ROWS * columns), type, TRIAL_ROWS,
+                     columns);
 }
 
 bool gpu_peers_open(Gpu *gpu) {
