@@ -262,6 +262,7 @@ static void every_job_gets_its_own_text_under_any_pressure(void **state) {
                                   sequences,
                                   10 + (int)(seed % 4) * 13,
                                   (int)seed % 30,
+                                  0,
                                   seed % 3 > 0,
                                   VOCABULARY,
                                   160 + seed % 5 * 200};
