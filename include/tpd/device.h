@@ -185,6 +185,16 @@ typedef struct Backend {
     Device *(*open)(const DeviceOptions *options, Error *error);
 } Backend;
 
+/* What planning must know of the CUDA backend even where it is absent. */
+enum {
+    GPU_STEP_TOKENS = 2048
+};
+
+/* The tensor cores take 16 bits; f32 weights become bf16, which has their range. */
+static inline DataType gpu_type_for(DataType stored_type) {
+    return stored_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
+}
+
 /* For DEVICE_CUDA, loads libtpd-cuda.so from beside the program or from ../lib/tpd. */
 const Backend *backend_load(DeviceKind kind, Error *error);
 

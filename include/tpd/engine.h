@@ -89,3 +89,7 @@ void engine_drill(Engine *engine, const Drill *drill);
  * calls supervisor_stop() itself, since the watchdog must stop before the communicators are freed. */
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
                   Error *error);
+/* The same plan for GPUs of `gpu_bytes` each, at least 2 GiB, without opening any. Where the configuration
+ * names no devices, it is for the fewest that hold the model. */
+bool engine_estimate(const Config *config, const Checkpoint *checkpoint, size_t gpu_bytes, Buffer *report,
+                     Error *error);

@@ -50,14 +50,17 @@ bool command_check(int argc, char **argv, Error *error) {
     const char *summary =
         "Checks the configuration, the model, the devices and the memory plan, without serving.";
     comm_prepare_environment();
-    AUTO_SETUP setup = {0};
+    AUTO_SETUP setup = {.only_checks = true};
     if (!setup_open(&setup, argc, argv, summary, error))
         return false;
 
     const char *folder = checkpoint_folder(setup.checkpoint);
     AUTO_BUFFER plan = {0};
-    if (!check_access(&setup.config, error) || !check_text(folder, error) ||
-        !check_devices(&setup, &plan, error))
+    bool fits = setup.gpu_gibibytes > 0 ? engine_estimate(&setup.config, setup.checkpoint,
+                                                          (size_t)setup.gpu_gibibytes << 30, &plan, error)
+                                        : check_access(&setup.config, error) && check_text(folder, error) &&
+                                              check_devices(&setup, &plan, error);
+    if (!fits)
         return false;
 
     const Architecture *model = checkpoint_architecture(setup.checkpoint);

@@ -53,8 +53,11 @@ bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error 
          .on = &given.require_gpu},
         {FLAG_LIST, "--set", "KEY=VALUE", "Set any key, as in watchdog.stall_timeout_s=5; may be repeated",
          .list = &given.assignments},
+        {FLAG_INTEGER, "--gpu-memory", "GIB", "Plan for GPUs of this size, which need not be here",
+         .integer = &setup->gpu_gibibytes, .minimum = 2, .maximum = 1 << 16},
     };
-    bool configured = flags_parse(argc, argv, summary, flags, COUNT_OF(flags), error) &&
+    size_t flag_count = COUNT_OF(flags) - (setup->only_checks ? 0 : 1);
+    bool configured = flags_parse(argc, argv, summary, flags, flag_count, error) &&
                       configure(&setup->config, &given, error);
     free(given.assignments.items);
     if (!configured)

@@ -7,9 +7,11 @@
 typedef struct Setup {
     Config config;
     Checkpoint *checkpoint;
+    bool only_checks;  /* set by the caller; allows the flag below */
+    int gpu_gibibytes; /* --gpu-memory, or 0 */
 } Setup;
 
-/* `setup` starts as all zeroes, and is to be freed after a failure too. `summary` is for --help. */
+/* `setup` is to be freed after a failure too. `summary` is for --help. */
 bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error);
 void setup_free(Setup *setup);
 #define AUTO_SETUP CLEANUP(setup_free) Setup

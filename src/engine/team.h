@@ -150,6 +150,7 @@ bool peers_choose(Team *team, Error *error);
 
 bool plan_devices(Team *team, Error *error);
 bool plan_limits(Team *team, Error *error);
+
 /* `*occupied` says of a failure that the memory exists but something else holds it. */
 bool plan_memory(Team *team, bool *occupied, Error *error);
 SchedulerLimits plan_scheduler(const Team *team);

@@ -78,7 +78,7 @@ static CommGroup *new_group(const Config *config, int rank_count, const DeviceLi
 }
 
 const Backend cuda_backend = {
-    .default_step_tokens = 2048,
+    .default_step_tokens = GPU_STEP_TOKENS,
     .version = version,
     .count = count_gpus,
     .is_usable = gpu_is_usable,

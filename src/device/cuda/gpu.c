@@ -101,8 +101,7 @@ static bool allocate_scratch(Gpu *gpu) {
 
 Device *gpu_open(const DeviceOptions *options, Error *error) {
     Gpu *gpu = allocate(1, sizeof *gpu);
-    /* The tensor cores take 16 bits; f32 weights become bf16, which has their range. */
-    DataType type = options->stored_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
+    DataType type = gpu_type_for(options->stored_type);
     gpu->options = *options;
     gpu->device = (Device){
         .ops = &gpu_operations,
