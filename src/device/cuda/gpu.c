@@ -65,6 +65,9 @@ static bool prepare_kernels(Gpu *gpu) {
         device_fail(&gpu->device, ERROR_INVALID,
                     "this build has no kernels for %s; build it with other CUDA_ARCHS",
                     gpu->device.description);
+    else if (limits->experts > 0 || limits->recurrence.value_heads > 0 || limits->quantised_matrix > 0)
+        device_fail(&gpu->device, ERROR_INVALID, "the model has %s, which the GPU kernels do not run; use the CPU",
+                    limits->experts > 0 ? "experts" : limits->quantised_matrix > 0 ? "quantised weights" : "recurrent layers");
     gpu->can_overlap = kernels_can_overlap();
     status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
     return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");

@@ -69,8 +69,14 @@ static void reduce_norm(Device *device, const Junction *junction) {
     LAUNCH(gpu, norm, *junction, gpu->counters, crossing);
 }
 
+static void refuse_other_attention(Device *device, const Attention *attention) {
+    if (attention->gated || attention->rotary != attention->head_size || attention->amplitude != 1)
+        device_fail(device, ERROR_INVALID, "the GPU kernels do not run gated attention, partial RoPE or YaRN; use the CPU");
+}
+
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
+    refuse_other_attention(device, attention);
     LAUNCH(gpu, rope_store, qkv, *attention);
 }
 
@@ -90,6 +96,7 @@ static void join_and_multiply(Gpu *gpu, const Junction *junction, Thin thin) {
 static void enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
+    refuse_other_attention(device, attention);
     if (!thin_can_normalize(gpu->hardware, junction->normed)) {
         device_enter_attention(device, qkv, junction, weight, bias, attention);
         return;
