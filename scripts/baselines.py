@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import make_checkpoint
+import checkpoint_layout
 
 torch = importlib.import_module("torch")
 
@@ -31,7 +31,7 @@ def products(folder: pathlib.Path) -> float:
     config, rows = json.loads((folder / "config.json").read_text()), 4096
     hidden, wide = config["hidden_size"], config["intermediate_size"]
     shapes = [
-        (hidden + 2 * make_checkpoint.key_width(config), hidden),
+        (hidden + 2 * checkpoint_layout.key_width(config), hidden),
         (hidden, hidden),
         (2 * wide, hidden),
         (hidden, wide),

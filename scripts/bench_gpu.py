@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import math
 import pathlib
 import re
 import socket
@@ -22,6 +21,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import checkpoint_layout
 import make_checkpoint
 
 SCRIPTS = pathlib.Path(__file__).resolve().parent
@@ -54,13 +54,9 @@ class Server:
         return json.loads(subprocess.check_output(command + [f"--{name}={n}" for name, n in sizes.items()]))
 
     def limit(self, streams: int, context: float) -> float:
-        """Steps a second, if reading every weight but an untied embedding and each KV cache were all."""
+        """Steps a second, if reading the bytes that a step needs were all."""
         config = make_checkpoint.SHAPES[self.model.name]
-        weights = sum(math.prod(size) for shard in make_checkpoint.shards(config) for size in shard.values())
-        if not config["tie_word_embeddings"]:
-            weights -= config["vocab_size"] * config["hidden_size"]
-        cache = streams * context * config["num_hidden_layers"] * 2 * make_checkpoint.key_width(config)
-        return float(self.bandwidth / (2 * (weights + cache)))
+        return self.bandwidth / checkpoint_layout.step_bytes(config, streams, context)
 
     def baseline(self, name: str) -> float:
         return float(subprocess.check_output([sys.executable, SCRIPTS / "baselines.py", name, self.model]))

@@ -1,17 +1,24 @@
 #!/usr/bin/env python3
-"""Writes a seeded bf16 checkpoint with a real model's shape, for benchmarks. Needs PyTorch and safetensors.
+"""Writes a seeded checkpoint with a real model's shape, for benchmarks. Needs PyTorch.
 
 Its text is nonsense, but it costs what the real model costs: the same tensors, and as large a vocabulary.
+Given a config.json instead of a shape, it writes sparse files of headers alone, for `tpd check`; that needs
+only the standard library.
 """
 
 import argparse
+import collections
+import concurrent.futures
 import importlib
 import itertools
 import json
 import pathlib
 import string
-from collections.abc import Iterator
 from typing import Any
+
+import checkpoint_layout as layout
+
+WRITERS = 8
 
 LLAMA3: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
@@ -33,47 +40,65 @@ LLAMA3: dict[str, Any] = {
     },
     "eos_token_id": 128255,
 }
+LLAMA3_8B = LLAMA3 | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True}
+QWEN3 = {"dtype": "bfloat16", "hidden_act": "silu", "rms_norm_eps": 1e-6, "num_key_value_heads": 4}
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": LLAMA3
-    | {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "tie_word_embeddings": False,
-    },
+    "llama-3.1-8b": LLAMA3_8B,
+    "llama-3.1-8b-fp8": LLAMA3_8B | {"quantization_config": FP8},
+    "llama-3.1-8b-awq": LLAMA3_8B | {"quantization_config": AWQ},
     "llama-3.2-1b": LLAMA3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "qwen3-30b-a3b": QWEN3
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "eos_token_id": 151935,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": False,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "head_dim": 128,
+        "rope_theta": 1000000.0,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "qwen3.5-27b": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": False,
+        "text_config": QWEN3
+        | {
+            "model_type": "qwen3_5_text",
+            "vocab_size": 248320,
+            "eos_token_id": 248319,
+            "max_position_embeddings": 262144,
+            "hidden_size": 5120,
+            "intermediate_size": 17408,
+            "num_hidden_layers": 64,
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16,
+            "num_attention_heads": 24,
+            "head_dim": 256,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            "linear_conv_kernel_dim": 4,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 48,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+        },
+    },
 }
-Shapes = dict[str, tuple[int, ...]]
-
-
-def key_width(config: dict[str, Any]) -> int:
-    return int(config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"])
-
-
-def shards(config: dict[str, Any]) -> Iterator[Shapes]:
-    """The tensors' shapes by name: those outside the layers, then each layer's."""
-    hidden, wide, keys = config["hidden_size"], config["intermediate_size"], key_width(config)
-    outer: Shapes = {
-        "model.embed_tokens.weight": (config["vocab_size"], hidden),
-        "model.norm.weight": (hidden,),
-    }
-    if not config["tie_word_embeddings"]:
-        outer["lm_head.weight"] = (config["vocab_size"], hidden)
-    yield outer
-    layer: Shapes = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, hidden),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (wide, hidden),
-        "mlp.up_proj": (wide, hidden),
-        "mlp.down_proj": (hidden, wide),
-    }
-    for index in range(config["num_hidden_layers"]):
-        yield {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
 
 
 def tokenizer(size: int) -> dict[str, Any]:
@@ -98,34 +123,96 @@ def tokenizer(size: int) -> dict[str, Any]:
     }
 
 
-def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
-    """Writes the folder unless it already holds this checkpoint, and returns it."""
-    config = SHAPES[shape] | overrides
-    config_file = folder / "config.json"
+class Seeder:
+    """Makes tensors that keep activations near 1, on a GPU where there is one. Belongs to one thread."""
+
+    def __init__(self, config: layout.Config) -> None:
+        self.config = config
+        self.torch = importlib.import_module("torch")
+        device = "cuda" if self.torch.cuda.is_available() else "cpu"
+        self.source = {"generator": self.torch.Generator(device).manual_seed(0), "device": device}
+
+    def _values(self, name: str, part: layout.Stored, columns: int) -> Any:
+        if part.type == "I32":
+            words = self.torch.randint(-(2**31), 2**31, part.shape, dtype=self.torch.int32, **self.source)
+            # Zero points of 7 and 8 centre the weights, whose deviation is then 4.6 steps. The sum wraps.
+            return ((words & 0x11111111) + 0x77777777) if name.endswith("qzeros") else words
+        noise = self.torch.randn(part.shape, **self.source)
+        if part.type == "F8_E4M3":
+            return noise * 64
+        if name.endswith(("weight_scale_inv", "scales")):
+            return (1 + noise / 10) / (4.6 if name.endswith("scales") else 64) / columns**0.5
+        if len(part.shape) > 1:
+            return noise / columns**0.5
+        if name.endswith("A_log"):
+            return noise - 3
+        adds_one = layout.is_hybrid(self.config) and "linear_attn" not in name
+        return noise / 10 if adds_one else 1 + noise / 10
+
+    def tensors(self, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
+        types = {
+            "BF16": "bfloat16",
+            "F16": "float16",
+            "F32": "float32",
+            "F8_E4M3": "float8_e4m3fn",
+            "I32": "int32",
+        }
+        return {
+            key: self._values(key, part, shape[-1]).to(getattr(self.torch, types[part.type]))
+            for key, part in layout.stored(self.config, name, shape).items()
+        }
+
+
+def write_shard(path: pathlib.Path, parts: dict[str, layout.Stored], tensors: dict[str, Any]) -> None:
+    """Leaves holes if there are no tensors. The widest types go first, which aligns them all."""
+    names = sorted(parts, key=lambda name: -layout.TYPE_BYTES[parts[name].type])
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        start, end = end, end + parts[name].size
+        header[name] = {"dtype": parts[name].type, "shape": parts[name].shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names if tensors else []:
+            file.write(tensors.pop(name).view(importlib.import_module("torch").uint8).cpu().numpy())
+        file.truncate(8 + len(text) + end)
+    path.chmod(0o644)
+
+
+def write_weights(folder: pathlib.Path, config: layout.Config, seeder: Seeder | None) -> None:
+    files: dict[str, str] = {}
+    writing: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(WRITERS) as pool:
+        for index, shapes in enumerate(layout.shards(config)):
+            file = f"model-{index:05}.safetensors"
+            parts: dict[str, layout.Stored] = {}
+            tensors: dict[str, Any] = {}
+            for name, shape in shapes.items():
+                parts |= layout.stored(config, name, shape)
+                tensors |= seeder.tensors(name, shape) if seeder else {}
+            files |= dict.fromkeys(parts, file)
+            writing.append(pool.submit(write_shard, folder / file, parts, tensors))
+            if len(writing) == WRITERS:  # bounds the memory that waiting shards hold
+                writing.popleft().result()
+        for shard in writing:
+            shard.result()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def _write_folder(folder: pathlib.Path, config: layout.Config, seeded: bool) -> pathlib.Path:
+    config_file, marker = folder / "config.json", folder / "headers-only"
     if config_file.exists():
-        if json.loads(config_file.read_text()) != config:
+        if json.loads(config_file.read_text()) != config or marker.exists() == seeded:
             raise SystemExit(f"{folder} holds another model; choose an empty folder")
         return folder
-    torch, safetensors = (importlib.import_module(name) for name in ("torch", "safetensors.torch"))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    generator = torch.Generator(device).manual_seed(0)
-
-    def seeded(size: tuple[int, ...]) -> Any:
-        noise = torch.randn(size, generator=generator, device=device)
-        return (1 + noise / 10 if len(size) == 1 else noise / size[1] ** 0.5).bfloat16().cpu()
-
     folder.mkdir(parents=True, exist_ok=True)
-    files: dict[str, str] = {}
-    for index, shapes in enumerate(shards(config)):
-        file = f"model-{index:05}.safetensors"
-        safetensors.save_file(
-            {name: seeded(size) for name, size in shapes.items()}, folder / file, {"format": "pt"}
-        )
-        (folder / file).chmod(0o644)
-        files |= dict.fromkeys(shapes, file)
+    write_weights(folder, config, Seeder(config) if seeded else None)
+    if not seeded:
+        marker.touch()
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer(config["vocab_size"])))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer(layout.text_config(config)["vocab_size"])))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<|end|>", "chat_template": template})
     )
@@ -133,9 +220,28 @@ def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
     return folder
 
 
-if __name__ == "__main__":
+def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
+    """Writes the folder unless it already holds this checkpoint, and returns it."""
+    return _write_folder(folder, SHAPES[shape] | overrides, seeded=True)
+
+
+def write_headers(folder: pathlib.Path, config: layout.Config) -> pathlib.Path:
+    """Likewise, for any Llama, Mistral or Qwen, with weights that read as zeroes and take no room."""
+    return _write_folder(folder, config, seeded=False)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", help=f"{', '.join(SHAPES)}, or the path of a config.json")
     parser.add_argument("folder", type=pathlib.Path)
     arguments = parser.parse_args()
-    print(write(arguments.folder, arguments.shape))
+    if arguments.shape in SHAPES:
+        print(write(arguments.folder, arguments.shape))
+    elif pathlib.Path(arguments.shape).is_file():
+        print(write_headers(arguments.folder, json.loads(pathlib.Path(arguments.shape).read_text())))
+    else:
+        parser.error(f"{arguments.shape} is no file, and none of {', '.join(SHAPES)}")
+
+
+if __name__ == "__main__":
+    main()
