@@ -21,6 +21,8 @@ typedef struct Rank {
     atomic_bool is_wedged;
     bool has_failed;
     Error error;
+    /* Like a device's memory, these outlive the thread: a collective that was given up may yet finish. */
+    float votes, own, all[MAX_RANKS];
 } Rank;
 
 static Config config;
@@ -60,14 +62,15 @@ static bool step(Rank *rank) {
     rank->progress->begun++;
     while (rank->is_wedged)
         pause();
-    float votes = should_stop, own = (float)(rank->progress->finished % 1000 + index), all[MAX_RANKS];
-    if (!exchange(rank, &votes, NULL) || !exchange(rank, &own, all))
+    rank->votes = should_stop;
+    rank->own = (float)(rank->progress->finished % 1000 + index);
+    if (!exchange(rank, &rank->votes, NULL) || !exchange(rank, &rank->own, rank->all))
         return false;
     for (int other = 0; other < comm_rank_count(rank->comm); other++)
-        if (all[other] != own + (float)(other - index))
+        if (rank->all[other] != rank->own + (float)(other - index))
             fault_raise(supervisor_fault(supervisor), FAULT_BAD_RESULT, index, "a wrong gather");
     rank->progress->finished++;
-    return votes == 0;
+    return rank->votes == 0;
 }
 
 static void *run_rank(void *argument) {
