@@ -4,7 +4,7 @@ import json
 import pathlib
 
 REFERENCES = pathlib.Path(__file__).parent / "model" / "references"
-TRAINED = "smollm2"  # the other names are tiny.FAMILIES
+TRAINED = "smollm2"  # the other names are tiny.FAMILIES and tiny_kinds.KINDS
 
 # In nats, for a backend with f32 activations. docs/models.md gives the reasons and the measured errors.
 TOLERANCE = 2e-4

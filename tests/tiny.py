@@ -154,8 +154,22 @@ def weights(config):
     return tensors
 
 
+@dataclasses.dataclass
+class Typed:
+    """A tensor that keeps its own type, whatever the checkpoint's is. `values` has that type's bytes."""
+
+    type_name: str
+    values: np.ndarray
+
+    @property
+    def shape(self):
+        return self.values.shape
+
+
 def encode(values, dtype):
     """The format's name for the type, and the bytes."""
+    if isinstance(values, Typed):
+        return values.type_name, values.values.tobytes()
     if dtype == "bfloat16":
         return "BF16", (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
     name, layout = {"float16": ("F16", "<f2"), "float32": ("F32", "<f4")}[dtype]
@@ -213,9 +227,13 @@ def _write_json(path, value):
 
 def write(folder, name=DEFAULT, **config_overrides):
     """Writes one of FAMILIES into `folder`, which it returns. Keywords replace keys of config.json."""
-    folder, family = pathlib.Path(folder), FAMILIES[name]
+    config = FAMILIES[name].config | config_overrides
+    return write_folder(folder, config, weights(config), config["torch_dtype"], FAMILIES[name].shards)
+
+
+def write_folder(folder, config, tensors, dtype, shards=1):
+    folder = pathlib.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = family.config | config_overrides
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": [END_OF_TURN, END_OF_TEXT]})
     _write_json(folder / "tokenizer.json", _tokenizer())
@@ -228,5 +246,5 @@ def write(folder, name=DEFAULT, **config_overrides):
             "chat_template": CHAT_TEMPLATE,
         },
     )
-    write_weights(folder, weights(config), config["torch_dtype"], family.shards)
+    write_weights(folder, tensors, dtype, shards)
     return folder

@@ -2,10 +2,13 @@
 
 Run it after changing tests/tiny.py, in an environment with torch and transformers:
 
-    PYTHONPATH=tests python tests/model/record_references.py [NAME...]
+    PYTHONPATH=tests:scripts python tests/model/record_references.py [NAME...]
 """
 
+import itertools
 import json
+import random
+import statistics
 import sys
 import tempfile
 
@@ -14,10 +17,13 @@ import transformers
 
 import parity
 import tiny
+import tiny_kinds
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALTERNATIVES = 3
 CONTINUATION = 24
+LONG_PROMPT = 203  # over three of the chunks in which recurrent layers take a prompt
+YARDSTICK_TEXTS = 8
 QUESTION = (
     "A lighthouse keeper writes down the weather every hour: the wind, the height of the waves, and how far "
     "she can see. One night in 1907 the lamp fails at 3:15, and she keeps the ships off the rocks with a "
@@ -26,49 +32,104 @@ QUESTION = (
 )
 
 
-def record(folder, prompt):
+def load(folder, dtype=torch.float32):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
+    return model
 
-    def logprobs(tokens):
-        with torch.no_grad():
-            return model(torch.tensor([tokens]), use_cache=False).logits[0].double().log_softmax(-1)
 
+@torch.no_grad()
+def logprobs(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].double().log_softmax(-1)
+
+
+def scored(model, tokens):
+    """For each token but the first, (id, log-probability) of itself and of the likeliest others."""
+    for token, row in zip(tokens[1:], logprobs(model, tokens[:-1]), strict=True):
+        others = [other for other in row.topk(ALTERNATIVES).indices.tolist() if other != token]
+        yield [(candidate, round(float(row[candidate]), 6)) for candidate in [token, *others]]
+
+
+def record(model, prompt):
     tokens = list(prompt)
     for _ in range(CONTINUATION):
-        tokens.append(int(logprobs(tokens)[-1].argmax()))
-    scores = []
-    for token, row in zip(tokens[1:], logprobs(tokens[:-1]), strict=True):
-        others = [other for other in row.topk(ALTERNATIVES).indices.tolist() if other != token]
-        scores.append([[candidate, round(float(row[candidate]), 6)] for candidate in [token, *others]])
+        tokens.append(int(logprobs(model, tokens)[-1].argmax()))
     return {
         "recorded_with": f"transformers {transformers.__version__}, torch {torch.__version__}",
         "prompt": prompt,
         "continuation": tokens[len(prompt) :],
-        "scores": scores,
+        "scores": list(scored(model, tokens)),
     }
 
 
+def strides(vocabulary, length, start=11):
+    """Goes through the whole vocabulary, so that every rank's rows of the embedding are used."""
+    return [(37 * i + start) % vocabulary for i in range(length)]
+
+
 def record_tiny(name):
-    # Strides through the whole vocabulary, so that every rank's rows of the embedding are used.
-    vocabulary = tiny.FAMILIES[name].config["vocab_size"]
     with tempfile.TemporaryDirectory() as folder:
-        return record(tiny.write(folder, name), [(37 * i + 11) % vocabulary for i in range(117)])
+        model = load(tiny.write(folder, name))
+        return record(model, strides(model.config.vocab_size, 117))
+
+
+def narrowest_choice(model, recorded):
+    """The least lead of a chosen expert over one that is not, or of a greedy token over the next."""
+    leads = [pairs[0][1] - pairs[1][1] for pairs in recorded["scores"][-CONTINUATION:]]
+
+    def watch(router, _, outputs):
+        ranked = outputs[0].sort(descending=True).values
+        leads.append(float((ranked[:, router.top_k - 1] - ranked[:, router.top_k]).min()))
+
+    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    hooks = [router.register_forward_hook(watch) for router in routers]
+    logprobs(model, recorded["prompt"] + recorded["continuation"])
+    for hook in hooks:
+        hook.remove()
+    return min(leads)
+
+
+def record_without_ties(model):
+    """Tries prompts until rounding in f32 can change no choice."""
+    for start in itertools.count(11):
+        recorded = record(model, strides(model.config.vocab_size, LONG_PROMPT, start))
+        if narrowest_choice(model, recorded) > 5 * parity.TOLERANCE:
+            return recorded
+
+
+def yardstick(exact, narrow, recorded):
+    """The error of transformers in 16 bits. Other texts join the recorded one, since an expert is seldom
+    swapped for another, and the largest errors come from that."""
+    text, errors = recorded["prompt"] + recorded["continuation"], []
+    others = [random.Random(seed).sample(text, len(text)) for seed in range(YARDSTICK_TEXTS - 1)]
+    for tokens in [text, *others]:
+        for pairs, row in zip(scored(exact, tokens), logprobs(narrow, tokens[:-1]), strict=True):
+            errors += [abs(float(row[candidate]) - logprob) for candidate, logprob in pairs]
+    return {"mean": round(statistics.fmean(errors), 6), "largest": round(max(errors), 6)}
+
+
+def record_kind(name):
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_kinds.write(folder, name)
+        exact, narrow = load(folder), load(folder, getattr(torch, tiny_kinds.float_type(name)))
+        recorded = record_without_ties(exact)
+        return recorded | {"yardstick": yardstick(exact, narrow, recorded)}
 
 
 def record_trained():
     tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINED_MODEL)
     chat = [{"role": "user", "content": QUESTION}]
     encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    return record(TRAINED_MODEL, encoded["input_ids"])
+    return record(load(TRAINED_MODEL), encoded["input_ids"])
 
 
 def main():
     parity.REFERENCES.mkdir(exist_ok=True)
-    for name in sys.argv[1:] or [*tiny.FAMILIES, parity.TRAINED]:
-        recorded = record_trained() if name == parity.TRAINED else record_tiny(name)
+    recorders = dict.fromkeys(tiny.FAMILIES, record_tiny) | dict.fromkeys(tiny_kinds.KINDS, record_kind)
+    for name in sys.argv[1:] or [*recorders, parity.TRAINED]:
+        recorded = record_trained() if name == parity.TRAINED else recorders[name](name)
         (parity.REFERENCES / f"{name}.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
 
 
