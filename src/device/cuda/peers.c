@@ -1,4 +1,5 @@
 /* Sets up the one-shot all-reduce over peer memory, and tries it against NCCL. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "gpu.h"
@@ -6,7 +7,7 @@
 enum {
     TRIAL_ROWS = 4,
     TRIAL_SUMS = 32,
-    TRIAL_REPLAYS = 4
+    TRIAL_REPLAYS = 16
 };
 /* Writes that a PCIe switch drops never arrive, so the trial must not wait for them for ever. */
 static const double TRIAL_PATIENCE_S = 2;
@@ -81,13 +82,13 @@ bool gpu_link_peers(Device *device, Device *const *all) {
     return reached && !device->failed;
 }
 
-/* The time of one sum, once a first replay has brought the ranks into step. */
+/* The time of one sum in the fastest replay. The others may have waited for a rank that was late, or for
+ * another process on the GPU. */
 static double time_graph(Gpu *gpu, int graph) {
-    double start = clock_seconds();
-    for (int round = 0; round < 2; round++) {
-        start = clock_seconds();
-        for (int i = 0; i < (round == 0 ? 1 : TRIAL_REPLAYS); i++)
-            gpu_replay(&gpu->device, graph);
+    double fastest = INFINITY;
+    for (int replay = 0; replay < TRIAL_REPLAYS; replay++) {
+        double start = clock_seconds();
+        gpu_replay(&gpu->device, graph);
         for (unsigned attempts = 0; cudaStreamQuery(gpu->stream) == cudaErrorNotReady; back_off(&attempts)) {
             if (clock_seconds() - start > TRIAL_PATIENCE_S) {
                 *gpu->link.give_up = 1;
@@ -95,8 +96,9 @@ static double time_graph(Gpu *gpu, int graph) {
             }
         }
         gpu_finish(gpu);
+        fastest = MIN(fastest, clock_seconds() - start);
     }
-    return (clock_seconds() - start) / (TRIAL_REPLAYS * TRIAL_SUMS);
+    return fastest / TRIAL_SUMS;
 }
 
 /* Whole numbers that either 16-bit type holds exactly. */
