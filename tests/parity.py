@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import statistics
 
 REFERENCES = pathlib.Path(__file__).parent / "model" / "references"
 TRAINED = "smollm2"  # the other names are tiny.FAMILIES and tiny_kinds.KINDS
@@ -42,6 +43,13 @@ def errors(expected, tokens, scores):
             yield abs(seen[candidate] - logprob) if candidate in seen else max(logprob - ceiling, 0)
         if token != pairs[0][0]:
             return
+
+
+def summary(found, has_experts):
+    """The mean and the largest of errors made in 16 bits. Rounding now and then sends a token to another
+    expert, and one such token can outweigh all the rest, so with experts the mean is of the lower 95%."""
+    counted = sorted(found)[: len(found) * 95 // 100] if has_experts else found
+    return {"mean": round(statistics.fmean(counted), 6), "largest": round(max(found), 6)}
 
 
 def compare(client, name):

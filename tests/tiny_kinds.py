@@ -13,6 +13,7 @@ import numpy as np
 
 import checkpoint_layout
 import tiny
+import tiny_quantised
 
 QWEN3 = tiny.FAMILIES["qwen3"].config | {"head_dim": 64, "sliding_window": None}
 EXPERTS = QWEN3 | {
@@ -123,15 +124,60 @@ KINDS = {
     },
 }
 
+# Two groups or blocks to a row, and widths at which two and four ranks cut through them.
+WIDE = {"hidden_size": 256, "intermediate_size": 384}
+WIDE_EXPERTS = EXPERTS | WIDE | {"num_experts": 6, "norm_topk_prob": True}
+WIDE_LLAMA = tiny.FAMILIES["llama3"].config | WIDE
+WIDE_QWEN2 = (
+    tiny.FAMILIES["qwen2"].config
+    | WIDE
+    | {"num_hidden_layers": 2, "use_sliding_window": False, "tie_word_embeddings": False}
+)
+HALVES = {"torch_dtype": "float16"}
+NOT_MATRICES = [r"re:.*visual\.", r"re:mtp\.", r"re:.*mlp\.gate$", "re:.*shared_expert_gate$"]
+QUANTISED = {
+    "fp8_blocks": (QWEN3 | WIDE, tiny_quantised.FP8_BLOCKS),
+    "fp8_channels": (WIDE_LLAMA, tiny_quantised.compressed(type="float", num_bits=8, strategy="channel")),
+    "fp8_experts": (WIDE_EXPERTS, tiny_quantised.FP8_BLOCKS),
+    "fp8_hybrid": (
+        KINDS["qwen3_5_moe"],
+        tiny_quantised.FP8_BLOCKS
+        | {
+            "modules_to_not_convert": [
+                "lm_head",
+                *(f"model.language_model.layers.0.linear_attn.in_proj_{name}" for name in "ab"),
+                *(f"model.language_model.layers.{index}.mlp.shared_expert_gate" for index in range(2)),
+                *(f"model.language_model.layers.{index}.mlp.gate" for index in range(2)),
+            ]
+        },
+    ),
+    "awq": (WIDE_QWEN2 | HALVES, tiny_quantised.AWQ),
+    "awq_experts": (WIDE_EXPERTS | HALVES, tiny_quantised.AWQ | {"modules_to_not_convert": ["mlp.gate"]}),
+    "gptq": (WIDE_LLAMA | HALVES, tiny_quantised.GPTQ),
+    "gptq_asymmetric": (WIDE_QWEN2 | HALVES, tiny_quantised.GPTQ | {"sym": False, "group_size": 64}),
+    "compressed": (QWEN3 | WIDE, tiny_quantised.compressed_int4(128)),
+    # Its recurrent layer and its shared experts stay in bf16.
+    "compressed_asymmetric_hybrid": (
+        KINDS["qwen3_5_moe"],
+        tiny_quantised.compressed_int4(
+            32, symmetric=False, ignore=[*NOT_MATRICES, r"re:.*linear_attn\.", r"re:.*shared_expert\."]
+        ),
+    ),
+}
+KINDS |= {name: config | {"quantization_config": settings} for name, (config, settings) in QUANTISED.items()}
+
 # Attention is sharp, and so are routers: the expert that rounding may swap for another then counts least.
 GAINS = {"embed_tokens": 2, "lm_head": 2, "q_proj": 1.4, "k_proj": 1.4, "mlp.gate.": 3, "conv1d": 1.5}
+
+
+def _gain(name):
+    return next((gain for word, gain in GAINS.items() if word in name), 1)
 
 
 def _values(config, name, shape):
     noise = tiny.noise(config["model_type"] + name, *shape)
     if len(shape) > 1:
-        gain = next((gain for word, gain in GAINS.items() if word in name), 1)
-        return noise * (gain / math.sqrt(shape[-1]))
+        return noise * (_gain(name) / math.sqrt(shape[-1]))
     if name.endswith("A_log"):
         return noise * 1.5 - 3  # heads remember from a few tokens to hundreds
     if name.endswith("bias"):
@@ -164,17 +210,27 @@ def _unused_tensors(hidden):
     return {name: tiny.noise(name, *shape) for name, shape in shapes.items()}
 
 
-def weights(name):
+def weights(name, pack=tiny_quantised.pack):
     """The tensors of one of KINDS by name, as tiny.write_weights() takes them."""
     config, tensors = KINDS[name], {}
+    settings = config.get("quantization_config")
     for key, shape in (weight for shard in checkpoint_layout.shards(config) for weight in shard.items()):
-        values = _values(config, key, shape)
-        tensors[key] = tiny.Typed("F32", values) if key.endswith(checkpoint_layout.F32_ENDINGS) else values
+        if settings and tiny_quantised.covers(settings, key):
+            parts = pack(settings, tiny_quantised.seeded(settings, key, shape, _gain(key)))
+            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
+        elif key.endswith(checkpoint_layout.F32_ENDINGS):
+            tensors[key] = tiny.Typed("F32", _values(config, key, shape))
+        else:
+            tensors[key] = _values(config, key, shape)
     if name.endswith("_fused"):
         _fuse_experts(tensors)
     if "vision_config" in config:
         tensors |= _unused_tensors(config["text_config"]["hidden_size"])
     return tensors
+
+
+def has_experts(name):
+    return "moe" in KINDS[name]["model_type"]
 
 
 def float_type(name):

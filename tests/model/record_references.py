@@ -1,6 +1,6 @@
 """Records what transformers computes in f32, so that the parity tests need no PyTorch.
 
-Run it after changing tests/tiny.py, in an environment with torch and transformers:
+Run it after changing a tiny checkpoint, with torch, transformers and the libraries that packers.py names:
 
     PYTHONPATH=tests:scripts python tests/model/record_references.py [NAME...]
 """
@@ -8,16 +8,17 @@ Run it after changing tests/tiny.py, in an environment with torch and transforme
 import itertools
 import json
 import random
-import statistics
 import sys
 import tempfile
 
+import packers
 import torch
 import transformers
 
 import parity
 import tiny
 import tiny_kinds
+import tiny_quantised
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALTERNATIVES = 3
@@ -99,23 +100,47 @@ def record_without_ties(model):
             return recorded
 
 
-def yardstick(exact, narrow, recorded):
-    """The error of transformers in 16 bits. Other texts join the recorded one, since an expert is seldom
+def narrow_errors(exact, narrow, recorded):
+    """The errors of transformers in 16 bits. Other texts join the recorded one, since an expert is seldom
     swapped for another, and the largest errors come from that."""
     text, errors = recorded["prompt"] + recorded["continuation"], []
     others = [random.Random(seed).sample(text, len(text)) for seed in range(YARDSTICK_TEXTS - 1)]
     for tokens in [text, *others]:
         for pairs, row in zip(scored(exact, tokens), logprobs(narrow, tokens[:-1]), strict=True):
             errors += [abs(float(row[candidate]) - logprob) for candidate, logprob in pairs]
-    return {"mean": round(statistics.fmean(errors), 6), "largest": round(max(errors), 6)}
+    return errors
+
+
+def write_unpacked(folder, name):
+    """Writes the f32 weights that the format's library reads from its own packing, and returns the digest of
+    that packing."""
+    config, dtype = dict(tiny_kinds.KINDS[name]), tiny_kinds.float_type(name)
+    del config["quantization_config"]
+
+    def pack(settings, matrix):
+        parts = packers.pack(settings, matrix, getattr(torch, dtype))
+        return {word: packers.typed(part) for word, part in parts.items()}
+
+    def pack_and_unpack(settings, matrix):
+        weight = packers.unpack(settings, packers.pack(settings, matrix, getattr(torch, dtype)))
+        assert weight.dtype == torch.float32
+        return {"weight": packers.typed(weight)}
+
+    tiny.write_folder(folder, config, tiny_kinds.weights(name, pack_and_unpack), dtype)
+    return tiny_quantised.digest(tiny_kinds.weights(name, pack), dtype)
 
 
 def record_kind(name):
     with tempfile.TemporaryDirectory() as folder:
-        tiny_kinds.write(folder, name)
+        if name in tiny_kinds.QUANTISED:
+            packing = {"digest": write_unpacked(folder, name), "packed_with": packers.VERSIONS}
+        else:
+            packing = {}
+            tiny_kinds.write(folder, name)
         exact, narrow = load(folder), load(folder, getattr(torch, tiny_kinds.float_type(name)))
         recorded = record_without_ties(exact)
-        return recorded | {"yardstick": yardstick(exact, narrow, recorded)}
+        yardstick = parity.summary(narrow_errors(exact, narrow, recorded), tiny_kinds.has_experts(name))
+        return recorded | packing | {"yardstick": yardstick}
 
 
 def record_trained():
