@@ -7,19 +7,16 @@ instruction sets that llama.cpp was built for: conda-forge's build 9222 has no A
 """
 
 import argparse
-import contextlib
 import dataclasses
 import importlib
 import json
 import os
 import pathlib
-import socket
 import subprocess
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
 from typing import Any
+
+import serving
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 PREFILL_TOKENS = 512
@@ -92,27 +89,6 @@ def measure_llama(program: pathlib.Path, model: pathlib.Path, threads: int) -> R
     return Rates(prefill=rate(PREFILL_TOKENS, 0, 0), decode=rate(0, DECODE_TOKENS, DECODE_DEPTH))
 
 
-@contextlib.contextmanager
-def serve(tpd: pathlib.Path, model: pathlib.Path, threads: int, state: pathlib.Path) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    settings = {"cpu_threads": threads, "prefix_cache": "false", "state_dir": state}
-    flags = [f"--set={name}={value}" for name, value in settings.items()]
-    command = [str(tpd), "serve", "--model", str(model), "--listen", address, "--devices", "cpu", *flags]
-    with subprocess.Popen(command) as daemon:
-        try:
-            while daemon.poll() is None:
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{address}/health"):
-                    break
-                time.sleep(0.01)
-            else:
-                raise SystemExit("tpd did not start")
-            yield f"http://{address}"
-        finally:
-            daemon.terminate()
-
-
 def measure_tpd(tpd: pathlib.Path, url: str) -> Rates:
     def bench(input_tokens: int, output_tokens: int) -> Any:
         sizes = [f"--input-tokens={input_tokens}", f"--output-tokens={output_tokens}", "--requests=1"]
@@ -148,9 +124,10 @@ def main() -> None:
         write_gguf(model, folder / "model.gguf")
         for threads in arguments.threads:
             ours, theirs = [], []
-            with serve(tpd, model, threads, folder / "state") as url:
+            settings = {"cpu_threads": threads, "prefix_cache": "false", "state_dir": folder / "state"}
+            with serving.serve(tpd, model=model, devices="cpu", **settings) as daemon:
                 for _ in range(arguments.rounds):
-                    ours.append(measure_tpd(tpd, url))
+                    ours.append(measure_tpd(tpd, daemon.url))
                     theirs.append(measure_llama(arguments.llama_bench, folder / "model.gguf", threads))
             report("1 thread" if threads == 1 else f"{threads} threads", ours, theirs)
 

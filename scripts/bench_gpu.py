@@ -7,22 +7,21 @@ docs/performance.md explains each row.
 
 import argparse
 import concurrent.futures
-import contextlib
 import dataclasses
 import itertools
 import json
 import pathlib
 import re
-import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import checkpoint_layout
 import make_checkpoint
+import serving
 
 SCRIPTS = pathlib.Path(__file__).resolve().parent
 LARGE, SMALL = "llama-3.1-8b", "llama-3.2-1b"
@@ -84,12 +83,21 @@ def many_streams(server: Server, streams: int, tokens_in: int = 896, tokens_out:
     )
 
 
+def prefill_rate(server: Server) -> float:
+    return float(4096 / server.load(1, 4096, 1, rounds=5)["first_token_s"]["median"])
+
+
 def prefill(server: Server) -> str:
-    rate, products = (
-        4096 / server.load(1, 4096, 1, rounds=5)["first_token_s"]["median"],
-        server.baseline("products"),
-    )
+    rate, products = prefill_rate(server), server.baseline("products")
     return f"{rate:,.0f} tokens/s, {rate / products:.1%} of the products alone ({products:,.0f})"
+
+
+def quantised(server: Server) -> str:
+    """The last two are to be read against the rows 64-streams and prefill."""
+    return (
+        f"{one_stream(server)}\n  64 streams: {many_streams(server, 64)}\n"
+        f"  prefill: {prefill_rate(server):,.0f} tokens/s"
+    )
 
 
 def prefix(server: Server) -> str:
@@ -157,34 +165,11 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
+    "fp8": (f"{LARGE}-fp8", quantised),
+    "4-bit": (f"{LARGE}-awq", quantised),
+    "hybrid": ("qwen3.5-27b", one_stream),
+    "experts": ("qwen3-30b-a3b", one_stream),
 }
-
-
-@contextlib.contextmanager
-def serve(build: pathlib.Path, model: pathlib.Path, bandwidth: float) -> Iterator[Server]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    # The rest of the GPU's memory is for the baselines.
-    flags = [
-        f"--model={model}",
-        f"--listen={address}",
-        "--devices=cuda:0",
-        f"--set=state_dir={model}.state",
-        "--set=gpu_memory_fraction=0.75",
-    ]
-    started = time.monotonic()
-    with subprocess.Popen([str(build / "tpd"), "serve", *flags]) as daemon:
-        try:
-            while daemon.poll() is None:
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{address}/health"):
-                    break
-                time.sleep(0.01)
-            else:
-                raise SystemExit("tpd did not start")
-            yield Server(build, model, bandwidth, f"http://{address}", daemon.pid, time.monotonic() - started)
-        finally:
-            daemon.terminate()
 
 
 def main() -> None:
@@ -200,7 +185,10 @@ def main() -> None:
     print(f"{card} reads {float(bandwidth) / 1e9:,.0f} GB/s", flush=True)
     for shape, names in itertools.groupby(arguments.rows or ROWS, lambda name: ROWS[name][0]):
         model = make_checkpoint.write(arguments.folder / shape, shape)
-        with serve(arguments.build, model, float(bandwidth)) as server:
+        # The rest of the GPU's memory is for the baselines, which only this shape has.
+        settings = {"gpu_memory_fraction": 0.75 if shape == LARGE else 0.9, "state_dir": f"{model}.state"}
+        with serving.serve(arguments.build / "tpd", model=model, devices="cuda:0", **settings) as daemon:
+            server = Server(arguments.build, model, float(bandwidth), *daemon)
             for name in names:
                 print(f"{name}: {ROWS[name][1](server)}", flush=True)
 
