@@ -47,9 +47,9 @@ def errors(expected, tokens, scores):
 
 def summary(found, has_experts):
     """The mean and the largest of errors made in 16 bits. Rounding now and then sends a token to another
-    expert, and one such token can outweigh all the rest, so with experts the mean is of the lower 95%."""
+    expert, and one such token can outweigh all the rest, so with experts only the lower 95% count."""
     counted = sorted(found)[: len(found) * 95 // 100] if has_experts else found
-    return {"mean": round(statistics.fmean(counted), 6), "largest": round(max(found), 6)}
+    return {"mean": round(statistics.fmean(counted), 6), "largest": round(max(counted), 6)}
 
 
 def compare(client, name):

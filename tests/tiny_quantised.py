@@ -36,15 +36,16 @@ def compressed(ignore=(), **weights):
     scheme = {"symmetric": True, "dynamic": False, "group_size": None, "actorder": None} | weights
     is_fp8 = scheme["type"] == "float"
     activations = scheme | {"strategy": "token", "dynamic": True} if is_fp8 else None
-    return {
+    packing = {"format": "float-quantized" if is_fp8 else "pack-quantized"}
+    group = {"targets": ["Linear"], "weights": scheme, "input_activations": activations}
+    return packing | {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized" if is_fp8 else "pack-quantized",
         "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "weights": scheme, "input_activations": activations}
-        },
+        "config_groups": {"group_0": packing | group | {"output_activations": None}},
         "ignore": ["lm_head", *ignore],
         "kv_cache_scheme": None,
+        "sparsity_config": {},
+        "transform_config": {},
     }
 
 

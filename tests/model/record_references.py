@@ -101,8 +101,8 @@ def record_without_ties(model):
 
 
 def narrow_errors(exact, narrow, recorded):
-    """The errors of transformers in 16 bits. Other texts join the recorded one, since an expert is seldom
-    swapped for another, and the largest errors come from that."""
+    """The errors of transformers in 16 bits. Other texts join the recorded one, because with experts the
+    errors of one text are largely luck."""
     text, errors = recorded["prompt"] + recorded["continuation"], []
     others = [random.Random(seed).sample(text, len(text)) for seed in range(YARDSTICK_TEXTS - 1)]
     for tokens in [text, *others]:
