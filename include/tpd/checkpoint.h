@@ -15,25 +15,79 @@ enum {
     MAX_HEAD_SIZE = 512,
 };
 
+typedef struct ExpertSizes {
+    int count;
+    int chosen; /* for each token */
+    int width;
+    bool renormalizes; /* the chosen ones' weights sum to 1 */
+    bool has_shared;   /* one more, `feed_forward` wide, sees every token */
+} ExpertSizes;
+
+/* Of a Gated DeltaNet layer. */
+typedef struct RecurrenceSizes {
+    int key_heads;
+    int value_heads;
+    int key_size;
+    int value_size;
+    int taps; /* of its convolution */
+} RecurrenceSizes;
+
+/* How a matrix of 4-bit elements is stored, eight in a word. Its zero points lie as its scales do, with eight
+ * rows' in a word.
+ *
+ *                 elements               scales          a word's order, from its low bits
+ *   AWQ           [columns][rows / 8]    [groups][rows]  0 2 4 6 1 3 5 7
+ *   GPTQ          [columns / 8][rows]    [groups][rows]  0 1 2 3 4 5 6 7
+ *   compressed    [rows][columns / 8]    [rows][groups]  0 1 2 3 4 5 6 7 */
+typedef enum Packing {
+    PACKING_NONE,
+    PACKING_AWQ,
+    PACKING_GPTQ, /* stores each zero point less one */
+    PACKING_GPTQ_V2,
+    PACKING_COMPRESSED,
+} Packing;
+
+/* What a checkpoint's matrices may be. Their tensors say which of them are. */
+typedef struct Quantisation {
+    const char *method; /* config.json's quant_method; NULL without any */
+    Packing packing;
+    int group;            /* 4 bits: the columns that share a scale; 0 is all */
+    bool has_zero_points; /* 4 bits: otherwise each is 8 */
+    bool has_fp8;
+    int block_rows; /* FP8: what shares a scale; 0 where a row or a matrix does */
+    int block_columns;
+} Quantisation;
+
 /* Every family is the same decoder; these are all the ways in which they differ. */
 typedef struct Architecture {
     const char *family;   /* config.json's model_type */
-    DataType stored_type; /* of the weight matrices */
+    DataType stored_type; /* of the weight matrices that are not quantised */
+    Quantisation quantisation;
     int layers;
     int hidden;
-    int feed_forward;
+    int feed_forward; /* of a layer without experts, or of the shared expert; 0 if there is neither */
     int heads;
     int kv_heads;
     int head_size;
     int vocabulary;
     int max_positions;
-    float epsilon;                        /* of every RMSNorm */
-    bool qkv_bias;                        /* on the query, key and value projections */
-    bool output_bias;                     /* on attention's output projection */
-    bool normalizes_heads;                /* RMSNorm on each query and key head */
-    bool tied;                            /* one matrix is both the embedding and the head */
-    int windows[MAX_LAYERS];              /* the positions that a token sees in each layer; 0 is all */
-    float frequencies[MAX_HEAD_SIZE / 2]; /* RoPE's, in radians for each position, with scaling applied */
+    float epsilon;           /* of every RMSNorm */
+    bool zero_centred_norms; /* their weights are stored less one */
+    bool qkv_bias;           /* on the query, key and value projections */
+    bool output_bias;        /* on attention's output projection */
+    bool normalizes_heads;   /* RMSNorm on each query and key head */
+    bool gates_attention;    /* in the query projection, each head is followed by its gates */
+    bool tied;               /* one matrix is both the embedding and the head */
+
+    int rotary;                           /* the elements of a head that RoPE turns */
+    float frequencies[MAX_HEAD_SIZE / 2]; /* [rotary / 2]: radians for each position, with scaling applied */
+    float amplitude;                      /* of the turned elements */
+
+    ExpertSizes experts;        /* all 0 if no layer has any */
+    RecurrenceSizes recurrence; /* all 0 if no layer recurs */
+    bool has_experts[MAX_LAYERS];
+    bool recurs[MAX_LAYERS]; /* instead of attending; one layer at least attends */
+    int windows[MAX_LAYERS]; /* the positions that a token sees in each layer; 0 is all */
 } Architecture;
 
 enum {
@@ -52,6 +106,9 @@ typedef struct Checkpoint Checkpoint;
 
 /* Reads the descriptions and the tensor headers, but no weights. */
 Checkpoint *checkpoint_open(const char *folder, Error *error);
+/* The same, but a folder without weights gets the matrices that its config.json implies. Those cannot be
+ * read. */
+Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error);
 void checkpoint_close(Checkpoint *checkpoint);
 
 const char *checkpoint_folder(const Checkpoint *checkpoint);
@@ -59,6 +116,9 @@ const Architecture *checkpoint_architecture(const Checkpoint *checkpoint);
 const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint);
 /* Changes when config.json, the tokenizer's files or any weight file's identity, size or times change. */
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint);
+/* The same for copies of a model on different hosts, however they are sharded. It covers each tensor's name,
+ * type and size and up to 4 KiB from its middle, and ticks `progress` for each. */
+bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error);
 
 /* ---- Tensors */
 
@@ -67,10 +127,32 @@ uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint);
 
 typedef struct StoredTensor StoredTensor;
 
-/* Fails unless the tensor is there, holds floats, and is [rows][columns]; a vector is one row. A tied model's
- * matrix is found as EMBEDDING_TENSOR, whichever of the two names it is stored under. */
-const StoredTensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name, int rows, int columns,
-                                      Error *error);
+/* The tensors that hold one matrix, their types and shapes checked. */
+typedef struct StoredMatrix {
+    DataType type;
+    Packing packing;
+    const StoredTensor *elements;
+    /* Where it is quantised: */
+    const StoredTensor *scales;      /* one for each block */
+    const StoredTensor *zero_points; /* may be NULL */
+    const StoredTensor *order;       /* each column's group, which a reader must check; may be NULL */
+    bool transposed_scales;          /* they and the zero points are [column blocks][row blocks] */
+    int block_rows;
+    int block_columns; /* a multiple of 32, or all */
+} StoredMatrix;
+
+/* A vector is one row. Matrices that are stacked in one tensor count as one, with the rows of all. */
+typedef struct MatrixShape {
+    int rows;
+    int columns;
+    int stacked; /* how many they are */
+} MatrixShape;
+
+/* A matrix goes by the name that it has in a text-only model that is not quantised. A tied model's is found
+ * as EMBEDDING_TENSOR, whichever of the two names it is stored under. */
+bool checkpoint_has_matrix(const Checkpoint *checkpoint, const char *name);
+bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixShape shape,
+                       StoredMatrix *matrix, Error *error);
 
 /* Consecutive rows, or consecutive columns. */
 typedef struct IndexRange {
@@ -82,4 +164,5 @@ typedef struct IndexRange {
  * rows are `stride` elements apart. */
 bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange columns, void *destination,
                      size_t stride, Error *error);
-DataType checkpoint_tensor_type(const StoredTensor *tensor);
+DataType checkpoint_tensor_type(const StoredTensor *tensor); /* of one that holds floats */
+const char *checkpoint_tensor_name(const StoredTensor *tensor);

@@ -1,16 +1,18 @@
 /* An open model folder: its descriptions, and the files among which its tensors are found by name. */
 #include <glob.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
+#include "checkpoint/assumption.h"
 #include "checkpoint/description.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/matrix.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
+#define TEXT_PREFIX "model."
+#define NESTED_PREFIX "model.language_model."
 
 struct Checkpoint {
     char *folder;
@@ -18,6 +20,9 @@ struct Checkpoint {
     GenerationDefaults generation;
     TensorFile **files;
     size_t file_count;
+    json_t *places;           /* each tensor's name, and the index of the first file that has it */
+    bool is_nested;           /* in a model that also sees, whose other tensors are never asked for */
+    Assumptions *assumptions; /* in place of files, for planning */
     uint64_t fingerprint;
 };
 
@@ -42,10 +47,7 @@ static json_t *read_object(const Checkpoint *checkpoint, const char *name, Error
     return json_incref(value);
 }
 
-static bool read_descriptions(Checkpoint *checkpoint, Error *error) {
-    json_auto_t *config = read_object(checkpoint, "config.json", error);
-    if (!config)
-        return false;
+static bool read_descriptions(Checkpoint *checkpoint, const json_t *config, Error *error) {
     if (!description_architecture(config, &checkpoint->architecture, error))
         return fail_in(error, "%s/config.json", checkpoint->folder);
 
@@ -127,21 +129,55 @@ static bool add_files(Checkpoint *checkpoint, Error *error) {
 
 /* ---- Tensors */
 
-static const StoredTensor *find_tensor(const Checkpoint *checkpoint, const char *name) {
-    const StoredTensor *tensor = NULL;
-    for (size_t i = 0; i < checkpoint->file_count && !tensor; i++)
-        tensor = safetensors_find(checkpoint->files[i], name);
-    return tensor;
+static void index_tensors(Checkpoint *checkpoint) {
+    checkpoint->places = json_object();
+    for (size_t i = checkpoint->file_count; i-- > 0;) {
+        json_auto_t *place = json_integer((json_int_t)i);
+        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
+            const char *name = checkpoint->files[i]->tensors[j].name;
+            json_object_set_nocheck(checkpoint->places, name, place);
+            checkpoint->is_nested |= strncmp(name, NESTED_PREFIX, strlen(NESTED_PREFIX)) == 0;
+        }
+    }
 }
 
-/* The type that holds the most elements. */
+const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
+    const json_t *place = json_object_get(checkpoint->places, name);
+    return place ? safetensors_find(checkpoint->files[json_integer_value(place)], name) : NULL;
+}
+
+static char *stored_name(const Checkpoint *checkpoint, const char *name) {
+    if (checkpoint->is_nested && strncmp(name, TEXT_PREFIX, strlen(TEXT_PREFIX)) == 0)
+        return string_format(NESTED_PREFIX "%s", name + strlen(TEXT_PREFIX));
+    return string_copy(name);
+}
+
+bool checkpoint_has_matrix(const Checkpoint *checkpoint, const char *name) {
+    AUTO_FREE char *stored = stored_name(checkpoint, name);
+    return matrix_exists(checkpoint, stored);
+}
+
+bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixShape shape,
+                       StoredMatrix *matrix, Error *error) {
+    if (checkpoint->architecture.tied && strcmp(name, EMBEDDING_TENSOR) == 0 &&
+        checkpoint_has_matrix(checkpoint, HEAD_TENSOR))
+        name = HEAD_TENSOR;
+    AUTO_FREE char *stored = stored_name(checkpoint, name);
+    if (checkpoint->assumptions) {
+        *matrix = assumed_matrix(checkpoint->assumptions, stored, shape);
+        return true;
+    }
+    return matrix_find(checkpoint, stored, shape, matrix, error);
+}
+
+/* The type that holds the most weights. */
 static DataType prevailing_type(const Checkpoint *checkpoint) {
     int64_t elements[] = {[TYPE_F32] = 0, [TYPE_F16] = 0, [TYPE_BF16] = 0};
     DataType prevailing = TYPE_F32;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
         for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
             const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
-            if (!tensor->is_float)
+            if (!tensor->is_float || strstr(tensor->name, "scale"))
                 continue;
             elements[tensor->type] += tensor->bytes / (int64_t)type_size(tensor->type);
             if (elements[tensor->type] > elements[prevailing])
@@ -149,30 +185,6 @@ static DataType prevailing_type(const Checkpoint *checkpoint) {
         }
     }
     return prevailing;
-}
-
-static bool check_tensor(const StoredTensor *tensor, int rows, int columns, Error *error) {
-    if (!tensor->is_float)
-        return fail(error, ERROR_INVALID, "%s: tensor %s is %s; only BF16, F16 and F32 are supported",
-                    tensor->file->path, tensor->name, tensor->type_name);
-    if (tensor->dimensions > 2 || tensor->rows != rows || tensor->columns != columns)
-        return fail(error, ERROR_INVALID,
-                    "%s: tensor %s is %" PRId64 " by %" PRId64 " in %d dimensions, but config.json implies "
-                    "%d by %d",
-                    tensor->file->path, tensor->name, tensor->rows, tensor->columns, tensor->dimensions, rows,
-                    columns);
-    return true;
-}
-
-const StoredTensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name, int rows, int columns,
-                                      Error *error) {
-    const StoredTensor *tensor = find_tensor(checkpoint, name);
-    if (!tensor && checkpoint->architecture.tied && strcmp(name, EMBEDDING_TENSOR) == 0)
-        tensor = find_tensor(checkpoint, HEAD_TENSOR);
-    if (!tensor)
-        error_set(error, ERROR_INVALID, "%s has no tensor %s, which its config.json calls for",
-                  checkpoint->folder, name);
-    return tensor && check_tensor(tensor, rows, columns, error) ? tensor : NULL;
 }
 
 /* ---- The checkpoint */
@@ -203,20 +215,44 @@ static uint64_t take_fingerprint(const Checkpoint *checkpoint) {
     return hash;
 }
 
-Checkpoint *checkpoint_open(const char *folder, Error *error) {
-    Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
-    checkpoint->folder = string_copy(folder);
-    if (!read_descriptions(checkpoint, error) || !add_files(checkpoint, error)) {
-        checkpoint_close(checkpoint);
-        return NULL;
-    }
+static bool open_weights(Checkpoint *checkpoint, Error *error) {
+    if (!add_files(checkpoint, error))
+        return false;
+    index_tensors(checkpoint);
     checkpoint->architecture.stored_type = prevailing_type(checkpoint);
     /* Fine-tuned models store a head of their own and still claim to be tied. Two stored matrices are both
      * used, as transformers uses them when they differ; to learn that they do not would take reading both. */
-    if (find_tensor(checkpoint, EMBEDDING_TENSOR) && find_tensor(checkpoint, HEAD_TENSOR))
+    if (checkpoint_has_matrix(checkpoint, EMBEDDING_TENSOR) && checkpoint_has_matrix(checkpoint, HEAD_TENSOR))
         checkpoint->architecture.tied = false;
     checkpoint->fingerprint = take_fingerprint(checkpoint);
-    return checkpoint;
+    return true;
+}
+
+static bool assume_weights(Checkpoint *checkpoint, const json_t *config, Error *error) {
+    checkpoint->is_nested = description_text(config) != config;
+    checkpoint->assumptions = assumptions_new(config, &checkpoint->architecture, error);
+    return checkpoint->assumptions || fail_in(error, "%s/config.json", checkpoint->folder);
+}
+
+static Checkpoint *open_folder(const char *folder, bool needs_weights, Error *error) {
+    Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+    checkpoint->folder = string_copy(folder);
+    bool opens_weights =
+        needs_weights || has_file(checkpoint, SINGLE_FILE) || has_file(checkpoint, INDEX_FILE);
+    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    if (config && read_descriptions(checkpoint, config, error) &&
+        (opens_weights ? open_weights(checkpoint, error) : assume_weights(checkpoint, config, error)))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
+Checkpoint *checkpoint_open(const char *folder, Error *error) {
+    return open_folder(folder, true, error);
+}
+
+Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error) {
+    return open_folder(folder, false, error);
 }
 
 void checkpoint_close(Checkpoint *checkpoint) {
@@ -224,6 +260,8 @@ void checkpoint_close(Checkpoint *checkpoint) {
         return;
     for (size_t i = 0; i < checkpoint->file_count; i++)
         safetensors_close(checkpoint->files[i]);
+    assumptions_free(checkpoint->assumptions);
+    json_decref(checkpoint->places);
     free(checkpoint->files);
     free(checkpoint->folder);
     free(checkpoint);
@@ -243,4 +281,23 @@ const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *check
 
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint) {
     return checkpoint->fingerprint;
+}
+
+bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error) {
+    *digest = 0;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
+            const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
+            char sample[4096];
+            int64_t bytes = MIN(tensor->bytes, (int64_t)sizeof sample);
+            if (!safetensors_read(tensor->file, sample, bytes, tensor->offset + (tensor->bytes - bytes) / 2,
+                                  error))
+                return false;
+            uint64_t hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), tensor->bytes);
+            hash = XXH3_64bits_withSeed(tensor->type_name, strlen(tensor->type_name), hash);
+            *digest += XXH3_64bits_withSeed(sample, bytes, hash); /* a sum has no order */
+            progress_tick(progress);
+        }
+    }
+    return true;
 }

@@ -1,17 +1,9 @@
 /* Reads config.json and generation_config.json as transformers does, and refuses what would run wrongly. */
 #include <limits.h>
-#include <math.h>
 #include <string.h>
 
 #include "checkpoint/description.h"
-
-/* Bounds that keep every product of sizes within its type. */
-enum {
-    MAX_WIDTH = 1 << 20,
-    MAX_HEADS = 1 << 10,
-    MAX_VOCABULARY = 1 << 22,
-    MAX_POSITIONS = 1 << 30,
-};
+#include "checkpoint/settings.h"
 
 typedef enum BiasRule {
     BIAS_NONE,
@@ -22,7 +14,8 @@ typedef enum BiasRule {
 typedef enum WindowRule {
     WINDOW_NONE,
     WINDOW_EVERYWHERE,
-    WINDOW_SWITCHED, /* by use_sliding_window, from layer max_window_layers on */
+    WINDOW_SWITCHED,      /* by use_sliding_window */
+    WINDOW_SWITCHED_LATE, /* likewise, from layer max_window_layers on */
 } WindowRule;
 
 typedef struct Family {
@@ -30,55 +23,38 @@ typedef struct Family {
     BiasRule bias;
     WindowRule window;
     bool normalizes_heads;
+    /* Recurrent layers among gated attention, zero-centred norms and partial RoPE. It is published inside a
+     * model that also sees, or alone as a model_type that ends in _text. */
+    bool is_hybrid;
     /* Defaults for absent keys. Where 0, the value follows from the heads and the hidden size. */
-    int feed_forward;
-    int vocabulary;
-    int max_positions;
-    int kv_heads;
-    int head_size;
+    struct {
+        int layers, hidden, heads, kv_heads, head_size, feed_forward, vocabulary, max_positions;
+    } sizes;
+    ExpertSizes experts;
 } Family;
 
+/* clang-format off */
 static const Family families[] = {
-    {"llama", BIAS_CONFIGURED, WINDOW_NONE, false, 11008, 32000, 2048, 0, 0},
-    {"mistral", BIAS_NONE, WINDOW_EVERYWHERE, false, 14336, 32000, 131072, 8, 0},
-    {"qwen2", BIAS_QKV, WINDOW_SWITCHED, false, 22016, 151936, 32768, 32, 0},
-    {"qwen3", BIAS_CONFIGURED, WINDOW_SWITCHED, true, 22016, 151936, 32768, 32, 128},
+    {"llama",       BIAS_CONFIGURED, WINDOW_NONE,          false, false,
+     {32, 4096, 32,  0,   0, 11008,  32000,   2048}, {0}},
+    {"mistral",     BIAS_NONE,       WINDOW_EVERYWHERE,    false, false,
+     {32, 4096, 32,  8,   0, 14336,  32000, 131072}, {0}},
+    {"qwen2",       BIAS_QKV,        WINDOW_SWITCHED_LATE, false, false,
+     {32, 4096, 32, 32,   0, 22016, 151936,  32768}, {0}},
+    {"qwen3",       BIAS_CONFIGURED, WINDOW_SWITCHED_LATE, true,  false,
+     {32, 4096, 32, 32, 128, 22016, 151936,  32768}, {0}},
+    {"qwen3_moe",   BIAS_CONFIGURED, WINDOW_SWITCHED,      true,  false,
+     {24, 2048, 32,  4,   0,  6144, 151936,  32768}, {128, 8, 768, false, false}},
+    {"qwen3_5",     BIAS_CONFIGURED, WINDOW_NONE,          true,  true,
+     {32, 4096, 16,  4, 256, 12288, 248320,  32768}, {0}},
+    {"qwen3_5_moe", BIAS_CONFIGURED, WINDOW_NONE,          true,  true,
+     {40, 2048, 16,  2, 256,   512, 248320,  32768}, {256, 8, 512, true, true}},
 };
+/* clang-format on */
 
-/* ---- Values. Each reader leaves `*value` alone when the key is absent or null. */
-
-static bool read_integer(const json_t *object, const char *key, int least, int most, int *value,
-                         Error *error) {
-    const json_t *member = json_member(object, key);
-    if (!member)
-        return true;
-    double number = json_number_value(member);
-    if (!json_is_number(member) || number != floor(number) || number < least || number > most)
-        return fail(error, ERROR_INVALID, "%s must be an integer from %d to %d", key, least, most);
-    *value = (int)number;
-    return true;
-}
-
-static bool read_real(const json_t *object, const char *key, double least, double most, float *value,
-                      Error *error) {
-    const json_t *member = json_member(object, key);
-    if (!member)
-        return true;
-    double number = json_number_value(member);
-    if (!json_is_number(member) || number < least || number > most)
-        return fail(error, ERROR_INVALID, "%s must be a number from %g to %g", key, least, most);
-    *value = (float)number;
-    return true;
-}
-
-static bool read_flag(const json_t *object, const char *key, bool *value, Error *error) {
-    const json_t *member = json_member(object, key);
-    if (!member)
-        return true;
-    if (!json_is_boolean(member))
-        return fail(error, ERROR_INVALID, "%s must be true or false", key);
-    *value = json_is_true(member);
-    return true;
+const json_t *description_text(const json_t *config) {
+    const json_t *nested = json_member(config, "text_config");
+    return json_is_object(nested) ? nested : config;
 }
 
 /* For the keys where null means "none" and absence means the family's default. */
@@ -87,6 +63,15 @@ static int default_unless_null(const json_t *object, const char *key, int value)
 }
 
 /* ---- What is refused */
+
+static bool is_of_family(const Family *family, const char *type, const char *class) {
+    size_t length = strlen(family->model_type);
+    if (strncmp(type, family->model_type, length) != 0)
+        return false;
+    bool has_type = type[length] == '\0' || (family->is_hybrid && strcmp(type + length, "_text") == 0);
+    return has_type && (!class || strstr(class, "ForCausalLM") ||
+                        (family->is_hybrid && strstr(class, "ForConditionalGeneration")));
+}
 
 static const Family *find_family(const json_t *config, Error *error) {
     const char *type = json_member_string(config, "model_type");
@@ -97,7 +82,7 @@ static const Family *find_family(const json_t *config, Error *error) {
     }
     AUTO_BUFFER known = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
-        if (strcmp(families[i].model_type, type) == 0 && (!class || strstr(class, "ForCausalLM")))
+        if (is_of_family(&families[i], type, class))
             return &families[i];
         buffer_printf(&known, "%s%s", i > 0 ? ", " : "", families[i].model_type);
     }
@@ -109,51 +94,54 @@ static const Family *find_family(const json_t *config, Error *error) {
 }
 
 static bool check_features(const json_t *config, Error *error) {
-    const json_t *quantization = json_member(config, "quantization_config");
-    if (!quantization)
-        quantization = json_member(config, "quantization");
-    if (quantization) {
-        const char *method = json_member_string(quantization, "quant_method");
-        return fail(error, ERROR_INVALID,
-                    "quantisation (%s) is not supported; use the model's bf16, f16 or f32 checkpoint",
-                    method ? method : "of an unnamed method");
-    }
     const char *activation = json_member_string(config, "hidden_act");
     if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return fail(error, ERROR_INVALID, "the activation %s is not supported; only silu is", activation);
     if (json_is_true(json_member(config, "mlp_bias")))
         return fail(error, ERROR_INVALID, "mlp_bias is not supported");
+    if (json_is_false(json_member(config, "attn_output_gate")))
+        return fail(error, ERROR_INVALID, "attention without attn_output_gate is not supported");
     return true;
 }
 
 /* ---- The architecture */
 
+typedef struct SizeKey {
+    const char *key;
+    int *value;
+    int most;
+} SizeKey;
+
+static bool read_size_keys(const json_t *config, const SizeKey *keys, size_t count, Error *error) {
+    for (size_t i = 0; i < count; i++)
+        if (!setting_integer(config, keys[i].key, 1, keys[i].most, keys[i].value, error))
+            return false;
+    return true;
+}
+
 static bool read_sizes(const json_t *config, const Family *family, Architecture *model, Error *error) {
-    model->layers = 32;
-    model->hidden = 4096;
-    model->heads = 32;
-    model->feed_forward = family->feed_forward;
-    model->vocabulary = family->vocabulary;
-    model->max_positions = family->max_positions;
-    model->kv_heads = default_unless_null(config, "num_key_value_heads", family->kv_heads);
-    model->head_size = default_unless_null(config, "head_dim", family->head_size);
-    const struct {
-        const char *key;
-        int *value;
-        int most;
-    } sizes[] = {
+    model->layers = family->sizes.layers;
+    model->hidden = family->sizes.hidden;
+    model->heads = family->sizes.heads;
+    model->feed_forward = family->sizes.feed_forward;
+    model->vocabulary = family->sizes.vocabulary;
+    model->max_positions = family->sizes.max_positions;
+    model->kv_heads = default_unless_null(config, "num_key_value_heads", family->sizes.kv_heads);
+    model->head_size = default_unless_null(config, "head_dim", family->sizes.head_size);
+    const char *width_key =
+        family->experts.has_shared ? "shared_expert_intermediate_size" : "intermediate_size";
+    const SizeKey sizes[] = {
         {"num_hidden_layers", &model->layers, MAX_LAYERS},
         {"hidden_size", &model->hidden, MAX_WIDTH},
-        {"intermediate_size", &model->feed_forward, MAX_WIDTH},
+        {width_key, &model->feed_forward, MAX_WIDTH},
         {"num_attention_heads", &model->heads, MAX_HEADS},
         {"num_key_value_heads", &model->kv_heads, MAX_HEADS},
         {"head_dim", &model->head_size, MAX_HEAD_SIZE},
         {"vocab_size", &model->vocabulary, MAX_VOCABULARY},
         {"max_position_embeddings", &model->max_positions, MAX_POSITIONS},
     };
-    for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        if (!read_integer(config, sizes[i].key, 1, sizes[i].most, sizes[i].value, error))
-            return false;
+    if (!read_size_keys(config, sizes, COUNT_OF(sizes), error))
+        return false;
 
     if (model->kv_heads == 0)
         model->kv_heads = model->heads;
@@ -169,16 +157,21 @@ static bool read_sizes(const json_t *config, const Family *family, Architecture 
     return true;
 }
 
-static bool apply_layer_types(const json_t *types, int window, Architecture *model, Error *error) {
-    if (json_array_size(types) != (size_t)model->layers)
-        return fail(error, ERROR_INVALID, "layer_types must list %d layers", model->layers);
-    for (int layer = 0; layer < model->layers; layer++) {
+/* Marks the layers that layer_types calls `special`; the others must attend in full. Without that key,
+ * `marked` is left alone. */
+static bool read_layer_types(const json_t *config, const char *special, int layers, bool *marked,
+                             Error *error) {
+    const json_t *types = json_member(config, "layer_types");
+    if (!types)
+        return true;
+    if (json_array_size(types) != (size_t)layers)
+        return fail(error, ERROR_INVALID, "layer_types must list %d layers", layers);
+    for (int layer = 0; layer < layers; layer++) {
         const char *type = json_string_value(json_array_get(types, layer));
-        bool slides = type && strcmp(type, "sliding_attention") == 0;
-        if (!slides && !(type && strcmp(type, "full_attention") == 0))
+        marked[layer] = type && strcmp(type, special) == 0;
+        if (!marked[layer] && !(type && strcmp(type, "full_attention") == 0))
             return fail(error, ERROR_INVALID, "the layer type %s is not supported",
                         type ? type : "(no name)");
-        model->windows[layer] = slides ? window : 0;
     }
     return true;
 }
@@ -187,110 +180,139 @@ static bool read_windows(const json_t *config, WindowRule rule, Architecture *mo
     if (rule == WINDOW_NONE)
         return true;
     bool enabled = rule == WINDOW_EVERYWHERE;
-    int first_layer = rule == WINDOW_EVERYWHERE ? 0 : 28;
-    if (rule == WINDOW_SWITCHED &&
-        !(read_flag(config, "use_sliding_window", &enabled, error) &&
-          read_integer(config, "max_window_layers", 0, INT_MAX, &first_layer, error)))
+    int first_layer = rule == WINDOW_SWITCHED_LATE ? 28 : 0;
+    if (!enabled && !setting_flag(config, "use_sliding_window", &enabled, error))
+        return false;
+    if (rule == WINDOW_SWITCHED_LATE &&
+        !setting_integer(config, "max_window_layers", 0, INT_MAX, &first_layer, error))
         return false;
     int window = enabled ? default_unless_null(config, "sliding_window", 4096) : 0;
-    if (enabled && !read_integer(config, "sliding_window", 1, MAX_POSITIONS, &window, error))
+    if (enabled && !setting_integer(config, "sliding_window", 1, MAX_POSITIONS, &window, error))
         return false;
 
-    const json_t *types = json_member(config, "layer_types");
-    if (types)
-        return apply_layer_types(types, window, model, error);
-    for (int layer = first_layer; layer < model->layers; layer++)
-        model->windows[layer] = window;
+    bool slides[MAX_LAYERS];
+    for (int layer = 0; layer < model->layers; layer++)
+        slides[layer] = layer >= first_layer;
+    if (!read_layer_types(config, "sliding_attention", model->layers, slides, error))
+        return false;
+    for (int layer = 0; layer < model->layers; layer++)
+        model->windows[layer] = slides[layer] ? window : 0;
     return true;
 }
 
-/* ---- RoPE */
-
-static bool read_factor(const json_t *rope, const char *key, float *value, Error *error) {
-    if (!json_member(rope, key))
-        return fail(error, ERROR_INVALID, "RoPE scaling lacks %s", key);
-    return read_real(rope, key, 1e-6, 1e9, value, error);
+static int count_marked(const bool *marked, int layers) {
+    int count = 0;
+    for (int layer = 0; layer < layers; layer++)
+        count += marked[layer];
+    return count;
 }
 
-static bool scale_linearly(const json_t *rope, Architecture *model, Error *error) {
-    float factor = 1;
-    if (!read_factor(rope, "factor", &factor, error))
+static bool read_recurrence(const json_t *config, Architecture *model, Error *error) {
+    RecurrenceSizes sizes = {
+        .key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4};
+    int interval = 4;
+    const SizeKey keys[] = {
+        {"linear_num_key_heads", &sizes.key_heads, MAX_HEADS},
+        {"linear_num_value_heads", &sizes.value_heads, MAX_HEADS},
+        {"linear_key_head_dim", &sizes.key_size, MAX_HEAD_SIZE},
+        {"linear_value_head_dim", &sizes.value_size, MAX_HEAD_SIZE},
+        {"linear_conv_kernel_dim", &sizes.taps, MAX_TAPS},
+        {"full_attention_interval", &interval, INT_MAX},
+    };
+    if (!read_size_keys(config, keys, COUNT_OF(keys), error))
         return false;
-    for (int i = 0; i < model->head_size / 2; i++)
-        model->frequencies[i] /= factor;
-    return true;
+    if (sizes.value_heads % sizes.key_heads != 0)
+        return fail(error, ERROR_INVALID,
+                    "linear_num_value_heads (%d) is not a multiple of linear_num_key_heads (%d)",
+                    sizes.value_heads, sizes.key_heads);
+
+    for (int layer = 0; layer < model->layers; layer++)
+        model->recurs[layer] = (layer + 1) % interval != 0;
+    if (!read_layer_types(config, "linear_attention", model->layers, model->recurs, error))
+        return false;
+    int count = count_marked(model->recurs, model->layers);
+    if (count > 0)
+        model->recurrence = sizes;
+    return count < model->layers ||
+           fail(error, ERROR_INVALID, "a model without a full_attention layer is not supported");
 }
 
-/* Pairs that turned fewer than `low` times over the original context are slowed by the whole factor, those
- * that turned more than `high` times not at all, and those between in proportion. */
-static bool scale_as_llama3(const json_t *rope, Architecture *model, Error *error) {
-    float factor = 1, low = 0, high = 0;
-    int original = model->max_positions;
-    if (!read_factor(rope, "factor", &factor, error) || !read_factor(rope, "low_freq_factor", &low, error) ||
-        !read_factor(rope, "high_freq_factor", &high, error) ||
-        !read_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error))
+static bool read_dense_layers(const json_t *config, Architecture *model, Error *error) {
+    int step = 1;
+    if (!setting_integer(config, "decoder_sparse_step", 1, INT_MAX, &step, error))
         return false;
-    for (int i = 0; i < model->head_size / 2; i++) {
-        double frequency = model->frequencies[i];
-        double turns = original * frequency / (2 * M_PI);
-        double kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
-        model->frequencies[i] = (float)(frequency * (kept + (1 - kept) / factor));
+    for (int layer = 0; layer < model->layers; layer++)
+        model->has_experts[layer] &= (layer + 1) % step == 0;
+
+    const json_t *dense = json_member(config, "mlp_only_layers");
+    bool valid = !dense || json_is_array(dense);
+    for (size_t i = 0; valid && i < json_array_size(dense); i++) {
+        valid = json_is_integer(json_array_get(dense, i));
+        json_int_t layer = json_integer_value(json_array_get(dense, i));
+        if (layer >= 0 && layer < model->layers)
+            model->has_experts[layer] = false;
     }
+    return valid || fail(error, ERROR_INVALID, "mlp_only_layers must be a list of integers");
+}
+
+static bool read_experts(const json_t *config, ExpertSizes sizes, Architecture *model, Error *error) {
+    const SizeKey keys[] = {
+        {"num_experts", &sizes.count, MAX_EXPERTS},
+        {"num_local_experts", &sizes.count, MAX_EXPERTS},
+        {"num_experts_per_tok", &sizes.chosen, MAX_EXPERTS},
+        {"moe_intermediate_size", &sizes.width, MAX_EXPERT_WIDTH},
+    };
+    if (!read_size_keys(config, keys, COUNT_OF(keys), error))
+        return false;
+    if (sizes.chosen > sizes.count)
+        return fail(error, ERROR_INVALID, "num_experts_per_tok (%d) is more than num_experts (%d)",
+                    sizes.chosen, sizes.count);
+
+    for (int layer = 0; layer < model->layers; layer++)
+        model->has_experts[layer] = true;
+    /* The family with a shared expert heeds none of these keys. */
+    if (!sizes.has_shared && !(setting_flag(config, "norm_topk_prob", &sizes.renormalizes, error) &&
+                               read_dense_layers(config, model, error)))
+        return false;
+    int count = count_marked(model->has_experts, model->layers);
+    if (count > 0)
+        model->experts = sizes;
+    if (count == model->layers && !sizes.has_shared)
+        model->feed_forward = 0;
     return true;
 }
 
-static bool read_rope(const json_t *config, Architecture *model, Error *error) {
-    const json_t *rope = json_member(config, "rope_scaling");
-    if (!rope || (json_is_object(rope) && json_object_size(rope) == 0))
-        rope = json_member(config, "rope_parameters");
-    if (rope && !json_is_object(rope))
-        return fail(error, ERROR_INVALID, "rope_scaling and rope_parameters must be objects");
-    if (json_member(rope, "full_attention") || json_member(rope, "sliding_attention"))
-        return fail(error, ERROR_INVALID, "rope_parameters for each layer type are not supported");
-
-    float base = 10000, rotated_share = 1;
-    const json_t *places[] = {config, rope}; /* the later one wins */
-    for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (!read_real(places[i], "rope_theta", 1, 1e30, &base, error) ||
-            !read_real(places[i], "partial_rotary_factor", 0, 1, &rotated_share, error))
-            return false;
-    if (rotated_share != 1)
-        return fail(error, ERROR_INVALID, "partial_rotary_factor is not supported");
-    /* In single precision, as the models were trained: far positions magnify the last bit. */
-    for (int i = 0; i < model->head_size / 2; i++)
-        model->frequencies[i] = 1 / powf(base, (float)(2 * i) / (float)model->head_size);
-
-    const json_t *named = json_member(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
-    const char *type = json_is_string(named) ? json_string_value(named) : "(no name)";
-    if (!named || strcmp(type, "default") == 0)
-        return true;
-    if (strcmp(type, "linear") == 0)
-        return scale_linearly(rope, model, error);
-    if (strcmp(type, "llama3") == 0)
-        return scale_as_llama3(rope, model, error);
-    return fail(error, ERROR_INVALID, "the RoPE type %s is not supported; default, linear and llama3 are",
-                type);
+static bool read_decoder(const json_t *config, const Family *family, Architecture *model, Error *error) {
+    bool attention_bias = false;
+    if (!check_features(config, error) || !setting_flag(config, "attention_bias", &attention_bias, error))
+        return false;
+    model->output_bias = attention_bias && family->bias == BIAS_CONFIGURED;
+    model->qkv_bias = model->output_bias || family->bias == BIAS_QKV;
+    return read_sizes(config, family, model, error) &&
+           setting_real(config, "rms_norm_eps", 0, 1, &model->epsilon, error) &&
+           setting_flag(config, "tie_word_embeddings", &model->tied, error) &&
+           read_windows(config, family->window, model, error) &&
+           (!family->is_hybrid || read_recurrence(config, model, error)) &&
+           (family->experts.count == 0 || read_experts(config, family->experts, model, error)) &&
+           description_rope(config, family->is_hybrid ? 0.25 : 1, model, error);
 }
 
 bool description_architecture(const json_t *config, Architecture *architecture, Error *error) {
     const Family *family = find_family(config, error);
-    bool attention_bias = false;
-    if (!family || !check_features(config, error) ||
-        !read_flag(config, "attention_bias", &attention_bias, error))
+    if (!family)
         return false;
-    attention_bias = attention_bias && family->bias == BIAS_CONFIGURED;
     *architecture = (Architecture){
         .family = family->model_type,
         .epsilon = 1e-6f,
-        .qkv_bias = attention_bias || family->bias == BIAS_QKV,
-        .output_bias = attention_bias,
         .normalizes_heads = family->normalizes_heads,
+        .gates_attention = family->is_hybrid,
+        .zero_centred_norms = family->is_hybrid,
     };
-    return read_sizes(config, family, architecture, error) &&
-           read_real(config, "rms_norm_eps", 0, 1, &architecture->epsilon, error) &&
-           read_flag(config, "tie_word_embeddings", &architecture->tied, error) &&
-           read_windows(config, family->window, architecture, error) &&
-           read_rope(config, architecture, error);
+    const json_t *text = family->is_hybrid ? description_text(config) : config;
+    /* Where both levels have a key, the outer one counts. */
+    return read_decoder(text, family, architecture, error) &&
+           setting_flag(config, "tie_word_embeddings", &architecture->tied, error) &&
+           description_quantisation(config, &architecture->quantisation, error);
 }
 
 /* ---- Generation */
@@ -326,16 +348,18 @@ bool description_generation(const json_t *config, const json_t *generation, int 
     Sampling *sampling = &defaults->sampling;
     int top_k = 0;
     bool valid =
-        read_real(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
-        read_real(generation, "top_p", 0, 1, &sampling->top_p, error) &&
-        read_real(generation, "min_p", 0, 1, &sampling->min_p, error) &&
-        read_real(generation, "repetition_penalty", 0.01, 100, &defaults->repetition_penalty, error) &&
-        read_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
+        setting_real(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
+        setting_real(generation, "top_p", 0, 1, &sampling->top_p, error) &&
+        setting_real(generation, "min_p", 0, 1, &sampling->min_p, error) &&
+        setting_real(generation, "repetition_penalty", 0.01, 100, &defaults->repetition_penalty, error) &&
+        setting_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
         add_end_tokens(generation, vocabulary, defaults, error);
     if (!valid)
         return fail_in(error, "generation_config.json");
     sampling->top_k = MAX(top_k, 0);
     if (json_is_false(json_member(generation, "do_sample")))
         sampling->temperature = 0;
-    return add_end_tokens(config, vocabulary, defaults, error) || fail_in(error, "config.json");
+    return (add_end_tokens(config, vocabulary, defaults, error) &&
+            add_end_tokens(description_text(config), vocabulary, defaults, error)) ||
+           fail_in(error, "config.json");
 }

@@ -31,8 +31,7 @@ static const struct {
     {.name = "U64", .bytes = 8},
 };
 
-static bool read_exactly(const TensorFile *file, void *destination, size_t bytes, int64_t offset,
-                         Error *error) {
+bool safetensors_read(const TensorFile *file, void *destination, size_t bytes, int64_t offset, Error *error) {
     for (size_t done = 0; done < bytes;) {
         ssize_t length =
             pread(file->descriptor, (char *)destination + done, bytes - done, offset + (off_t)done);
@@ -63,7 +62,7 @@ static bool parse_type(const char *name, StoredTensor *tensor, Error *error) {
         tensor->type_name = element_types[i].name;
         tensor->is_float = element_types[i].is_float;
         tensor->type = element_types[i].type;
-        tensor->bytes = element_types[i].bytes;
+        tensor->bytes = tensor->element_bytes = element_types[i].bytes;
         return true;
     }
     return fail(error, ERROR_INVALID, "the dtype %s is not supported", name ? name : "(none)");
@@ -157,7 +156,7 @@ static bool read_header(TensorFile *file, Error *error) {
         return fail(error, ERROR_INVALID, "%s is not a regular file", file->path);
 
     uint64_t length;
-    if (!read_exactly(file, &length, LENGTH_BYTES, 0, error))
+    if (!safetensors_read(file, &length, LENGTH_BYTES, 0, error))
         return false;
     if (memcmp(&length, "version ", LENGTH_BYTES) == 0)
         return fail(error, ERROR_INVALID, "%s is a Git LFS pointer, not weights; run \"git lfs pull\"",
@@ -167,7 +166,8 @@ static bool read_header(TensorFile *file, Error *error) {
         return fail(error, ERROR_INVALID, "%s is not a safetensors file; download it again", file->path);
 
     AUTO_FREE char *text = allocate(length, 1);
-    if (!read_exactly(file, text, length, LENGTH_BYTES, error) || !parse_header(file, text, length, error) ||
+    if (!safetensors_read(file, text, length, LENGTH_BYTES, error) ||
+        !parse_header(file, text, length, error) ||
         !check_coverage(file, LENGTH_BYTES + (int64_t)length, status.st_size, error))
         return false;
     qsort(file->tensors, file->tensor_count, sizeof *file->tensors, compare_names);
@@ -204,16 +204,20 @@ DataType checkpoint_tensor_type(const StoredTensor *tensor) {
     return tensor->type;
 }
 
+const char *checkpoint_tensor_name(const StoredTensor *tensor) {
+    return tensor->name;
+}
+
 bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange columns, void *destination,
                      size_t stride, Error *error) {
-    size_t element = type_size(tensor->type);
+    size_t element = tensor->element_bytes;
     bool contiguous = columns.count == tensor->columns && stride == (size_t)columns.count;
     int rows_in_run = contiguous ? rows.count : 1;
     for (int row = 0; row < rows.count; row += rows_in_run) {
         int64_t first = (rows.first + row) * tensor->columns + columns.first;
-        if (!read_exactly(tensor->file, (char *)destination + row * stride * element,
-                          element * rows_in_run * columns.count, tensor->offset + first * (int64_t)element,
-                          error))
+        if (!safetensors_read(tensor->file, (char *)destination + row * stride * element,
+                              element * rows_in_run * columns.count,
+                              tensor->offset + first * (int64_t)element, error))
             return false;
     }
     return true;

@@ -11,6 +11,7 @@ struct StoredTensor {
     const char *type_name; /* as the format spells it */
     bool is_float;         /* of a type that DataType has */
     DataType type;
+    int element_bytes;
     int dimensions;
     int64_t rows; /* the product of all dimensions but the last */
     int64_t columns;
@@ -28,3 +29,4 @@ struct TensorFile {
 TensorFile *safetensors_open(const char *path, Error *error);
 void safetensors_close(TensorFile *file);
 const StoredTensor *safetensors_find(const TensorFile *file, const char *name); /* or NULL */
+bool safetensors_read(const TensorFile *file, void *destination, size_t bytes, int64_t offset, Error *error);

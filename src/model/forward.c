@@ -3,10 +3,13 @@
 
 static Tensor weight(const Model *model, int layer, Weight which) {
     Placement placed = model->weights[layer][which];
-    return (Tensor){.data = model->weight_block + placed.offset,
-                    .type = placed.type,
-                    .rows = placed.rows,
-                    .columns = placed.columns};
+    Tensor tensor =
+        tensor_of(model->blocks.weights + placed.offset, placed.type, placed.rows, placed.columns);
+    if (type_is_quantised(placed.type)) {
+        tensor.group = placed.group;
+        tensor.scales = (const float *)(model->blocks.weights + placed.scales_offset);
+    }
+    return tensor;
 }
 
 /* NULL where the model has none. */
@@ -17,10 +20,7 @@ static const float *vector(const Model *model, int layer, Weight which) {
 
 static Tensor activation(const Model *model, Activation which, int rows) {
     Placement placed = model->activations[which];
-    return (Tensor){.data = model->activation_block + placed.offset,
-                    .type = placed.type,
-                    .rows = rows,
-                    .columns = placed.columns};
+    return tensor_of(model->blocks.activations + placed.offset, placed.type, rows, placed.columns);
 }
 
 /* The junction that ends in this norm. */
@@ -36,50 +36,118 @@ static Junction junction(const Model *model, int rows, int layer, Weight norm) {
     };
 }
 
-static Attention attention_of(const Model *model, int layer) {
-    return (Attention){
+/* ---- The first half of a layer. Each half leaves this rank's term of its result in ACTIVATION_PARTIAL. */
+
+static void run_attention(const Model *model, int layer, int rows, StepKind kind, void *cache) {
+    Device *device = model->device;
+    const Architecture *architecture = model->architecture;
+    const Attention attention = {
         .heads = model->limits.heads,
         .kv_heads = model->limits.kv_heads,
         .head_size = model->limits.head_size,
-        .window = model->architecture->windows[layer],
-        .rotary = model->limits.head_size,
-        .amplitude = 1,
+        .window = architecture->windows[layer],
+        .rotary = architecture->rotary,
         .frequencies = vector(model, 0, WEIGHT_FREQUENCIES),
-        .normalizes = model->architecture->normalizes_heads,
+        .amplitude = architecture->amplitude,
+        .gated = architecture->gates_attention,
+        .normalizes = architecture->normalizes_heads,
         .query_norm = vector(model, layer, WEIGHT_QUERY_NORM),
         .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
-        .epsilon = model->architecture->epsilon,
-        .cache = model->cache_block + layer * model->layer_cache_bytes,
+        .epsilon = architecture->epsilon,
+        .cache = cache,
     };
+    Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
+    Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values, gates] */
+    Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
+    /* The ranks' outputs are summed, so only one of them adds the bias. */
+    const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
+
+    device->ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV),
+                                 vector(model, layer, WEIGHT_QKV_BIAS), &attention);
+    device->ops->attend(device, attended, qkv, &attention, kind);
+    device->ops->matmul(device, into.partial, attended, weight(model, layer, WEIGHT_OUTPUT), output_bias);
 }
+
+static void run_recurrence(const Model *model, int layer, int rows, StepKind kind, void *states) {
+    Device *device = model->device;
+    Recurrence recurrence = model->limits.recurrence;
+    recurrence.convolution = vector(model, layer, WEIGHT_CONVOLUTION);
+    recurrence.decay_logs = vector(model, layer, WEIGHT_DECAY_LOGS);
+    recurrence.decay_biases = vector(model, layer, WEIGHT_DECAY_BIASES);
+    recurrence.norm = (Norm){vector(model, layer, WEIGHT_VALUE_NORM), model->architecture->epsilon};
+    recurrence.states = states;
+    Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
+    Tensor channels = activation(model, ACTIVATION_CHANNELS, rows); /* [rows][queries, keys, values, gates] */
+    Tensor rates = activation(model, ACTIVATION_RATES, rows);       /* [rows][b, a, padding] */
+    Tensor recurred = activation(model, ACTIVATION_RECURRED, rows); /* [rows][value_heads][value_size] */
+
+    device->ops->reduce_norm(device, &into);
+    device->ops->matmul(device, channels, into.normed, weight(model, layer, WEIGHT_CHANNELS), NULL);
+    device->ops->matmul(device, rates, into.normed, weight(model, layer, WEIGHT_RATES), NULL);
+    device->ops->recur(device, recurred, channels, rates, &recurrence, kind);
+    device->ops->matmul(device, into.partial, recurred, weight(model, layer, WEIGHT_OUTPUT), NULL);
+}
+
+/* ---- The second half */
+
+static void run_feed_forward(const Model *model, int layer, int rows) {
+    Device *device = model->device;
+    Junction into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+    Tensor gated = activation(model, ACTIVATION_GATED, rows); /* [rows][feed_forward] */
+
+    device->ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
+    device->ops->matmul(device, into.partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+}
+
+static void run_experts(const Model *model, int layer, int rows) {
+    Device *device = model->device;
+    const ExpertSizes *sizes = &model->architecture->experts;
+    const Experts experts = {
+        .count = sizes->count,
+        .chosen = sizes->chosen,
+        .renormalizes = sizes->renormalizes,
+        .has_shared = sizes->has_shared,
+        .gate_up = weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
+        .down = weight(model, layer, WEIGHT_EXPERTS_DOWN),
+    };
+    Junction into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+    Tensor scores = activation(model, ACTIVATION_SCORES, rows); /* [rows][experts, the shared one, padding] */
+    Tensor gated = activation(model, ACTIVATION_GATED, rows);   /* [rows][feed_forward] */
+
+    device->ops->reduce_norm(device, &into);
+    device->ops->matmul(device, scores, into.normed, weight(model, layer, WEIGHT_ROUTER), NULL);
+    if (experts.has_shared) {
+        device->ops->gated_matmul(device, gated, into.normed, weight(model, layer, WEIGHT_GATE_UP));
+        device->ops->matmul(device, into.partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+    }
+    device->ops->mix_experts(device, into.partial, into.normed, scores, &experts);
+}
+
+/* ---- The pass */
 
 void model_run_layers(Model *model, int rows, StepKind kind) {
     Device *device = model->device;
-    const DeviceOps *ops = device->ops;
-    Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values] */
-    Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
-    Tensor gated = activation(model, ACTIVATION_GATED, rows);       /* [rows][feed_forward] */
-    Tensor partial = activation(model, ACTIVATION_PARTIAL, rows);   /* [rows][hidden] */
+    const Architecture *architecture = model->architecture;
+    char *cache = model->blocks.cache;   /* [layers that attend][pages] */
+    char *states = model->blocks.states; /* [layers that recur][states] */
 
-    ops->gather(device, partial, weight(model, 0, WEIGHT_EMBEDDING),
-                model->shares[AXIS_VOCABULARY].own.first);
-    for (int layer = 0; layer < model->architecture->layers; layer++) {
-        Attention attention = attention_of(model, layer);
-        /* The ranks' outputs are summed, so only one of them adds the bias. */
-        const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
-
-        Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
-        ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV),
-                             vector(model, layer, WEIGHT_QKV_BIAS), &attention);
-        ops->attend(device, attended, qkv, &attention, kind);
-        ops->matmul(device, partial, attended, weight(model, layer, WEIGHT_OUTPUT), output_bias);
-
-        into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
-        ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
-        ops->matmul(device, partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+    device->ops->gather(device, activation(model, ACTIVATION_PARTIAL, rows),
+                        weight(model, 0, WEIGHT_EMBEDDING), model->shares[AXIS_VOCABULARY].own.first);
+    for (int layer = 0; layer < architecture->layers; layer++) {
+        if (architecture->recurs[layer]) {
+            run_recurrence(model, layer, rows, kind, states);
+            states += model->layer_state_bytes * model->blocks.state_count;
+        } else {
+            run_attention(model, layer, rows, kind, cache);
+            cache += model->layer_page_bytes * model->blocks.page_count;
+        }
+        if (architecture->has_experts[layer])
+            run_experts(model, layer, rows);
+        else
+            run_feed_forward(model, layer, rows);
     }
     Junction last = junction(model, rows, 0, WEIGHT_FINAL_NORM);
-    ops->reduce_norm(device, &last);
+    device->ops->reduce_norm(device, &last);
 }
 
 void model_run_head(Model *model, int samples) {

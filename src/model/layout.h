@@ -2,9 +2,11 @@
 #pragma once
 
 #include "model/share.h"
+#include "model/slice.h"
 
 enum {
-    TENSOR_ALIGNMENT = 256
+    TENSOR_ALIGNMENT = 256,
+    SCORE_MULTIPLE = 16, /* of the rows of a matrix that gives a few f32 numbers for each token */
 };
 
 typedef enum Weight {
@@ -14,11 +16,20 @@ typedef enum Weight {
     WEIGHT_QKV_BIAS,
     WEIGHT_QUERY_NORM,
     WEIGHT_KEY_NORM,
-    WEIGHT_OUTPUT,
+    WEIGHT_OUTPUT, /* of attention or of recurrence */
     WEIGHT_OUTPUT_BIAS,
     WEIGHT_FEED_FORWARD_NORM,
-    WEIGHT_GATE_UP,
+    WEIGHT_GATE_UP, /* of the feed-forward layer or of the shared expert */
     WEIGHT_DOWN,
+    WEIGHT_ROUTER,
+    WEIGHT_EXPERTS_GATE_UP,
+    WEIGHT_EXPERTS_DOWN,
+    WEIGHT_CHANNELS,
+    WEIGHT_RATES,
+    WEIGHT_CONVOLUTION,
+    WEIGHT_DECAY_LOGS,
+    WEIGHT_DECAY_BIASES,
+    WEIGHT_VALUE_NORM,
     /* The model has one, which is kept with layer 0's. */
     WEIGHT_EMBEDDING,
     WEIGHT_FINAL_NORM,
@@ -33,6 +44,10 @@ typedef enum Activation {
     ACTIVATION_NORMED,
     ACTIVATION_QKV,
     ACTIVATION_ATTENDED,
+    ACTIVATION_CHANNELS,
+    ACTIVATION_RATES, /* f32 */
+    ACTIVATION_RECURRED,
+    ACTIVATION_SCORES, /* f32 */
     ACTIVATION_GATED,
     ACTIVATION_PARTIAL, /* this rank's term of the next sum */
     ACTIVATION_SELECTED,
@@ -46,16 +61,12 @@ typedef struct Placement {
     DataType type;
     int rows;
     int columns;
+    int group; /* if it is quantised, as in a Tensor */
+    size_t scales_offset;
 } Placement;
 
-/* The part of one stored tensor that this rank loads. It becomes [rows.padded][columns.padded]. */
-typedef struct Slice {
-    const StoredTensor *tensor;
-    Share rows;
-    Share columns;
-    size_t offset; /* in the weights' block */
-    DataType type;
-} Slice;
+/* Appends a matrix to the block that has `*block_bytes` so far. */
+Placement place(size_t *block_bytes, DataType type, int rows, int columns);
 
 struct Model {
     const Architecture *architecture;
@@ -66,13 +77,16 @@ struct Model {
 
     Placement (*weights)[WEIGHT_COUNT]; /* [layers] */
     Placement activations[ACTIVATION_COUNT];
-    Slice *slices;
+    Slice *slices; /* in the order of their offsets; what lies between them is zeroes */
     size_t slice_count;
+    size_t slice_capacity;
+    size_t layer_page_bytes;
+    size_t layer_state_bytes;
     ModelMemory memory;
 
     /* From model_place(). */
-    char *weight_block;
-    char *activation_block;
-    char *cache_block;
-    size_t layer_cache_bytes;
+    ModelBlocks blocks;
 };
+
+/* Fills in `weights`, `slices` and `memory.weights`. */
+bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error);

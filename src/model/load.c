@@ -1,72 +1,120 @@
 /* Loads a rank's slices, one piece of the device's upload memory at a time. One thread copies from the page
- * cache far more slowly than a GPU accepts, so several readers fill each piece. */
+ * cache far more slowly than a GPU accepts, so each piece is cut into jobs that several readers take. A piece
+ * may hold part of one slice, or hundreds of experts. */
 #include <sched.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "model/layout.h"
 
 enum {
     MAX_READERS = 8,
-    MIN_READER_BYTES = 1 << 20, /* below this, starting a thread costs more than it saves */
+    JOB_BYTES = 1 << 20, /* for less than this, starting a thread costs more than it saves */
 };
 
-/* Some consecutive rows of a slice, and the thread that reads them. */
-typedef struct Reader {
+typedef struct Job {
     const Slice *slice;
-    IndexRange rows;   /* counted within the slice; may reach into its padding */
-    char *destination; /* [rows.count][slice->columns.padded] */
+    Rectangle part;
+} Job;
+
+typedef struct Piece {
+    size_t begin; /* in the weights' block */
+    size_t end;
+    char *memory;
+    Job *jobs; /* in the order of their offsets */
+    size_t job_count;
+    size_t job_capacity;
+    atomic_size_t next_job;
+} Piece;
+
+typedef struct Reader {
+    Piece *piece;
     pthread_t thread;
     bool has_thread;
-    bool succeeded;
+    bool failed;
     Error error;
 } Reader;
 
-static size_t row_bytes(const Slice *slice) {
-    return slice->columns.padded * type_size(slice->type);
+/* The first row that no piece has had yet. */
+typedef struct Cursor {
+    const Slice *slice;
+    int row;
+} Cursor;
+
+static size_t row_offset(const Slice *slice, int row) {
+    return slice->offset + row * slice_row_bytes(slice);
 }
 
-static bool read_rows(const Slice *slice, IndexRange rows, char *destination, Error *error) {
-    IndexRange columns = slice->columns.own;
-    IndexRange stored = {slice->rows.own.first + rows.first,
-                         MAX(MIN(rows.count, slice->rows.own.count - rows.first), 0)};
-    if (stored.count < rows.count || columns.count < slice->columns.padded)
-        memset(destination, 0, rows.count * row_bytes(slice));
+static void add_jobs(Piece *piece, const Slice *slice, IndexRange rows) {
+    bool by_columns = slice_is_transposed(slice);
+    int64_t count = divide_up((int64_t)(rows.count * slice_row_bytes(slice)), JOB_BYTES);
+    int length = by_columns ? slice->columns : rows.count;
+    int step = (int)round_up(divide_up(length, count), by_columns ? GROUP_MULTIPLE : 1);
+    for (int first = 0; first < length; first += step) {
+        int size = MIN(step, length - first);
+        Rectangle part = by_columns ? (Rectangle){rows, {first, size}}
+                                    : (Rectangle){{rows.first + first, size}, {0, slice->columns}};
+        piece->jobs = array_reserve(piece->jobs, &piece->job_capacity, piece->job_count + 1, sizeof(Job));
+        piece->jobs[piece->job_count++] = (Job){slice, part};
+    }
+}
 
-    DataType stored_type = checkpoint_tensor_type(slice->tensor);
-    if (stored_type == slice->type)
-        return checkpoint_read(slice->tensor, stored, columns, destination, slice->columns.padded, error);
+/* Makes `piece` the one after itself: as many whole rows as fit, and the zeroes between them. */
+static void plan_piece(Piece *piece, Cursor *cursor, const Slice *last) {
+    piece->begin = piece->end;
+    piece->job_count = 0;
+    atomic_store(&piece->next_job, 0);
+    for (; cursor->slice <= last; *cursor = (Cursor){cursor->slice + 1, 0}) {
+        const Slice *slice = cursor->slice;
+        size_t used = row_offset(slice, cursor->row) - piece->begin;
+        size_t fitting = used < UPLOAD_MAX_BYTES ? (UPLOAD_MAX_BYTES - used) / slice_row_bytes(slice) : 0;
+        int count = MIN((int)fitting, slice->rows - cursor->row);
+        if (count > 0)
+            add_jobs(piece, slice, (IndexRange){cursor->row, count});
+        cursor->row += count;
+        piece->end = MIN(row_offset(slice, cursor->row), piece->begin + UPLOAD_MAX_BYTES);
+        if (cursor->row < slice->rows)
+            return;
+    }
+}
 
-    size_t stored_row_bytes = columns.count * type_size(stored_type);
-    AUTO_FREE char *scratch = reallocate(NULL, stored.count, stored_row_bytes);
-    if (!checkpoint_read(slice->tensor, stored, columns, scratch, columns.count, error))
-        return false;
-    for (int row = 0; row < stored.count; row++)
-        convert_elements(destination + row * row_bytes(slice), slice->type, scratch + row * stored_row_bytes,
-                         stored_type, columns.count);
-    return true;
+static void clear_between_jobs(const Piece *piece) {
+    size_t covered = piece->begin;
+    for (size_t i = 0; i < piece->job_count; i++) {
+        const Job *job = &piece->jobs[i];
+        size_t begin = row_offset(job->slice, job->part.rows.first);
+        if (begin > covered)
+            memset(piece->memory + (covered - piece->begin), 0, begin - covered);
+        covered = row_offset(job->slice, job->part.rows.first + job->part.rows.count);
+    }
+    memset(piece->memory + (covered - piece->begin), 0, piece->end - covered);
 }
 
 static void *run_reader(void *argument) {
     Reader *reader = argument;
-    reader->succeeded = read_rows(reader->slice, reader->rows, reader->destination, &reader->error);
+    Piece *piece = reader->piece;
+    for (size_t i; !reader->failed && (i = atomic_fetch_add(&piece->next_job, 1)) < piece->job_count;) {
+        const Job *job = &piece->jobs[i];
+        char *rows = piece->memory + (row_offset(job->slice, job->part.rows.first) - piece->begin);
+        reader->failed = !slice_read(job->slice, job->part, rows, &reader->error);
+    }
     return NULL;
 }
 
 static int count_readers(size_t bytes) {
     cpu_set_t cores;
     int usable = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_READERS;
-    return MAX(MIN(MIN(usable, MAX_READERS), (int)(bytes / MIN_READER_BYTES)), 1);
+    return MAX(MIN(MIN(usable, MAX_READERS), (int)(bytes / JOB_BYTES)), 1);
 }
 
-static bool fill_piece(const Slice *slice, IndexRange rows, char *piece, Error *error) {
+static bool fill_piece(Piece *piece, Error *error) {
+    clear_between_jobs(piece);
     Reader readers[MAX_READERS];
-    int count = count_readers(rows.count * row_bytes(slice));
+    int count = count_readers(piece->end - piece->begin);
     for (int i = 0; i < count; i++) {
-        int first = rows.count * i / count, end = rows.count * (i + 1) / count;
         Reader *reader = &readers[i];
-        *reader = (Reader){.slice = slice, .rows = {rows.first + first, end - first}};
-        reader->destination = piece + first * row_bytes(slice);
-        /* This thread takes the last part, and any for which no other thread can be had. */
+        *reader = (Reader){.piece = piece};
+        /* This thread is the last reader, and any for which no other thread can be had. */
         reader->has_thread =
             i + 1 < count && thread_start(&reader->thread, "reader", run_reader, reader, &reader->error);
         if (!reader->has_thread)
@@ -77,7 +125,7 @@ static bool fill_piece(const Slice *slice, IndexRange rows, char *piece, Error *
     for (int i = 0; i < count; i++) {
         if (readers[i].has_thread)
             pthread_join(readers[i].thread, NULL);
-        if (!readers[i].succeeded) {
+        if (readers[i].failed) {
             *error = readers[i].error;
             succeeded = false;
         }
@@ -85,10 +133,12 @@ static bool fill_piece(const Slice *slice, IndexRange rows, char *piece, Error *
     return succeeded;
 }
 
-static bool load_piece(Device *device, const Slice *slice, IndexRange rows, void *destination, Error *error) {
-    char *piece = device->ops->upload_begin(device, destination, rows.count * row_bytes(slice));
-    if (piece) {
-        bool filled = fill_piece(slice, rows, piece, error);
+static bool load_piece(const Model *model, Piece *piece, Error *error) {
+    Device *device = model->device;
+    piece->memory =
+        device->ops->upload_begin(device, model->blocks.weights + piece->begin, piece->end - piece->begin);
+    if (piece->memory) {
+        bool filled = fill_piece(piece, error);
         device->ops->upload_end(device);
         if (!filled)
             return false;
@@ -100,19 +150,19 @@ static bool load_piece(Device *device, const Slice *slice, IndexRange rows, void
 
 bool model_load(Model *model, LoadObserver *observer, void *context, Error *error) {
     Placement frequencies = model->weights[0][WEIGHT_FREQUENCIES];
-    device_upload(model->device, model->weight_block + frequencies.offset, model->architecture->frequencies,
+    device_upload(model->device, model->blocks.weights + frequencies.offset, model->architecture->frequencies,
                   frequencies.columns * sizeof(float));
 
-    for (const Slice *slice = model->slices; slice < model->slices + model->slice_count; slice++) {
-        int piece_rows = (int)(UPLOAD_MAX_BYTES / row_bytes(slice));
-        for (int first = 0; first < slice->rows.padded; first += piece_rows) {
-            IndexRange rows = {first, MIN(piece_rows, slice->rows.padded - first)};
-            size_t offset = slice->offset + first * row_bytes(slice);
-            if (!load_piece(model->device, slice, rows, model->weight_block + offset, error))
-                return false;
-            if (!observer(context, offset + rows.count * row_bytes(slice)))
-                return fail(error, ERROR_FAULT, "loading the weights was stopped");
-        }
+    const Slice *last = &model->slices[model->slice_count - 1];
+    Cursor cursor = {model->slices, 0};
+    Piece piece = {.end = model->slices[0].offset};
+    bool loading = true;
+    while (loading && cursor.slice <= last) {
+        plan_piece(&piece, &cursor, last);
+        loading =
+            load_piece(model, &piece, error) &&
+            (observer(context, piece.end) || fail(error, ERROR_FAULT, "loading the weights was stopped"));
     }
-    return true;
+    free(piece.jobs);
+    return loading;
 }

@@ -8,19 +8,42 @@ typedef enum Axis {
     AXIS_ONE,
     AXIS_HIDDEN,
     AXIS_HEAD,
-    AXIS_QUERIES,
-    AXIS_KEYS,
-    AXIS_FEED_FORWARD,
     AXIS_VOCABULARY,
+    AXIS_FEED_FORWARD,
+    /* Attention */
+    AXIS_ATTENDED,
+    AXIS_QUERIES, /* of the query projection, which also has any gates */
+    AXIS_GATES,
+    AXIS_KEYS,
+    /* Recurrence */
+    AXIS_QUERY_CHANNELS, /* these three lie one after another in the same tensors */
+    AXIS_KEY_CHANNELS,
+    AXIS_VALUE_CHANNELS,
+    AXIS_VALUES,
+    AXIS_VALUE_HEADS,
+    AXIS_VALUE_HEAD,
+    AXIS_TAPS,
+    /* Experts */
+    AXIS_EXPERTS,
+    AXIS_SHARED_EXPERT,
+    AXIS_EXPERT_WIDTH,
+    AXIS_ALL_GATES_AND_UPS, /* of tensors that stack all the experts */
+    AXIS_ALL_DOWNS,
     AXIS_COUNT,
 } Axis;
 
-/* One rank's part of an axis. */
+/* One rank's part of an axis: a run of it, or several at equal distances. */
 typedef struct Share {
     int total;      /* the whole axis, as stored */
-    IndexRange own; /* may be empty */
+    IndexRange own; /* the first run; may be empty */
     int padded;     /* own.count, then zeroes; the same on every rank */
+    int runs;       /* 0 if the model lacks the axis */
+    int stride;
 } Share;
 
 /* The rank count has passed model_can_split(). */
 Share share_of(const Architecture *architecture, Axis axis, int rank, int rank_count);
+
+/* The widths of a rank's products. */
+int qkv_width(const Architecture *architecture, const DeviceLimits *limits);
+int recurrent_width(const DeviceLimits *limits); /* the channels, then a gate for each value */

@@ -1,6 +1,7 @@
 """Model folders as people have them: found, read as transformers reads them, or clearly refused."""
 
 import json
+import math
 import os
 import random
 import shutil
@@ -11,6 +12,8 @@ import pytest
 
 import harness
 import tiny
+import tiny_kinds
+import tiny_quantised
 
 DESCRIBE = harness.BUILD / "tests" / "checkpoint" / "tool_describe"
 CACHE_VARIABLES = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"]
@@ -111,6 +114,16 @@ def test_the_fingerprint_follows_each_file(tmp_path, name):
     assert describe(tmp_path)["fingerprint"] != before
 
 
+def test_the_digest_follows_the_tensors_and_not_their_files(tmp_path):
+    def digest(name, tensors, shards):
+        folder = tiny.write_folder(tmp_path / name, config_of("qwen3"), tensors, "bfloat16", shards)
+        return describe(folder)["digest"]
+
+    tensors = tiny.weights(config_of("qwen3"))
+    assert digest("whole", tensors, 1) == digest("shards", tensors, 3)
+    assert digest("whole", tensors, 1) != digest("other", tensors | {"model.norm.weight": np.ones(128)}, 1)
+
+
 # ---- config.json
 
 
@@ -121,6 +134,10 @@ def test_the_fingerprint_follows_each_file(tmp_path, name):
         ("meta-llama--Meta-Llama-3.1-70B", (64, 8, 128, 131072, False)),
         ("Qwen--Qwen3-0.6B", (16, 8, 128, 40960, True)),
         ("Qwen--Qwen3-8B", (32, 8, 128, 40960, False)),
+        ("Qwen--Qwen3-32B-FP8", (64, 8, 128, 40960, False)),
+        ("Qwen--Qwen3-30B-A3B-FP8", (32, 4, 128, 40960, False)),
+        ("Qwen--Qwen3.5-27B", (24, 4, 256, 262144, False)),
+        ("Qwen--Qwen3.5-35B-A3B", (16, 2, 256, 262144, False)),
     ],
 )
 def test_published_configurations_are_read(tmp_path, name, sizes):
@@ -133,9 +150,6 @@ def test_published_configurations_are_read(tmp_path, name, sizes):
     [
         ("google--gemma-4-26B-A4B", "Gemma4ForConditionalGeneration"),
         ("openai--gpt-oss-20b", "GptOssForCausalLM"),
-        ("Qwen--Qwen3-30B-A3B", "Qwen3MoeForCausalLM"),
-        ("Qwen--Qwen3.5-27B", "qwen3_5"),
-        ("Qwen--Qwen3-32B-FP8", "quantisation (fp8)"),
     ],
 )
 def test_published_models_that_would_run_wrongly_are_refused_before_their_weights(tmp_path, name, cause):
@@ -150,12 +164,12 @@ def test_published_models_that_would_run_wrongly_are_refused_before_their_weight
         ({"model_type": "gpt2"}, "llama, mistral, qwen2, qwen3"),
         ({"model_type": ABSENT}, "model_type is missing"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantisation (awq)"),
+        ({"model_type": "qwen3_next"}, "model_type qwen3_next"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "RoPE type yarn"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "lacks factor"),
         ({"rope_parameters": {"rope_type": 3}}, "RoPE type"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 10}}}, "each layer type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor"),
@@ -176,12 +190,90 @@ def test_a_wrong_or_unsupported_setting_is_named(tmp_path, changes, cause):
 
 
 @pytest.mark.parametrize(
+    ("base", "changes", "cause"),
+    [
+        (tiny_kinds.EXPERTS, {"num_experts": 2}, "num_experts_per_tok (3) is more than num_experts (2)"),
+        (tiny_kinds.EXPERTS, {"decoder_sparse_step": 0}, "decoder_sparse_step must be"),
+        (tiny_kinds.EXPERTS, {"mlp_only_layers": ["0"]}, "mlp_only_layers must be"),
+        (tiny_kinds.HYBRID, {"linear_num_value_heads": 6}, "not a multiple of linear_num_key_heads"),
+        (tiny_kinds.HYBRID, {"layer_types": ["linear_attention"] * 3}, "without a full_attention layer"),
+        (tiny_kinds.HYBRID, {"layer_types": ["sliding_attention"] * 3}, "layer type sliding_attention"),
+        (tiny_kinds.HYBRID, {"attn_output_gate": False}, "attn_output_gate"),
+        (tiny_kinds.HYBRID, {"head_dim": 12}, "an even number of a head's 12 elements"),
+    ],
+)
+def test_a_wrong_setting_of_experts_or_of_a_hybrid_is_named(tmp_path, base, changes, cause):
+    assert cause in refusal(configure(tmp_path, base, **changes))
+
+
+AWQ, GPTQ, INT4 = tiny_quantised.AWQ, tiny_quantised.GPTQ, tiny_quantised.compressed_int4(128)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "mxfp4"}, "quantisation (mxfp4)"),
+        ({"load_in_4bit": True}, "quantisation (bitsandbytes)"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "format e5m2"),
+        (AWQ | {"version": "GEMV"}, "packing GEMV"),
+        (AWQ | {"zero_point": False}, "zero_point"),
+        (AWQ | {"group_size": 16}, "group_size of 16"),
+        (GPTQ | {"bits": 8}, "8-bit integers"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "3-bit integers"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "packing marlin"),
+        (GPTQ | {"desc_act": True}, "activation order (desc_act)"),
+        (tiny_quantised.compressed_int4(128, actorder="group"), "activation order (actorder)"),
+        (tiny_quantised.compressed(type="float", num_bits=4), "floats other than"),
+        (INT4 | {"format": "int-quantized"}, "format int-quantized"),
+        (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (INT4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_other_quantisation_is_refused_by_name(tmp_path, settings, cause):
+    message = refusal(configure(tmp_path, config_of("qwen3"), quantization_config=settings))
+    assert cause in message and "not supported" in message
+
+
+@pytest.mark.parametrize(
+    ("config", "layers"),
+    [
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3, 99]}, "aAaaaA"),
+        ({"model_type": "qwen3_5_text"}, "rrrarr"),
+        ({"model_type": "qwen3_5_moe_text", "full_attention_interval": 3, "mlp_only_layers": [0]}, "RRARRA"),
+    ],
+)
+def test_each_layer_gets_its_kind(tmp_path, config, layers):
+    assert describe(configure(tmp_path, config, num_hidden_layers=6))["layers"] == layers
+
+
+def test_the_end_tokens_of_a_nested_model_are_read(tmp_path):
+    assert describe(configure(tmp_path, tiny_kinds.KINDS["qwen3_5"]))["end_tokens"] == [tiny.END_OF_TURN]
+
+
+@pytest.mark.parametrize(
+    ("settings", "positions", "amplitude"),
+    [
+        ({"factor": 4}, 8192, 1 + 0.1 * math.log(4)),
+        ({"factor": None}, 4096, 1 + 0.1 * math.log(2)),
+        ({"factor": 4, "mscale": 2, "mscale_all_dim": 2}, 8192, 1),
+    ],
+)
+def test_yarn_lengthens_the_context_and_sets_the_amplitude(tmp_path, settings, positions, amplitude):
+    rope = {"type": "yarn", "original_max_position_embeddings": 2048} | settings
+    model = describe(configure(tmp_path, config_of("qwen3"), rope_scaling=rope))
+    assert (model["max_positions"], model["amplitude"]) == (positions, pytest.approx(amplitude))
+
+
+@pytest.mark.parametrize(
     ("family", "expected"),
     [
         ("llama", (64, 64, 2048, 0)),
         ("mistral", (8, 64, 131072, 4096)),
         ("qwen2", (32, 64, 32768, 0)),
         ("qwen3", (32, 128, 32768, 0)),
+        ("qwen3_moe", (4, 32, 32768, 0)),
+        ("qwen3_5", (4, 256, 32768, 0)),
+        ("qwen3_5_moe", (2, 256, 32768, 0)),
     ],
 )
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family, expected):

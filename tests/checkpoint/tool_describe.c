@@ -8,9 +8,16 @@ static json_t *describe(const Checkpoint *checkpoint) {
     const Architecture *model = checkpoint_architecture(checkpoint);
     const GenerationDefaults *defaults = checkpoint_generation_defaults(checkpoint);
     json_t *windows = json_array(), *frequencies = json_array(), *end_tokens = json_array();
-    for (int i = 0; i < model->layers; i++)
+    AUTO_BUFFER layers = {0}; /* r recurs and a attends; a capital has experts */
+    for (int i = 0; i < model->layers; i++) {
         json_array_append_new(windows, json_integer(model->windows[i]));
-    for (int i = 0; i < model->head_size / 2; i++)
+        buffer_append_byte(&layers, (model->has_experts[i] ? "AR" : "ar")[model->recurs[i]]);
+    }
+    Progress progress = {0};
+    uint64_t digest = 0;
+    Error error;
+    bool has_digest = checkpoint_digest(checkpoint, &progress, &digest, &error);
+    for (int i = 0; i < model->rotary / 2; i++)
         json_array_append_new(frequencies, json_real(model->frequencies[i]));
     for (int i = 0; i < defaults->end_token_count; i++)
         json_array_append_new(end_tokens, json_integer(defaults->end_tokens[i]));
@@ -27,6 +34,9 @@ static json_t *describe(const Checkpoint *checkpoint) {
         {"head_size", json_integer(model->head_size)},
         {"max_positions", json_integer(model->max_positions)},
         {"tied", json_boolean(model->tied)},
+        {"digest", has_digest ? json_integer((json_int_t)digest) : json_null()},
+        {"layers", json_string(layers.data)},
+        {"amplitude", json_real(model->amplitude)},
         {"windows", windows},
         {"frequencies", frequencies},
         {"end_tokens", end_tokens},

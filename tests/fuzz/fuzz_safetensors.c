@@ -9,7 +9,7 @@ static void check_tensor(const TensorFile *file, const StoredTensor *tensor, siz
     REQUIRE(safetensors_find(file, tensor->name) == tensor);
     REQUIRE(tensor->offset >= 0 && tensor->bytes >= 0 &&
             (size_t)(tensor->offset + tensor->bytes) <= file_bytes);
-    if (!tensor->is_float || tensor->bytes == 0)
+    if (tensor->bytes == 0)
         return;
     AUTO_FREE char *values = allocate(tensor->bytes, 1);
     IndexRange rows = {.count = (int)tensor->rows}, columns = {.count = (int)tensor->columns};

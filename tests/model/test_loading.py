@@ -1,42 +1,66 @@
 """Each rank reads its own slices and nothing else, and they arrive where the forward pass looks for them."""
 
+import itertools
 import json
 import os
+import re
 import subprocess
 
 import numpy as np
 import pytest
 
+import checkpoint_layout
 import harness
 import tiny
+import tiny_kinds
+import tiny_quantised
 
 LOAD = harness.BUILD / "tests" / "model" / "tool_load"
-QKV, OUTPUT, GATE_UP, DOWN, EMBEDDING, HEAD = 1, 5, 8, 9, 10, 12  # from the Weight enum
 
 
-def run(folder, rank, ranks, dtype):
-    command = [LOAD, folder, str(rank), str(ranks), dtype, folder / "block"]
+def run(folder, rank, ranks, dtype, *output):
+    command = [LOAD, folder, str(rank), str(ranks), dtype, *output]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
-def load(folder, rank=0, ranks=1, dtype="f32"):
-    """The tool's report, and a function from a Weight to its matrix."""
-    result = run(folder, rank, ranks, dtype)
+def plan(folder, rank=0, ranks=1, dtype="bf16", *output):
+    result = run(folder, rank, ranks, dtype, *output)
     assert result.returncode == 0, result.stderr
-    report, block = json.loads(result.stdout), (folder / "block").read_bytes()
-    assert all(offset % 256 == 0 for offset, _, _ in report["weights"])
+    return {key: value for line in result.stdout.splitlines() for key, value in json.loads(line).items()}
+
+
+def fp8_values(codes):
+    """In f16, a 256th of a number has the exponent that the number has in e4m3."""
+    return ((codes.astype("<u2") & 0x80) << 8 | (codes.astype("<u2") & 0x7F) << 7).view("<f2").astype(
+        "<f4"
+    ) * 256
+
+
+def load(folder, rank=0, ranks=1, dtype="f32"):
+    """The tool's report, and a function from a weight's name to its matrix, scales applied."""
+    report, block = plan(folder, rank, ranks, dtype, folder / "block"), (folder / "block").read_bytes()
+    assert all(offset % 256 == 0 and scales % 256 == 0 for offset, *_, scales in report["weights"].values())
     assert 0 <= len(block) - report["loaded"] < 256
 
     def matrix(weight):
-        offset, rows, columns = report["weights"][weight]
-        layout = {"f32": "<f4", "f16": "<f2"}[dtype]
-        return np.frombuffer(block, layout, rows * columns, offset).reshape(rows, columns)
+        offset, rows, columns, type_name, group, scales_offset = report["weights"][weight]
+
+        def array(layout, width, start=offset):
+            return np.frombuffer(block, layout, rows * width, start).reshape(rows, width)
+
+        if group == 0:
+            return array({"f32": "<f4", "f16": "<f2"}[type_name], columns)
+        scales = array("<u4", columns // group, scales_offset).repeat(group, axis=1)
+        if type_name == "fp8":
+            return fp8_values(array("u1", columns)) * scales.view("<f4")
+        codes = np.stack([array("u1", columns // 2) & 15, array("u1", columns // 2) >> 4], axis=2)
+        return (codes.reshape(rows, columns).astype("<f4") - (scales & 31)) * (scales >> 5 << 5).view("<f4")
 
     return report, matrix
 
 
 def refusal(folder, ranks=1):
-    result = run(folder, 0, ranks, "f32")
+    result = run(folder, 0, ranks, "f32", folder / "block")
     assert result.returncode == os.EX_CONFIG, result
     return result.stderr
 
@@ -56,12 +80,12 @@ def test_slices_are_stacked_replicated_and_padded_with_zeroes(tmp_path, dtype, l
         _, matrix = load(tmp_path, rank, 4, dtype)
         heads = [("q_proj", rank), ("k_proj", rank // 2), ("v_proj", rank // 2)]
         expected = {
-            QKV: np.vstack([padded_rows(stored[name], head, 64) for name, head in heads]),
-            OUTPUT: padded_rows(stored["o_proj"].T, rank, 64).T,
-            GATE_UP: np.vstack([padded_rows(stored[name], rank, 56) for name in ["gate_proj", "up_proj"]]),
-            DOWN: padded_rows(stored["down_proj"].T, rank, 56).T,
-            EMBEDDING: padded_rows(stored["embed_tokens"], rank, 128),  # the last rank's is all padding
-            HEAD: padded_rows(stored["lm_head"], rank, 128),
+            "qkv": np.vstack([padded_rows(stored[name], head, 64) for name, head in heads]),
+            "output": padded_rows(stored["o_proj"].T, rank, 64).T,
+            "gate_up": np.vstack([padded_rows(stored[name], rank, 56) for name in ["gate_proj", "up_proj"]]),
+            "down": padded_rows(stored["down_proj"].T, rank, 56).T,
+            "embedding": padded_rows(stored["embed_tokens"], rank, 128),  # the last rank's is all padding
+            "head": padded_rows(stored["lm_head"], rank, 128),
         }
         for weight, values in expected.items():
             np.testing.assert_array_equal(matrix(weight), values)
@@ -71,7 +95,7 @@ def test_a_matrix_larger_than_one_upload_arrives_whole(tmp_path):
     changes = {"vocab_size": 40001, "tie_word_embeddings": True, "num_hidden_layers": 1}
     tiny.write(tmp_path, "mistral", **changes)
     stored = tiny.weights(tiny.FAMILIES["mistral"].config | changes)["model.embed_tokens.weight"]
-    np.testing.assert_array_equal(load(tmp_path)[1](EMBEDDING), padded_rows(stored, 0, 40064))
+    np.testing.assert_array_equal(load(tmp_path)[1]("embedding"), padded_rows(stored, 0, 40064))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -101,16 +125,16 @@ def test_tied_matrices_share_memory_under_either_name(tmp_path, stored_as):
     tensors[stored_as] = tensors.pop("model.embed_tokens.weight")
     tiny.write_weights(tiny.write(tmp_path, "qwen3"), tensors, "float32")
     report, matrix = load(tmp_path)
-    assert report["weights"][HEAD] == report["weights"][EMBEDDING]
-    np.testing.assert_array_equal(matrix(HEAD), tensors[stored_as])
+    assert report["weights"]["head"] == report["weights"]["embedding"]
+    np.testing.assert_array_equal(matrix("head"), tensors[stored_as])
 
 
 def test_a_stored_head_is_used_although_the_configuration_says_tied(tmp_path):
     tensors = tiny.weights(tiny.FAMILIES["qwen3"].config | {"tie_word_embeddings": False})
     tiny.write_weights(tiny.write(tmp_path, "qwen3"), tensors, "float32")
     _, matrix = load(tmp_path)
-    np.testing.assert_array_equal(matrix(HEAD), tensors["lm_head.weight"])
-    np.testing.assert_array_equal(matrix(EMBEDDING), tensors["model.embed_tokens.weight"])
+    np.testing.assert_array_equal(matrix("head"), tensors["lm_head.weight"])
+    np.testing.assert_array_equal(matrix("embedding"), tensors["model.embed_tokens.weight"])
 
 
 @pytest.mark.parametrize(
@@ -139,3 +163,246 @@ def test_a_rank_count_that_does_not_divide_lists_those_that_do(tmp_path):
     assert refusal(tiny.write(tmp_path, "llama3"), ranks=3).endswith("these counts work: 1, 2, 4, 8")
     tiny.write(tmp_path, "llama3", num_attention_heads=12, num_key_value_heads=3)
     assert refusal(tmp_path, ranks=2).endswith("these counts work: 1, 3, 6, 12")
+
+
+def test_recurrent_heads_limit_the_rank_counts_too(tmp_path):
+    message = refusal(tiny_kinds.write(tmp_path, "yarn_partial", num_attention_heads=8), ranks=8)
+    assert "4 value heads" in message and message.endswith("these counts work: 1, 2, 4")
+
+
+# ---- Experts and hybrids
+
+
+def write_noise(folder, config):
+    """Returns the f32 tensors, and the first layer's by what follows the layer in their names."""
+    shapes = {key: shape for shard in checkpoint_layout.shards(config) for key, shape in shard.items()}
+    tensors = {key: tiny.noise(key, *shape) for key, shape in shapes.items()}
+    tiny.write_folder(folder, config, tensors, "float32")
+    return tensors, {key.split("layers.0.")[1]: value for key, value in tensors.items() if "layers.0." in key}
+
+
+def test_both_layouts_of_experts_give_the_same_padded_slices(tmp_path):
+    config = tiny_kinds.HYBRID_EXPERTS | {"moe_intermediate_size": 80}
+    tensors, layer = write_noise(tmp_path / "fused", config)
+    prefix = "model.layers.0.mlp.experts."
+    gates, ups = np.split(tensors.pop(prefix + "gate_up_proj"), 2, axis=1)
+    experts = list(zip(gates, ups, tensors.pop(prefix + "down_proj"), strict=True))
+    for index, parts in enumerate(experts):
+        names = [f"{prefix}{index}.{part}_proj.weight" for part in ["gate", "up", "down"]]
+        tensors.update(zip(names, parts, strict=True))
+    tiny.write_folder(tmp_path / "apart", config, tensors, "float32")
+    router = np.vstack([layer["mlp.gate.weight"], layer["mlp.shared_expert_gate.weight"]])
+    for folder, rank in itertools.product(["apart", "fused"], [1, 2, 3]):  # all, some and none of 32 columns
+        _, matrix = load(tmp_path / folder, rank, 4)
+        gate_up = [padded_rows(part, rank, 32) for gate, up, _ in experts for part in (gate, up)]
+        np.testing.assert_array_equal(matrix("experts_gate_up"), np.vstack(gate_up))
+        down = [padded_rows(down.T, rank, 32).T for _, _, down in experts]
+        np.testing.assert_array_equal(matrix("experts_down"), np.vstack(down))
+        np.testing.assert_array_equal(matrix("router"), padded_rows(router, 0, 16))
+
+
+def test_ranks_that_outnumber_the_recurrent_key_heads_share_them(tmp_path):
+    _, layer = write_noise(tmp_path, tiny_kinds.HYBRID_EXPERTS | {"linear_num_key_heads": 2})
+    queries, keys, values = np.split(layer["linear_attn.in_proj_qkv.weight"], [256, 512])
+    gates, b, a = (layer[f"linear_attn.in_proj_{part}.weight"] for part in "zba")
+    for rank in range(4):
+        _, matrix = load(tmp_path, rank, 4)
+        channels = [padded_rows(part, rank // 2, 128) for part in (queries, keys)]
+        channels += [padded_rows(part, rank, 256) for part in (values, gates)]
+        np.testing.assert_array_equal(matrix("channels"), np.vstack(channels))
+        rates = np.vstack([padded_rows(part, rank, 2) for part in (b, a)])
+        np.testing.assert_array_equal(matrix("rates"), padded_rows(rates, 0, 16))
+
+
+def test_the_biases_of_gates_follow_the_values_as_their_weights_do(tmp_path):
+    _, layer = write_noise(tmp_path, tiny_kinds.KINDS["yarn_partial"] | {"attention_bias": True})
+    biases = {part: layer[f"self_attn.{part}_proj.bias"] for part in "qkv"}
+    heads = biases["q"].reshape(4, 2, 256)[2:]
+    expected = np.concatenate([*heads[:, 0], biases["k"][256:], biases["v"][256:], *heads[:, 1]])
+    np.testing.assert_array_equal(load(tmp_path, 1, 2)[1]("qkv_bias")[0], expected)
+
+
+# ---- Quantised matrices
+
+GPTQ = tiny_quantised.GPTQ | {"sym": False}
+FORMATS = {
+    "awq": tiny_quantised.AWQ,
+    "gptq": GPTQ,
+    "gptq_v2": GPTQ | {"checkpoint_format": "gptq_v2"},
+    "gptq_rows": GPTQ | {"group_size": -1, "desc_act": True},
+    "compressed": tiny_quantised.compressed_int4(128),
+    "compressed_asymmetric": tiny_quantised.compressed_int4(128, symmetric=False),
+    "fp8_blocks": tiny_quantised.FP8_BLOCKS,
+    "fp8_rows": tiny_quantised.compressed(type="float", num_bits=8, strategy="channel"),
+    "fp8_whole": tiny_quantised.compressed(type="float", num_bits=8, strategy="tensor"),
+    "fbgemm": {"quant_method": "fbgemm_fp8"},
+}
+
+
+def quantise(form, name, rows, columns):
+    """Any elements and zero points: the tensors by their names' last words, and what they stand for."""
+    settings, generator = FORMATS[form], np.random.default_rng(list(name.encode()))
+    blocks = {"fp8_blocks": (128, 128), "fp8_whole": (rows, columns)}
+    high, wide = blocks.get(form, (1, columns if form in ("fp8_rows", "fbgemm", "gptq_rows") else 128))
+    grid = (-(-rows // high), -(-columns // wide))
+    scales = (generator.integers(1, 256, grid) / 4096).astype("<f4")
+
+    def spread(values):
+        return values.repeat(high, axis=0).repeat(wide, axis=1)[:rows, :columns]
+
+    if "fp8" in form or form == "fbgemm":
+        codes = generator.choice(
+            np.setdiff1d(np.arange(256, dtype="u1"), [127, 255]).astype("u1"), (rows, columns)
+        )
+        word = "weight_scale_inv" if form == "fp8_blocks" else "weight_scale"
+        parts = {
+            "weight": tiny.Typed("F8_E4M3", codes),
+            word: scales.reshape(()) if form == "fp8_whole" else scales,
+        }
+        return parts, fp8_values(codes) * spread(scales)
+
+    codes = generator.integers(0, 16, (rows, columns), "u1")
+    zeros = np.full(grid, 8, "u1") if form == "compressed" else generator.integers(0, 16, grid, "u1")
+    # The packer takes one off each of GPTQ's zero points.
+    given = {"gptq": (zeros + 15) % 16 + 1, "gptq_rows": (zeros + 15) % 16 + 1, "gptq_v2": zeros + 1}.get(
+        form, zeros
+    )
+    parts = tiny_quantised.pack(settings | {"group_size": wide}, tiny_quantised.Matrix(codes, scales, given))
+    return parts, (codes.astype("<f4") - spread(zeros)) * spread(scales)
+
+
+def write_quantised(folder, form, kind="awq", chosen=r"_proj\.weight", damage=None, **changes):
+    """One layer of a kind, with the chosen matrices quantised. Returns its matrices by module."""
+    config = tiny_kinds.KINDS[kind] | {"num_hidden_layers": 1} | changes
+    config |= {"quantization_config": FORMATS[form]}
+    tensors, values = {}, {}
+    for key, shape in (item for shard in checkpoint_layout.shards(config) for item in shard.items()):
+        if re.search(chosen, key):
+            parts, weight = quantise(form, key, *shape)
+            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
+        else:
+            weight = tensors[key] = tiny.noise(key, *shape)
+        values[key.split("layers.0.")[-1].removesuffix(".weight")] = weight
+    if damage:
+        damage(tensors, config)
+    tiny.write_folder(folder, config, tensors, "float32")
+    return values
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_format_keeps_its_values_where_ranks_cut_its_groups(tmp_path, form):
+    values = write_quantised(tmp_path, form, intermediate_size=328)  # it ends in part of a group
+    for rank, ranks, width, group in [(0, 1, 352, 32), (1, 2, 192, 64), (3, 4, 96, 32)]:
+        report, matrix = load(tmp_path, rank, ranks)
+        gate_up = [padded_rows(values[f"mlp.{part}_proj"], rank, width) for part in ["gate", "up"]]
+        np.testing.assert_array_equal(matrix("gate_up"), np.vstack(gate_up))
+        down = values["mlp.down_proj"][:, rank * width : (rank + 1) * width]
+        np.testing.assert_array_equal(matrix("down")[:, : down.shape[1]], down)
+        assert np.isfinite(matrix("down")).all()  # its padding meets only zeroes
+        by_rows = form in ("gptq_rows", "fp8_rows", "fp8_whole", "fbgemm")
+        assert report["weights"]["down"][4] == (width if by_rows else group)
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq"])
+def test_a_packed_matrix_that_several_readers_share_arrives_whole(tmp_path, form):
+    values = write_quantised(tmp_path, form, chosen=r"down_proj", intermediate_size=9216)
+    np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["mlp.down_proj"])
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq", "compressed_asymmetric", "fp8_blocks"])
+def test_routers_heads_and_partly_quantised_stacks_are_multiplied_out(tmp_path, form):
+    changes = {"num_experts": 8, "vocab_size": 296, "head_dim": 20}  # the ranks cut words of o_proj
+    values = write_quantised(
+        tmp_path, form, "awq_experts", r"(mlp\.gate|lm_head|[ko]_proj)\.weight", **changes
+    )
+    _, matrix = load(tmp_path, 1, 4)
+    np.testing.assert_array_equal(matrix("router"), padded_rows(values["mlp.gate"], 0, 16))
+    np.testing.assert_array_equal(matrix("head"), padded_rows(values["lm_head"], 1, 128))
+    heads = [padded_rows(values[f"self_attn.{part}_proj"], part == "q", 20) for part in "qkv"]
+    np.testing.assert_array_equal(matrix("qkv"), np.vstack(heads))
+    np.testing.assert_array_equal(matrix("output"), values["self_attn.o_proj"][:, 20:40])
+
+
+def test_fused_experts_take_their_block_scales_from_one_tensor(tmp_path):
+    def fuse(tensors, _):
+        def stack(word, *parts):
+            found = [tensors[f"{prefix}{i}.{part}_proj.{word}"] for i in range(6) for part in parts]
+            stacked = np.stack([getattr(tensor, "values", tensor) for tensor in found])
+            return stacked.reshape(6, -1, stacked.shape[-1])
+
+        prefix = "model.layers.0.mlp.experts."
+        for name, parts in [("gate_up_proj", ["gate", "up"]), ("down_proj", ["down"])]:
+            tensors[prefix + name] = tiny.Typed("F8_E4M3", stack("weight", *parts))
+            tensors[f"{prefix}{name}_scale_inv"] = stack("weight_scale_inv", *parts)
+        for name in [name for name in tensors if re.search(r"experts\.\d", name)]:
+            del tensors[name]
+
+    write_quantised(tmp_path / "apart", "fp8_blocks", "fp8_experts")
+    write_quantised(tmp_path / "fused", "fp8_blocks", "fp8_experts", damage=fuse)
+    apart, fused = (load(tmp_path / folder, 3, 4)[1] for folder in ["apart", "fused"])
+    for weight in ["experts_gate_up", "experts_down"]:
+        np.testing.assert_array_equal(fused(weight), apart(weight))
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq", "compressed", "fp8_blocks"])
+def test_a_rank_reads_only_its_slice_of_quantised_experts(tmp_path, form):
+    write_quantised(tmp_path, form, "awq_experts", r"experts\.\d", moe_intermediate_size=512, vocab_size=256)
+    alone, one_of_two = (load(tmp_path, 0, ranks)[0]["read_bytes"] for ranks in (1, 2))
+    if alone < 0:
+        pytest.skip("this kernel does not count a process's reads")
+    assert one_of_two < 0.51 * alone < 0.51 * (tmp_path / "model.safetensors").stat().st_size
+
+
+DOWN = "model.layers.0.mlp.down_proj."
+
+
+def without(word):
+    return lambda tensors, _: tensors.pop(DOWN + word)
+
+
+def replaced(word, tensor):
+    return lambda tensors, _: tensors.update({DOWN + word: tensor})
+
+
+def described_as(settings):
+    return lambda _, config: config.update(quantization_config=settings)
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "cause"),
+    [
+        ("awq", without("qzeros"), f"has no tensor {DOWN}qzeros"),
+        ("compressed_asymmetric", without("weight_zero_point"), f"has no tensor {DOWN}weight_zero_point"),
+        ("fp8_blocks", without("weight_scale_inv"), f"has no tensor {DOWN}weight_scale_inv"),
+        ("fp8_blocks", replaced("weight_scale_inv", np.ones((3, 2))), "implies 2 by 3"),
+        ("fp8_rows", replaced("weight_scale", np.ones((0, 1))), "implies 256 by 1"),
+        ("awq", replaced("qweight", np.ones((384, 32))), "qweight is F32, but config.json implies I32"),
+        ("gptq", replaced("g_idx", tiny.Typed("I32", np.arange(384, dtype="<i4") % 3)), "activation order"),
+        ("gptq", described_as(GPTQ | {"group_size": 64}), "scales is 2 by 256"),
+        ("gptq", described_as(FORMATS["awq"]), "qweight is 32 by 256"),
+        ("gptq", described_as(None), "no quantization_config"),
+        ("compressed", described_as(GPTQ), "no quantization_config for that packing"),
+        ("fp8_blocks", described_as(None), "is F8_E4M3"),
+    ],
+)
+def test_quantised_tensors_that_do_not_fit_are_named(tmp_path, form, damage, cause):
+    write_quantised(tmp_path, form, damage=damage)
+    assert cause in refusal(tmp_path)
+
+
+# ---- Plans
+
+
+@pytest.mark.parametrize("name", tiny_kinds.KINDS)
+def test_a_configuration_alone_gives_the_plan_that_its_weights_give(tmp_path, name):
+    with_weights = plan(tiny_kinds.write(tmp_path, name), 1, 2)
+    for file in tmp_path.glob("model*"):
+        file.unlink()
+    assert plan(tmp_path, 1, 2) == with_weights
+
+
+def test_only_layers_that_attend_have_pages_and_only_the_others_have_states(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_kinds.KINDS["qwen3_5"]))
+    report = plan(tmp_path, 0, 2)
+    assert report["page"] == 1 * (2 * 16 * 256) * 4
+    assert report["state"] == 2 * (6 * 128 * 128 + 3 * (2 + 2 + 6) * 128) * 4

@@ -1,6 +1,6 @@
-/* tool_load FOLDER RANK RANK_COUNT TYPE OUTPUT: loads one rank's share as TYPE (f32, f16 or bf16) into memory
- * that held rubbish, and writes the weights' block to OUTPUT. Prints JSON: what the load read, as the kernel
- * counted it, and where the weights of layer 0 are, in the order of the Weight enum. */
+/* tool_load FOLDER RANK RANK_COUNT TYPE [OUTPUT]: loads one rank's share as TYPE (f32, f16 or bf16) into
+ * memory that held rubbish, and writes the weights' block to OUTPUT. Prints JSON: what the load read, as the
+ * kernel counted it, the memory plan, and where some weights of layer 0 are. Without OUTPUT it only plans. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +31,43 @@ static bool note_progress(void *last, size_t loaded_bytes) {
     return advanced;
 }
 
+static void print_plan(const Model *model) {
+    static const char *const types[] = {[TYPE_F32] = "f32",
+                                        [TYPE_F16] = "f16",
+                                        [TYPE_BF16] = "bf16",
+                                        [TYPE_FP8] = "fp8",
+                                        [TYPE_INT4] = "int4"};
+    static const char *const names[WEIGHT_COUNT] = {
+        [WEIGHT_QKV] = "qkv",
+        [WEIGHT_QKV_BIAS] = "qkv_bias",
+        [WEIGHT_OUTPUT] = "output",
+        [WEIGHT_GATE_UP] = "gate_up",
+        [WEIGHT_DOWN] = "down",
+        [WEIGHT_ROUTER] = "router",
+        [WEIGHT_EXPERTS_GATE_UP] = "experts_gate_up",
+        [WEIGHT_EXPERTS_DOWN] = "experts_down",
+        [WEIGHT_CHANNELS] = "channels",
+        [WEIGHT_RATES] = "rates",
+        [WEIGHT_EMBEDDING] = "embedding",
+        [WEIGHT_HEAD] = "head",
+    };
+    json_t *weights = json_object();
+    for (Weight i = 0; i < WEIGHT_COUNT; i++) {
+        Placement placed = model->weights[0][i];
+        if (names[i])
+            json_object_set_new(weights, names[i],
+                                json_pack("[I, i, i, s, i, I]", (json_int_t)placed.offset, placed.rows,
+                                          placed.columns, types[placed.type], placed.group,
+                                          (json_int_t)placed.scales_offset));
+    }
+    ModelMemory memory = model_memory(model);
+    json_auto_t *plan =
+        json_pack("{s:I, s:I, s:I, s:o}", "bytes", (json_int_t)memory.weights, "page",
+                  (json_int_t)memory.page, "state", (json_int_t)memory.state, "weights", weights);
+    json_dumpf(plan, stdout, 0);
+    putchar('\n');
+}
+
 static bool load(Model *model, const char *output, Error *error) {
     size_t bytes = model_memory(model).weights, loaded = 0;
     AUTO_FREE char *block = memset(allocate(bytes, 1), 0xFF, bytes);
@@ -40,14 +77,9 @@ static bool load(Model *model, const char *output, Error *error) {
         return false;
     Reads after = count_reads();
 
-    printf("{\"read_bytes\": %lld, \"read_calls\": %lld, \"loaded\": %zu, \"weights\": [",
+    printf("{\"read_bytes\": %lld, \"read_calls\": %lld, \"loaded\": %zu}\n",
            before.bytes < 0 ? -1 : after.bytes - before.bytes - before.own_bytes, after.calls - before.calls,
            loaded);
-    for (Weight i = 0; i < WEIGHT_COUNT; i++) {
-        Placement placed = model->weights[0][i];
-        printf("%s[%zu, %d, %d]", i > 0 ? ", " : "", placed.offset, placed.rows, placed.columns);
-    }
-    puts("]}");
     FILE *file = fopen(output, "we");
     bool written = file && fwrite(block, 1, bytes, file) == bytes;
     return (file && fclose(file) == 0 && written) || fail(error, ERROR_FAULT, "cannot write %s: %m", output);
@@ -72,7 +104,9 @@ static bool open_and_load(const Checkpoint *checkpoint, int rank, int rank_count
     options.comm = comm_new(group, rank, &fault);
     Device *device = cpu_backend.open(&options, error);
     Model *model = device ? model_new(checkpoint, device, rank, rank_count, &options.limits, error) : NULL;
-    bool loaded = model && load(model, output, error);
+    bool loaded = model && (!output || load(model, output, error));
+    if (loaded)
+        print_plan(model);
 
     model_free(model);
     if (device)
@@ -83,14 +117,14 @@ static bool open_and_load(const Checkpoint *checkpoint, int rank, int rank_count
 }
 
 int main(int argc, char **argv) {
-    if (argc != 6)
+    if (argc != 5 && argc != 6)
         return EXIT_FAILURE;
     int rank = (int)strtol(argv[2], NULL, 10), rank_count = (int)strtol(argv[3], NULL, 10);
     DataType type = strcmp(argv[4], "f32") == 0   ? TYPE_F32
                     : strcmp(argv[4], "f16") == 0 ? TYPE_F16
                                                   : TYPE_BF16;
     Error error;
-    Checkpoint *checkpoint = checkpoint_open(argv[1], &error);
+    Checkpoint *checkpoint = (argv[5] ? checkpoint_open : checkpoint_open_for_planning)(argv[1], &error);
     bool loaded = checkpoint && open_and_load(checkpoint, rank, rank_count, type, argv[5], &error);
     checkpoint_close(checkpoint);
     if (!loaded)

@@ -1,0 +1,135 @@
+/* RoPE's frequencies, from either spelling of its settings. */
+#include <math.h>
+#include <string.h>
+
+#include "checkpoint/description.h"
+#include "checkpoint/settings.h"
+
+static bool read_factor(const json_t *rope, const char *key, float *value, Error *error) {
+    if (!json_member(rope, key))
+        return fail(error, ERROR_INVALID, "RoPE scaling lacks %s", key);
+    return setting_real(rope, key, 1e-6, 1e9, value, error);
+}
+
+static bool scale_linearly(const json_t *rope, Architecture *model, Error *error) {
+    float factor = 1;
+    if (!read_factor(rope, "factor", &factor, error))
+        return false;
+    for (int i = 0; i < model->rotary / 2; i++)
+        model->frequencies[i] /= factor;
+    return true;
+}
+
+/* Pairs that turned fewer than `low` times over the original context are slowed by the whole factor, those
+ * that turned more than `high` times not at all, and those between in proportion. */
+static bool scale_as_llama3(const json_t *rope, Architecture *model, Error *error) {
+    float factor = 1, low = 0, high = 0;
+    int original = model->max_positions;
+    if (!read_factor(rope, "factor", &factor, error) || !read_factor(rope, "low_freq_factor", &low, error) ||
+        !read_factor(rope, "high_freq_factor", &high, error) ||
+        !setting_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error))
+        return false;
+    for (int i = 0; i < model->rotary / 2; i++) {
+        double frequency = model->frequencies[i];
+        double turns = original * frequency / (2 * M_PI);
+        double kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
+        model->frequencies[i] = (float)(frequency * (kept + (1 - kept) / factor));
+    }
+    return true;
+}
+
+static double yarn_growth(double factor, double weight) {
+    return factor <= 1 ? 1 : 1 + 0.1 * weight * log(factor);
+}
+
+static bool read_yarn_amplitude(const json_t *rope, float factor, Architecture *model, Error *error) {
+    float weight = 0, divisor_weight = 0;
+    if (!setting_real(rope, "mscale", 0, 1e3, &weight, error) ||
+        !setting_real(rope, "mscale_all_dim", 0, 1e3, &divisor_weight, error))
+        return false;
+    if (weight == 0 || divisor_weight == 0) {
+        weight = 1;
+        divisor_weight = 0;
+    }
+    model->amplitude = (float)(yarn_growth(factor, weight) / yarn_growth(factor, divisor_weight));
+    return setting_real(rope, "attention_factor", 1e-3, 1e3, &model->amplitude, error);
+}
+
+/* The index, with a fraction, of the pair that turns so many times over so many positions. */
+static double pair_that_turns(double turns, int positions, double base, int rotary) {
+    return rotary * log(positions / (2 * M_PI * turns)) / (2 * log(base));
+}
+
+/* Like llama3's, but the proportion is of the pair's index, and the context grows by the factor. */
+static bool scale_as_yarn(const json_t *rope, float base, Architecture *model, Error *error) {
+    int original = model->max_positions;
+    float fast = 0, slow = 0;
+    bool truncates = true;
+    if (!setting_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error) ||
+        !setting_real(rope, "beta_fast", 0, 1e9, &fast, error) ||
+        !setting_real(rope, "beta_slow", 0, 1e9, &slow, error) ||
+        !setting_flag(rope, "truncate", &truncates, error))
+        return false;
+    float factor = (float)model->max_positions / (float)original;
+    if (!json_is_null(json_object_get(rope, "factor")) && !read_factor(rope, "factor", &factor, error))
+        return false;
+    if (base == 1)
+        return fail(error, ERROR_INVALID, "yarn needs a rope_theta above 1");
+
+    double first = pair_that_turns(fast > 0 ? fast : 32, original, base, model->rotary);
+    double last = pair_that_turns(slow > 0 ? slow : 1, original, base, model->rotary);
+    first = fmax(truncates ? floor(first) : first, 0);
+    last = fmin(truncates ? ceil(last) : last, model->rotary - 1);
+    for (int i = 0; i < model->rotary / 2; i++) {
+        double slowed = fmin(fmax((i - first) / (last == first ? 0.001 : last - first), 0), 1);
+        model->frequencies[i] = (float)(model->frequencies[i] * (1 - slowed + slowed / factor));
+    }
+    model->max_positions = (int)fmin(fmax(model->max_positions, (double)original * factor), MAX_POSITIONS);
+    return read_yarn_amplitude(rope, factor, model, error);
+}
+
+static bool read_rotary(const json_t *place, double usual_share, Architecture *model, Error *error) {
+    const json_t *given = json_member(place, "partial_rotary_factor");
+    double share = given ? json_number_value(given) : usual_share;
+    if (usual_share == 1 && share != 1)
+        return fail(error, ERROR_INVALID, "partial_rotary_factor is not supported for %s", model->family);
+    model->rotary = share > 0 && share <= 1 ? (int)(model->head_size * share) : 0;
+    if (model->rotary == 0 || model->rotary % 2 != 0)
+        return fail(error, ERROR_INVALID,
+                    "partial_rotary_factor must choose an even number of a head's %d elements",
+                    model->head_size);
+    return true;
+}
+
+bool description_rope(const json_t *config, double usual_share, Architecture *model, Error *error) {
+    const json_t *rope = json_member(config, "rope_scaling");
+    if (!rope || (json_is_object(rope) && json_object_size(rope) == 0))
+        rope = json_member(config, "rope_parameters");
+    if (rope && !json_is_object(rope))
+        return fail(error, ERROR_INVALID, "rope_scaling and rope_parameters must be objects");
+    if (json_member(rope, "full_attention") || json_member(rope, "sliding_attention"))
+        return fail(error, ERROR_INVALID, "rope_parameters for each layer type are not supported");
+
+    float base = 10000;
+    if (!setting_real(config, "rope_theta", 1, 1e30, &base, error) ||
+        !setting_real(rope, "rope_theta", 1, 1e30, &base, error) ||
+        !read_rotary(json_member(rope, "partial_rotary_factor") ? rope : config, usual_share, model, error))
+        return false;
+    model->amplitude = 1;
+    /* In single precision, as the models were trained: far positions magnify the last bit. */
+    for (int i = 0; i < model->rotary / 2; i++)
+        model->frequencies[i] = 1 / powf(base, (float)(2 * i) / (float)model->rotary);
+
+    const json_t *named = json_member(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
+    const char *type = json_is_string(named) ? json_string_value(named) : "(no name)";
+    if (!named || strcmp(type, "default") == 0)
+        return true;
+    if (strcmp(type, "linear") == 0)
+        return scale_linearly(rope, model, error);
+    if (strcmp(type, "llama3") == 0)
+        return scale_as_llama3(rope, model, error);
+    if (strcmp(type, "yarn") == 0)
+        return scale_as_yarn(rope, base, model, error);
+    return fail(error, ERROR_INVALID,
+                "the RoPE type %s is not supported; default, linear, llama3 and yarn are", type);
+}
