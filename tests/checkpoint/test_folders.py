@@ -224,7 +224,10 @@ AWQ, GPTQ, INT4 = tiny_quantised.AWQ, tiny_quantised.GPTQ, tiny_quantised.compre
         (GPTQ | {"desc_act": True}, "activation order (desc_act)"),
         (tiny_quantised.compressed_int4(128, actorder="group"), "activation order (actorder)"),
         (tiny_quantised.compressed(type="float", num_bits=4), "floats other than"),
-        (INT4 | {"format": "int-quantized"}, "format int-quantized"),
+        (
+            INT4 | {"config_groups": {"all": {"format": "int-quantized", "weights": {}}}},
+            "format int-quantized",
+        ),
         (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (INT4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
