@@ -94,8 +94,7 @@ static bool find_fp8_scales(const Search *search, StoredMatrix *matrix, Error *e
     matrix->block_columns = MIN(quantisation->block_columns, shape.columns);
     if (shape.stacked > 1 && shape.rows / shape.stacked % matrix->block_rows != 0)
         return fail(error, ERROR_INVALID,
-                    "%s: tensor %s stacks matrices that end in part of a block, which is "
-                    "not supported",
+                    "%s: tensor %s stacks matrices that end in part of a block, which is not supported",
                     scales->file->path, search->name);
     return check_shape(scales, divide_up(shape.rows, matrix->block_rows),
                        divide_up(shape.columns, matrix->block_columns), error);
@@ -104,8 +103,8 @@ static bool find_fp8_scales(const Search *search, StoredMatrix *matrix, Error *e
 static bool find_packed(const Search *search, const PackedNames *names, StoredMatrix *matrix, Error *error) {
     const Quantisation *quantisation = search->quantisation;
     int rows = search->shape.rows, columns = search->shape.columns;
-    bool by_rows = quantisation->packing == PACKING_AWQ,
-         transposed = quantisation->packing != PACKING_COMPRESSED;
+    bool by_rows = quantisation->packing == PACKING_AWQ;
+    bool transposed = quantisation->packing != PACKING_COMPRESSED;
     *matrix = (StoredMatrix){
         .type = TYPE_INT4,
         .packing = quantisation->packing,

@@ -1,6 +1,6 @@
 /* Loads a rank's slices, one piece of the device's upload memory at a time. One thread copies from the page
- * cache far more slowly than a GPU accepts, so each piece is cut into jobs that several readers take. A piece
- * may hold part of one slice, or hundreds of experts. */
+ * cache far more slowly than a GPU accepts, so each piece is cut into jobs that several readers share. A
+ * piece may hold part of one slice, or hundreds of experts. */
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,11 +24,13 @@ typedef struct Piece {
     Job *jobs; /* in the order of their offsets */
     size_t job_count;
     size_t job_capacity;
-    atomic_size_t next_job;
 } Piece;
 
+/* Its jobs are neighbours, so that two readers seldom fault in the same huge page. */
 typedef struct Reader {
-    Piece *piece;
+    const Piece *piece;
+    size_t first_job;
+    size_t end_job;
     pthread_t thread;
     bool has_thread;
     bool failed;
@@ -63,7 +65,6 @@ static void add_jobs(Piece *piece, const Slice *slice, IndexRange rows) {
 static void plan_piece(Piece *piece, Cursor *cursor, const Slice *last) {
     piece->begin = piece->end;
     piece->job_count = 0;
-    atomic_store(&piece->next_job, 0);
     for (; cursor->slice <= last; *cursor = (Cursor){cursor->slice + 1, 0}) {
         const Slice *slice = cursor->slice;
         size_t used = row_offset(slice, cursor->row) - piece->begin;
@@ -92,8 +93,8 @@ static void clear_between_jobs(const Piece *piece) {
 
 static void *run_reader(void *argument) {
     Reader *reader = argument;
-    Piece *piece = reader->piece;
-    for (size_t i; !reader->failed && (i = atomic_fetch_add(&piece->next_job, 1)) < piece->job_count;) {
+    const Piece *piece = reader->piece;
+    for (size_t i = reader->first_job; i < reader->end_job && !reader->failed; i++) {
         const Job *job = &piece->jobs[i];
         char *rows = piece->memory + (row_offset(job->slice, job->part.rows.first) - piece->begin);
         reader->failed = !slice_read(job->slice, job->part, rows, &reader->error);
@@ -107,13 +108,21 @@ static int count_readers(size_t bytes) {
     return MAX(MIN(MIN(usable, MAX_READERS), (int)(bytes / JOB_BYTES)), 1);
 }
 
-static bool fill_piece(Piece *piece, Error *error) {
+static size_t job_bytes(const Job *job) {
+    return job->part.rows.count * slice_row_bytes(job->slice) * job->part.columns.count / job->slice->columns;
+}
+
+static bool fill_piece(const Piece *piece, Error *error) {
     clear_between_jobs(piece);
     Reader readers[MAX_READERS];
-    int count = count_readers(piece->end - piece->begin);
+    size_t bytes = piece->end - piece->begin, given_bytes = 0, job = 0;
+    int count = count_readers(bytes);
     for (int i = 0; i < count; i++) {
         Reader *reader = &readers[i];
-        *reader = (Reader){.piece = piece};
+        *reader = (Reader){.piece = piece, .first_job = job};
+        while (job < piece->job_count && (i + 1 == count || given_bytes < bytes * (i + 1) / count))
+            given_bytes += job_bytes(&piece->jobs[job++]);
+        reader->end_job = job;
         /* This thread is the last reader, and any for which no other thread can be had. */
         reader->has_thread =
             i + 1 < count && thread_start(&reader->thread, "reader", run_reader, reader, &reader->error);
