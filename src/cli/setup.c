@@ -64,7 +64,10 @@ bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error 
         return false;
 
     AUTO_FREE char *folder = checkpoint_locate(setup->config.model, error);
-    setup->checkpoint = folder ? checkpoint_open(folder, error) : NULL;
+    if (!folder)
+        return false;
+    setup->checkpoint = setup->gpu_gibibytes > 0 ? checkpoint_open_for_planning(folder, error)
+                                                 : checkpoint_open(folder, error);
     return setup->checkpoint != NULL;
 }
 

@@ -1,0 +1,130 @@
+"""`tpd check --gpu-memory` on the config.json files of published models."""
+
+import dataclasses
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import harness
+import make_checkpoint
+
+CONFIGS = harness.REFERENCE_DATA / "configs"
+GIB = 1 << 30
+EX_USAGE, EX_UNAVAILABLE, EX_CONFIG = 64, 69, 78
+
+
+@dataclasses.dataclass
+class Needs:
+    """Worked out from each model's published description, not by tpd or its scripts."""
+
+    weights: float  # bytes, of the language model alone
+    token: int  # bytes of KV cache: layers that attend x KV heads x head size x (key, value) x 16 bits
+    state: int = 0  # bytes: recurrent layers x (value heads x 128 x 128 + 3 x channels) x 32 bits
+
+
+def fp8(parameters, unquantised):
+    """A byte for each weight and four for each 128 of them; the embedding and the head stay 16 bits."""
+    return (parameters - unquantised) * (1 + 4 / 128) + 2 * unquantised
+
+
+SUPPORTED = {
+    "Qwen--Qwen3-0.6B": Needs(2 * 0.596e9, 28 * 8 * 128 * 4),
+    "Qwen--Qwen3-8B": Needs(2 * 8.191e9, 36 * 8 * 128 * 4),
+    "Qwen--Qwen3-32B-FP8": Needs(fp8(32.762e9, 2 * 151936 * 5120), 64 * 8 * 128 * 4),
+    "Qwen--Qwen3-30B-A3B": Needs(2 * 30.532e9, 48 * 4 * 128 * 4),
+    "Qwen--Qwen3-30B-A3B-FP8": Needs(fp8(30.532e9, 2 * 151936 * 2048), 48 * 4 * 128 * 4),
+    "Qwen--Qwen3.5-27B": Needs(2 * 26.896e9, 16 * 4 * 256 * 4, 48 * (48 * 128 * 128 + 3 * 10240) * 4),
+    "Qwen--Qwen3.5-35B-A3B": Needs(2 * 34.661e9, 10 * 2 * 256 * 4, 30 * (32 * 128 * 128 + 3 * 8192) * 4),
+    "meta-llama--Meta-Llama-3.1-8B": Needs(2 * 8.030e9, 32 * 8 * 128 * 4),
+    "meta-llama--Meta-Llama-3.1-70B": Needs(2 * 70.554e9, 80 * 8 * 128 * 4),
+}
+REFUSED = {"google--gemma-4-26B-A4B": "gemma4", "openai--gpt-oss-20b": "gpt_oss"}
+
+published = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"{CONFIGS} is absent")
+
+
+def check(folder, *flags):
+    command = [harness.TPD, "check", "--model", folder, *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def config_alone(folder, name):
+    shutil.copy(CONFIGS / f"{name}.json", folder / "config.json")
+    return folder
+
+
+def plan(folder, *flags):
+    """The ranks' figures in bytes, and the tokens that the KV cache holds."""
+    result = check(folder, *flags)
+    assert result.returncode == 0, result.stderr
+    ranks = [
+        {
+            name.strip("0123456789 "): float(size) * GIB
+            for name, size in re.findall(r"[:,] ([\w ]+) ([\d.]+) GiB", line)
+        }
+        | {"state count": sum(map(int, re.findall(r"(\d+) recurrent states", line)))}
+        for line in result.stdout.splitlines()
+        if line.startswith("rank ")
+    ]
+    return ranks, int(re.search(r"KV cache of (\d+) tokens", result.stdout)[1])
+
+
+@published
+def test_every_published_configuration_is_listed_here():
+    assert {path.stem for path in CONFIGS.glob("*.json")} == SUPPORTED.keys() | REFUSED.keys()
+
+
+@published
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
+    ranks, tokens = plan(config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1")
+    needs = SUPPORTED[name]
+    assert len(ranks) == 2
+    for rank in ranks:
+        assert rank["weights"] == pytest.approx(needs.weights / 2, rel=0.003, abs=0.006 * GIB)
+        assert rank["KV cache"] == pytest.approx(tokens * needs.token / 2, abs=0.006 * GIB)
+        states = rank.get("recurrent states", 0)
+        assert (rank["state count"] >= 2) == (needs.state > 0)
+        assert states == pytest.approx(rank["state count"] * needs.state / 2, abs=0.006 * GIB)
+        used = rank["weights"] + rank["activations"] + rank["KV cache"] + states
+        assert 0.9 * 96 - 1.2 < used / GIB < 0.9 * 96 - 0.97
+
+
+@published
+@pytest.mark.parametrize("name", ["Qwen--Qwen3-32B-FP8", "Qwen--Qwen3.5-35B-A3B"])
+def test_the_plan_is_the_same_once_the_weights_are_there(name, tmp_path):
+    whole = make_checkpoint.write_headers(
+        tmp_path / "whole", json.loads((CONFIGS / f"{name}.json").read_text())
+    )
+    assert plan(whole, "--gpu-memory=80") == plan(config_alone(tmp_path, name), "--gpu-memory=80")
+
+
+@published
+@pytest.mark.parametrize(("gibibytes", "count"), [(24, 8), (48, 4), (80, 2), (192, 1)])
+def test_without_devices_it_takes_the_fewest_gpus_that_hold_the_model(gibibytes, count, tmp_path):
+    ranks, _ = plan(config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B"), f"--gpu-memory={gibibytes}")
+    assert len(ranks) == count
+
+
+@published
+@pytest.mark.parametrize("flags", [["--gpu-memory=24", "--devices=cuda:0,cuda:1"], ["--gpu-memory=4"]])
+def test_a_model_that_does_not_fit_is_told_what_it_needs(flags, tmp_path):
+    result = check(config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B"), *flags)
+    assert result.returncode == EX_UNAVAILABLE
+    assert "for weights and activations" in result.stderr and "another process" not in result.stderr
+
+
+@published
+@pytest.mark.parametrize("name", REFUSED)
+def test_other_architectures_are_refused_by_name(name, tmp_path):
+    for flags in [], ["--gpu-memory=80"]:
+        result = check(config_alone(tmp_path, name), *flags)
+        assert result.returncode == EX_CONFIG and REFUSED[name] in result.stderr
+
+
+def test_it_plans_for_gpus_only(tiny_model):
+    assert len(plan(tiny_model, "--gpu-memory=8")[0]) == 1
+    assert check(tiny_model, "--gpu-memory=8", "--devices=cpu").returncode == EX_USAGE
