@@ -28,6 +28,10 @@ static inline Rig *rig_open(const char *kernels, int threads) {
         .context = 128,
         .hidden = 128,
         .heads = 8,
+        .experts = 12,
+        .chosen_experts = 4,
+        .expert_width = 64,
+        .recurrence = {.key_size = 32, .value_size = 72},
         .vocabulary_rows = 4096,
     };
     Error error;
@@ -59,25 +63,78 @@ static inline void rig_close(Rig *rig) {
     free(rig);
 }
 
+static inline uint8_t rig_byte(Rig *rig) {
+    rig->random = rig->random * 1664525 + 1013904223;
+    return rig->random >> 24;
+}
+
 /* Filled with values from -1 to 1 that every type holds exactly. A CPU device's memory is the host's. */
 static inline Tensor rig_tensor(Rig *rig, DataType type, int rows, int columns) {
     size_t count = (size_t)rows * columns;
     AUTO_FREE float *values = allocate(count, sizeof *values);
-    for (size_t i = 0; i < count; i++) {
-        rig->random = rig->random * 1664525 + 1013904223;
-        values[i] = (float)(rig->random >> 24) / 128 - 1;
-    }
+    for (size_t i = 0; i < count; i++)
+        values[i] = (float)rig_byte(rig) / 128 - 1;
     Tensor tensor = tensor_of(rig->ops->allocate(rig->device, count * type_size(type)), type, rows, columns);
     convert_elements(tensor.data, type, values, TYPE_F32, count);
     return tensor;
 }
 
+static inline Tensor rig_copy(Rig *rig, Tensor tensor) {
+    size_t bytes = elements_size(tensor.type, (size_t)tensor.rows * tensor.columns);
+    tensor.data = memcpy(rig->ops->allocate(rig->device, bytes), tensor.data, bytes);
+    return tensor;
+}
+
+/* Weights from -1 to 1 that a float holds exactly, with every zero point and every element but NaN. */
+static inline Tensor rig_quantised(Rig *rig, DataType type, int rows, int columns, int group) {
+    size_t count = (size_t)rows * columns;
+    uint8_t *elements = rig->ops->allocate(rig->device, elements_size(type, count));
+    float *scales = rig->ops->allocate(rig->device, count / group * sizeof(float));
+    for (size_t i = 0; i < elements_size(type, count); i++) {
+        elements[i] = rig_byte(rig);
+        elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
+    }
+    for (size_t i = 0; i < count / group; i++) {
+        scales[i] = ((float)rig_byte(rig) - 127.5f) / (type == TYPE_FP8 ? 65536 : 2048);
+        *(uint8_t *)&scales[i] |= type == TYPE_INT4 ? rig_byte(rig) % 17 : 0;
+    }
+    return (Tensor){elements, type, rows, columns, group, scales};
+}
+
+static inline double quantised_element(Tensor tensor, size_t index) {
+    float scale = tensor.scales[index / tensor.group];
+    if (tensor.type == TYPE_INT4) {
+        int zero_point = *(uint8_t *)&scale & ZERO_POINT_MASK;
+        *(uint8_t *)&scale -= zero_point;
+        return (double)((((uint8_t *)tensor.data)[index / 2] >> index % 2 * 4 & 15) - zero_point) * scale;
+    }
+    int code = ((uint8_t *)tensor.data)[index], exponent = code >> 3 & 15;
+    double magnitude = exponent ? ldexp(1 + (code & 7) / 8.0, exponent - 7) : ldexp((code & 7) / 8.0, -6);
+    return (code & 0x80 ? -magnitude : magnitude) * scale;
+}
+
 static inline double element(Tensor tensor, int row, int column) {
-    float value;
     size_t index = (size_t)row * tensor.columns + column;
+    if (type_is_quantised(tensor.type))
+        return quantised_element(tensor, index);
+    float value;
     convert_elements(&value, TYPE_F32, (char *)tensor.data + index * type_size(tensor.type), tensor.type, 1);
     return value;
 }
+
+static inline double dot(Tensor in, int row, Tensor weight, int output) {
+    double sum = 0;
+    for (int i = 0; i < in.columns; i++)
+        sum += element(in, row, i) * element(weight, output, i);
+    return sum;
+}
+
+static inline double logistic(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+#define WITH_BOTH_KERNELS(test)                                                                              \
+    cmocka_unit_test_prestate(test, ""), cmocka_unit_test_prestate(test, "portable")
 
 /* Unlike cmocka's own, this one fails for NaN. */
 #define assert_near(actual, expected, tolerance)                                                             \

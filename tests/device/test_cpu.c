@@ -2,13 +2,6 @@
  */
 #include "device/rig.h"
 
-static double dot(Tensor in, int row, Tensor weight, int output) {
-    double sum = 0;
-    for (int i = 0; i < in.columns; i++)
-        sum += element(in, row, i) * element(weight, output, i);
-    return sum;
-}
-
 static void check_products(Rig *rig, DataType type, int rows, int outputs, int depth) {
     Tensor in = rig_tensor(rig, TYPE_F32, rows, depth), weight = rig_tensor(rig, type, 2 * outputs, depth);
     Tensor plain = rig_tensor(rig, TYPE_F32, rows, 2 * outputs),
@@ -38,18 +31,63 @@ static void products_are_right_for_every_type_and_ragged_shape(void **kernels) {
     rig_close(rig);
 }
 
-static void a_row_of_a_product_does_not_depend_on_its_batch(void **kernels) {
+/* The identity's product with a matrix shows each of its weights. */
+static void check_weights(Rig *rig, Tensor weight) {
+    int depth = weight.columns;
+    Tensor identity = rig_tensor(rig, TYPE_F32, depth, depth),
+           out = rig_tensor(rig, TYPE_F32, depth, weight.rows);
+    for (int i = 0; i < depth * depth; i++)
+        ((float *)identity.data)[i] = (float)(i / depth == i % depth);
+    rig->ops->matmul(rig->device, out, identity, weight, NULL);
+    for (int output = 0; output < weight.rows; output++)
+        for (int i = 0; i < depth; i++)
+            assert_near(element(out, i, output), element(weight, output, i), 0);
+}
+
+static void quantised_weights_are_exact_for_any_size_of_group(void **kernels) {
     Rig *rig = rig_open(*kernels, 3);
-    Tensor in = rig_tensor(rig, TYPE_F32, 53, 72), weight = rig_tensor(rig, TYPE_BF16, 70, 72);
+    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
+        check_weights(rig, rig_quantised(rig, type, 37, 128, 32));
+        check_weights(rig, rig_quantised(rig, type, 9, 576, 96));
+        check_weights(rig, rig_quantised(rig, type, 3, 544, 544));
+    }
+    rig_close(rig);
+}
+
+static void fp8_has_its_published_values(void **kernels) {
+    const uint8_t codes[] = {0x00, 0x01, 0x07, 0x08, 0x38, 0xB8, 0x78, 0x7E, 0xFE, 0x7F, 0xFF};
+    const float values[] = {0, 0x1p-9f, 0x7p-9f, 0x1p-6f, 1, -1, 256, 448, -448, NAN, NAN};
+    Rig *rig = rig_open(*kernels, 1);
+    Tensor weight = rig_quantised(rig, TYPE_FP8, 1, 32, 32), out = rig_tensor(rig, TYPE_F32, 1, 1);
+    weight.scales = (float[]){1};
+    for (size_t i = 0; i < COUNT_OF(codes); i++) {
+        *(uint8_t *)weight.data = codes[i];
+        rig->ops->matmul(rig->device, out, tensor_of((float[32]){1}, TYPE_F32, 1, 32), weight, NULL);
+        assert_true(isnan(values[i]) ? isnan(element(out, 0, 0)) : element(out, 0, 0) == values[i]);
+    }
+    rig_close(rig);
+}
+
+static void check_rows_alone(Rig *rig, Tensor weight) {
+    int depth = weight.columns;
+    Tensor in = rig_tensor(rig, TYPE_F32, 53, depth);
     Tensor batched = rig_tensor(rig, TYPE_F32, 53, 35), alone = rig_tensor(rig, TYPE_F32, 1, 35);
     float *values = in.data;
-    for (int i = 0; i < 53 * 72; i++)
+    for (int i = 0; i < 53 * depth; i++)
         values[i] /= 3; /* so that sums round */
     rig->ops->gated_matmul(rig->device, batched, in, weight);
     for (size_t row = 0; row < 53; row++) {
-        rig->ops->gated_matmul(rig->device, alone, tensor_of(values + row * 72, TYPE_F32, 1, 72), weight);
+        rig->ops->gated_matmul(rig->device, alone, tensor_of(values + row * depth, TYPE_F32, 1, depth),
+                               weight);
         assert_memory_equal(alone.data, (float *)batched.data + row * 35, 35 * sizeof(float));
     }
+}
+
+static void a_row_of_a_product_does_not_depend_on_its_batch(void **kernels) {
+    Rig *rig = rig_open(*kernels, 3);
+    check_rows_alone(rig, rig_tensor(rig, TYPE_BF16, 70, 72));
+    check_rows_alone(rig, rig_quantised(rig, TYPE_FP8, 70, 640, 128));
+    check_rows_alone(rig, rig_quantised(rig, TYPE_INT4, 70, 640, 32));
     rig_close(rig);
 }
 
@@ -75,25 +113,40 @@ static void check_head(Tensor out, Tensor qkv, const Attention *attention, int r
         for (int i = 0; i < size; i++)
             sums[i] += weight * element(qkv, seen, value + i);
     }
-    for (int i = 0; i < size; i++)
-        assert_near(element(out, row, head * size + i), sums[i] / total, 1e-6);
+    for (int i = 0; i < size; i++) {
+        double gate =
+            attention->gated ? logistic(element(qkv, row, (HEADS + 2 * KV_HEADS + head) * size + i)) : 1;
+        assert_near(element(out, row, head * size + i), sums[i] / total * gate, 1e-6);
+    }
 }
 
-static void check_attention(Rig *rig, int size, int window) {
-    Tensor qkv = rig_tensor(rig, TYPE_F32, LENGTH, (HEADS + 2 * KV_HEADS) * size);
+/* A row's number is its position. */
+static void check_turned(Tensor after, Tensor before, const Attention *attention, int row) {
+    int half = attention->rotary / 2;
+    for (int column = 0; column < before.columns; column++) {
+        int i = column % attention->head_size;
+        double expected = element(before, row, column);
+        if (column / attention->head_size < HEADS + KV_HEADS && i < attention->rotary) {
+            double angle = (double)row * attention->frequencies[i % half];
+            double other =
+                i < half ? -element(before, row, column + half) : element(before, row, column - half);
+            expected = attention->amplitude * (expected * cos(angle) + other * sin(angle));
+        }
+        assert_near(element(after, row, column), expected, 1e-6);
+    }
+}
+
+static void check_attention(Rig *rig, Attention attention) {
+    int size = attention.head_size;
+    Tensor qkv = rig_tensor(rig, TYPE_F32, LENGTH, ((1 + attention.gated) * HEADS + 2 * KV_HEADS) * size);
+    Tensor before = rig_copy(rig, qkv);
     Tensor out = rig_tensor(rig, TYPE_F32, LENGTH, HEADS * size);
     Tensor cache = rig_tensor(rig, TYPE_F32, PAGES * KV_HEADS * 2 * PAGE_TOKENS, size);
     memset(cache.data, 0xFF, sizeof(float) * cache.rows * size); /* NaN */
-    Attention attention = {
-        .heads = HEADS,
-        .kv_heads = KV_HEADS,
-        .head_size = size,
-        .window = window,
-        .rotary = size,
-        .amplitude = 1,
-        .frequencies = rig_tensor(rig, TYPE_F32, 1, size / 2).data,
-        .cache = cache.data,
-    };
+    attention.heads = HEADS;
+    attention.kv_heads = KV_HEADS;
+    attention.frequencies = rig_tensor(rig, TYPE_F32, 1, attention.rotary / 2).data;
+    attention.cache = cache.data;
     Step *step = rig->step;
     memcpy(step->pages, (int32_t[]){1, 3, 0, 2}, PAGES * sizeof(int32_t));
     step->token_count = LENGTH;
@@ -109,16 +162,24 @@ static void check_attention(Rig *rig, int size, int window) {
     rig->ops->attend(rig->device, out, qkv, &attention, STEP_MIXED);
     rig->ops->end_step(rig->device);
     assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_DONE);
-    for (int row = 0; row < LENGTH; row++)
+    for (int row = 0; row < LENGTH; row++) {
+        check_turned(qkv, before, &attention, row);
         for (int head = 0; head < HEADS; head++)
             check_head(out, qkv, &attention, row, head);
+    }
 }
 
 static void attention_follows_the_page_table_and_never_reads_unused_slots(void **kernels) {
     Rig *rig = rig_open(*kernels, 2);
-    check_attention(rig, LARGEST_HEAD, 0);
-    check_attention(rig, 16, 19);
-    check_attention(rig, 10, 1);
+    check_attention(rig, (Attention){.head_size = LARGEST_HEAD, .rotary = LARGEST_HEAD, .amplitude = 1});
+    check_attention(rig, (Attention){.head_size = 16, .window = 19, .rotary = 16, .amplitude = 1});
+    check_attention(rig, (Attention){.head_size = 10, .window = 1, .rotary = 10, .amplitude = 1});
+    rig_close(rig);
+}
+
+static void attention_may_be_gated_and_turn_only_part_of_a_head(void **kernels) {
+    Rig *rig = rig_open(*kernels, 2);
+    check_attention(rig, (Attention){.head_size = 32, .rotary = 8, .amplitude = 1.25f, .gated = true});
     rig_close(rig);
 }
 
@@ -194,14 +255,14 @@ static void a_kept_block_starts_on_a_huge_page_and_is_adopted_whole(void **state
     rig_close(rig);
 }
 
-#define WITH_BOTH_KERNELS(test)                                                                              \
-    cmocka_unit_test_prestate(test, ""), cmocka_unit_test_prestate(test, "portable")
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_BOTH_KERNELS(products_are_right_for_every_type_and_ragged_shape),
+        WITH_BOTH_KERNELS(quantised_weights_are_exact_for_any_size_of_group),
+        WITH_BOTH_KERNELS(fp8_has_its_published_values),
         WITH_BOTH_KERNELS(a_row_of_a_product_does_not_depend_on_its_batch),
         WITH_BOTH_KERNELS(attention_follows_the_page_table_and_never_reads_unused_slots),
+        WITH_BOTH_KERNELS(attention_may_be_gated_and_turn_only_part_of_a_head),
         cmocka_unit_test(collectives_and_ticks_are_counted_even_with_one_rank),
         cmocka_unit_test(a_fault_or_a_sticky_error_stops_all_work),
         cmocka_unit_test(memory_that_cannot_be_had_is_an_error),

@@ -29,7 +29,7 @@ static void rotate_and_store(void *context, int row, int thread) {
     const AttentionJob *job = context;
     const Attention *attention = job->attention;
     const StepToken *token = &job->cpu->step->tokens[row];
-    size_t size = attention->head_size, half = size / 2;
+    size_t size = attention->head_size, half = attention->rotary / 2;
     int turned_heads = attention->heads + attention->kv_heads;
     float *qkv = row_of(job->qkv, row);
 
@@ -40,7 +40,7 @@ static void rotate_and_store(void *context, int row, int thread) {
     }
     for (size_t i = 0; i < half; i++) {
         float angle = (float)token->position * attention->frequencies[i];
-        float cosine = cosf(angle), sine = sinf(angle);
+        float cosine = cosf(angle) * attention->amplitude, sine = sinf(angle) * attention->amplitude;
         for (float *pair = qkv + i; pair < qkv + turned_heads * size; pair += size) {
             float x = pair[0], y = pair[half];
             pair[0] = x * cosine - y * sine;
@@ -94,6 +94,14 @@ static const float *view_run(const View *view, CacheHalf half, int at, int *coun
     return cache_entry(view->attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
 }
 
+static void apply_gates(const AttentionJob *job, int row, int first_head) {
+    const Attention *attention = job->attention;
+    size_t size = attention->head_size;
+    const float *gates = row_of(job->qkv, row) + (attention->heads + 2 * attention->kv_heads) * size;
+    for (size_t i = first_head * size; i < (first_head + job->heads_in_task) * size; i++)
+        row_of(job->out, row)[i] *= sigmoid(gates[i]);
+}
+
 /* Consecutive tasks are consecutive rows of the same heads, and so read the same keys. */
 static void attend_heads(void *context, int index, int thread) {
     const AttentionJob *job = context;
@@ -110,6 +118,7 @@ static void attend_heads(void *context, int index, int thread) {
     Product product = {
         .out_stride = stride,
         .in = row_of(job->qkv, row) + (size_t)first_head * size,
+        .in_stride = size,
         .weight_type = TYPE_F32,
         .rows = heads,
         .depth = size,
@@ -134,6 +143,8 @@ static void attend_heads(void *context, int index, int thread) {
     for (int head = 0; head < heads; head++)
         for (int i = 0; i < size; i++)
             out[head * size + i] /= totals[head];
+    if (job->attention->gated)
+        apply_gates(job, row, first_head);
 }
 
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {

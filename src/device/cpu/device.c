@@ -177,6 +177,8 @@ static const DeviceOps operations = {
     .enter_attention = device_enter_attention,
     .enter_feed_forward = device_enter_feed_forward,
     .attend = cpu_attend,
+    .recur = cpu_recur,
+    .mix_experts = cpu_mix_experts,
     .select = cpu_select,
     .sample = cpu_sample,
     .destroy_graphs = do_nothing,
@@ -199,14 +201,31 @@ static const Kernels *choose_kernels(Error *error) {
     return NULL;
 }
 
+static Mixer map_mixer(Device *device, const DeviceLimits *limits) {
+    size_t places = (size_t)limits->tokens * limits->chosen_experts;
+    return (Mixer){
+        .choices = map_memory(device, places * sizeof(Choice)),
+        .ends = map_memory(device, limits->experts * sizeof(int)),
+        .products = map_memory(device, limits->experts * sizeof(Matmul)),
+        .sorted = map_memory(device, places * limits->hidden * sizeof(float)),
+        .gated = map_memory(device, places * limits->expert_width * sizeof(float)),
+    };
+}
+
 static bool map_scratch(Cpu *cpu, Error *error) {
     Device *device = &cpu->device;
     const DeviceLimits *limits = &cpu->options.limits;
     size_t vocabulary = (size_t)comm_rank_count(cpu->options.comm) * limits->vocabulary_rows;
-    /* A thread holds either attention's scores and their totals, or two copies of one row's logits. */
-    cpu->scratch_floats = MAX((size_t)limits->heads * (limits->context + 1), 2 * vocabulary);
+    /* A thread holds attention's scores and their totals, or a recurrent head's query, key and correction, or
+     * two copies of one row's logits. */
+    size_t scores = (size_t)limits->heads * (limits->context + 1);
+    size_t head = 2 * (size_t)limits->recurrence.key_size + limits->recurrence.value_size;
+    cpu->scratch_floats = MAX(scores, head);
+    cpu->scratch_floats = MAX(cpu->scratch_floats, 2 * vocabulary);
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
     cpu->gathered_logits = map_memory(device, limits->samples * vocabulary * sizeof(float));
+    if (limits->experts > 0)
+        cpu->mixer = map_mixer(device, limits);
     cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         cpu->results[i].samples = map_memory(device, limits->samples * sizeof(Sampled));

@@ -2,6 +2,8 @@
  */
 #pragma once
 
+#include <math.h>
+
 #include "device/cpu/kernels.h"
 #include "device/cpu/pool.h"
 
@@ -16,6 +18,36 @@ typedef struct StepResults {
     Sampled *samples; /* [limits.samples] */
 } StepResults;
 
+/* out = in * weight^T + bias, or the gated product. */
+typedef struct Matmul {
+    Tensor out;
+    Tensor in;
+    Tensor weight;
+    const float *bias;
+    int first_block; /* for cpu_multiply_all() to fill in */
+} Matmul;
+
+typedef enum MatmulKind {
+    MATMUL_PLAIN,
+    MATMUL_GATED,
+} MatmulKind;
+
+/* One of the experts that a row goes to. */
+typedef struct Choice {
+    int expert;
+    float weight;
+    int place; /* among all choices, sorted by expert */
+} Choice;
+
+/* What mix_experts() works in. */
+typedef struct Mixer {
+    Choice *choices;  /* [tokens][chosen_experts] */
+    int *ends;        /* [experts]: the place after each one's last */
+    Matmul *products; /* [experts] */
+    float *sorted;    /* [place][hidden]: the experts' inputs, and later their results */
+    float *gated;     /* [place][expert_width] */
+} Mixer;
+
 typedef struct Cpu {
     Device device; /* first, so that a Device is its Cpu */
     DeviceOptions options;
@@ -29,6 +61,7 @@ typedef struct Cpu {
     float *scratch; /* [threads][scratch_floats] */
     size_t scratch_floats;
     float *gathered_logits; /* [ranks][samples][vocabulary_rows] */
+    Mixer mixer;
 
     const Step *step;
     const Steering *steering;
@@ -45,6 +78,20 @@ static inline Cpu *cpu_of(Device *device) {
 /* A row of an f32 tensor. */
 static inline float *row_of(Tensor tensor, int row) {
     return (float *)tensor.data + (size_t)row * tensor.columns;
+}
+
+/* Some consecutive rows of a tensor of any type. */
+static inline Tensor rows_of(Tensor tensor, int first, int count) {
+    size_t skipped = (size_t)first * tensor.columns;
+    tensor.data = (char *)tensor.data + elements_size(tensor.type, skipped);
+    if (type_is_quantised(tensor.type))
+        tensor.scales += skipped / tensor.group;
+    tensor.rows = count;
+    return tensor;
+}
+
+static inline float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
 }
 
 static inline float *cpu_scratch(const Cpu *cpu, int thread) {
@@ -81,6 +128,8 @@ void cpu_select(Device *device, Tensor out, Tensor in);
 
 /* ---- matmul.c */
 
+/* Several products in one run of the pool. */
+void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count);
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
 void cpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);
 
@@ -88,6 +137,14 @@ void cpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);
 
 void cpu_rope_store(Device *device, Tensor qkv, const Attention *attention);
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
+
+/* ---- recurrence.c */
+
+void cpu_recur(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer, StepKind kind);
+
+/* ---- experts.c */
+
+void cpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
 /* ---- sample.c */
 

@@ -48,7 +48,7 @@ PART __m256i first_lanes(int count) {
 PART void multiply_tile(const Product *product, DataType type, int first_row, int rows, int first_output) {
     size_t depth = product->depth, element = type_size(type);
     int outputs = MIN(product->outputs - first_output, TILE_OUTPUTS);
-    const float *in = product->in + first_row * depth;
+    const float *in = product->in + first_row * product->in_stride;
     const char *weights[TILE_OUTPUTS];
 #pragma GCC unroll 8
     for (int i = 0; i < TILE_OUTPUTS; i++)
@@ -63,7 +63,7 @@ PART void multiply_tile(const Product *product, DataType type, int first_row, in
         __m256 inputs[TILE_ROWS];
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++)
-            inputs[row] = _mm256_loadu_ps(in + row * depth + at);
+            inputs[row] = _mm256_loadu_ps(in + row * product->in_stride + at);
 #pragma GCC unroll 8
         for (int i = 0; i < TILE_OUTPUTS; i++) {
             __m256 weight = load_weights(weights[i] + at * element, type);
@@ -111,6 +111,39 @@ KERNEL void multiply(const Product *product) {
         multiply_as(product, TYPE_F16);
     else
         multiply_as(product, TYPE_F32);
+}
+
+/* ---- Quantised weights */
+
+/* An FP8's sign, exponent and fraction, put in the places of an f16's, make 1/256 of its value. */
+PART __m256 load_fp8(const uint8_t *elements) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)elements)), 7);
+    /* Bit 14 has become a copy of the sign. It must be 1 for a NaN, where adding one carries into it, and
+     * else 0. */
+    __m128i carried = _mm_and_si128(_mm_add_epi16(halves, _mm_set1_epi16(1 << 7)), _mm_set1_epi16(1 << 14));
+    return _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(halves, carried)), _mm256_set1_ps(256));
+}
+
+PART __m256 load_int4(const uint8_t *elements, int zero_point) {
+    int32_t word;
+    memcpy(&word, elements, sizeof word);
+    __m256i shifted =
+        _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    __m256i nibbles = _mm256_and_si256(shifted, _mm256_set1_epi32(15));
+    return _mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(zero_point)));
+}
+
+KERNEL void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
+    if (type == TYPE_FP8) {
+        for (int at = 0; at < count; at += LANES)
+            _mm256_storeu_ps(out + at, _mm256_mul_ps(load_fp8(elements + at), _mm256_set1_ps(scale)));
+        return;
+    }
+    GroupScale group = group_scale_of(scale);
+    for (int at = 0; at < count; at += LANES) {
+        __m256 levels = load_int4(elements + at / 2, group.zero_point);
+        _mm256_storeu_ps(out + at, _mm256_mul_ps(levels, _mm256_set1_ps(group.scale)));
+    }
 }
 
 /* ---- Exponentials */
@@ -215,11 +248,37 @@ KERNEL void accumulate(float *sum, const float *weights, const float *rows, int 
         accumulate_strip(sum + at, weights, rows + at, count, size, 1);
 }
 
+KERNEL void decay_and_add(float *matrix, float decay, const float *left, const float *right, int count,
+                          int size) {
+    if (size % LANES != 0) {
+        kernels_portable.decay_and_add(matrix, decay, left, right, count, size);
+        return;
+    }
+    for (int row = 0; row < count; row++, matrix += size) {
+        __m256 factor = _mm256_set1_ps(left[row]);
+        for (int at = 0; at < size; at += LANES) {
+            __m256 added = _mm256_mul_ps(factor, _mm256_loadu_ps(right + at));
+            _mm256_storeu_ps(matrix + at,
+                             _mm256_fmadd_ps(_mm256_set1_ps(decay), _mm256_loadu_ps(matrix + at), added));
+        }
+    }
+}
+
 static bool is_supported(void) {
     unsigned eax, ebx, ecx, edx;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
-const Kernels kernels_avx2 = {"avx2", is_supported, multiply, gate, find_largest, exponentiate, accumulate};
+const Kernels kernels_avx2 = {
+    .name = "avx2",
+    .is_supported = is_supported,
+    .multiply = multiply,
+    .expand = expand,
+    .gate = gate,
+    .find_largest = find_largest,
+    .exponentiate = exponentiate,
+    .accumulate = accumulate,
+    .decay_and_add = decay_and_add,
+};
 #endif

@@ -33,9 +33,30 @@ static void multiply(const Product *product) {
                              product->weight_type, count);
             for (int row = 0; row < product->rows; row++) {
                 float *out = &product->out[row * product->out_stride + output];
-                *out = (at > 0 ? *out : 0) + dot(product->in + row * depth + at, weights, count);
+                *out = (at > 0 ? *out : 0) + dot(product->in + row * product->in_stride + at, weights, count);
             }
         }
+    }
+}
+
+/* A sign, four bits of exponent with a bias of 7, and three of fraction. */
+static float widen_fp8(uint8_t element) {
+    int exponent = element >> 3 & 15, fraction = element & 7;
+    int units = exponent == 0 ? fraction : (8 + fraction) << (exponent - 1);
+    float magnitude = (element & 0x7F) == 0x7F ? NAN : (float)units * 0x1p-9f;
+    return element & 0x80 ? -magnitude : magnitude;
+}
+
+static void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
+    if (type == TYPE_FP8) {
+        for (int i = 0; i < count; i++)
+            out[i] = widen_fp8(elements[i]) * scale;
+        return;
+    }
+    GroupScale group = group_scale_of(scale);
+    for (int i = 0; i < count; i += 2) {
+        out[i] = (float)((elements[i / 2] & 15) - group.zero_point) * group.scale;
+        out[i + 1] = (float)((elements[i / 2] >> 4) - group.zero_point) * group.scale;
     }
 }
 
@@ -66,9 +87,25 @@ static void accumulate(float *sum, const float *weights, const float *rows, int 
             sum[i] += weights[row] * rows[row * size + i];
 }
 
+static void decay_and_add(float *matrix, float decay, const float *left, const float *right, int count,
+                          int size) {
+    for (int row = 0; row < count; row++)
+        for (int i = 0; i < size; i++)
+            matrix[row * size + i] = decay * matrix[row * size + i] + left[row] * right[i];
+}
+
 static bool is_supported(void) {
     return true;
 }
 
-const Kernels kernels_portable = {"portable",   is_supported, multiply,  gate,
-                                  find_largest, exponentiate, accumulate};
+const Kernels kernels_portable = {
+    .name = "portable",
+    .is_supported = is_supported,
+    .multiply = multiply,
+    .expand = expand,
+    .gate = gate,
+    .find_largest = find_largest,
+    .exponentiate = exponentiate,
+    .accumulate = accumulate,
+    .decay_and_add = decay_and_add,
+};

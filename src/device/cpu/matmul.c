@@ -5,14 +5,15 @@
 enum {
     BLOCK_ROWS = 48,
     BLOCK_OUTPUTS = 32,
+    PATCH_OUTPUTS = 8,
+    PATCH_DEPTH = 16 * GROUP_MULTIPLE,
 };
 
 typedef struct MatmulJob {
     const Kernels *kernels;
-    Tensor out;
-    Tensor in;
-    Tensor weight;
-    const float *bias;
+    MatmulKind kind;
+    const Matmul *products;
+    int count;
 } MatmulJob;
 
 typedef struct Block {
@@ -36,50 +37,120 @@ static Block block_at(Tensor out, int index) {
     return block;
 }
 
-static void multiply(const MatmulJob *job, Block block, int weight_row, float *out, size_t out_stride) {
-    size_t row_bytes = job->weight.columns * type_size(job->weight.type);
-    job->kernels->multiply(&(Product){
+/* `count` weights of one row of a quantised matrix, from column `first`. */
+static void expand(const Kernels *kernels, float *out, Tensor row, int first, int count) {
+    int group = first / row.group;
+    for (int at = first, end; at < first + count; at = end, group++) {
+        end = MIN((group + 1) * row.group, first + count);
+        const uint8_t *elements = (const uint8_t *)row.data + elements_size(row.type, at);
+        kernels->expand(out + (at - first), elements, row.type, row.scales[group], end - at);
+    }
+}
+
+/* The weights become f32 a patch at a time, which stays in the nearest cache for all the block's rows. */
+static void multiply_quantised(const Kernels *kernels, const Product *whole, Tensor weight) {
+    float weights[PATCH_OUTPUTS * PATCH_DEPTH], sums[BLOCK_ROWS][PATCH_OUTPUTS];
+    Product patch = {
+        .out = (float *)sums,
+        .out_stride = PATCH_OUTPUTS,
+        .in_stride = whole->in_stride,
+        .weight = weights,
+        .weight_type = TYPE_F32,
+        .rows = whole->rows,
+    };
+    for (int output = 0; output < whole->outputs; output += PATCH_OUTPUTS) {
+        for (int at = 0; at < whole->depth; at += PATCH_DEPTH) {
+            patch.in = whole->in + at;
+            patch.outputs = MIN(PATCH_OUTPUTS, whole->outputs - output);
+            patch.depth = MIN(PATCH_DEPTH, whole->depth - at);
+            for (int i = 0; i < patch.outputs; i++)
+                expand(kernels, weights + (size_t)i * patch.depth, rows_of(weight, output + i, 1), at,
+                       patch.depth);
+            kernels->multiply(&patch);
+            for (int row = 0; row < whole->rows; row++) {
+                float *out = whole->out + row * whole->out_stride + output;
+                for (int i = 0; i < patch.outputs; i++)
+                    out[i] = (at > 0 ? out[i] : 0) + sums[row][i];
+            }
+        }
+    }
+}
+
+static void multiply(const Kernels *kernels, const Matmul *matmul, Block block, int weight_row, float *out,
+                     size_t out_stride) {
+    Tensor weight = rows_of(matmul->weight, weight_row, block.outputs);
+    Product product = {
         .out = out,
         .out_stride = out_stride,
-        .in = row_of(job->in, block.first_row),
-        .weight = (const char *)job->weight.data + weight_row * row_bytes,
-        .weight_type = job->weight.type,
+        .in = row_of(matmul->in, block.first_row),
+        .in_stride = matmul->in.columns,
+        .weight = weight.data,
+        .weight_type = weight.type,
         .rows = block.rows,
         .outputs = block.outputs,
-        .depth = job->in.columns,
-    });
+        .depth = matmul->in.columns,
+    };
+    if (type_is_quantised(weight.type))
+        multiply_quantised(kernels, &product, weight);
+    else
+        kernels->multiply(&product);
 }
 
-static void run_plain_block(void *context, int index, int thread) {
-    (void)thread;
-    const MatmulJob *job = context;
-    Block block = block_at(job->out, index);
-    multiply(job, block, block.first_output, row_of(job->out, block.first_row) + block.first_output,
-             job->out.columns);
-    for (int row = block.first_row; job->bias && row < block.first_row + block.rows; row++)
+static void run_plain_block(const Kernels *kernels, const Matmul *matmul, Block block) {
+    multiply(kernels, matmul, block, block.first_output,
+             row_of(matmul->out, block.first_row) + block.first_output, matmul->out.columns);
+    for (int row = block.first_row; matmul->bias && row < block.first_row + block.rows; row++)
         for (int i = block.first_output; i < block.first_output + block.outputs; i++)
-            row_of(job->out, row)[i] += job->bias[i];
+            row_of(matmul->out, row)[i] += matmul->bias[i];
 }
 
-static void run_gated_block(void *context, int index, int thread) {
+static void run_gated_block(const Kernels *kernels, const Matmul *matmul, Block block) {
+    float gates[BLOCK_ROWS][BLOCK_OUTPUTS], ups[BLOCK_ROWS][BLOCK_OUTPUTS];
+    multiply(kernels, matmul, block, block.first_output, (float *)gates, BLOCK_OUTPUTS);
+    multiply(kernels, matmul, block, matmul->out.columns + block.first_output, (float *)ups, BLOCK_OUTPUTS);
+    for (int row = 0; row < block.rows; row++)
+        kernels->gate(row_of(matmul->out, block.first_row + row) + block.first_output, gates[row], ups[row],
+                      block.outputs);
+}
+
+static const Matmul *owner_of_block(const MatmulJob *job, int index) {
+    int low = 0, high = job->count;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if (job->products[middle].first_block <= index)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &job->products[low];
+}
+
+static void run_block(void *context, int index, int thread) {
     (void)thread;
     const MatmulJob *job = context;
-    Block block = block_at(job->out, index);
-    float gates[BLOCK_ROWS][BLOCK_OUTPUTS], ups[BLOCK_ROWS][BLOCK_OUTPUTS];
-    multiply(job, block, block.first_output, (float *)gates, BLOCK_OUTPUTS);
-    multiply(job, block, job->out.columns + block.first_output, (float *)ups, BLOCK_OUTPUTS);
-    for (int row = 0; row < block.rows; row++)
-        job->kernels->gate(row_of(job->out, block.first_row + row) + block.first_output, gates[row], ups[row],
-                           block.outputs);
+    const Matmul *matmul = owner_of_block(job, index);
+    Block block = block_at(matmul->out, index - matmul->first_block);
+    if (job->kind == MATMUL_GATED)
+        run_gated_block(job->kernels, matmul, block);
+    else
+        run_plain_block(job->kernels, matmul, block);
+}
+
+void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count) {
+    int blocks = 0;
+    for (int i = 0; i < count; i++) {
+        products[i].first_block = blocks;
+        blocks += count_blocks(products[i].out);
+    }
+    cpu_run(cpu, run_block, &(MatmulJob){cpu->kernels, kind, products, count}, blocks);
 }
 
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
-    MatmulJob job = {
-        .kernels = cpu_of(device)->kernels, .out = out, .in = in, .weight = weight, .bias = bias};
-    cpu_run(cpu_of(device), run_plain_block, &job, count_blocks(out));
+    Matmul product = {.out = out, .in = in, .weight = weight, .bias = bias};
+    cpu_multiply_all(cpu_of(device), MATMUL_PLAIN, &product, 1);
 }
 
 void cpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
-    MatmulJob job = {.kernels = cpu_of(device)->kernels, .out = out, .in = in, .weight = weight};
-    cpu_run(cpu_of(device), run_gated_block, &job, count_blocks(out));
+    Matmul product = {.out = out, .in = in, .weight = weight};
+    cpu_multiply_all(cpu_of(device), MATMUL_GATED, &product, 1);
 }

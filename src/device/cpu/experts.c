@@ -1,0 +1,132 @@
+/* A mixture of experts. Each row chooses its own; the choices are sorted by expert, so that an expert's
+ * weights are read once for all its rows; and each row adds up its results in the order in which it chose
+ * them. */
+#include "device/cpu/internal.h"
+
+typedef struct MixJob {
+    const Mixer *mixer;
+    const Experts *experts;
+    Tensor out;
+    Tensor in;
+    Tensor scores;
+    Tensor sorted; /* the mixer's two buffers, a row for each choice */
+    Tensor gated;
+} MixJob;
+
+static Choice *choices_of(const MixJob *job, int row) {
+    return job->mixer->choices + (size_t)row * job->experts->chosen;
+}
+
+/* ---- Routing */
+
+/* Best first. Whatever the scores are, it chooses experts that exist. */
+static void choose(Choice *choices, const float *scores, const Experts *experts) {
+    for (int expert = 0; expert < experts->count; expert++) {
+        int rank = MIN(expert, experts->chosen);
+        for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; rank--)
+            if (rank < experts->chosen)
+                choices[rank] = choices[rank - 1];
+        if (rank < experts->chosen)
+            choices[rank].expert = expert;
+    }
+}
+
+static bool are_finite(const float *scores, int count) {
+    for (int i = 0; i < count; i++)
+        if (!isfinite(scores[i]))
+            return false;
+    return true;
+}
+
+static void route(void *context, int row, int thread) {
+    (void)thread;
+    const MixJob *job = context;
+    const Experts *experts = job->experts;
+    const float *scores = row_of(job->scores, row);
+    Choice *choices = choices_of(job, row);
+    choose(choices, scores, experts);
+
+    float best = scores[choices[0].expert];
+    /* An overflow must reach the logits, even from an expert that was not chosen. */
+    double total = are_finite(scores, experts->count + experts->has_shared) ? 0 : NAN;
+    for (int i = 0; i < (experts->renormalizes ? experts->chosen : experts->count); i++)
+        total += expf(scores[experts->renormalizes ? choices[i].expert : i] - best);
+    for (int i = 0; i < experts->chosen; i++)
+        choices[i].weight = (float)(expf(scores[choices[i].expert] - best) / total);
+}
+
+/* A counting sort. */
+static void assign_places(const MixJob *job) {
+    Choice *choices = job->mixer->choices;
+    int *ends = job->mixer->ends;
+    memset(ends, 0, job->experts->count * sizeof *ends);
+    for (int i = 0; i < job->sorted.rows; i++)
+        choices[i].place = ends[choices[i].expert]++;
+    for (int expert = 1; expert < job->experts->count; expert++)
+        ends[expert] += ends[expert - 1];
+    for (int i = 0; i < job->sorted.rows; i++)
+        choices[i].place += choices[i].expert > 0 ? ends[choices[i].expert - 1] : 0;
+}
+
+/* ---- To the experts and back */
+
+static void scatter(void *context, int row, int thread) {
+    (void)thread;
+    const MixJob *job = context;
+    const Choice *choices = choices_of(job, row);
+    for (int i = 0; i < job->experts->chosen; i++)
+        memcpy(row_of(job->sorted, choices[i].place), row_of(job->in, row), job->in.columns * sizeof(float));
+}
+
+static void multiply_by_experts(Cpu *cpu, MatmulKind kind, Tensor out, Tensor in, Tensor weights,
+                                int expert_count) {
+    const Mixer *mixer = &cpu->mixer;
+    int weight_rows = weights.rows / expert_count, used = 0;
+    for (int expert = 0, first = 0; expert < expert_count; first = mixer->ends[expert++]) {
+        int rows = mixer->ends[expert] - first;
+        if (rows > 0)
+            mixer->products[used++] = (Matmul){
+                .out = rows_of(out, first, rows),
+                .in = rows_of(in, first, rows),
+                .weight = rows_of(weights, expert * weight_rows, weight_rows),
+            };
+    }
+    cpu_multiply_all(cpu, kind, mixer->products, used);
+}
+
+static void combine(void *context, int row, int thread) {
+    (void)thread;
+    const MixJob *job = context;
+    const Experts *experts = job->experts;
+    const Choice *choices = choices_of(job, row);
+    float *out = row_of(job->out, row);
+    float shared_weight = experts->has_shared ? sigmoid(row_of(job->scores, row)[experts->count]) : 0;
+    for (int column = 0; column < job->out.columns; column++) {
+        float sum = 0;
+        for (int i = 0; i < experts->chosen; i++)
+            sum += choices[i].weight * row_of(job->sorted, choices[i].place)[column];
+        out[column] = experts->has_shared ? sum + shared_weight * out[column] : sum;
+    }
+}
+
+void cpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
+    Cpu *cpu = cpu_of(device);
+    int places = out.rows * experts->chosen;
+    MixJob job = {
+        .mixer = &cpu->mixer,
+        .experts = experts,
+        .out = out,
+        .in = in,
+        .scores = scores,
+        .sorted = tensor_of(cpu->mixer.sorted, TYPE_F32, places, in.columns),
+        .gated = tensor_of(cpu->mixer.gated, TYPE_F32, places, experts->down.columns),
+    };
+    cpu_run(cpu, route, &job, out.rows);
+    if (!cpu_is_working(cpu))
+        return; /* some rows may have chosen nothing */
+    assign_places(&job);
+    cpu_run(cpu, scatter, &job, out.rows);
+    multiply_by_experts(cpu, MATMUL_GATED, job.gated, job.sorted, experts->gate_up, experts->count);
+    multiply_by_experts(cpu, MATMUL_PLAIN, job.sorted, job.gated, experts->down, experts->count);
+    cpu_run(cpu, combine, &job, out.rows);
+}

@@ -1,0 +1,137 @@
+/* Gated DeltaNet, one token after another, so that no result depends on where a prompt was cut.
+ *
+ * A state is a matrix for each value head, [value_heads][key_size][value_size], and then the inputs that the
+ * convolution has still to see, [channels][taps - 1], the oldest first. */
+#include "device/cpu/internal.h"
+
+#define UNIT_LENGTH_EPSILON 1e-6 /* fixed in transformers, whatever the model's own is */
+
+enum {
+    CHANNELS_IN_TASK = 256
+};
+
+typedef struct RecurrenceJob {
+    const Cpu *cpu;
+    const Recurrence *layer;
+    Tensor out;
+    Tensor in;
+    Tensor rates;
+} RecurrenceJob;
+
+static size_t matrix_floats(const Recurrence *layer) {
+    return (size_t)layer->key_size * layer->value_size;
+}
+
+/* Brings a part of the state that the sequence reads into the one that it writes, and returns it there. */
+static float *take_up(const Recurrence *layer, const StepSequence *sequence, size_t first, size_t count) {
+    size_t stride = recurrence_state_floats(layer);
+    float *part = layer->states + sequence->state_after * stride + first;
+    if (sequence->state_before == NO_STATE)
+        memset(part, 0, count * sizeof(float));
+    else if (sequence->state_before != sequence->state_after)
+        memcpy(part, layer->states + sequence->state_before * stride + first, count * sizeof(float));
+    return part;
+}
+
+/* ---- The causal convolution, in place */
+
+/* One channel of one token. `earlier` is [taps - 1], and moves on by this input. */
+static float convolve(const float *weights, int taps, float *earlier, float input) {
+    float sum = 0;
+    for (int tap = 0; tap < taps - 1; tap++) {
+        sum += weights[tap] * earlier[tap];
+        earlier[tap] = tap + 1 < taps - 1 ? earlier[tap + 1] : input;
+    }
+    sum += weights[taps - 1] * input;
+    return sum * sigmoid(sum);
+}
+
+static int convolution_tasks(const Recurrence *layer) {
+    return (int)divide_up(recurrence_channels(layer), CHANNELS_IN_TASK);
+}
+
+static void convolve_channels(void *context, int index, int thread) {
+    (void)thread;
+    const RecurrenceJob *job = context;
+    const Recurrence *layer = job->layer;
+    const StepSequence *sequence = &job->cpu->step->sequences[index / convolution_tasks(layer)];
+    size_t first = (size_t)(index % convolution_tasks(layer)) * CHANNELS_IN_TASK;
+    size_t count = MIN(recurrence_channels(layer) - first, (size_t)CHANNELS_IN_TASK), kept = layer->taps - 1;
+    const float *weights = layer->convolution + first * layer->taps;
+    float *earlier =
+        take_up(layer, sequence, layer->value_heads * matrix_floats(layer) + first * kept, count * kept);
+
+    for (int row = sequence->first_row; row < sequence->first_row + sequence->row_count; row++) {
+        float *channels = row_of(job->in, row) + first;
+        for (size_t i = 0; i < count; i++)
+            channels[i] = convolve(weights + i * layer->taps, layer->taps, earlier + i * kept, channels[i]);
+    }
+}
+
+/* ---- The delta rule */
+
+static void scale_to_length(float *out, const float *in, int count, double length) {
+    double squares = 0;
+    for (int i = 0; i < count; i++)
+        squares += (double)in[i] * in[i];
+    float scale = (float)(length / sqrt(squares + UNIT_LENGTH_EPSILON));
+    for (int i = 0; i < count; i++)
+        out[i] = in[i] * scale;
+}
+
+static float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+/* out = vector * matrix. */
+static void recall(const RecurrenceJob *job, float *out, const float *vector, const float *matrix) {
+    memset(out, 0, job->layer->value_size * sizeof(float));
+    job->cpu->kernels->accumulate(out, vector, matrix, job->layer->key_size, job->layer->value_size);
+}
+
+/* One token of one value head. The matrix decays, what it recalls for the key moves toward the value, and the
+ * query reads the outcome. */
+static void advance_head(const RecurrenceJob *job, int row, int head, float *matrix, float *scratch) {
+    const Recurrence *layer = job->layer;
+    const Kernels *kernels = job->cpu->kernels;
+    int key_size = layer->key_size, value_size = layer->value_size;
+    size_t key_head = head / (layer->value_heads / layer->key_heads), key_heads = layer->key_heads;
+    const float *in = row_of(job->in, row), *rates = row_of(job->rates, row);
+    const float *value = in + 2 * key_heads * key_size + (size_t)head * value_size;
+    const float *gates = in + recurrence_channels(layer) + (size_t)head * value_size;
+    float *query = scratch, *key = query + key_size, *correction = key + key_size;
+    float *out = row_of(job->out, row) + (size_t)head * value_size;
+
+    scale_to_length(query, in + key_head * key_size, key_size, 1 / sqrt(key_size));
+    scale_to_length(key, in + (key_heads + key_head) * key_size, key_size, 1);
+    float strength = sigmoid(rates[head]);
+    float interval = softplus(rates[layer->value_heads + head] + layer->decay_biases[head]);
+    float decay = expf(-expf(layer->decay_logs[head]) * interval);
+
+    recall(job, correction, key, matrix);
+    for (int i = 0; i < value_size; i++)
+        correction[i] = (value[i] - decay * correction[i]) * strength;
+    kernels->decay_and_add(matrix, decay, key, correction, key_size, value_size);
+    recall(job, out, query, matrix);
+
+    cpu_normalize(out, out, value_size, layer->norm);
+    kernels->gate(out, gates, out, value_size);
+}
+
+static void run_head(void *context, int index, int thread) {
+    const RecurrenceJob *job = context;
+    const Recurrence *layer = job->layer;
+    const StepSequence *sequence = &job->cpu->step->sequences[index / layer->value_heads];
+    int head = index % layer->value_heads;
+    float *matrix = take_up(layer, sequence, head * matrix_floats(layer), matrix_floats(layer));
+    for (int row = sequence->first_row; row < sequence->first_row + sequence->row_count; row++)
+        advance_head(job, row, head, matrix, cpu_scratch(job->cpu, thread));
+}
+
+void cpu_recur(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer, StepKind kind) {
+    (void)kind;
+    Cpu *cpu = cpu_of(device);
+    RecurrenceJob job = {.cpu = cpu, .layer = layer, .out = out, .in = in, .rates = rates};
+    cpu_run(cpu, convolve_channels, &job, cpu->step->sequence_count * convolution_tasks(layer));
+    cpu_run(cpu, run_head, &job, cpu->step->sequence_count * layer->value_heads);
+}
