@@ -35,6 +35,10 @@ void event_list_append(EventList *list, const Event *event) {
 
 Scheduler *scheduler_new(SchedulerLimits limits) {
     Scheduler *scheduler = allocate(1, sizeof *scheduler);
+    if (limits.states > 0) { /* a sequence uses the state that has its slot's number */
+        limits.sequences = MIN(limits.sequences, limits.states);
+        limits.prefix_cache = false;
+    }
     scheduler->limits = limits;
     TAILQ_INIT(&scheduler->queue);
     for (int slot = limits.sequences - 1; slot >= 0; slot--)

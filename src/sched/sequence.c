@@ -118,6 +118,11 @@ void sequence_plan(Sequence *sequence, Step *step, const SchedulerLimits *limits
         .length = sequence->computed,
         .first_page = step->page_count,
     };
+    if (limits->states > 0) {
+        StepSequence *planned = &step->sequences[step->sequence_count - 1];
+        planned->state_before = planned->length > planned->row_count ? sequence->slot : NO_STATE;
+        planned->state_after = sequence->slot;
+    }
     int page_count = (int)divide_up(sequence->computed, PAGE_TOKENS);
     memcpy(step->pages + step->page_count, sequence->pages.ids, page_count * sizeof *step->pages);
     step->page_count += page_count;
