@@ -59,20 +59,21 @@ static void multiply_quantised(const Kernels *kernels, const Product *whole, Ten
         .rows = whole->rows,
     };
     for (int output = 0; output < whole->outputs; output += PATCH_OUTPUTS) {
+        float totals[BLOCK_ROWS][PATCH_OUTPUTS] = {0};
+        patch.outputs = MIN(PATCH_OUTPUTS, whole->outputs - output);
         for (int at = 0; at < whole->depth; at += PATCH_DEPTH) {
             patch.in = whole->in + at;
-            patch.outputs = MIN(PATCH_OUTPUTS, whole->outputs - output);
             patch.depth = MIN(PATCH_DEPTH, whole->depth - at);
             for (int i = 0; i < patch.outputs; i++)
                 expand(kernels, weights + (size_t)i * patch.depth, rows_of(weight, output + i, 1), at,
                        patch.depth);
             kernels->multiply(&patch);
-            for (int row = 0; row < whole->rows; row++) {
-                float *out = whole->out + row * whole->out_stride + output;
+            for (int row = 0; row < whole->rows; row++)
                 for (int i = 0; i < patch.outputs; i++)
-                    out[i] = (at > 0 ? out[i] : 0) + sums[row][i];
-            }
+                    totals[row][i] += sums[row][i];
         }
+        for (int row = 0; row < whole->rows; row++)
+            memcpy(whole->out + row * whole->out_stride + output, totals[row], patch.outputs * sizeof(float));
     }
 }
 
