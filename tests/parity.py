@@ -22,15 +22,17 @@ def _token_id(label):
 
 
 def complete(client, prompt, max_tokens, **parameters):
-    """The ids of the prompt and of what follows it, and {id: log-probability} for each one but the first."""
+    """The ids of the prompt and of what follows it, and {id: log-probability} for each one but the first.
+    With echo=False, only those that follow the prompt are scored."""
     request = {"temperature": 0, "ignore_eos": True, "echo": True, "logprobs": 20} | parameters
     answer = client.post(
         "/v1/completions", prompt=prompt, max_tokens=max_tokens, return_tokens_as_token_ids=True, **request
     )
     logprobs = answer["choices"][0]["logprobs"]
-    tokens = [_token_id(label) for label in logprobs["tokens"]]
+    listed = [_token_id(label) for label in logprobs["tokens"]]
+    rows = list(zip(listed, logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))
+    tokens, rows = (listed, rows[1:]) if request["echo"] else (prompt + listed, rows)
     assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + max_tokens
-    rows = list(zip(tokens, logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))[1:]
     return tokens, [{_token_id(k): v for k, v in top.items()} | {token: own} for token, own, top in rows]
 
 
