@@ -11,7 +11,8 @@
 #include "tpd/model.h"
 
 enum {
-    CACHE_TOKENS = 1 << 18
+    CACHE_TOKENS = 1 << 18,
+    RECURRENT_SEQUENCES = 64, /* their states are large */
 };
 
 static const struct {
@@ -21,9 +22,17 @@ static const struct {
     {"norm+qkv+rope", offsetof(DeviceOps, enter_attention)},
     {"attend", offsetof(DeviceOps, attend)},
     {"norm+gate+up", offsetof(DeviceOps, enter_feed_forward)},
+    {"recur", offsetof(DeviceOps, recur)},
+    {"experts", offsetof(DeviceOps, mix_experts)},
     {"matmul", offsetof(DeviceOps, matmul)},
     {"sample", offsetof(DeviceOps, sample)},
 };
+
+static bool is_used(size_t offset, const DeviceLimits *limits) {
+    if (offset == offsetof(DeviceOps, recur))
+        return limits->recurrence.value_heads > 0;
+    return offset != offsetof(DeviceOps, mix_experts) || limits->experts > 0;
+}
 
 static void skip(void) {
 }
@@ -95,6 +104,8 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     double whole = time_step(device, model, step);
     printf("%-13s %7.0f us:", shape, whole);
     for (size_t i = 0; i < COUNT_OF(operations); i++) {
+        if (!is_used(operations[i].offset, limits))
+            continue;
         DeviceOps reduced = *real;
         memcpy((char *)&reduced + operations[i].offset, &(void (*)(void)){skip}, sizeof &skip);
         device->ops = &reduced;
@@ -126,6 +137,8 @@ static bool run(const char *folder, char **shapes, Error *error) {
         .fault = &fault,
     };
     model_limits(checkpoint_architecture(checkpoint), 1, &options.limits);
+    if (options.limits.recurrence.value_heads > 0)
+        options.limits.sequences = options.limits.samples = RECURRENT_SEQUENCES;
     Device *device = backend->open(&options, error);
     Model *model = device ? model_new(checkpoint, device, 0, 1, &options.limits, error) : NULL;
     if (!model)
@@ -138,6 +151,8 @@ static bool run(const char *folder, char **shapes, Error *error) {
         .activations = device->ops->allocate(device, needs.activations),
         .cache = device->ops->allocate(device, needs.page * pages),
         .page_count = pages,
+        .states = needs.state ? device->ops->allocate(device, needs.state * options.limits.sequences) : NULL,
+        .state_count = options.limits.sequences,
     };
     model_place(model, blocks);
     for (; *shapes; shapes++)

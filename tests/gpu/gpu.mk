@@ -9,10 +9,11 @@ test-gpu:
 	@$(MAKE) gpu-programs
 	@$(MAKE) gpu-suite
 
-gpu-programs: all $(BUILD)/test-kernels $(BUILD)/read-bandwidth $(BUILD)/profile-step
+gpu-programs: all $(BUILD)/test-kernels $(BUILD)/test-layers $(BUILD)/read-bandwidth $(BUILD)/profile-step
 
 # These sit beside libtpd-cuda.so, and have every symbol that the library calls back into.
-$(BUILD)/test-kernels: $(BUILD)/tests/gpu/test_kernels.c.o $(BUILD)/tests/gpu/twins.c.o $(HOST_OBJECTS)
+$(BUILD)/test-kernels $(BUILD)/test-layers: $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
+		$(BUILD)/tests/gpu/twins.c.o $(BUILD)/tests/gpu/operands.c.o $(HOST_OBJECTS)
 	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -lcmocka -o $@
 
 $(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS)

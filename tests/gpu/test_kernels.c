@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "twins.h"
+#include "operands.h"
 
 static const DataType types[] = {TYPE_BF16, TYPE_F16};
 static const DeviceLimits usual = {
@@ -17,10 +17,6 @@ static const DeviceLimits usual = {
     .head_size = 64,
     .vocabulary_rows = 50048,
 };
-
-#define ON_BOTH(twins, operation, ...)                                                                       \
-    EACH_SIDE (side)                                                                                         \
-    (twins)->devices[side]->ops->operation((twins)->devices[side], __VA_ARGS__)
 
 /* Rows on both sides of each kernel's limit; sizes that leave a block and a warp partly empty. */
 static const struct {
@@ -51,27 +47,6 @@ static void products_agree(void **state) {
     }
 }
 
-typedef struct Junctions {
-    Junction on[SIDE_COUNT];
-    Pair after, normed;
-} Junctions;
-
-static Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode) {
-    Pair weight = pair_random(twins, ROLE_F32, 1, width, 2);
-    Pair partial = pair_random(twins, ROLE_ACTIVATION, rows, width, 3);
-    Pair before = pair_random(twins, ROLE_F32, rows, width, mode == RESIDUAL_ADD ? 1 : NAN);
-    Junctions made = {.after = pair_random(twins, ROLE_F32, rows, width, NAN),
-                      .normed = pair_random(twins, ROLE_ACTIVATION, rows, width, NAN)};
-    EACH_SIDE (side)
-        made.on[side] = (Junction){partial.on[side],
-                                   before.on[side],
-                                   made.after.on[side],
-                                   made.normed.on[side],
-                                   {weight.on[side].data, 0.01f},
-                                   mode};
-    return made;
-}
-
 static void norms_agree_and_count_as_collectives(void **state) {
     static const int widths[] = {8, 576, 4096, 5128};
     for (size_t t = 0; t < COUNT_OF(types); t++) {
@@ -93,49 +68,6 @@ static void norms_agree_and_count_as_collectives(void **state) {
             twins_close(twins);
         }
     }
-}
-
-typedef struct Extent {
-    int rows, length;
-} Extent;
-
-/* Lays the sequences out over pages in a scattered order, and returns how many pages that takes. */
-static int write_step(Step *step, const Extent *extents, int count, int single_count) {
-    int total = 0;
-    for (int i = 0; i < count; i++)
-        total += (int)divide_up(extents[i].length, PAGE_TOKENS);
-    step->token_count = step->page_count = step->sample_count = 0;
-    step->sequence_count = count;
-    step->single_count = single_count;
-    for (int i = 0; i < count; i++) {
-        step->sequences[i] = (StepSequence){step->token_count, extents[i].rows, extents[i].length,
-                                            step->page_count,  NO_STATE,        i};
-        const int32_t *pages = step->pages + step->page_count;
-        for (int at = 0; at < extents[i].length; at += PAGE_TOKENS, step->page_count++)
-            step->pages[step->page_count] = step->page_count * 7919 % total;
-        for (int at = extents[i].length - extents[i].rows; at < extents[i].length; at++)
-            step->tokens[step->token_count++] =
-                (StepToken){.slot = i,
-                            .position = at,
-                            .kv_index = pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS};
-    }
-    return total;
-}
-
-/* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
-static Pair make_cache(Twins *twins, int page_count, float beyond) {
-    int size = twins->limits.head_size, page_rows = twins->limits.kv_heads * 2 * PAGE_TOKENS;
-    AUTO_FREE float *values = allocate((size_t)page_count * page_rows * size, sizeof(float));
-    for (const StepSequence *sequence = twins->step->sequences;
-         sequence < twins->step->sequences + twins->step->sequence_count; sequence++) {
-        for (int first = 0; first < sequence->length; first += PAGE_TOKENS) {
-            size_t page = twins->step->pages[sequence->first_page + first / PAGE_TOKENS];
-            for (int i = 0; i < page_rows * size; i++)
-                values[page * page_rows * size + i] =
-                    first + i / size % PAGE_TOKENS < sequence->length ? random_value() * 2 : beyond;
-        }
-    }
-    return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
 }
 
 static const struct {

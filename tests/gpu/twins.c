@@ -1,6 +1,7 @@
 #include "twins.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 Twins *twins_open(DataType type, DeviceLimits limits) {
@@ -43,8 +44,10 @@ void twins_close(Twins *twins) {
         comm_group_free(twins->groups[side]);
         free(twins->progress[side]);
     }
+    int disagreements = twins->disagreements;
     free(twins->step);
     free(twins);
+    assert_int_equal(disagreements, 0);
 }
 
 float random_value(void) {
@@ -53,31 +56,51 @@ float random_value(void) {
     return (float)(state >> 40) * 0x1p-23f - 1;
 }
 
-Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values) {
-    size_t count = (size_t)rows * columns;
-    /* Both sides start from what the GPU's type can hold. */
-    DataType narrow = role == ROLE_F32 ? TYPE_F32 : twins->type;
+/* Both sides start from what the GPU's type can hold. */
+static void pair_upload(Twins *twins, Pair pair, const float *values) {
+    size_t count = (size_t)pair.on[SIDE_GPU].rows * pair.on[SIDE_GPU].columns;
+    DataType narrow = pair.on[SIDE_GPU].type;
     AUTO_FREE void *rounded = allocate(count, sizeof(float));
     AUTO_FREE void *converted = allocate(count, sizeof(float));
     convert_elements(rounded, narrow, values, TYPE_F32, count);
+    EACH_SIDE (side) {
+        convert_elements(converted, pair.on[side].type, rounded, narrow, count);
+        device_upload(twins->devices[side], pair.on[side].data, converted,
+                      count * type_size(pair.on[side].type));
+    }
+}
 
+static Pair pair_new(Twins *twins, Role role, int rows, int columns) {
     Pair pair;
     EACH_SIDE (side) {
         Device *device = twins->devices[side];
-        DataType type = role == ROLE_ACTIVATION ? device->activation_type : narrow;
-        pair.on[side] =
-            tensor_of(device->ops->allocate(device, count * type_size(type)), type, rows, columns);
-        convert_elements(converted, type, rounded, narrow, count);
-        device_upload(device, pair.on[side].data, converted, count * type_size(type));
+        DataType type = role == ROLE_ACTIVATION ? device->activation_type
+                        : role == ROLE_F32      ? TYPE_F32
+                                                : twins->type;
+        pair.on[side] = tensor_of(device->ops->allocate(device, (size_t)rows * columns * type_size(type)),
+                                  type, rows, columns);
     }
     return pair;
 }
 
+Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values) {
+    Pair pair = pair_new(twins, role, rows, columns);
+    pair_upload(twins, pair, values);
+    return pair;
+}
+
+void pair_refill(Twins *twins, Pair pair, int rows, float scale) {
+    size_t columns = pair.on[SIDE_GPU].columns, count = pair.on[SIDE_GPU].rows * columns;
+    AUTO_FREE float *values = allocate(count, sizeof(float));
+    for (size_t i = 0; i < count; i++)
+        values[i] = i < rows * columns ? random_value() * scale : NAN;
+    pair_upload(twins, pair, values);
+}
+
 Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale) {
-    AUTO_FREE float *values = allocate((size_t)rows * columns, sizeof(float));
-    for (size_t i = 0; i < (size_t)rows * columns; i++)
-        values[i] = random_value() * scale;
-    return pair_from(twins, role, rows, columns, values);
+    Pair pair = pair_new(twins, role, rows, columns);
+    pair_refill(twins, pair, rows, scale);
+    return pair;
 }
 
 float *pair_download(Twins *twins, Pair pair, Side side) {
@@ -109,19 +132,53 @@ void twins_finish_step(Twins *twins) {
     }
 }
 
-void assert_twins_agree(Twins *twins, Pair pair, int rows, float roundings) {
+typedef struct Difference {
+    float roundings; /* infinite for a NaN */
+    char place[160];
+} Difference;
+
+static Difference largest_difference(Twins *twins, Pair pair, int rows, int columns) {
     /* For f32 it is the order of a long sum that differs, not one rounding. */
     static const float units[] = {[TYPE_F32] = 0x1p-16f, [TYPE_F16] = 0x1p-11f, [TYPE_BF16] = 0x1p-8f};
     AUTO_FREE float *expected = pair_download(twins, pair, SIDE_CPU);
     AUTO_FREE float *actual = pair_download(twins, pair, SIDE_GPU);
-    size_t columns = pair.on[SIDE_GPU].columns;
-    for (size_t first = 0; first < rows * columns; first += columns) {
+    Difference worst = {0};
+    for (int row = 0; row < rows; row++) {
+        size_t first = (size_t)row * pair.on[SIDE_GPU].columns;
         float largest = 0;
         for (size_t i = first; i < first + columns; i++)
             largest = fmaxf(largest, fabsf(expected[i]));
-        for (size_t i = first; i < first + columns; i++)
-            if (!(fabsf(actual[i] - expected[i]) <= roundings * units[pair.on[SIDE_GPU].type] * largest))
-                fail_msg("row %zu of %d, column %zu of %zu: the GPU has %g, the CPU %g (largest %g)",
-                         i / columns, rows, i % columns, columns, actual[i], expected[i], largest);
+        for (size_t i = first; i < first + columns; i++) {
+            float error = fabsf(actual[i] - expected[i]) / (units[pair.on[SIDE_GPU].type] * largest);
+            error = actual[i] == expected[i] ? 0 : isnan(error) ? INFINITY : error;
+            if (error <= worst.roundings)
+                continue;
+            worst.roundings = error;
+            snprintf(worst.place, sizeof worst.place,
+                     "row %d of %d, column %zu of %d: the GPU has %g, the CPU %g (largest %g)", row, rows,
+                     i - first, columns, actual[i], expected[i], largest);
+        }
     }
+    return worst;
+}
+
+void assert_twins_agree(Twins *twins, Pair pair, int rows, float roundings) {
+    Difference worst = largest_difference(twins, pair, rows, pair.on[SIDE_GPU].columns);
+    if (worst.roundings > roundings)
+        fail_msg("%s", worst.place);
+}
+
+void expect_twins_agree(Twins *twins, Pair pair, int rows, int columns, float roundings, const char *name,
+                        ...) {
+    Difference worst = largest_difference(twins, pair, rows, columns);
+    bool agrees = worst.roundings <= roundings;
+    twins->disagreements += !agrees;
+    printf("%s %5.2f of %.2f roundings: %s ", agrees ? "ok   " : "WRONG", worst.roundings, roundings,
+           twins->type == TYPE_F16 ? "f16" : "bf16");
+    va_list arguments;
+    va_start(arguments, name);
+    vprintf(name, arguments);
+    va_end(arguments);
+    printf("%s%s\n", agrees ? "" : "; ", agrees ? "" : worst.place);
+    fflush(stdout);
 }

@@ -13,6 +13,10 @@ typedef enum Side {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare */
 #define EACH_SIDE(side) for (int side = 0; side < SIDE_COUNT; side++)
 
+#define ON_BOTH(twins, operation, ...)                                                                       \
+    EACH_SIDE (side)                                                                                         \
+    (twins)->devices[side]->ops->operation((twins)->devices[side], __VA_ARGS__)
+
 typedef struct Twins {
     DataType type; /* of the weights, and of the GPU's activations */
     DeviceLimits limits;
@@ -22,6 +26,7 @@ typedef struct Twins {
     Progress *progress[SIDE_COUNT];
     Device *devices[SIDE_COUNT];
     Step *step;
+    int disagreements;
     Sampled results[SIDE_COUNT][STEP_MAX_SEQUENCES];
 } Twins;
 
@@ -44,6 +49,8 @@ float random_value(void);
 Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values);
 /* A scale of NAN makes an output in which any element that was not written shows. */
 Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale);
+/* Gives the first `rows` new values, and makes NaNs of the others. */
+void pair_refill(Twins *twins, Pair pair, int rows, float scale);
 float *pair_download(Twins *twins, Pair pair, Side side);
 
 void twins_begin_step(Twins *twins);
@@ -52,3 +59,8 @@ void twins_finish_step(Twins *twins); /* fills `results` */
 /* Each element of the first `rows` is within `roundings` of the GPU's type, at its row's largest magnitude.
  */
 void assert_twins_agree(Twins *twins, Pair pair, int rows, float roundings);
+/* The same comparison, of the first `columns`. It prints the largest error, and a failure shows only when the
+ * twins are closed, so that one run tells of every case. */
+PRINTF(6)
+void expect_twins_agree(Twins *twins, Pair pair, int rows, int columns, float roundings, const char *name,
+                        ...);

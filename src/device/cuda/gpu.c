@@ -51,12 +51,37 @@ static bool select_gpu(Gpu *gpu) {
                      "creating a stream");
 }
 
+static bool check_shapes(Device *device, const DeviceLimits *limits) {
+    const Recurrence *layer = &limits->recurrence;
+    const struct {
+        const char *name;
+        int size, multiple, most;
+    } shapes[] = {
+        {"number of experts", limits->experts, 1, MAX_EXPERTS},
+        {"number of experts for each token", limits->chosen_experts, 1, MAX_CHOSEN_EXPERTS},
+        {"width of an expert on one rank", limits->expert_width, 8, QUANTISED_MAX_COLUMNS},
+        {"key size in recurrent layers", layer->key_size, 8, MAX_RECURRENT_SIZE},
+        {"value size in recurrent layers", layer->value_size, 8, MAX_RECURRENT_SIZE},
+        {"convolution width in recurrent layers", layer->taps, 1, MAX_TAPS},
+        {"quantised feed-forward width on one rank", limits->quantised_matrix ? limits->feed_forward : 0, 1,
+         QUANTISED_MAX_COLUMNS},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        bool too_large = shapes[i].size > shapes[i].most;
+        if (too_large || shapes[i].size % shapes[i].multiple != 0)
+            device_fail(device, ERROR_INVALID, "the model's %s is %d, and the GPU kernels take %s %d",
+                        shapes[i].name, shapes[i].size, too_large ? "at most" : "multiples of",
+                        too_large ? shapes[i].most : shapes[i].multiple);
+    }
+    return !device->failed;
+}
+
 static bool prepare_kernels(Gpu *gpu) {
     const DeviceLimits *limits = &gpu->options.limits;
-    cudaError_t status = prepare_attention(gpu->device.activation_type, limits->head_size);
+    cudaError_t status = prepare_attention(gpu->device.activation_type, limits->head_size, false);
     if (status == cudaErrorNotSupported)
         device_fail(&gpu->device, ERROR_INVALID,
-                    "the model's head size is %d, and the GPU kernels take 32, 64, 96 or 128",
+                    "the model's head size is %d, and the GPU kernels take 32, 64, 96, 128 or 256",
                     limits->head_size);
     else if (limits->hidden % 8 != 0)
         device_fail(&gpu->device, ERROR_INVALID,
@@ -65,9 +90,6 @@ static bool prepare_kernels(Gpu *gpu) {
         device_fail(&gpu->device, ERROR_INVALID,
                     "this build has no kernels for %s; build it with other CUDA_ARCHS",
                     gpu->device.description);
-    else if (limits->experts > 0 || limits->recurrence.value_heads > 0 || limits->quantised_matrix > 0)
-        device_fail(&gpu->device, ERROR_INVALID, "the model has %s, which the GPU kernels do not run; use the CPU",
-                    limits->experts > 0 ? "experts" : limits->quantised_matrix > 0 ? "quantised weights" : "recurrent layers");
     gpu->can_overlap = kernels_can_overlap();
     status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
     return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");
@@ -94,8 +116,13 @@ static bool allocate_scratch(Gpu *gpu) {
     const DeviceLimits *limits = &gpu->options.limits;
     size_t ranks = comm_rank_count(gpu->options.comm);
     gpu->checksum = gpu_allocate(device, sizeof *gpu->checksum);
-    gpu->gate_and_up = gpu_allocate(device, (size_t)limits->tokens * 2 * limits->feed_forward *
-                                                type_size(device->activation_type));
+    if (limits->recurrence.value_heads > 0) {
+        size_t rows = limits->tokens, heads = limits->recurrence.value_heads;
+        gpu->delta_mixed = gpu_allocate(device, rows * recurrence_channels(&limits->recurrence) *
+                                                    type_size(device->activation_type));
+        gpu->delta_rates = gpu_allocate(device, rows * heads * sizeof(DeltaRates));
+        gpu->delta_runs = gpu_allocate(device, delta_run_count(limits->tokens) * heads * sizeof(DeltaRun));
+    }
     if (ranks > 1)
         gpu->all_logits =
             gpu_allocate(device, ranks * limits->samples * limits->vocabulary_rows * sizeof(float));
@@ -113,10 +140,11 @@ Device *gpu_open(const DeviceOptions *options, Error *error) {
         .has_graphs = true,
         .can_keep = true,
     };
-    if (select_gpu(gpu) && prepare_kernels(gpu) &&
+    if (select_gpu(gpu) && check_shapes(&gpu->device, &options->limits) && prepare_kernels(gpu) &&
         gpu_staging_new(gpu, &gpu->transfers[0], UPLOAD_MAX_BYTES) &&
         gpu_staging_new(gpu, &gpu->transfers[1], UPLOAD_MAX_BYTES) && map_progress(gpu) &&
-        allocate_scratch(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) && blas_open(gpu))
+        allocate_scratch(gpu) && gpu_products_open(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) &&
+        blas_open(gpu))
         return &gpu->device;
 
     *error = gpu->device.error;

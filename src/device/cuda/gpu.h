@@ -70,12 +70,23 @@ typedef struct PeerLink {
     int graphs[2]; /* of the trial: by the communicator, and by peer memory */
 } PeerLink;
 
+/* Device memory, each part only where the limits ask for it. */
+typedef struct ProductScratch {
+    void *gate_and_up; /* [limits.tokens][2][feed_forward] */
+    void *expanded;    /* a quantised matrix in 16 bits */
+    SplitScratch splits;
+    Routes routes;
+    void *expert_gated;   /* [limits.tokens][chosen_experts][expert_width] */
+    void *expert_results; /* [limits.tokens][chosen_experts][hidden] */
+} ProductScratch;
+
 typedef struct Gpu {
     Device device; /* first, so that each points to the other */
     DeviceOptions options;
     cudaStream_t stream;
     bool can_overlap;
-    bool follows_kernel; /* the last thing enqueued was one of our kernels */
+    bool has_gated_attention; /* its kernels are loaded */
+    bool follows_kernel;      /* the last thing enqueued was one of our kernels */
     Hardware hardware;
     Counters counters;
     Blas blas;
@@ -104,7 +115,10 @@ typedef struct Gpu {
     Step *step;
     Sampler sampler;
     SplitScratch split_scratch;
-    void *gate_and_up; /* [limits.tokens][2][feed_forward] */
+    ProductScratch products;
+    void *delta_mixed; /* as in Delta */
+    DeltaRates *delta_rates;
+    DeltaRun *delta_runs;
     float *all_logits; /* [ranks][limits.samples][vocabulary_rows], with several ranks */
     unsigned long long *checksum;
 } Gpu;
@@ -124,6 +138,11 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
 Launch gpu_launch(Gpu *gpu);
 /* The stream, for anything that is not one of our kernels. */
 cudaStream_t gpu_stream(Gpu *gpu);
+
+/* Enqueues launch_NAME(), unless the device has already failed. */
+#define LAUNCH(gpu, name, ...)                                                                               \
+    ((void)((gpu)->device.failed ||                                                                          \
+            gpu_check(gpu, launch_##name(gpu_launch(gpu), __VA_ARGS__), "launching " #name)))
 
 /* ---- memory.c */
 
@@ -170,6 +189,15 @@ PeerTrial gpu_try_peers(Device *device);
 bool blas_open(Gpu *gpu);
 void blas_matmul(Gpu *gpu, Tensor out, Tensor in, Tensor weight);
 void blas_close(Blas *blas);
+
+/* ---- products.c */
+
+bool gpu_products_open(Gpu *gpu);
+/* A product of so few rows that our own kernels do it. */
+void gpu_multiply_thin(Gpu *gpu, Thin thin);
+void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
+void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);
+void gpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
 /* ---- operations.c */
 

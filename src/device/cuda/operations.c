@@ -1,11 +1,6 @@
 /* The backend interface's operations, each as the kernels and collectives that it enqueues. */
 #include "gpu.h"
 
-/* Enqueues launch_NAME(), unless the device has already failed. */
-#define LAUNCH(gpu, name, ...)                                                                               \
-    ((void)((gpu)->device.failed ||                                                                          \
-            gpu_check(gpu, launch_##name(gpu_launch(gpu), __VA_ARGS__), "launching " #name)))
-
 static bool has_peers(const Gpu *gpu) {
     return comm_rank_count(gpu->options.comm) > 1;
 }
@@ -17,28 +12,6 @@ static size_t element_count(Tensor tensor) {
 static void gather(Device *device, Tensor out, Tensor table, int first_id) {
     Gpu *gpu = gpu_of(device);
     LAUNCH(gpu, gather, out, table, first_id, gpu->sampler.last_tokens);
-}
-
-static void matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
-    Gpu *gpu = gpu_of(device);
-    if (out.rows <= THIN_MAX_ROWS) {
-        LAUNCH(gpu, thin, (Thin){.out = out, .in = in, .weight = weight, .bias = bias});
-        return;
-    }
-    blas_matmul(gpu, out, in, weight);
-    if (bias)
-        LAUNCH(gpu, add_bias, out, bias);
-}
-
-static void gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
-    Gpu *gpu = gpu_of(device);
-    if (out.rows <= THIN_MAX_ROWS) {
-        LAUNCH(gpu, thin, (Thin){.out = out, .in = in, .weight = weight, .ending = ENDING_WITH_GATE});
-        return;
-    }
-    Tensor both = {.data = gpu->gate_and_up, .type = out.type, .rows = out.rows, .columns = 2 * out.columns};
-    blas_matmul(gpu, both, in, weight);
-    LAUNCH(gpu, gate, out, both);
 }
 
 /* Sums over the ranks. Returns what the next kernel must report to complete the count of this collective. */
@@ -69,15 +42,14 @@ static void reduce_norm(Device *device, const Junction *junction) {
     LAUNCH(gpu, norm, *junction, gpu->counters, crossing);
 }
 
-static void refuse_other_attention(Device *device, const Attention *attention) {
-    if (attention->gated || attention->rotary != attention->head_size || attention->amplitude != 1)
-        device_fail(device, ERROR_INVALID, "the GPU kernels do not run gated attention, partial RoPE or YaRN; use the CPU");
-}
-
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
-    refuse_other_attention(device, attention);
     LAUNCH(gpu, rope_store, qkv, *attention);
+}
+
+static bool can_normalize(const Gpu *gpu, const Junction *junction, Tensor weight) {
+    return type_is_quantised(weight.type) ? narrow_can_normalize(junction->normed)
+                                          : thin_can_normalize(gpu->hardware, junction->normed);
 }
 
 /* A thin product that begins at a junction. It has the norm inside, unless the sum over peer memory does. */
@@ -90,29 +62,29 @@ static void join_and_multiply(Gpu *gpu, const Junction *junction, Thin thin) {
         thin.crossing = sum_over_ranks(gpu, junction->partial);
     else
         reduce_norm(&gpu->device, junction);
-    LAUNCH(gpu, thin, thin);
+    gpu_multiply_thin(gpu, thin);
 }
 
 static void enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
-    refuse_other_attention(device, attention);
-    if (!thin_can_normalize(gpu->hardware, junction->normed)) {
+    if (!can_normalize(gpu, junction, weight)) {
         device_enter_attention(device, qkv, junction, weight, bias, attention);
         return;
     }
     /* A norm of the heads needs a whole head, and a block of the product has only part of one. */
-    ThinEnding ending = attention->normalizes ? ENDING_PLAINLY : ENDING_WITH_ROPE;
+    ThinEnding ending =
+        attention->normalizes || !rope_is_plain(attention) ? ENDING_PLAINLY : ENDING_WITH_ROPE;
     join_and_multiply(
         gpu, junction,
         (Thin){.out = qkv, .weight = weight, .bias = bias, .ending = ending, .attention = *attention});
-    if (attention->normalizes)
+    if (ending == ENDING_PLAINLY)
         rope_store(device, qkv, attention);
 }
 
 static void enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
     Gpu *gpu = gpu_of(device);
-    if (thin_can_normalize(gpu->hardware, junction->normed))
+    if (can_normalize(gpu, junction, weight))
         join_and_multiply(gpu, junction, (Thin){.out = gated, .weight = weight, .ending = ENDING_WITH_GATE});
     else
         device_enter_feed_forward(device, gated, junction, weight);
@@ -120,6 +92,10 @@ static void enter_feed_forward(Device *device, Tensor gated, const Junction *jun
 
 static void attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
+    /* The limits do not tell of the gate, so its kernels are loaded when the first graph is captured. */
+    if (attention->gated && !gpu->has_gated_attention)
+        gpu->has_gated_attention =
+            gpu_check(gpu, prepare_attention(out.type, attention->head_size, true), "loading kernels");
     LAUNCH(gpu, attend_singles, out, qkv, *attention, gpu->splits, gpu_split_count(gpu, out.rows),
            gpu->split_scratch);
     if (kind == STEP_MIXED)
@@ -128,6 +104,19 @@ static void attend(Device *device, Tensor out, Tensor qkv, const Attention *atte
      * The products of a lone row need it for their loads in flight, so the next one must not overlap. */
     if (out.rows == 1)
         gpu->follows_kernel = false;
+}
+
+static void recur(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *recurrence,
+                  StepKind kind) {
+    Gpu *gpu = gpu_of(device);
+    Delta delta = {*recurrence, out, in, rates, gpu->delta_mixed, gpu->delta_rates, gpu->delta_runs};
+    LAUNCH(gpu, convolve, delta);
+    LAUNCH(gpu, delta_singles, delta, gpu->options.limits.sequences);
+    if (kind == STEP_MIXED) {
+        LAUNCH(gpu, solve_runs, delta);
+        LAUNCH(gpu, delta_chunks, delta);
+    }
+    LAUNCH(gpu, gate_norm, delta);
 }
 
 static void select_rows(Device *device, Tensor out, Tensor in) {
@@ -167,14 +156,16 @@ const DeviceOps gpu_operations = {
     .end_step = gpu_end_step,
     .poll_step = gpu_poll_step,
     .gather = gather,
-    .matmul = matmul,
-    .gated_matmul = gated_matmul,
+    .matmul = gpu_matmul,
+    .gated_matmul = gpu_gated_matmul,
     .all_reduce = all_reduce,
     .reduce_norm = reduce_norm,
     .rope_store = rope_store,
     .enter_attention = enter_attention,
     .enter_feed_forward = enter_feed_forward,
     .attend = attend,
+    .recur = recur,
+    .mix_experts = gpu_mix_experts,
     .select = select_rows,
     .sample = sample,
     .capture_begin = gpu_capture_begin,

@@ -2,15 +2,14 @@
  *
  * A chunk of a prompt has many queries, so they are divided among blocks and every warp sees all keys. A
  * single row has few, so its keys are divided among blocks and warps instead, and the parts are merged. */
-#include <type_traits>
-
 #include "attention.cuh"
 
 namespace {
 
-template <typename T> struct Operands {
+/* Without MAY_GATE, a kernel spends nothing on the gate. */
+template <typename T, bool MAY_GATE> struct Operands {
     T *out;       /* [rows][heads][D] */
-    const T *qkv; /* [rows][heads + 2 * kv_heads][D] */
+    const T *qkv; /* [rows][heads + 2 * kv_heads, then heads of gates if gated][D] */
     Attention attention;
     const Step *step;
     const AttentionWork *work; /* [gridDim.y] */
@@ -19,8 +18,23 @@ template <typename T> struct Operands {
         return attention.heads / attention.kv_heads;
     }
 
+    __device__ bool gated() const {
+        return MAY_GATE && attention.gated;
+    }
+
     __device__ const T *query(int row, int head) const {
-        return qkv + ((size_t)row * (attention.heads + 2 * attention.kv_heads) + head) * attention.head_size;
+        int row_heads = attention.heads + 2 * attention.kv_heads + (gated() ? attention.heads : 0);
+        return qkv + ((size_t)row * row_heads + head) * attention.head_size;
+    }
+
+    /* Gates two neighbouring elements of the result. `column` may reach into later heads. */
+    __device__ void gate(int row, int head, int column, float &first, float &second) const {
+        if (!gated())
+            return;
+        const T *gates = query(row, attention.heads + 2 * attention.kv_heads + head) + column;
+        float2 pair = split_pair<T>(*reinterpret_cast<const uint32_t *>(gates));
+        first *= sigmoid(pair.x);
+        second *= sigmoid(pair.y);
     }
 
     __device__ T *output(int row, int head) const {
@@ -30,16 +44,19 @@ template <typename T> struct Operands {
 
 extern __shared__ uint4 shared_memory[];
 
+/* With the largest heads a block holds half as many keys, since some GPUs give it only 99 KiB. */
+template <int D> constexpr int HALVING = D > 128 ? 2 : 1;
+
 /* ---- Chunks. The grid is (KV heads, work). Query q of a sequence is row q / group, head q % group. */
 
 constexpr int CHUNK_THREADS = TILE_QUERIES / 16 * WARP;
-constexpr int CHUNK_KEYS = 64;
-constexpr int CHUNK_PAGES = CHUNK_KEYS / PAGE_TOKENS;
 
-template <typename T, int D> using ChunkShared = KeyRun<T, D, CHUNK_KEYS>[2];
+template <int D> constexpr int KEYS_AT_ONCE = 64 / HALVING<D>;
+template <typename T, int D> using ChunkShared = KeyRun<T, D, KEYS_AT_ONCE<D>>[2];
 
-template <typename T, int D>
-__global__ void __launch_bounds__(CHUNK_THREADS) attend_chunks(Operands<T> operands) {
+template <typename T, int D, bool MAY_GATE>
+__global__ void __launch_bounds__(CHUNK_THREADS) attend_chunks(Operands<T, MAY_GATE> operands) {
+    constexpr int CHUNK_KEYS = KEYS_AT_ONCE<D>, CHUNK_PAGES = CHUNK_KEYS / PAGE_TOKENS;
     let_next_start();
     const AttentionWork work = operands.work[blockIdx.y];
     wait_for_previous();
@@ -92,15 +109,18 @@ __global__ void __launch_bounds__(CHUNK_THREADS) attend_chunks(Operands<T> opera
         auto out = reinterpret_cast<uint32_t *>(operands.output(rows[i], heads[i])) + threadIdx.x % 4;
         float scale = 1.0f / queries.totals[i];
 #pragma unroll
-        for (int tile = 0; tile < D / 8; tile++)
-            out[tile * 4] =
-                make_pair<T>(queries.outputs[tile][2 * i] * scale, queries.outputs[tile][2 * i + 1] * scale);
+        for (int tile = 0; tile < D / 8; tile++) {
+            float *pair = &queries.outputs[tile][2 * i];
+            operands.gate(rows[i], heads[i], tile * 8 + threadIdx.x % 4 * 2, pair[0], pair[1]);
+            out[tile * 4] = make_pair<T>(pair[0] * scale, pair[1] * scale);
+        }
     }
 }
 
 /* ---- Single rows. The grid is (KV heads * blocks for a group's queries, work). */
 
-constexpr int SPLIT_THREADS = SPLIT_WARPS * WARP;
+template <int D> constexpr int WARPS = SPLIT_WARPS / HALVING<D>;
+template <int D> constexpr int SPLIT_THREADS = WARPS<D> *WARP;
 
 /* Attention of SPLIT_QUERIES queries over part of the context, not yet divided by its total. */
 template <int D> struct alignas(16) Partial {
@@ -114,7 +134,7 @@ template <typename T, int D> union WarpShared {
     Partial<D> partial;
 };
 
-template <typename T, int D> using SplitShared = WarpShared<T, D>[SPLIT_WARPS];
+template <typename T, int D> using SplitShared = WarpShared<T, D>[WARPS<D>];
 
 /* Four columns of one query, merged over any number of parts. */
 struct Merged {
@@ -130,15 +150,21 @@ struct Merged {
         largest = top;
     }
 
+    template <typename T>
+    __device__ void gate(const Operands<T, true> &operands, int row, int head, int column) {
+        operands.gate(row, head, column, sum.x, sum.y);
+        operands.gate(row, head, column + 2, sum.z, sum.w);
+    }
+
     template <typename T> __device__ void store(T *out) const {
         *reinterpret_cast<uint2 *>(out) = {make_pair<T>(sum.x / total, sum.y / total),
                                            make_pair<T>(sum.z / total, sum.w / total)};
     }
 };
 
-/* The warp takes every SPLIT_WARPS-th page of its block's split. */
-template <typename T, int D>
-__device__ void attend_split(const Operands<T> &operands, const AttentionWork &work, int kv_head,
+/* The warp takes every WARPS-th page of its block's split. */
+template <typename T, int D, bool MAY_GATE>
+__device__ void attend_split(const Operands<T, MAY_GATE> &operands, const AttentionWork &work, int kv_head,
                              int first_head, int head_count, WarpShared<T, D> &shared) {
     int lane = threadIdx.x % WARP, length = work.sequence.length;
     Span span = visible_from(length - 1, operands.attention.window);
@@ -154,8 +180,8 @@ __device__ void attend_split(const Operands<T> &operands, const AttentionWork &w
             fetch_page<WARP>(shared.runs[turn % 2], 0, operands.attention, next_page, kv_head,
                              length - index * PAGE_TOKENS, lane);
         commit_copies();
-        if (index + SPLIT_WARPS < end)
-            next_page = pages[index + SPLIT_WARPS];
+        if (index + WARPS<D> < end)
+            next_page = pages[index + WARPS<D>];
     };
     /* Only the sequence's last page is written in this step. */
     bool starts_early = begin + 1 < first_page + page_count;
@@ -169,8 +195,8 @@ __device__ void attend_split(const Operands<T> &operands, const AttentionWork &w
     queries.spans[0] = queries.spans[1] = span;
     queries.load(operands.query(work.sequence.first_row, first_head + min(lane / 4, head_count - 1)),
                  operands.query(work.sequence.first_row, first_head + min(lane / 4 + 8, head_count - 1)));
-    for (int index = begin, turn = 0; index < end; index += SPLIT_WARPS, turn++) {
-        fetch(index + SPLIT_WARPS, turn + 1);
+    for (int index = begin, turn = 0; index < end; index += WARPS<D>, turn++) {
+        fetch(index + WARPS<D>, turn + 1);
         await_copies<1>();
         __syncwarp();
         queries.attend(shared.runs[turn % 2], index * PAGE_TOKENS);
@@ -192,17 +218,9 @@ __device__ void attend_split(const Operands<T> &operands, const AttentionWork &w
     }
 }
 
-/* True in the block that arrives last, which then sees what the others wrote. It resets the counter. */
-__device__ bool arrives_last(unsigned *arrivals, unsigned expected) {
-    __threadfence();
-    __syncthreads();
-    bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, expected - 1) == expected - 1);
-    __threadfence();
-    return last;
-}
-
-template <typename T, int D>
-__global__ void __launch_bounds__(SPLIT_THREADS) attend_singles(Operands<T> operands, SplitScratch scratch) {
+template <typename T, int D, bool MAY_GATE>
+__global__ void __launch_bounds__(SPLIT_THREADS<D>)
+    attend_singles(Operands<T, MAY_GATE> operands, SplitScratch scratch) {
     let_next_start();
     const AttentionWork work = operands.work[blockIdx.y];
     if (work.sequence.row_count == 0) {
@@ -223,12 +241,14 @@ __global__ void __launch_bounds__(SPLIT_THREADS) attend_singles(Operands<T> oper
     int first_split = blockIdx.x * gridDim.y + blockIdx.y - work.part;
     Partial<D> *splits = reinterpret_cast<Partial<D> *>(scratch.partials) + first_split;
     T *out = operands.output(work.sequence.first_row, first_head);
-    for (int at = threadIdx.x * 4; at < head_count * D; at += SPLIT_THREADS * 4) {
+    for (int at = threadIdx.x * 4; at < head_count * D; at += SPLIT_THREADS<D> * 4) {
         int query = at / D, column = at % D;
         Merged merged;
         for (const auto &warp : shared)
             merged.add(reinterpret_cast<const float4 &>(warp.partial.outputs[query][column]),
                        warp.partial.softmax[query]);
+        if constexpr (MAY_GATE) /* a common factor, so each split can take it */
+            merged.gate(operands, work.sequence.first_row, first_head, at);
         if (work.part_count == 1) {
             merged.store(out + at);
             continue;
@@ -240,7 +260,7 @@ __global__ void __launch_bounds__(SPLIT_THREADS) attend_singles(Operands<T> oper
     if (work.part_count == 1 || !arrives_last(scratch.arrivals + first_split, work.part_count))
         return;
 
-    for (int at = threadIdx.x * 4; at < head_count * D; at += SPLIT_THREADS * 4) {
+    for (int at = threadIdx.x * 4; at < head_count * D; at += SPLIT_THREADS<D> * 4) {
         Merged merged;
 #pragma unroll 8
         for (int part = 0; part < work.part_count; part++)
@@ -250,18 +270,45 @@ __global__ void __launch_bounds__(SPLIT_THREADS) attend_singles(Operands<T> oper
     }
 }
 
-/* Calls `body` with a value of the element type and a constant for the head size. */
-template <typename Body> cudaError_t with_head(DataType type, int head_size, Body body) {
+template <typename T, int D, bool MAY_GATE> struct Kernels {
+    using Arguments = Operands<T, MAY_GATE>;
+
+    static cudaError_t prepare() {
+        cudaError_t status = allow_shared(attend_chunks<T, D, MAY_GATE>, sizeof(ChunkShared<T, D>));
+        return status ?: allow_shared(attend_singles<T, D, MAY_GATE>, sizeof(SplitShared<T, D>));
+    }
+
+    static Arguments arguments(Launch launch, Tensor out, Tensor qkv, Attention attention,
+                               const AttentionWork *work) {
+        return {(T *)out.data, (const T *)qkv.data, attention, launch.step, work};
+    }
+
+    static cudaError_t singles(Launch launch, dim3 grid, Arguments operands, SplitScratch scratch) {
+        return enqueue(launch, {grid, SPLIT_THREADS<D>, sizeof(SplitShared<T, D>)},
+                       attend_singles<T, D, MAY_GATE>, operands, scratch);
+    }
+
+    static cudaError_t chunks(Launch launch, dim3 grid, Arguments operands) {
+        return enqueue(launch, {grid, CHUNK_THREADS, sizeof(ChunkShared<T, D>)},
+                       attend_chunks<T, D, MAY_GATE>, operands);
+    }
+};
+
+/* Calls `body` with the Kernels for these heads. */
+template <typename Body> cudaError_t with_heads(DataType type, int head_size, bool gated, Body body) {
     return with_type(type, [&](auto element) {
+        using T = decltype(element);
         switch (head_size) {
         case 32:
-            return body(element, std::integral_constant<int, 32>());
+            return gated ? body(Kernels<T, 32, true>()) : body(Kernels<T, 32, false>());
         case 64:
-            return body(element, std::integral_constant<int, 64>());
+            return gated ? body(Kernels<T, 64, true>()) : body(Kernels<T, 64, false>());
         case 96:
-            return body(element, std::integral_constant<int, 96>());
+            return gated ? body(Kernels<T, 96, true>()) : body(Kernels<T, 96, false>());
         case 128:
-            return body(element, std::integral_constant<int, 128>());
+            return gated ? body(Kernels<T, 128, true>()) : body(Kernels<T, 128, false>());
+        case 256:
+            return body(Kernels<T, 256, true>());
         default:
             return cudaErrorNotSupported;
         }
@@ -270,36 +317,23 @@ template <typename Body> cudaError_t with_head(DataType type, int head_size, Bod
 
 } // namespace
 
-cudaError_t prepare_attention(DataType type, int head_size) {
-    return with_head(type, head_size, [](auto element, auto size) {
-        using T = decltype(element);
-        constexpr int D = decltype(size)::value;
-        cudaError_t status = allow_shared(attend_chunks<T, D>, sizeof(ChunkShared<T, D>));
-        return status ?: allow_shared(attend_singles<T, D>, sizeof(SplitShared<T, D>));
-    });
+cudaError_t prepare_attention(DataType type, int head_size, bool gated) {
+    return with_heads(type, head_size, gated, [](auto kernels) { return kernels.prepare(); });
 }
 
 cudaError_t launch_attend_singles(Launch launch, Tensor out, Tensor qkv, Attention attention,
                                   const AttentionWork *work, int work_count, SplitScratch scratch) {
     dim3 grid(attention.kv_heads * blocks_for(attention.heads / attention.kv_heads, SPLIT_QUERIES),
               work_count);
-    return with_head(out.type, attention.head_size, [&](auto element, auto size) {
-        using T = decltype(element);
-        constexpr int D = decltype(size)::value;
-        Operands<T> operands = {(T *)out.data, (const T *)qkv.data, attention, launch.step, work};
-        return enqueue(launch, {grid, SPLIT_THREADS, sizeof(SplitShared<T, D>)}, attend_singles<T, D>,
-                       operands, scratch);
+    return with_heads(out.type, attention.head_size, attention.gated, [&](auto kernels) {
+        return kernels.singles(launch, grid, kernels.arguments(launch, out, qkv, attention, work), scratch);
     });
 }
 
 cudaError_t launch_attend_chunks(Launch launch, Tensor out, Tensor qkv, Attention attention,
                                  const AttentionWork *work, int work_count) {
     dim3 grid(attention.kv_heads, work_count);
-    return with_head(out.type, attention.head_size, [&](auto element, auto size) {
-        using T = decltype(element);
-        constexpr int D = decltype(size)::value;
-        Operands<T> operands = {(T *)out.data, (const T *)qkv.data, attention, launch.step, work};
-        return enqueue(launch, {grid, CHUNK_THREADS, sizeof(ChunkShared<T, D>)}, attend_chunks<T, D>,
-                       operands);
+    return with_heads(out.type, attention.head_size, attention.gated, [&](auto kernels) {
+        return kernels.chunks(launch, grid, kernels.arguments(launch, out, qkv, attention, work));
     });
 }

@@ -23,13 +23,6 @@ __device__ inline Span visible_from(int position, int window) {
     return {window > 0 ? max(position + 1 - window, 0) : 0, position + 1};
 }
 
-/* Starts a copy of 16 bytes, or of zeroes. */
-__device__ inline void copy_async(void *shared, const void *global, bool real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(real ? 16 : 0)
-                 : "memory");
-}
-
 /* Starts copying a page into rows `first_key` onwards, as thread `worker` of WORKERS. Positions from `filled`
  * on become zeroes: they may hold a NaN that another sequence left, and a weight of 0 would not cancel it. */
 template <int WORKERS, typename T, int D, int KEYS>
@@ -44,25 +37,6 @@ __device__ void fetch_page(KeyRun<T, D, KEYS> &run, int first_key, const Attenti
         copy_async(&run.keys[first_key + key][column], keys + pack * PACK, key < filled);
         copy_async(&run.values[first_key + key][column], keys + PAGE_TOKENS * D + pack * PACK, key < filled);
     }
-}
-
-/* Four 8 by 8 matrices; lanes 8i to 8i + 7 give the rows of the i-th. */
-__device__ inline uint4 load_matrices(const void *row) {
-    uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return m;
-}
-
-__device__ inline uint4 load_matrices_transposed(const void *row) {
-    uint4 m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return m;
 }
 
 /* Stands in for minus infinity as a running maximum, so that subtracting it never gives a NaN. */

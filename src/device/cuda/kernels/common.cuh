@@ -73,6 +73,13 @@ __device__ inline uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+/* Starts a copy of 16 bytes, or of zeroes. */
+__device__ inline void copy_async(void *shared, const void *global, bool real) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(real ? 16 : 0)
+                 : "memory");
+}
+
 __device__ inline void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -90,6 +97,14 @@ __device__ inline float warp_sum(float value) {
     return value;
 }
 
+/* Over this lane and those before it. */
+template <typename Number> __device__ Number warp_running_sum(Number value) {
+    for (unsigned distance = 1; distance < WARP; distance *= 2)
+        if (Number earlier = __shfl_up_sync(ALL_LANES, value, distance); threadIdx.x % WARP >= distance)
+            value += earlier;
+    return value;
+}
+
 __device__ inline float block_sum(float value) {
     __shared__ float sums[WARP];
     value = warp_sum(value);
@@ -98,6 +113,19 @@ __device__ inline float block_sum(float value) {
         sums[threadIdx.x / WARP] = value;
     __syncthreads();
     return warp_sum(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : 0.0f);
+}
+
+/* True in the block that arrives last, which then sees what the others wrote. It resets the counter. */
+__device__ inline bool arrives_last(unsigned *arrivals, unsigned expected) {
+    __threadfence();
+    __syncthreads();
+    bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, expected - 1) == expected - 1);
+    __threadfence();
+    return last;
+}
+
+__device__ inline float sigmoid(float value) {
+    return 1.0f / (1.0f + __expf(-value));
 }
 
 __device__ inline float silu(float value) {
@@ -125,6 +153,32 @@ template <> __device__ inline void multiply_add<__half>(float (&c)[4], uint4 a, 
 template <>
 __device__ inline void multiply_add<__nv_bfloat16>(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
     MMA("bf16");
+}
+
+/* Adds the products of 32 columns. Each of four lanes gives 8 of them: of its two rows of a, and of its row
+ * of b. That is not the order that the instruction expects, but it is the same on both sides. */
+template <typename T> __device__ void multiply_packs(float (&sums)[4], uint4 upper, uint4 lower, uint4 b) {
+    multiply_add<T>(sums, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+    multiply_add<T>(sums, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+}
+
+/* Four 8 by 8 matrices; lanes 8i to 8i + 7 give the rows of the i-th. */
+__device__ inline uint4 load_matrices(const void *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+__device__ inline uint4 load_matrices_transposed(const void *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
 }
 
 template <typename T> __device__ uint32_t make_pair(float first, float second);

@@ -26,8 +26,9 @@ typedef struct Launch {
 
 /* Once for each device, before any launch. They let kernels use their shared memory, and load those that are
  * not captured in graphs: loading one later could deadlock with a collective that is running. */
-cudaError_t prepare_attention(DataType type, int head_size);
+cudaError_t prepare_attention(DataType type, int head_size, bool gated);
 cudaError_t prepare_thin(DataType type, Hardware hardware);
+cudaError_t prepare_tiled(DataType type);
 cudaError_t prepare_cross(void);
 cudaError_t prepare_upkeep(void);
 /* Whether the code that runs on this GPU was compiled to wait for an overlapped kernel. */
@@ -54,6 +55,17 @@ cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing);
 
 cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
+
+enum {
+    MAX_HEAD_SIZE = 256
+};
+
+/* The usual RoPE, which has a kernel of its own and can end a product. */
+static inline bool rope_is_plain(const Attention *attention) {
+    return !attention->gated && attention->rotary == attention->head_size && attention->head_size <= 128 &&
+           attention->amplitude == 1;
+}
+
 cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 
 /* ---- The residual and its norm */
@@ -89,10 +101,16 @@ enum {
     THIN_MAX_NORM_COLUMNS = 8192
 };
 
+/* Where blocks that split one sum meet: floats for each block, and counters that are 0 between kernels. */
+typedef struct SplitScratch {
+    float *partials;
+    unsigned *arrivals;
+} SplitScratch;
+
 typedef enum ThinEnding {
     ENDING_PLAINLY,
     ENDING_WITH_GATE,
-    ENDING_WITH_ROPE, /* only where thin_can_normalize(), and without a norm of the heads */
+    ENDING_WITH_ROPE, /* only where a norm is fused and rope_is_plain(), and without a norm of the heads */
 } ThinEnding;
 
 typedef struct Thin {
@@ -115,6 +133,107 @@ cudaError_t launch_add_bias(Launch launch, Tensor values, const float *bias);
 /* `both` is [rows][gate, up][out.columns]. */
 cudaError_t launch_gate(Launch launch, Tensor out, Tensor both);
 
+/* ---- Products with quantised weights, and those of experts, whose weights may have any type */
+
+enum {
+    NARROW_MAX_ROWS = 8,
+    NARROW_MAX_STAGED_COLUMNS = 16384,
+    TILED_MAX_ROWS = 256, /* with more, it pays to expand the weights for cuBLASLt */
+    TILE_ROWS = 64,
+    TILE_WEIGHT_ROWS = 128,
+    TILED_BLOCKS_EACH = 2, /* for each multiprocessor, where the columns are split among blocks */
+    QUANTISED_MAX_COLUMNS = 1 << 16,
+};
+
+/* One of a row's chosen experts. Choice c belongs to row c / chosen. */
+typedef struct Choice {
+    int32_t expert;
+    float weight;
+} Choice;
+
+typedef struct Routes {
+    Choice *choices; /* [rows][chosen] */
+    int32_t *counts; /* [experts]: zeroes, except between launch_route() and launch_combine() */
+    int32_t *lists;  /* [experts][list_capacity]: the choices of each, in no order */
+    int list_capacity;
+} Routes;
+
+/* Makes a product one of experts: `out` has a row for each choice, and `weight` is the first expert's. */
+typedef struct Grouping {
+    int experts; /* 0 for an ordinary product */
+    int chosen;
+    int sharing; /* so many choices in a row read one row of `in` */
+    Routes routes;
+} Grouping;
+
+/* Whether a narrow product can have the norm inside. */
+static inline bool narrow_can_normalize(Tensor in) {
+    return in.rows == 1 && in.columns <= NARROW_MAX_STAGED_COLUMNS;
+}
+
+/* Up to NARROW_MAX_ROWS rows. With experts, each choice reads its expert by itself. */
+cudaError_t launch_narrow(Launch launch, Thin thin, Grouping grouping);
+/* Any number of rows, without a norm or RoPE. The scratch has a tile of floats and a counter for each block.
+ */
+cudaError_t launch_tiled(Launch launch, Thin thin, Grouping grouping, SplitScratch scratch);
+/* Writes quantised weights out in 16 bits. */
+cudaError_t launch_expand(Launch launch, Tensor out, Tensor weight);
+
+enum {
+    MAX_EXPERTS = 512,
+    MAX_CHOSEN_EXPERTS = 32
+};
+
+cudaError_t launch_route(Launch launch, Tensor scores, Experts experts, Routes routes);
+/* `results` has a row for each choice. */
+cudaError_t launch_combine(Launch launch, Tensor out, Tensor results, Tensor scores, Experts experts,
+                           Routes routes);
+
+/* ---- Gated DeltaNet: convolve; the delta rule for single rows, and in two kernels for chunks; gate_norm */
+
+enum {
+    MAX_RECURRENT_SIZE = 128, /* of a key or a value, which are multiples of 8 */
+    MAX_TAPS = 4,
+    RUN_TOKENS = 16, /* of a chunk, that go through the delta rule together */
+};
+
+/* Of one token and value head. */
+typedef struct DeltaRates {
+    float log_decay;
+    float strength; /* of the update */
+} DeltaRates;
+
+/* How the tokens of one run bear on one another, for one value head. The matrices have the activation type.
+ */
+typedef struct DeltaRun {
+    uint16_t updates[RUN_TOKENS][RUN_TOKENS]; /* token i's update, from the errors of the run's first state */
+    uint16_t results[RUN_TOKENS][RUN_TOKENS]; /* token i's result, from the updates */
+    float decays_until[RUN_TOKENS];           /* from the start of the run, the token's own included */
+    float decays_after[RUN_TOKENS];           /* to the end of the run */
+} DeltaRun;
+
+/* Each chunk may leave its last run partly empty. */
+static inline int delta_run_count(int rows) {
+    return rows / RUN_TOKENS + STEP_MAX_CHUNKS;
+}
+
+typedef struct Delta {
+    Recurrence layer;
+    Tensor out;
+    Tensor in;
+    Tensor rates;
+    /* Scratch. */
+    void *mixed;             /* [rows][channels], of the activation type; results replace the values */
+    DeltaRates *token_rates; /* [rows][value_heads] */
+    DeltaRun *runs;          /* [delta_run_count()][value_heads] */
+} Delta;
+
+cudaError_t launch_convolve(Launch launch, Delta delta);
+cudaError_t launch_delta_singles(Launch launch, Delta delta, int max_sequences);
+cudaError_t launch_solve_runs(Launch launch, Delta delta);
+cudaError_t launch_delta_chunks(Launch launch, Delta delta);
+cudaError_t launch_gate_norm(Launch launch, Delta delta);
+
 /* ---- Attention. A query is one head of one row; the queries that share a KV head are served together. */
 
 enum {
@@ -129,15 +248,9 @@ typedef struct AttentionWork {
     StepSequence sequence; /* row_count is 0 where there is no work */
     int32_t part;          /* which split of the context, or which tile of the queries */
     int32_t part_count;
-    int32_t unused[2];
 } AttentionWork;
 
-/* Where splits meet. For each block: SPLIT_QUERIES * (head size + 2) floats, and one counter that is 0. */
-typedef struct SplitScratch {
-    float *partials;
-    unsigned *arrivals;
-} SplitScratch;
-
+/* The scratch has SPLIT_QUERIES * (head size + 2) floats and a counter for each block. */
 cudaError_t launch_attend_singles(Launch launch, Tensor out, Tensor qkv, Attention attention,
                                   const AttentionWork *work, int work_count, SplitScratch scratch);
 cudaError_t launch_attend_chunks(Launch launch, Tensor out, Tensor qkv, Attention attention,

@@ -1,4 +1,4 @@
-/* What the two kernels for thin products share. Both compute weight rows in pairs: 8 apart, or a gate row
+/* What the kernels for products share. All compute weight rows in pairs: 8 apart, or a gate row
  * with its up row, or the two rows that RoPE turns together. One thread then has all that the ending needs.
  */
 #pragma once
@@ -26,6 +26,16 @@ __device__ inline uint64_t streaming_policy() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     return policy;
+}
+
+/* Weights stay in pairs until they are used: held one by one, they would take twice the registers. */
+__device__ inline uint4 stream_in(const uint4 *address, bool wanted, uint64_t policy) {
+    uint4 value = {};
+    if (wanted)
+        asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                     : "l"(address), "l"(policy));
+    return value;
 }
 
 /* What ENDING_WITH_ROPE needs to know of the step, for one pair of a head in one row. */

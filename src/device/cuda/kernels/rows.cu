@@ -74,6 +74,58 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
     }
 }
 
+/* The same for any attention. A lane has every WARP-th element, and reads the one that it turns with too. */
+template <typename T> __global__ void rope_store_any(T *qkv, Attention attention, const Step *step) {
+    constexpr int OWN = MAX_HEAD_SIZE / WARP;
+    let_next_start();
+    int head = blockIdx.y * ROPE_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    int head_count = attention.heads + 2 * attention.kv_heads, half = attention.rotary / 2;
+    bool is_query = head < attention.heads, is_value = head >= attention.heads + attention.kv_heads;
+    bool normalizes = attention.normalizes && !is_value;
+    const float *weight = is_query ? attention.query_norm : attention.key_norm;
+    StepToken token = step->tokens[blockIdx.x];
+
+    /* What an element and its partner are multiplied by, apart from the norm's scale. */
+    float2 factors[OWN];
+    int partners[OWN];
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+        int i = min(lane + own * WARP, attention.head_size - 1);
+        float2 factor = {1, 0};
+        partners[own] = i;
+        if (!is_value && i < attention.rotary) {
+            partners[own] = i < half ? i + half : i - half;
+            sincosf((float)token.position * attention.frequencies[min(i, partners[own])], &factor.y,
+                    &factor.x);
+            factor = {factor.x * attention.amplitude,
+                      (i < half ? -factor.y : factor.y) * attention.amplitude};
+        }
+        factors[own] = normalizes ? float2{factor.x * weight[i], factor.y * weight[partners[own]]} : factor;
+    }
+    wait_for_previous();
+    if ((int)blockIdx.x >= step->token_count || head >= head_count)
+        return;
+
+    int row_heads = head_count + (attention.gated ? attention.heads : 0);
+    T *source = qkv + ((size_t)blockIdx.x * row_heads + head) * attention.head_size;
+    float turned[OWN] = {}, squares = 0;
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+        if (int i = lane + own * WARP; i < attention.head_size) {
+            float value = float(source[i]);
+            squares += value * value;
+            turned[own] = value * factors[own].x + float(source[partners[own]]) * factors[own].y;
+        }
+    }
+    float scale = rsqrtf(warp_sum(squares) / (float)attention.head_size + attention.epsilon);
+    __syncwarp(); /* a query is written where it was read */
+    T *target = is_query ? source : head_target(attention, qkv, blockIdx.x, head, token.kv_index);
+#pragma unroll
+    for (int own = 0; own < OWN; own++)
+        if (int i = lane + own * WARP; i < attention.head_size)
+            target[i] = T(normalizes ? turned[own] * scale : turned[own]);
+}
+
 } // namespace
 
 cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens) {
@@ -91,7 +143,8 @@ cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention) {
     dim3 grid(qkv.rows, blocks_for(attention.heads + 2 * attention.kv_heads, ROPE_WARPS));
     return with_type(qkv.type, [&](auto element) {
         using T = decltype(element);
-        return enqueue(launch, {grid, ROPE_WARPS * WARP}, rope_store<T>, (T *)qkv.data, attention,
-                       launch.step);
+        return enqueue(launch, {grid, ROPE_WARPS * WARP},
+                       rope_is_plain(&attention) ? rope_store<T> : rope_store_any<T>, (T *)qkv.data,
+                       attention, launch.step);
     });
 }

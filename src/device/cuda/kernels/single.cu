@@ -10,16 +10,6 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int LOADS = 8; /* in flight for each thread */
 
-/* Weights stay in pairs until they are used: held one by one, they would take twice the registers. */
-__device__ uint4 stream_in(const uint4 *address, bool wanted, uint64_t policy) {
-    uint4 value = {};
-    if (wanted)
-        asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                     : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                     : "l"(address), "l"(policy));
-    return value;
-}
-
 template <typename T> __device__ float add_products(float sum, uint4 weights, const Pack<float> &in) {
     const uint32_t pairs[] = {weights.x, weights.y, weights.z, weights.w};
 #pragma unroll

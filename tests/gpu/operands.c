@@ -1,0 +1,100 @@
+#include "operands.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode) {
+    Pair weight = pair_random(twins, ROLE_F32, 1, width, 2);
+    Pair partial = pair_random(twins, ROLE_ACTIVATION, rows, width, 3);
+    Pair before = pair_random(twins, ROLE_F32, rows, width, mode == RESIDUAL_ADD ? 1 : NAN);
+    Junctions made = {.after = pair_random(twins, ROLE_F32, rows, width, NAN),
+                      .normed = pair_random(twins, ROLE_ACTIVATION, rows, width, NAN)};
+    EACH_SIDE (side)
+        made.on[side] = (Junction){partial.on[side],
+                                   before.on[side],
+                                   made.after.on[side],
+                                   made.normed.on[side],
+                                   {weight.on[side].data, 0.01f},
+                                   mode};
+    return made;
+}
+
+int write_step(Step *step, const Extent *extents, int count, int single_count) {
+    int total = 0;
+    for (int i = 0; i < count; i++)
+        total += (int)divide_up(extents[i].length, PAGE_TOKENS);
+    step->token_count = step->page_count = step->sample_count = 0;
+    step->sequence_count = count;
+    step->single_count = single_count;
+    for (int i = 0; i < count; i++) {
+        step->sequences[i] = (StepSequence){step->token_count, extents[i].rows, extents[i].length,
+                                            step->page_count,  NO_STATE,        i};
+        const int32_t *pages = step->pages + step->page_count;
+        for (int at = 0; at < extents[i].length; at += PAGE_TOKENS, step->page_count++)
+            step->pages[step->page_count] = step->page_count * 7919 % total;
+        for (int at = extents[i].length - extents[i].rows; at < extents[i].length; at++)
+            step->tokens[step->token_count++] =
+                (StepToken){.slot = i,
+                            .position = at,
+                            .kv_index = pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS};
+    }
+    return total;
+}
+
+Pair make_cache(Twins *twins, int page_count, float beyond) {
+    int size = twins->limits.head_size, page_rows = twins->limits.kv_heads * 2 * PAGE_TOKENS;
+    AUTO_FREE float *values = allocate((size_t)page_count * page_rows * size, sizeof(float));
+    for (const StepSequence *sequence = twins->step->sequences;
+         sequence < twins->step->sequences + twins->step->sequence_count; sequence++) {
+        for (int first = 0; first < sequence->length; first += PAGE_TOKENS) {
+            size_t page = twins->step->pages[sequence->first_page + first / PAGE_TOKENS];
+            for (int i = 0; i < page_rows * size; i++)
+                values[page * page_rows * size + i] =
+                    first + i / size % PAGE_TOKENS < sequence->length ? random_value() * 2 : beyond;
+        }
+    }
+    return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
+}
+
+Pair make_quantised(Twins *twins, Format format, int rows, int columns, const uint8_t *elements,
+                    const float *scales) {
+    int group = format.group ?: columns;
+    size_t bytes = elements_size(format.type, (size_t)rows * columns);
+    Pair held = pair_from(twins, ROLE_F32, rows, columns / group, scales), pair;
+    EACH_SIDE (side) {
+        Device *device = twins->devices[side];
+        pair.on[side] = (Tensor){
+            device->ops->allocate(device, bytes), format.type, rows, columns, group, held.on[side].data};
+        device_upload(device, pair.on[side].data, elements, bytes);
+    }
+    return pair;
+}
+
+float with_zero_point(float scale, unsigned zero_point) {
+    uint32_t bits;
+    memcpy(&bits, &scale, sizeof bits);
+    bits = (bits & ~ZERO_POINT_MASK) | zero_point;
+    memcpy(&scale, &bits, sizeof scale);
+    return scale;
+}
+
+Pair make_weights(Twins *twins, Format format, int rows, int columns) {
+    float size = 2 / sqrtf((float)columns);
+    if (!type_is_quantised(format.type))
+        return pair_random(twins, ROLE_WEIGHT, rows, columns, size);
+    size_t bytes = elements_size(format.type, (size_t)rows * columns);
+    size_t groups = (size_t)rows * (format.group ? columns / format.group : 1);
+    AUTO_FREE uint8_t *elements = allocate(bytes, 1);
+    AUTO_FREE float *scales = allocate(groups, sizeof(float));
+    for (size_t i = 0; i < bytes; i++) {
+        elements[i] = (uint8_t)((random_value() + 1) * 128);
+        if (format.type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F)
+            elements[i]--; /* it was a NaN */
+    }
+    for (size_t i = 0; i < groups; i++) {
+        float scale = size * (1 + random_value() / 2);
+        scales[i] = format.type == TYPE_FP8 ? scale / 200
+                                            : with_zero_point(scale / 10, (unsigned)(8 + random_value() * 4));
+    }
+    return make_quantised(twins, format, rows, columns, elements, scales);
+}

@@ -1,0 +1,32 @@
+/* Seeded operands for both of the twins, beyond plain tensors. */
+#pragma once
+
+#include "twins.h"
+
+typedef struct Junctions {
+    Junction on[SIDE_COUNT];
+    Pair after, normed;
+} Junctions;
+
+Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode);
+
+typedef struct Extent {
+    int rows, length;
+} Extent;
+
+/* Lays the sequences out over pages in a scattered order, and returns how many pages that takes. */
+int write_step(Step *step, const Extent *extents, int count, int single_count);
+/* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
+Pair make_cache(Twins *twins, int page_count, float beyond);
+
+typedef struct Format {
+    DataType type; /* one that is not quantised stands for the twins' own */
+    int group;     /* 0 is a whole row */
+} Format;
+
+/* `elements` are packed, and `scales` hold the zero points. */
+Pair make_quantised(Twins *twins, Format format, int rows, int columns, const uint8_t *elements,
+                    const float *scales);
+/* Weights that keep the size of what they multiply. */
+Pair make_weights(Twins *twins, Format format, int rows, int columns);
+float with_zero_point(float scale, unsigned zero_point);

@@ -1,0 +1,445 @@
+/* The CUDA backend against its CPU twin, for what lies beyond a plain dense model: other kinds of attention,
+ * recurrent layers, experts and quantised weights. An argument runs only the tests that match it. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "operands.h"
+
+static const DataType types[] = {TYPE_BF16, TYPE_F16};
+static const char *const type_names[] = {[TYPE_F32] = "plain", [TYPE_FP8] = "fp8", [TYPE_INT4] = "int4"};
+static const DeviceLimits usual = {
+    .tokens = 320,
+    .sequences = 16,
+    .samples = 16,
+    .context = 1024,
+    .hidden = 4224,
+    .heads = 4,
+    .kv_heads = 2,
+    .head_size = 64,
+    .vocabulary_rows = 64,
+};
+
+enum {
+    SPARE_ROWS = 3
+};
+
+/* ---- Attention */
+
+static const struct {
+    DataType type;
+    Attention attention;
+} attentions[] = {
+    {TYPE_BF16,
+     {.heads = 12,
+      .kv_heads = 2,
+      .head_size = 256,
+      .rotary = 64,
+      .amplitude = 1,
+      .gated = true,
+      .normalizes = true}},
+    {TYPE_F16, {.heads = 2, .kv_heads = 1, .head_size = 256, .rotary = 256, .amplitude = 1, .window = 37}},
+    {TYPE_F16, {.heads = 18, .kv_heads = 1, .head_size = 32, .rotary = 8, .amplitude = 1.2f, .gated = true}},
+    {TYPE_BF16,
+     {.heads = 4, .kv_heads = 2, .head_size = 128, .rotary = 128, .amplitude = 1.14f, .normalizes = true}},
+    {TYPE_BF16, {.heads = 2, .kv_heads = 2, .head_size = 64, .rotary = 18, .amplitude = 1, .gated = true}},
+};
+
+typedef struct Attentions {
+    Attention on[SIDE_COUNT];
+    Pair cache;
+    int query_columns, qkv_columns;
+} Attentions;
+
+/* Also writes the step. */
+static Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
+                                  int singles, float beyond) {
+    int size = attention.head_size, queries = attention.heads * size;
+    Attentions made = {.cache = make_cache(twins, write_step(twins->step, extents, count, singles), beyond),
+                       .query_columns = queries,
+                       .qkv_columns = queries * (attention.gated ? 2 : 1) + 2 * attention.kv_heads * size};
+    Pair frequencies = pair_random(twins, ROLE_F32, 1, attention.rotary / 2, 1);
+    Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
+    EACH_SIDE (side) {
+        attention.frequencies = frequencies.on[side].data;
+        attention.query_norm = norms.on[side].data;
+        attention.key_norm = attention.query_norm + size;
+        attention.epsilon = 0.01f;
+        attention.cache = made.cache.on[side].data;
+        made.on[side] = attention;
+    }
+    return made;
+}
+
+static void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings,
+                                const char *name, size_t index) {
+    Tensor cache = made->cache.on[SIDE_GPU];
+    expect_twins_agree(twins, qkv, twins->step->token_count, made->query_columns, roundings,
+                       "%s %zu, queries", name, index);
+    expect_twins_agree(twins, made->cache, cache.rows, cache.columns, roundings, "%s %zu, cache", name,
+                       index);
+}
+
+static const Extent extents[] = {{1, 1}, {1, 17}, {1, 700}, {45, 45}, {23, 150}, {1, 40}};
+
+static void attention_agrees(void **state) {
+    size_t a = (size_t)*state;
+    Attention attention = attentions[a].attention;
+    DeviceLimits limits = usual;
+    limits.heads = attention.heads;
+    limits.kv_heads = attention.kv_heads;
+    limits.head_size = attention.head_size;
+    Twins *twins = twins_open(attentions[a].type, limits);
+
+    Attentions made = make_attentions(twins, attention, extents, COUNT_OF(extents), 3, NAN);
+    int rows = twins->step->token_count;
+    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.qkv_columns, NAN);
+    Pair out = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.query_columns, NAN);
+    pair_refill(twins, qkv, rows, 3);
+    qkv.on[SIDE_CPU].rows = out.on[SIDE_CPU].rows = rows;
+    twins_begin_step(twins);
+    ON_BOTH(twins, attend, out.on[side], qkv.on[side], &made.on[side], STEP_MIXED);
+    twins_finish_step(twins);
+    expect_twins_agree(twins, out, rows, made.query_columns, 3, "attention %zu", a);
+
+    made = make_attentions(twins, attention, extents, COUNT_OF(extents), 3, 0);
+    twins_begin_step(twins);
+    ON_BOTH(twins, rope_store, qkv.on[side], &made.on[side]);
+    twins_finish_step(twins);
+    expect_stored_alike(twins, &made, qkv, 1.01f, "RoPE", a);
+
+    /* A lone row's product may end in RoPE only where that is the plain one. */
+    made = make_attentions(twins, attention, extents + 1, 1, 1, 0);
+    Junctions junctions = make_junctions(twins, 1, 64, RESIDUAL_ADD);
+    Pair weight = make_weights(twins, (Format){TYPE_F32, 0}, made.qkv_columns, 64);
+    qkv.on[SIDE_CPU].rows = qkv.on[SIDE_GPU].rows = 1;
+    twins_begin_step(twins);
+    ON_BOTH(twins, enter_attention, qkv.on[side], &junctions.on[side], weight.on[side], NULL, &made.on[side]);
+    twins_finish_step(twins);
+    expect_stored_alike(twins, &made, qkv, 3, "entering attention", a);
+    twins_close(twins);
+}
+
+/* ---- Quantised products */
+
+static Twins *open_for_quantised(DataType type) {
+    DeviceLimits limits = usual;
+    limits.feed_forward = 136;
+    limits.quantised_matrix = 1 << 17;
+    return twins_open(type, limits);
+}
+
+/* Rows of the identity pick single weights out, and scales that are powers of two leave nothing to round. */
+static void check_every_element(Twins *twins, DataType type) {
+    enum {
+        OUTPUTS = 32,
+        DEPTH = 256,
+        MOST_ROWS = 264
+    };
+    static const int counts[] = {8, DEPTH, MOST_ROWS};
+    static uint8_t elements[OUTPUTS * DEPTH];
+    static float scales[OUTPUTS], identity[MOST_ROWS][DEPTH];
+    for (int i = 0; i < OUTPUTS * DEPTH; i++) {
+        elements[i] = (uint8_t)(i + i / DEPTH * 8);
+        elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
+    }
+    for (int i = 0; i < OUTPUTS; i++)
+        scales[i] = with_zero_point(ldexpf(i % 2 ? 1 : -1, -i % 5), type == TYPE_INT4 ? i : 0);
+    for (int i = 0; i < MOST_ROWS; i++)
+        identity[i][i % DEPTH] = 1;
+    Pair weight = make_quantised(twins, (Format){type, 0}, OUTPUTS, DEPTH, elements, scales);
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        Pair in = pair_from(twins, ROLE_ACTIVATION, counts[i], DEPTH, identity[0]);
+        Pair out = pair_random(twins, ROLE_F32, counts[i], OUTPUTS, NAN);
+        ON_BOTH(twins, matmul, out.on[side], in.on[side], weight.on[side], NULL);
+        expect_twins_agree(twins, out, counts[i], OUTPUTS, 0, "%s, every element, %d rows", type_names[type],
+                           counts[i]);
+    }
+}
+
+/* Rows on both sides of each kernel's limit; sizes that leave tiles partly empty, that split columns, and
+ * that give a block several tiles. */
+static const struct {
+    int rows, outputs, depth, group;
+} products[] = {{1, 72, 4224, 128}, {1, 24, 16480, 32},  {1, 24, 32, 0},     {2, 4264, 64, 32},
+                {3, 40, 1056, 96},  {8, 136, 640, 0},    {9, 136, 2208, 32}, {17, 56, 96, 0},
+                {64, 72, 640, 128}, {150, 264, 576, 64}, {257, 136, 192, 96}};
+
+static void check_products(Twins *twins, DataType type) {
+    for (size_t p = 0; p < COUNT_OF(products); p++) {
+        int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
+        Format format = {type, products[p].group};
+        Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
+        Pair weight = make_weights(twins, format, outputs, depth);
+        Pair both = make_weights(twins, format, 2 * outputs, depth);
+        Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
+        Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
+        ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
+        expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
+        expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
+    }
+}
+
+static void check_fused_products(Twins *twins, DataType type, int rows, int width) {
+    Attention attention = {.heads = 4, .kv_heads = 2, .head_size = 64, .rotary = 64, .amplitude = 1};
+    Attentions made = make_attentions(twins, attention, extents + 1, rows, rows, 0);
+    Pair weight = make_weights(twins, (Format){type, 32}, made.qkv_columns, width);
+    Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
+    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
+    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns / 2, NAN);
+    Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
+    Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
+    uint64_t left = twins->progress[SIDE_GPU]->left;
+    twins_begin_step(twins);
+    ON_BOTH(twins, enter_attention, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
+            &made.on[side]);
+    ON_BOTH(twins, enter_feed_forward, gated.on[side], &second.on[side], weight.on[side]);
+    twins_finish_step(twins);
+    expect_stored_alike(twins, &made, qkv, 4, "quantised entry, rows:", rows);
+    expect_twins_agree(twins, gated, rows, made.qkv_columns / 2, 6, "%s feed-forward, %d rows",
+                       type_names[type], rows);
+    expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
+    expect_twins_agree(twins, second.after, rows, width, 0, "second residual");
+    assert_int_equal(twins->progress[SIDE_GPU]->left, left + 2);
+}
+
+static void quantised_products_agree(void **state) {
+    Twins *twins = open_for_quantised(types[(size_t)*state]);
+    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
+        check_every_element(twins, type);
+        check_products(twins, type);
+        check_fused_products(twins, type, 1, 2080);
+        check_fused_products(twins, type, 2, 96);
+    }
+    twins_close(twins);
+}
+
+/* ---- Experts. The GPU runs each layer as a graph, for steps of different sizes. */
+
+static const struct {
+    DataType type;
+    Format format;
+    int count, chosen, hidden, width;
+    bool renormalizes, has_shared;
+} mixtures[] = {
+    {TYPE_BF16, {TYPE_F32, 0}, 40, 8, 136, 24, true, true},
+    {TYPE_F16, {TYPE_F32, 0}, 3, 2, 1064, 72, false, false},
+    {TYPE_BF16, {TYPE_FP8, 32}, 5, 2, 160, 96, false, true},
+    {TYPE_F16, {TYPE_INT4, 32}, 256, 3, 64, 32, true, false},
+};
+
+/* Some are equal, so that the rule for ties shows. */
+static void refill_scores(Twins *twins, Pair scores, int rows) {
+    Tensor shape = scores.on[SIDE_GPU];
+    size_t count = (size_t)shape.rows * shape.columns;
+    AUTO_FREE float *values = allocate(count, sizeof(float));
+    for (size_t i = 0; i < count; i++)
+        values[i] = i < (size_t)rows * shape.columns ? roundf(random_value() * 8) / 4 : NAN;
+    EACH_SIDE (side)
+        device_upload(twins->devices[side], scores.on[side].data, values, count * sizeof(float));
+}
+
+static Tensor first_rows(Tensor tensor, int rows) {
+    tensor.rows = rows;
+    return tensor;
+}
+
+static void check_mixture(Twins *twins, const Experts *experts, int graph_rows, size_t m) {
+    Device *cpu = twins->devices[SIDE_CPU], *gpu = twins->devices[SIDE_GPU];
+    int hidden = mixtures[m].hidden;
+    Pair in = pair_random(twins, ROLE_ACTIVATION, graph_rows, hidden, NAN);
+    Pair out = pair_random(twins, ROLE_ACTIVATION, graph_rows, hidden, NAN);
+    Pair scores = pair_random(twins, ROLE_F32, graph_rows, (int)round_up(experts->count + 1, 8), NAN);
+    gpu->ops->capture_begin(gpu);
+    gpu->ops->mix_experts(gpu, out.on[SIDE_GPU], in.on[SIDE_GPU], scores.on[SIDE_GPU], &experts[SIDE_GPU]);
+    int graph = gpu->ops->capture_end(gpu);
+
+    const int counts[] = {graph_rows, graph_rows / 3 + 1};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        int rows = counts[i];
+        write_step(twins->step, &(Extent){rows, rows}, 1, 0);
+        pair_refill(twins, in, rows, 2);
+        pair_refill(twins, out, experts->has_shared ? rows : 0, 1);
+        refill_scores(twins, scores, rows);
+        twins_begin_step(twins);
+        cpu->ops->mix_experts(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
+                              first_rows(scores.on[SIDE_CPU], rows), &experts[SIDE_CPU]);
+        gpu->ops->replay(gpu, graph);
+        twins_finish_step(twins);
+        expect_twins_agree(twins, out, rows, hidden, 6, "experts %zu, %d rows of %d", m, rows, graph_rows);
+    }
+}
+
+static void experts_agree(void **state) {
+    size_t m = (size_t)*state;
+    DeviceLimits limits = usual;
+    int count = limits.experts = mixtures[m].count;
+    limits.chosen_experts = mixtures[m].chosen;
+    limits.expert_width = mixtures[m].width;
+    limits.hidden = mixtures[m].hidden;
+    Twins *twins = twins_open(mixtures[m].type, limits);
+    Pair gate_up = make_weights(twins, mixtures[m].format, count * 2 * limits.expert_width, limits.hidden);
+    Pair down = make_weights(twins, mixtures[m].format, count * limits.hidden, limits.expert_width);
+    Experts experts[SIDE_COUNT];
+    EACH_SIDE (side)
+        experts[side] = (Experts){count,
+                                  limits.chosen_experts,
+                                  mixtures[m].renormalizes,
+                                  mixtures[m].has_shared,
+                                  gate_up.on[side],
+                                  down.on[side]};
+    static const int graph_rows[] = {1, 8, 9, 170};
+    for (size_t i = 0; i < COUNT_OF(graph_rows); i++)
+        check_mixture(twins, experts, graph_rows[i], m);
+    twins_close(twins);
+}
+
+/* ---- Recurrent layers. The backends order a state differently, so it is judged by the steps that follow. */
+
+static const struct {
+    DataType type;
+    Recurrence sizes;
+} recurrences[] = {
+    {TYPE_BF16, {.key_heads = 2, .value_heads = 6, .key_size = 128, .value_size = 128, .taps = 4}},
+    {TYPE_F16, {.key_heads = 1, .value_heads = 2, .key_size = 16, .value_size = 40, .taps = 4}},
+    {TYPE_BF16, {.key_heads = 3, .value_heads = 3, .key_size = 72, .value_size = 16, .taps = 2}},
+};
+
+enum {
+    STATES = 7, /* no step names the last */
+    RECURRENT_ROWS = 96,
+    TURN_SEQUENCES = 4
+};
+
+/* Starts, short chunks, snapshots that are taken and used, and single rows. */
+static const struct {
+    int singles;
+    struct {
+        int rows, before, after;
+    } sequences[TURN_SEQUENCES];
+} turns[] = {
+    {1, {{1, NO_STATE, 3}, {73, NO_STATE, 0}, {2, NO_STATE, 1}, {16, NO_STATE, 2}}},
+    {2, {{1, 0, 4}, {1, 3, 3}, {2, 1, 1}, {9, 2, 5}}},
+    {0, {{3, 0, 0}, {1, 5, 5}, {20, 1, 1}}},
+    {4, {{1, 4, 4}, {1, 1, 1}, {1, 3, 3}, {1, 5, 5}}},
+    {2, {{1, 2, 2}, {1, 0, 0}}},
+};
+
+static void write_turn(Step *step, size_t turn) {
+    Extent lengths[TURN_SEQUENCES];
+    int count = 0;
+    for (; count < TURN_SEQUENCES && turns[turn].sequences[count].rows > 0; count++)
+        lengths[count] = (Extent){turns[turn].sequences[count].rows, 64};
+    write_step(step, lengths, count, turns[turn].singles);
+    for (int i = 0; i < count; i++) {
+        step->sequences[i].state_before = turns[turn].sequences[i].before;
+        step->sequences[i].state_after = turns[turn].sequences[i].after;
+    }
+}
+
+/* Decay is slow, so that the early tokens still count in the last step. */
+static Pair make_recurrences(Twins *twins, Recurrence layers[SIDE_COUNT]) {
+    static const float logs[] = {-4, -2, -5, -3, 1, -6}, biases[] = {0.5f, -1, 22, 0, -3, 1};
+    Recurrence layer = twins->limits.recurrence;
+    Pair convolution = pair_random(twins, ROLE_F32, recurrence_channels(&layer), layer.taps, 1);
+    Pair decay_logs = pair_from(twins, ROLE_F32, 1, layer.value_heads, logs);
+    Pair decay_biases = pair_from(twins, ROLE_F32, 1, layer.value_heads, biases);
+    Pair norm = pair_random(twins, ROLE_F32, 1, layer.value_size, 2);
+    Pair states = pair_random(twins, ROLE_F32, STATES, (int)recurrence_state_floats(&layer), 100);
+    EACH_SIDE (side) {
+        layer.convolution = convolution.on[side].data;
+        layer.decay_logs = decay_logs.on[side].data;
+        layer.decay_biases = decay_biases.on[side].data;
+        layer.norm = (Norm){norm.on[side].data, 1e-4f};
+        layer.states = states.on[side].data;
+        layers[side] = layer;
+    }
+    return states;
+}
+
+static void recurrence_agrees_from_step_to_step(void **state) {
+    size_t r = (size_t)*state;
+    DeviceLimits limits = usual;
+    limits.recurrence = recurrences[r].sizes;
+    Twins *twins = twins_open(recurrences[r].type, limits);
+    Device *cpu = twins->devices[SIDE_CPU], *gpu = twins->devices[SIDE_GPU];
+    Recurrence layers[SIDE_COUNT];
+    Pair states = make_recurrences(twins, layers);
+    int values = layers->value_heads * layers->value_size;
+    Pair in = pair_random(twins, ROLE_ACTIVATION, RECURRENT_ROWS, recurrence_channels(layers) + values, NAN);
+    Pair rates = pair_random(twins, ROLE_F32, RECURRENT_ROWS, 16, NAN);
+    Pair out = pair_random(twins, ROLE_ACTIVATION, RECURRENT_ROWS, values, NAN);
+    int graphs[2];
+    for (StepKind kind = STEP_SINGLES; kind <= STEP_MIXED; kind++) {
+        int rows = kind == STEP_MIXED ? RECURRENT_ROWS : TURN_SEQUENCES;
+        gpu->ops->capture_begin(gpu);
+        gpu->ops->recur(gpu, first_rows(out.on[SIDE_GPU], rows), first_rows(in.on[SIDE_GPU], rows),
+                        first_rows(rates.on[SIDE_GPU], rows), &layers[SIDE_GPU], kind);
+        graphs[kind] = gpu->ops->capture_end(gpu);
+    }
+
+    for (size_t turn = 0; turn < COUNT_OF(turns); turn++) {
+        write_turn(twins->step, turn);
+        int rows = twins->step->token_count;
+        StepKind kind = rows == turns[turn].singles ? STEP_SINGLES : STEP_MIXED;
+        pair_refill(twins, in, rows, 2);
+        pair_refill(twins, rates, rows, 2);
+        twins_begin_step(twins);
+        cpu->ops->recur(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
+                        first_rows(rates.on[SIDE_CPU], rows), &layers[SIDE_CPU], kind);
+        gpu->ops->replay(gpu, graphs[kind]);
+        twins_finish_step(twins);
+        /* Each operand of each of the rule's products is rounded on the GPU. */
+        expect_twins_agree(twins, out, rows, values, 6, "recurrence %zu, step %zu", r, turn);
+    }
+    EACH_SIDE (side) {
+        states.on[side].data = layers[side].states + (STATES - 1) * recurrence_state_floats(layers);
+        states.on[side].rows = 1;
+    }
+    expect_twins_agree(twins, states, 1, states.on[SIDE_GPU].columns, 0, "recurrence %zu, the unused state",
+                       r);
+    twins_close(twins);
+}
+
+static void shapes_beyond_the_kernels_are_refused_by_name(void **state) {
+    Error error;
+    const Backend *backend = backend_load(DEVICE_CUDA, &error);
+    assert_succeeds(backend && backend->count(&error) > 0, error);
+    DeviceOptions options = {.name = {DEVICE_CUDA}, .stored_type = TYPE_BF16, .limits = usual};
+    options.limits.recurrence.key_size = 256;
+    assert_null(backend->open(&options, &error));
+    assert_contains(error.message,
+                    "key size in recurrent layers is 256, and the GPU kernels take at most 128");
+    options.limits = usual;
+    options.limits.expert_width = 12;
+    assert_null(backend->open(&options, &error));
+    assert_contains(error.message, "width of an expert on one rank is 12");
+}
+
+/* One test for each entry of a table. */
+#define CASE(test, index)                                                                                    \
+    { #test "_" #index, test, NULL, NULL, (void *)(index) }
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        CASE(attention_agrees, 0),
+        CASE(attention_agrees, 1),
+        CASE(attention_agrees, 2),
+        CASE(attention_agrees, 3),
+        CASE(attention_agrees, 4),
+        CASE(recurrence_agrees_from_step_to_step, 0),
+        CASE(recurrence_agrees_from_step_to_step, 1),
+        CASE(recurrence_agrees_from_step_to_step, 2),
+        CASE(quantised_products_agree, 0),
+        CASE(quantised_products_agree, 1),
+        CASE(experts_agree, 0),
+        CASE(experts_agree, 1),
+        CASE(experts_agree, 2),
+        CASE(experts_agree, 3),
+        cmocka_unit_test(shapes_beyond_the_kernels_are_refused_by_name),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
