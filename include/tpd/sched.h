@@ -1,4 +1,4 @@
-/* The scheduler: which sequences run in the next step, and which KV pages they hold.
+/* The scheduler: which sequences run in the next step, and which KV pages and states they hold.
  * It does no I/O and reads no clock. It belongs to the engine thread. */
 #pragma once
 
@@ -99,7 +99,7 @@ void scheduler_cancel(Scheduler *scheduler, uint64_t id);
 
 /* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
  * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
- * in order, since a later one may reuse an earlier one's pages and slots. */
+ * in order, since a later one may reuse an earlier one's pages, states and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
 /* For the oldest planned step, if it has steered samples.
  * A mask can take a while, so each one ticks `progress`. */

@@ -3,11 +3,12 @@
  * Sequences stand in one queue, oldest first. Every sequence that is generating gets a row in every step that
  * has room for its steering, and prompts share what is left, in order. A sequence is admitted with pages for
  * all that it already holds. When a growing one finds no page, the youngest gives up all of its own and is
- * computed again later, so the oldest always finishes. */
+ * computed again later, so the oldest always finishes. With recurrent layers, no more sequences run than
+ * there are states, so none is ever preempted for one. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "sequence.h"
+#include "cache.h"
 
 /* A planned step: whose each sample is. */
 typedef struct Flight {
@@ -21,7 +22,7 @@ struct Scheduler {
     TAILQ_HEAD(Queue, Sequence) queue; /* running and waiting */
     int queue_length;
     TokenList free_slots;
-    Pages *pages;
+    Cache cache;
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t planned;
     uint64_t finished;
@@ -35,15 +36,16 @@ void event_list_append(EventList *list, const Event *event) {
 
 Scheduler *scheduler_new(SchedulerLimits limits) {
     Scheduler *scheduler = allocate(1, sizeof *scheduler);
-    if (limits.states > 0) { /* a sequence uses the state that has its slot's number */
+    if (limits.states > 0) {
         limits.sequences = MIN(limits.sequences, limits.states);
-        limits.prefix_cache = false;
+        scheduler->cache.states = states_new(limits.states);
     }
     scheduler->limits = limits;
     TAILQ_INIT(&scheduler->queue);
     for (int slot = limits.sequences - 1; slot >= 0; slot--)
         token_list_append(&scheduler->free_slots, slot);
-    scheduler->pages = pages_new(limits.pages, limits.idle_pages);
+    scheduler->cache.pages = pages_new(limits.pages, limits.idle_pages);
+    scheduler->cache.enabled = limits.prefix_cache;
     return scheduler;
 }
 
@@ -55,7 +57,7 @@ static int running_count(const Scheduler *scheduler) {
 static void release(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING)
         token_list_append(&scheduler->free_slots, sequence->slot);
-    sequence_release_pages(sequence, scheduler->pages);
+    cache_release(&scheduler->cache, sequence);
     sequence->state = SEQUENCE_WAITING;
 }
 
@@ -76,11 +78,15 @@ void scheduler_free(Scheduler *scheduler) {
         return;
     while (!TAILQ_EMPTY(&scheduler->queue))
         scheduler_cancel(scheduler, TAILQ_FIRST(&scheduler->queue)->job.id);
-    EventList no_events = {0}; /* every owner has ended, so no result is read and no event is made */
-    while (scheduler->finished < scheduler->planned)
-        scheduler_finish(scheduler, NULL, &no_events);
+    for (Flight *flight = scheduler->flights; flight < scheduler->flights + STEPS_IN_FLIGHT; flight++) {
+        for (int i = 0; i < flight->sample_count; i++) {
+            flight->owners[i]->samples_in_flight--;
+            free_if_unused(flight->owners[i]);
+        }
+    }
     token_list_free(&scheduler->free_slots);
-    pages_free(scheduler->pages);
+    pages_free(scheduler->cache.pages);
+    states_free(scheduler->cache.states);
     free(scheduler);
 }
 
@@ -119,8 +125,8 @@ static int pages_missing(const Sequence *sequence) {
 /* Gives a running sequence pages up to its goal, unless it turns out to be the youngest itself. */
 static void grow(Scheduler *scheduler, Sequence *sequence) {
     while (sequence->state == SEQUENCE_RUNNING && pages_missing(sequence) > 0) {
-        if (pages_available(scheduler->pages) > 0)
-            token_list_append(&sequence->pages, pages_take(scheduler->pages));
+        if (pages_available(scheduler->cache.pages) > 0)
+            token_list_append(&sequence->pages, pages_take(scheduler->cache.pages));
         else
             preempt_youngest(scheduler);
     }
@@ -129,21 +135,22 @@ static void grow(Scheduler *scheduler, Sequence *sequence) {
 /* A spare page for each running sequence keeps a newcomer from being preempted straight away. */
 static bool has_room_for(const Scheduler *scheduler, const Sequence *sequence) {
     return scheduler->free_slots.count > 0 &&
-           pages_missing(sequence) + running_count(scheduler) <= pages_available(scheduler->pages);
+           pages_missing(sequence) + running_count(scheduler) <= pages_available(scheduler->cache.pages);
 }
 
 static bool admit(Scheduler *scheduler, Sequence *sequence) {
     /* A preempted sequence's last token was left in the slot that it lost; it must reach the host first. */
     if (sequence->undelivered > 0)
         return false;
-    sequence_share_pages(sequence, scheduler->pages);
+    bool can_start = cache_share(&scheduler->cache, sequence);
     while (sequence->job.alone && !has_room_for(scheduler, sequence))
         preempt_youngest(scheduler);
-    if (!has_room_for(scheduler, sequence)) {
-        sequence_release_pages(sequence, scheduler->pages);
+    if (!can_start || !has_room_for(scheduler, sequence)) {
+        cache_release(&scheduler->cache, sequence);
         return false;
     }
 
+    sequence->has_shared |= sequence->computed > 0;
     if (!sequence->has_run) {
         sequence->has_run = true;
         sequence->cached_tokens = sequence->computed;
@@ -166,13 +173,15 @@ static void include(Scheduler *scheduler, Sequence *sequence, Step *step, uint64
     size_t words = sequence->steerer ? steerer_words(sequence->steerer, limits->vocabulary) : 0;
     if (flight->steering_words + words > limits->steering_words)
         return; /* others have penalties on very many tokens; it waits until one of them ends */
+    Chunk chunk;
+    if (!cache_begin_chunk(&scheduler->cache, sequence, limits->tokens - step->token_count, &chunk))
+        return;
     flight->steering_words += words;
 
     ids[step->sequence_count] = sequence->job.id;
     sequence->last_step = scheduler->planned + 1;
-    sequence_plan(sequence, step, limits);
-    if (limits->prefix_cache)
-        sequence_publish_pages(sequence, scheduler->pages);
+    sequence_plan(sequence, chunk, step, limits);
+    cache_publish(&scheduler->cache, sequence);
     while (flight->sample_count < step->sample_count)
         flight->owners[flight->sample_count++] = sequence;
 }
@@ -226,6 +235,8 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
         plan_together(scheduler, step, ids);
     if (step->token_count == 0)
         return false;
+    if (scheduler->cache.states)
+        states_end_step(scheduler->cache.states);
     scheduler->planned++;
     return true;
 }
@@ -242,10 +253,25 @@ void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering,
     }
 }
 
-/* A NaN in one position can reach earlier ones that were computed with it. */
-static void withdraw_pages(Scheduler *scheduler, const Sequence *sequence) {
-    for (size_t i = 0; i < sequence->pages.count; i++)
-        pages_withdraw(scheduler->pages, sequence->pages.ids[i]);
+static void take_result(Scheduler *scheduler, Sequence *sequence, const Sampled *result, EventList *events) {
+    /* A NaN in one position can reach earlier ones that were computed with it. */
+    bool finite = result->token.id != NO_TOKEN;
+    if (!finite)
+        cache_withdraw(&scheduler->cache, sequence);
+    if (sequence->state == SEQUENCE_ENDED)
+        return;
+    /* So it may have come through the cache from another's later tokens. Only computing it all again tells.
+     */
+    if (!finite && sequence->has_shared && !sequence->shuns_cache) {
+        sequence->shuns_cache = true;
+        sequence_void_samples(sequence);
+        release(scheduler, sequence);
+        return;
+    }
+    Event event = sequence_advance(sequence, result);
+    event_list_append(events, &event);
+    if (event.finish != FINISH_NONE)
+        end(scheduler, sequence);
 }
 
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events) {
@@ -253,14 +279,10 @@ void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *e
     for (int i = 0; i < flight->sample_count; i++) {
         Sequence *sequence = flight->owners[i];
         sequence->samples_in_flight--;
-        if (sequence->state != SEQUENCE_ENDED) {
-            Event event = sequence_advance(sequence, &results[i]);
-            event_list_append(events, &event);
-            if (event.finish == FINISH_NOT_FINITE)
-                withdraw_pages(scheduler, sequence);
-            if (event.finish != FINISH_NONE)
-                end(scheduler, sequence);
-        }
+        if (sequence->void_samples > 0)
+            sequence->void_samples--;
+        else
+            take_result(scheduler, sequence, &results[i], events);
         free_if_unused(sequence);
     }
     flight->sample_count = 0;
@@ -287,6 +309,6 @@ SchedulerLoad scheduler_load(const Scheduler *scheduler) {
     SchedulerLoad load = scheduler->totals;
     load.running = running_count(scheduler);
     load.waiting = scheduler->queue_length - load.running;
-    load.pages_used = scheduler->limits.pages - pages_available(scheduler->pages);
+    load.pages_used = scheduler->limits.pages - pages_available(scheduler->cache.pages);
     return load;
 }

@@ -27,6 +27,7 @@ Sequence *sequence_new(Job copy) {
     sequence->steerer = steerer_new(&sequence->job);
     sequence->tokens = (TokenList){(int32_t *)copy.tokens, copy.token_count, copy.token_count};
     sequence->job.tokens = NULL;
+    sequence->trail.state = NO_STATE;
     sequence->next_score = copy.score_from;
     sequence->scores_left = copy.token_count - copy.score_from;
     return sequence;
@@ -46,34 +47,6 @@ static int drawn_length(const Sequence *sequence) {
 
 int sequence_goal(const Sequence *sequence) {
     return MIN(drawn_length(sequence), sequence->job.max_length - 1);
-}
-
-void sequence_share_pages(Sequence *sequence, Pages *pages) {
-    bool scoring = sequence->next_score < sequence->job.token_count;
-    int first_sampled_row = (scoring ? sequence->next_score : sequence_goal(sequence)) - 1;
-    while (sequence->computed + PAGE_TOKENS <= first_sampled_row) {
-        int32_t page = pages_share(pages, &sequence->prefix, sequence->tokens.ids + sequence->computed);
-        if (page == NO_PAGE)
-            return;
-        token_list_append(&sequence->pages, page);
-        sequence->published++;
-        sequence->computed += PAGE_TOKENS;
-    }
-}
-
-void sequence_publish_pages(Sequence *sequence, Pages *pages) {
-    int full = MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
-    for (; sequence->published < full; sequence->published++)
-        pages_publish(pages, sequence->pages.ids[sequence->published], &sequence->prefix,
-                      sequence->tokens.ids + (size_t)sequence->published * PAGE_TOKENS);
-}
-
-/* Last first, so that the cache forgets a prefix from its end. */
-void sequence_release_pages(Sequence *sequence, Pages *pages) {
-    while (sequence->pages.count > 0)
-        pages_release(pages, sequence->pages.ids[--sequence->pages.count]);
-    sequence->computed = sequence->published = 0;
-    sequence->prefix = EMPTY_PREFIX;
 }
 
 /* Asks for the logits of the row just added, if the token at `position` is to be scored or drawn. */
@@ -97,10 +70,9 @@ static void plan_sample(Sequence *sequence, Step *step, int position) {
     sequence->samples_in_flight++;
 }
 
-void sequence_plan(Sequence *sequence, Step *step, const SchedulerLimits *limits) {
+void sequence_plan(Sequence *sequence, Chunk chunk, Step *step, const SchedulerLimits *limits) {
     int first_row = step->token_count;
-    int goal = sequence_goal(sequence);
-    while (sequence->computed < goal && step->token_count < limits->tokens &&
+    while (sequence->computed < chunk.end && step->token_count < limits->tokens &&
            step->sample_count < limits->samples) {
         int position = sequence->computed++;
         step->tokens[step->token_count++] = (StepToken){
@@ -117,15 +89,18 @@ void sequence_plan(Sequence *sequence, Step *step, const SchedulerLimits *limits
         .row_count = step->token_count - first_row,
         .length = sequence->computed,
         .first_page = step->page_count,
+        .state_before = chunk.state_before,
+        .state_after = chunk.state_after,
     };
-    if (limits->states > 0) {
-        StepSequence *planned = &step->sequences[step->sequence_count - 1];
-        planned->state_before = planned->length > planned->row_count ? sequence->slot : NO_STATE;
-        planned->state_after = sequence->slot;
-    }
     int page_count = (int)divide_up(sequence->computed, PAGE_TOKENS);
     memcpy(step->pages + step->page_count, sequence->pages.ids, page_count * sizeof *step->pages);
     step->page_count += page_count;
+}
+
+void sequence_void_samples(Sequence *sequence) {
+    sequence->void_samples = sequence->samples_in_flight;
+    sequence->undelivered = 0;
+    sequence->next_score = sequence->job.token_count - sequence->scores_left;
 }
 
 static bool is_end_token(const Job *job, int32_t id) {
