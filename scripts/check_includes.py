@@ -21,9 +21,10 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "device": {"comm"},
     "model": {"checkpoint", "device"},
     "supervise": {"comm"},
-    "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise"},
+    "cluster": {"comm", "supervise"},
+    "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise", "cluster"},
     # The engine's interface is written in the types of checkpoint and sched.
-    "api": {"http", "text", "engine", "supervise", "checkpoint", "sched"},
+    "api": {"http", "text", "engine", "supervise", "cluster", "checkpoint", "sched"},
 }
 MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 
@@ -41,6 +42,7 @@ CONFINED = {
     r"(cuda|cublas|nccl)\w*\.h": ("src/device/cuda/", "src/comm/nccl"),
     r"http_parser\.h": ("src/http/",),
     r"ev\.h": ("src/http/", "src/api/", "include/tpd/http.h"),
+    r"openssl/ssl\.h": ("src/cluster/channel",),
     r"curl/.*": ("src/cli/",),
 }
 

@@ -197,6 +197,7 @@ typedef enum FaultCause {
     FAULT_BAD_RESULT,  /* a wrong sum, non-finite logits throughout a step, or ranks that disagree */
     FAULT_LOOP_HANG,   /* the event loop stopped */
     FAULT_ENGINE_HANG, /* the engine thread stopped */
+    FAULT_HOST_LOST,   /* another host of the group has died, hung or been cut off; the rank is its first */
     FAULT_CAUSE_COUNT,
 } FaultCause;
 

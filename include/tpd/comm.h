@@ -19,6 +19,16 @@ void comm_prepare_environment(void);
 CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Error *error);
 /* In libtpd-cuda.so. Loads NCCL by name. Touches no GPU. */
 CommGroup *comm_group_nccl(int rank_count, const char *library, Error *error);
+
+/* How the ranks of other processes find a group. */
+typedef struct CommId {
+    char bytes[128];
+} CommId;
+
+/* Before any rank connects, one process founds the group, and any others join it with that fresh id. `id` is
+ * NULL where there are no others; shared memory needs no call then. */
+bool comm_group_found(CommGroup *group, CommId *id, Error *error);
+bool comm_group_join(CommGroup *group, const CommId *id, Error *error);
 /* Such as "NCCL 2.30.7". */
 const char *comm_group_version(const CommGroup *group);
 void comm_group_free(CommGroup *group); /* after every Comm */

@@ -26,9 +26,9 @@ typedef struct Config {
     char *model;
     char *served_name;
     char *listen;
-    DeviceList devices;
-    bool require_gpu; /* "auto" fails instead of taking the CPU */
-    int max_context;  /* 0: the model's own, or as much of it as fits */
+    DeviceList devices; /* this host's */
+    bool require_gpu;   /* "auto" fails instead of taking the CPU */
+    int max_context;    /* 0: the model's own, or as much of it as fits */
     int max_sequences;
     int max_queue;
     int max_step_tokens; /* 0: the backend's choice */
@@ -56,6 +56,12 @@ typedef struct Config {
         bool keep_requests;
         bool keep_weights;
     } restart;
+    struct {
+        int hosts; /* 1: this host is alone, and the other keys are unset */
+        int host;  /* 0 is the leader */
+        char *leader;
+        char *secret_file;
+    } cluster;
 } Config;
 
 void config_init(Config *config); /* the defaults */

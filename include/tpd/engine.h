@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tpd/checkpoint.h"
+#include "tpd/cluster.h"
 #include "tpd/config.h"
 #include "tpd/sched.h"
 #include "tpd/supervise.h"
@@ -16,6 +17,7 @@ typedef struct EngineOptions {
     Supervisor *supervisor;
     Store *store;
     FlightRecord *flight; /* or NULL */
+    Cluster *cluster;     /* NULL for a lone host. A follower's engine takes no jobs or drills. */
     /* Called from the engine's thread when there are events or the state has changed. Must not block. */
     void (*wake)(void *context);
     void *wake_context;
@@ -38,8 +40,8 @@ EngineState engine_state(Engine *engine, Error *error);
 
 /* Once ready. */
 typedef struct EngineLoad {
-    int context; /* the longest sequence; one of this length always fits the cache */
-    int rank_count;
+    int context;    /* the longest sequence; one of this length always fits the cache */
+    int rank_count; /* on all hosts */
     int running;
     int waiting;
     int pages_used;
@@ -86,7 +88,8 @@ void engine_drill(Engine *engine, const Drill *drill);
 
 /* For `tpd check`: opens the devices, connects the ranks, verifies a collective and plans the memory as
  * engine_start() would, but loads no weights. Describes the plan in `report`. This one does wait, and it
- * calls supervisor_stop() itself, since the watchdog must stop before the communicators are freed. */
+ * calls supervisor_stop() itself, since the watchdog must stop before the communicators are freed. One host
+ * of several plans its own share, and connects no ranks. */
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
                   Error *error);
 /* The same plan for GPUs of `gpu_bytes` each, at least 2 GiB, without opening any. Where the configuration

@@ -17,14 +17,15 @@ Supervisor *supervisor_start(const Config *config, Error *error);
 /* After an orderly shutdown. Frees the Fault and every Progress. If a fault has been raised, this waits for
  * the exit instead. */
 void supervisor_stop(Supervisor *supervisor);
-/* Exits 0 at once, leaving the store to the next process, which sees ENDING_CLEAN. A fault goes first. */
-_Noreturn void supervisor_hand_over(Supervisor *supervisor);
+/* Exits at once, leaving the store to the next process, which sees ENDING_CLEAN. A fault goes first. */
+_Noreturn void supervisor_hand_over(Supervisor *supervisor, int exit_code);
 
 Fault *supervisor_fault(Supervisor *supervisor);
 Progress *supervisor_loop_progress(Supervisor *supervisor);
 Progress *supervisor_engine_progress(Supervisor *supervisor);
-/* Adds the next rank. Its record is aligned to, and alone in, PROGRESS_ALIGNMENT bytes. */
-Progress *supervisor_add_rank(Supervisor *supervisor, DeviceName device);
+/* Adds the next rank of the group, on whichever host. Its record is aligned to, and alone in,
+ * PROGRESS_ALIGNMENT bytes. */
+Progress *supervisor_add_rank(Supervisor *supervisor, int host, DeviceName device);
 /* From now on the watchdog polls `comm`, and aborts it on a fault. It must outlive supervisor_stop(). */
 void supervisor_watch_comm(Supervisor *supervisor, int rank, Comm *comm);
 /* A fact for incidents and /status, such as ("transport", "NCCL 2.30.7"). Both are copied. */
@@ -48,7 +49,7 @@ bool supervisor_under_systemd(void);
 
 /* For /status and /metrics; never blocks on a disk. An object with:
  *   "ranks": [{"rank", "device", "steps_begun", "steps_finished", "collectives_entered",
- *              "collectives_left"}],
+ *              "collectives_left", and among several hosts "host"}],
  *   "incidents": [the latest incident files, newest first], "faults": {cause: count, over restarts},
  *   "restarts": count, "versions": {part: version}, "status": text */
 json_t *supervisor_report(Supervisor *supervisor);

@@ -54,6 +54,13 @@ static const Metric status_metrics[] = {
     {"tpd_start_time_seconds", "When this process started, since the Unix epoch.", "started"},
 };
 
+/* The detail is a key of the status's "cluster", which a lone host lacks. */
+static const Metric cluster_metrics[] = {
+    {"tpd_cluster_host", "This host's index; 0 is the leader.", "host"},
+    {"tpd_cluster_hosts", "Hosts that the group needs.", "hosts"},
+    {"tpd_cluster_hosts_joined", "Hosts that have joined it, this one included.", "joined"},
+};
+
 /* The detail is a key of each of the status's "ranks". */
 static const Metric rank_metrics[] = {
     {"tpd_rank_steps_begun_total", "Steps handed to the rank.", "steps_begun"},
@@ -138,6 +145,8 @@ static void write_rank_metric(Page page, const Metric *metric, const json_t *ran
         AUTO_BUFFER labels = {0};
         buffer_printf(&labels, ",rank=\"%zu\",", i);
         append_label(&labels, "device", json_member_string(rank, "device"));
+        if (json_member(rank, "host"))
+            buffer_printf(&labels, ",host=\"%lld\"", json_integer_value(json_member(rank, "host")));
         write_sample(page, metric, "", labels.data, json_number_value(json_object_get(rank, metric->detail)));
     }
 }
@@ -163,6 +172,8 @@ void metrics_write(const Metrics *metrics, const json_t *status, Buffer *text) {
     for (int i = 0; i < LATENCY_COUNT; i++)
         write_histogram(page, &histograms[i], &metrics->latencies[i]);
     write_members(page, status_metrics, COUNT_OF(status_metrics), status);
+    if (json_member(status, "cluster"))
+        write_members(page, cluster_metrics, COUNT_OF(cluster_metrics), json_member(status, "cluster"));
     write_faults(page, json_object_get(status, "faults"));
     for (size_t i = 0; i < COUNT_OF(rank_metrics); i++)
         write_rank_metric(page, &rank_metrics[i], json_object_get(status, "ranks"));

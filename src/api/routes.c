@@ -52,6 +52,10 @@ static const Route *find_route(const Server *server, const char *path) {
     return NULL;
 }
 
+static bool is_for_followers(const Route *route) {
+    return route->answer == route_health || route->answer == route_status || route->answer == route_metrics;
+}
+
 static bool allows_method(const Route *route, const char *method) {
     return strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) == 0;
 }
@@ -80,6 +84,13 @@ static const Route *require_route(const Server *server, HttpConnection *connecti
     if (!route) {
         problem_set(&problem, PROBLEM_NO_ROUTE, "", "there is no route %s", head->path);
         route_respond_problem(connection, &problem);
+    } else if (server_follows(server) && !is_for_followers(route)) {
+        problem_set(
+            &problem, PROBLEM_NO_ROUTE, "",
+            "this is host %d of a group, which answers only /health, /status and /metrics; ask host 0",
+            server->config->cluster.host);
+        route_respond_problem(connection, &problem);
+        route = NULL;
     } else if (strcmp(head->method, "OPTIONS") == 0 && http_allows_origin(connection)) {
         answer_preflight(connection, route);
         route = NULL;

@@ -3,12 +3,15 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <sysexits.h>
 
 #include "tpd/api.h"
 
 /* How long the threads get to end, once no request is left. */
 static const double TEARDOWN_S = 4;
 static const double DRAIN_CHECK_S = 0.01;
+/* A follower waits this much longer than a drain, since it is the leader that ends one. */
+static const double FOLLOWER_GRACE_S = 1;
 
 static const HttpLimits http_limits = {
     .head_bytes = 32 << 10,
@@ -55,14 +58,27 @@ static void on_fault(struct ev_loop *loop, ev_async *watcher, int events) {
     if (server->state == SERVER_STOPPED)
         return;
     /* A unit that is being stopped is not restarted. */
-    bool was_draining = server->state == SERVER_DRAINING;
     server->state = SERVER_FAULTED;
     ev_timer_stop(server->loop, &server->drain);
     if (server->keeper.is_keeping)
         http_server_stop_accepting(server->http);
     deliver_events(server);
-    tell_clients(server, was_draining, "the server has had a fault and is exiting; send the request again");
+    tell_clients(server, server->is_stopping,
+                 "the server has had a fault and is exiting; send the request again");
     supervisor_clients_told(server->supervisor);
+}
+
+/* No step can finish without every host. So a host whose group ends on purpose exits at once, as in a
+ * hand-over: for good if it is being stopped, and otherwise so that systemd starts it for the next group. */
+static void leave_group(Server *server) {
+    Error why = {ERROR_UNAVAILABLE, "this host is stopping"};
+    cluster_state(server->cluster, &why);
+    log_info("the group has ended: %s", why.message);
+    cluster_leave(server->cluster, why.message);
+    deliver_events(server);
+    tell_clients(server, server->is_stopping, "a host of the group has left; send the request again");
+    listeners_remove_file(server);
+    supervisor_hand_over(server->supervisor, server->is_stopping ? EXIT_SUCCESS : EX_UNAVAILABLE);
 }
 
 static void on_hand_over(struct ev_loop *loop, ev_signal *watcher, int events) {
@@ -71,33 +87,74 @@ static void on_hand_over(struct ev_loop *loop, ev_signal *watcher, int events) {
     if (server->state >= SERVER_FAULTED)
         return;
     log_info("handing over to the next process");
+    if (server->cluster)
+        cluster_leave(server->cluster, "it is restarting");
     deliver_events(server);
     tell_clients(server, false, "the server is restarting; send the request again");
-    supervisor_hand_over(server->supervisor);
+    supervisor_hand_over(server->supervisor, EXIT_SUCCESS);
+}
+
+static void end_drain(Server *server) {
+    if (server->is_stopping && !server_follows(server))
+        stop(server);
+    else
+        leave_group(server);
 }
 
 static void on_drain_check(struct ev_loop *loop, ev_timer *timer, int events) {
     (void)loop, (void)events;
     Server *server = timer->data;
-    if (!http_server_is_busy(server->http) || clock_seconds() >= server->drain_ends)
-        stop(server);
+    if (!server_follows(server) && !http_server_is_busy(server->http))
+        server->drain_ends = 0;
+    if (clock_seconds() >= server->drain_ends)
+        end_drain(server);
+}
+
+static void begin_drain(Server *server, double timeout_s) {
+    supervisor_set_status(server->supervisor, "draining");
+    server->state = SERVER_DRAINING;
+    server->drain_ends = clock_seconds() + timeout_s;
+    ev_timer_start(server->loop, &server->drain);
 }
 
 /* A second signal does not wait for the drain; nor is there anything to drain while loading. */
 static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events) {
-    (void)events;
+    (void)loop, (void)events;
     Server *server = watcher->data;
-    if (server->state == SERVER_LOADING || server->state == SERVER_DRAINING) {
+    if (server->state >= SERVER_FAULTED)
+        return;
+    bool is_second = server->is_stopping;
+    server->is_stopping = true;
+    double timeout_s = server->config->drain_timeout_s;
+    if (server->state == SERVER_LOADING) {
         supervisor_stopping(server->supervisor, TEARDOWN_S, EXIT_SUCCESS);
         stop(server);
-    } else if (server->state == SERVER_READY) {
-        double timeout_s = server->config->drain_timeout_s;
+    } else if (is_second) {
+        supervisor_stopping(server->supervisor, TEARDOWN_S, EXIT_SUCCESS);
+        end_drain(server);
+    } else if (server_follows(server)) {
+        log_info("stopping; the leader's requests have up to %g s to finish", timeout_s);
+        supervisor_stopping(server->supervisor, timeout_s + TEARDOWN_S, EXIT_SUCCESS);
+        cluster_ask_to_drain(server->cluster);
+        begin_drain(server, timeout_s + FOLLOWER_GRACE_S);
+    } else {
         log_info("stopping; %zu requests have up to %g s to finish", server->calls.count, timeout_s);
         supervisor_stopping(server->supervisor, timeout_s + TEARDOWN_S, EXIT_SUCCESS);
-        supervisor_set_status(server->supervisor, "draining");
-        server->state = SERVER_DRAINING;
-        server->drain_ends = clock_seconds() + timeout_s;
-        ev_timer_start(loop, &server->drain);
+        begin_drain(server, timeout_s);
+    }
+}
+
+static void check_group(Server *server) {
+    if (!server->cluster || server->state >= SERVER_FAULTED)
+        return;
+    Error why;
+    ClusterState state = cluster_state(server->cluster, &why);
+    if (state == CLUSTER_DISBANDED || (state == CLUSTER_DRAINING && server->state == SERVER_LOADING)) {
+        leave_group(server);
+    } else if (state == CLUSTER_DRAINING && server->state == SERVER_READY) {
+        double timeout_s = server->config->drain_timeout_s;
+        log_info("%s; %zu requests have up to %g s to finish", why.message, server->calls.count, timeout_s);
+        begin_drain(server, timeout_s);
     }
 }
 
@@ -106,7 +163,9 @@ static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events)
 static void become_ready(Server *server) {
     ServedModel *model = &server->model;
     EngineLoad load = engine_load(server->engine);
-    served_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
+    model->context = load.context;
+    if (!server_follows(server))
+        served_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
 
     Drill poison = server->quarantine.record.poison;
     poison.rank %= load.rank_count;
@@ -115,9 +174,13 @@ static void become_ready(Server *server) {
 
     server->state = SERVER_READY;
     calls_admit(server);
-    supervisor_set_status(server->supervisor, "serving %s on %s", model->name, server->urls.data);
+    AUTO_FREE char *status =
+        server_follows(server)
+            ? string_format("following the leader at %s with %s", server->config->cluster.leader, model->name)
+            : string_format("serving %s on %s", model->name, server->urls.data);
+    supervisor_set_status(server->supervisor, "%s", status);
     supervisor_ready(server->supervisor);
-    log_info("serving %s on %s", model->name, server->urls.data);
+    log_info("%s", status);
 }
 
 static void check_start(Server *server) {
@@ -135,6 +198,7 @@ static void on_engine_news(struct ev_loop *loop, ev_async *watcher, int events) 
     (void)loop, (void)events;
     check_start(watcher->data);
     deliver_events(watcher->data);
+    check_group(watcher->data);
 }
 
 static void load_tokenizer(void *context) {
@@ -228,6 +292,13 @@ static bool start_http(Server *server, Error *error) {
     return listeners_open(server, error);
 }
 
+static bool start_cluster(Server *server, Error *error) {
+    if (server->config->cluster.hosts == 1)
+        return true;
+    server->cluster = cluster_new(server->config, server->supervisor, wake_for_engine, server, error);
+    return server->cluster != NULL;
+}
+
 static bool start_engine(Server *server, Error *error) {
     const EngineOptions options = {
         .config = server->config,
@@ -235,6 +306,7 @@ static bool start_engine(Server *server, Error *error) {
         .supervisor = server->supervisor,
         .store = server->store,
         .flight = server->keeper.is_keeping ? journal_flight(server->keeper.journal) : NULL,
+        .cluster = server->cluster,
         .wake = wake_for_engine,
         .wake_context = server,
     };
@@ -252,17 +324,20 @@ static bool start(Server *server, Error *error) {
         return fail(error, ERROR_UNAVAILABLE, "cannot create the event loop: %m");
     start_watchers(server);
     server->supervisor = supervisor_start(config, error);
-    if (!server->supervisor || !start_http(server, error))
+    if (!server->supervisor || !start_cluster(server, error) || !start_http(server, error))
         return false;
     supervisor_on_fault(server->supervisor, wake_for_fault, server);
 
-    keeper_open(&server->keeper, server->store, server->loop, config->restart.keep_requests);
+    keeper_open(&server->keeper, server->store, server->loop,
+                config->restart.keep_requests && !server_follows(server));
     quarantine_open(&server->quarantine, &server->keeper, supervisor_previous_ending(server->supervisor));
     server->helpers = helpers_start(server->loop, supervisor_loop_progress(server->supervisor), error);
     if (!server->helpers || !start_engine(server, error))
         return false;
-    start_loader(server, load_tokenizer);
-    start_loader(server, load_template);
+    if (!server_follows(server)) {
+        start_loader(server, load_tokenizer);
+        start_loader(server, load_template);
+    }
     ev_now_update(server->loop);
     keeper_restore(&server->keeper, server->http);
     return true;
@@ -288,7 +363,9 @@ static void server_free(Server *server) {
     if (server->engine)
         engine_stop(server->engine);
     helpers_stop(server->helpers);
+    cluster_stop(server->cluster);
     supervisor_stop(server->supervisor);
+    cluster_free(server->cluster);
     if (server->engine)
         engine_free(server->engine);
     if (server->loop)

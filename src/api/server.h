@@ -30,6 +30,7 @@ struct Server {
     const Checkpoint *checkpoint;
     Store *store;
     Supervisor *supervisor;
+    Cluster *cluster; /* NULL for a lone host */
     Engine *engine;
     Helpers *helpers;
     HttpServer *http;
@@ -49,6 +50,7 @@ struct Server {
     int loaders_left;
     bool has_failed; /* to start */
     Error error;
+    bool is_stopping; /* a drain may also be for another host's sake */
     double drain_ends;
     EventList events;
 
@@ -64,6 +66,11 @@ struct Server {
         DrillPhase phase;
     } own_drill; /* one that is not the engine's */
 };
+
+/* A follower runs ranks for the leader, and takes no requests. */
+static inline bool server_follows(const Server *server) {
+    return server->config->cluster.host > 0;
+}
 
 /* drill.c: a request has entered this phase. */
 void drill_reach_phase(Server *server, DrillPhase phase);

@@ -17,6 +17,9 @@ static const char *state_name(Server *server) {
                                         [SERVER_DRAINING] = "draining",
                                         [SERVER_FAULTED] = "faulted",
                                         [SERVER_STOPPED] = "stopped"};
+    if (server->state == SERVER_LOADING && server->cluster &&
+        cluster_state(server->cluster, NULL) == CLUSTER_WAITING)
+        return "waiting";
     return server->state == SERVER_READY && !is_healthy(server) ? "stalled" : names[server->state];
 }
 
@@ -59,6 +62,8 @@ static json_t *describe_daemon(Server *server) {
                                state_name(server), "healthy", is_healthy(server), "model", model_name(server),
                                "started", (json_int_t)server->started, "keeps_requests",
                                server->keeper.is_keeping, "load", describe_load(server));
+    if (server->cluster)
+        json_object_set_new(status, "cluster", cluster_report(server->cluster));
     json_object_update_new(status, supervisor_report(server->supervisor));
     return status;
 }

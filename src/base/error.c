@@ -50,6 +50,7 @@ const char *fault_cause_name(FaultCause cause) {
         [FAULT_STALL] = "stall",         [FAULT_COMM_ERROR] = "comm_error",
         [FAULT_DEVICE] = "device_fault", [FAULT_BAD_RESULT] = "bad_result",
         [FAULT_LOOP_HANG] = "loop_hang", [FAULT_ENGINE_HANG] = "engine_hang",
+        [FAULT_HOST_LOST] = "host_lost",
     };
     return names[cause];
 }

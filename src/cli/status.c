@@ -128,6 +128,15 @@ static void show_versions(json_t *versions) {
     }
 }
 
+static void show_group(const json_t *cluster) {
+    printf("Group:    host %lld; %lld of %lld hosts have joined\n", number_of(cluster, "host"),
+           number_of(cluster, "joined"), number_of(cluster, "hosts"));
+    const json_t *members = json_member(cluster, "members");
+    for (size_t i = 0; i < json_array_size(members); i++)
+        printf("          host %zu: %s, from rank %lld\n", i, text_of(json_array_get(members, i), "name"),
+               number_of(json_array_get(members, i), "first_rank"));
+}
+
 static void show_ranks(const json_t *ranks) {
     printf("\n%-6s%-10s%14s%16s%21s%18s\n", "Rank", "Device", "Steps begun", "Steps finished",
            "Collectives entered", "Collectives left");
@@ -144,6 +153,8 @@ static void show_incidents(const json_t *incidents) {
     for (size_t i = 0; i < MIN(json_array_size(incidents), (size_t)INCIDENTS_SHOWN); i++) {
         const json_t *incident = json_array_get(incidents, i);
         printf("%s  %s", text_of(incident, "time"), text_of(incident, "cause"));
+        if (json_member(incident, "host"))
+            printf(" on host %lld", number_of(incident, "host"));
         if (json_member(incident, "rank"))
             printf(" (rank %lld, %s)", number_of(incident, "rank"), text_of(incident, "device"));
         printf("\n    %s\n", text_of(incident, "message"));
@@ -154,6 +165,8 @@ static void show(const json_t *status) {
     printf("Model:    %s\n", text_of(status, "model"));
     printf("State:    %s (%s)\n", text_of(status, "state"), text_of(status, "status"));
     printf("Process:  pid %lld, restarts %lld\n", number_of(status, "pid"), number_of(status, "restarts"));
+    if (json_member(status, "cluster"))
+        show_group(json_member(status, "cluster"));
     show_load(json_member(status, "load"));
     show_versions(json_member(status, "versions"));
     show_ranks(json_member(status, "ranks"));

@@ -35,6 +35,14 @@ void comm_prepare_environment(void) {
     setenv("NCCL_RUNTIME_CONNECT", "0", false);
 }
 
+bool comm_group_found(CommGroup *group, CommId *id, Error *error) {
+    return group->transport->found(group, id, error);
+}
+
+bool comm_group_join(CommGroup *group, const CommId *id, Error *error) {
+    return group->transport->join(group, id, error);
+}
+
 const char *comm_group_version(const CommGroup *group) {
     return group->version;
 }

@@ -12,6 +12,7 @@
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "comm/transport.h"
 
@@ -67,6 +68,26 @@ static LinkStatus interpret(const NcclGroup *nccl, const char *call, ncclResult_
 static LinkStatus called(Link *link, const char *call, ncclResult_t result, Error *error) {
     link->call = call;
     return interpret(link->nccl, call, result, error);
+}
+
+_Static_assert(sizeof(CommId) == sizeof(ncclUniqueId), "the id is NCCL's");
+
+/* The id is a random number, and the address of a thread that this call starts to introduce the ranks. */
+static bool nccl_found(CommGroup *group, CommId *id, Error *error) {
+    NcclGroup *nccl = (NcclGroup *)group;
+    if (interpret(nccl, "ncclGetUniqueId", nccl->ncclGetUniqueId(&nccl->id), error) != LINK_DONE) {
+        error->kind = ERROR_UNAVAILABLE;
+        return false;
+    }
+    if (id)
+        memcpy(id, &nccl->id, sizeof *id);
+    return true;
+}
+
+static bool nccl_join(CommGroup *group, const CommId *id, Error *error) {
+    (void)error;
+    memcpy(&((NcclGroup *)group)->id, id, sizeof *id);
+    return true;
 }
 
 static LinkStatus nccl_connect(CommGroup *group, int rank, Link **link, Error *error) {
@@ -140,6 +161,8 @@ static void nccl_free_group(CommGroup *group) {
 }
 
 static const Transport nccl_transport = {
+    .found = nccl_found,
+    .join = nccl_join,
     .connect = nccl_connect,
     .start = nccl_start,
     .finalize = nccl_finalize,
@@ -175,7 +198,7 @@ static bool open_group(NcclGroup *nccl, const char *library, Error *error) {
     if (version < OLDEST_VERSION)
         return fail(error, ERROR_UNAVAILABLE, "%s is %s; 2.18 or later is needed", library,
                     nccl->base.version);
-    return interpret(nccl, "ncclGetUniqueId", nccl->ncclGetUniqueId(&nccl->id), error) == LINK_DONE;
+    return true;
 }
 
 CommGroup *comm_group_nccl(int rank_count, const char *library, Error *error) {

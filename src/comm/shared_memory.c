@@ -1,18 +1,26 @@
-/* The transport for ranks that share an address space. Each rank posts its part in a mailbox and, once all
+/* The transport for ranks that share memory. Each rank posts its part in a mailbox and, once all
  * have, reads every part.
  *
  * Two mailboxes for each rank are enough. A rank reuses one for collective n + 2 only after finishing n + 1,
- * for which every rank had posted n + 1, and so had finished reading n. */
+ * for which every rank had posted n + 1, and so had finished reading n.
+ *
+ * Processes on one machine share the mailboxes through a named segment, which lets CPU ranks rehearse a group
+ * of hosts. The name is removed as soon as all have arrived. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
 
 #include "comm/transport.h"
 
 typedef struct Mailbox {
     CollectiveKind kind;
     size_t length; /* bytes */
-    void *bytes;
 } Mailbox;
 
 typedef struct Sender {
@@ -24,7 +32,10 @@ typedef struct Sender {
 typedef struct SharedGroup {
     CommGroup base;
     size_t max_message_bytes;
-    Sender senders[MAX_RANKS];
+    size_t stride;   /* between mailboxes' bytes */
+    Sender *senders; /* [MAX_RANKS], and then each mailbox's bytes */
+    size_t mapped_bytes;
+    CommId name; /* of the segment, where this process made one */
 } SharedGroup;
 
 struct Link {
@@ -38,6 +49,16 @@ static Mailbox *mailbox_of(const Link *link, int rank) {
     return &link->group->senders[rank].mailboxes[link->number % 2];
 }
 
+static char *bytes_of(const Link *link, int rank) {
+    const SharedGroup *group = link->group;
+    return (char *)(group->senders + MAX_RANKS) + (2 * (size_t)rank + link->number % 2) * group->stride;
+}
+
+static void remove_name(const SharedGroup *group) {
+    if (*group->name.bytes)
+        shm_unlink(group->name.bytes);
+}
+
 static void add(float *restrict sums, const float *restrict values, size_t count) {
     for (size_t i = 0; i < count; i++)
         sums[i] += values[i];
@@ -48,6 +69,9 @@ static LinkStatus shared_advance(Link *link, Error *error) {
     for (int rank = 0; rank < rank_count; rank++)
         if (atomic_load_explicit(&link->group->senders[rank].posted, memory_order_acquire) < link->number)
             return LINK_PENDING;
+
+    if (link->number == 1)
+        remove_name(link->group);
 
     const Collective *collective = &link->collective;
     const Mailbox *own = mailbox_of(link, link->rank);
@@ -60,9 +84,9 @@ static LinkStatus shared_advance(Link *link, Error *error) {
         if (collective->count == 0)
             continue;
         if (collective->kind == COLLECTIVE_GATHER || rank == 0)
-            memcpy((char *)collective->output + rank * part->length, part->bytes, part->length);
+            memcpy((char *)collective->output + rank * part->length, bytes_of(link, rank), part->length);
         else
-            add(collective->output, part->bytes, collective->count);
+            add(collective->output, (const float *)bytes_of(link, rank), collective->count);
     }
     return LINK_DONE;
 }
@@ -91,7 +115,7 @@ static LinkStatus shared_start(Link *link, const Collective *collective, Error *
     mailbox->kind = collective->kind;
     mailbox->length = length;
     if (length > 0)
-        memcpy(mailbox->bytes, collective->input, length);
+        memcpy(bytes_of(link, link->rank), collective->input, length);
     atomic_store_explicit(&group->senders[link->rank].posted, link->number, memory_order_release);
     return shared_advance(link, error);
 }
@@ -114,6 +138,7 @@ static bool shared_check(Link *link, Error *error) {
 }
 
 static void shared_end(Link *link) {
+    remove_name(link->group);
     free(link);
 }
 
@@ -124,13 +149,50 @@ static const char *shared_last_error(const CommGroup *group) {
 
 static void shared_free_group(CommGroup *base) {
     SharedGroup *group = (SharedGroup *)base;
-    for (int rank = 0; rank < base->rank_count; rank++)
-        for (size_t i = 0; i < 2; i++)
-            free(group->senders[rank].mailboxes[i].bytes);
+    remove_name(group);
+    if (group->senders)
+        munmap(group->senders, group->mapped_bytes);
     free(group);
 }
 
+/* Puts the segment in the place of the process's own mailboxes. */
+static bool map_segment(SharedGroup *group, int segment) {
+    return mmap(group->senders, group->mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment,
+                0) != MAP_FAILED;
+}
+
+static bool shared_found(CommGroup *base, CommId *id, Error *error) {
+    SharedGroup *group = (SharedGroup *)base;
+    if (!id)
+        return true;
+    uint64_t number = 0;
+    if (getrandom(&number, sizeof number, 0) < 0)
+        return fail(error, ERROR_UNAVAILABLE, "cannot draw a name for shared memory: %m");
+    snprintf(group->name.bytes, sizeof group->name.bytes, "/tpd-%016" PRIx64, number);
+    *id = group->name;
+    AUTO_CLOSE int segment = shm_open(id->bytes, O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
+    /* Allocated now, so that a small /dev/shm is an error here and not SIGBUS later. */
+    if (segment < 0 || (errno = posix_fallocate(segment, 0, (off_t)group->mapped_bytes)) != 0 ||
+        !map_segment(group, segment))
+        return fail(error, ERROR_UNAVAILABLE, "cannot have %zu bytes of /dev/shm: %m", group->mapped_bytes);
+    return true;
+}
+
+static bool shared_join(CommGroup *base, const CommId *id, Error *error) {
+    AUTO_FREE char *name = string_format("%.*s", (int)sizeof id->bytes, id->bytes);
+    AUTO_CLOSE int segment = shm_open(name, O_RDWR, 0);
+    if (segment < 0 || !map_segment((SharedGroup *)base, segment))
+        return fail(
+            error, ERROR_INVALID,
+            "cannot open the leader's /dev/shm%s: %m; CPU ranks form a group only on one machine and as "
+            "one user, so real hosts need GPUs",
+            name);
+    return true;
+}
+
 static const Transport shared_transport = {
+    .found = shared_found,
+    .join = shared_join,
     .connect = shared_connect,
     .start = shared_start,
     .finalize = shared_finalize,
@@ -155,16 +217,15 @@ CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Er
     if (rank_count == 1)
         return &group->base;
 
-    for (int i = 0; i < 2 * rank_count; i++) {
-        Mailbox *mailbox = &group->senders[i / 2].mailboxes[i % 2];
-        mailbox->bytes = malloc(MAX(max_message_bytes, 1));
-        if (!mailbox->bytes) {
-            error_set(error, ERROR_UNAVAILABLE,
-                      "no memory for %d mailboxes of %zu bytes; lower max_sequences or max_step_tokens",
-                      2 * rank_count, max_message_bytes);
-            shared_free_group(&group->base);
-            return NULL;
-        }
-    }
-    return &group->base;
+    group->stride = round_up((int64_t)max_message_bytes, 64);
+    group->mapped_bytes = MAX_RANKS * sizeof(Sender) + 2 * (size_t)rank_count * group->stride;
+    group->senders =
+        mmap(NULL, group->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (group->senders != MAP_FAILED)
+        return &group->base;
+    error_set(error, ERROR_UNAVAILABLE,
+              "no memory for %d mailboxes of %zu bytes; lower max_sequences or max_step_tokens",
+              2 * rank_count, max_message_bytes);
+    free(group);
+    return NULL;
 }

@@ -29,6 +29,9 @@ typedef struct Collective {
 } Collective;
 
 typedef struct Transport {
+    bool (*found)(CommGroup *group, CommId *id, Error *error);
+    bool (*join)(CommGroup *group, const CommId *id, Error *error);
+
     /* May leave a link even when it fails; that one can only be aborted. */
     LinkStatus (*connect)(CommGroup *group, int rank, Link **link, Error *error);
     LinkStatus (*start)(Link *link, const Collective *collective, Error *error);

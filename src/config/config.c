@@ -197,6 +197,27 @@ static bool default_to_credential(char **file, const char *name, Error *error) {
     return true;
 }
 
+static bool finish_cluster(Config *config, Error *error) {
+    int hosts = config->cluster.hosts;
+    if (hosts == 1 && (config->cluster.leader || config->cluster.secret_file || config->cluster.host > 0))
+        return fail(error, ERROR_INVALID,
+                    "\"cluster\" is for several hosts; set \"cluster.hosts\" to how many");
+    if (hosts == 1)
+        return true;
+    if (config->cluster.host >= hosts)
+        return fail(error, ERROR_INVALID, "\"cluster.host\" is %d, but %d hosts are numbered from 0 to %d",
+                    config->cluster.host, hosts, hosts - 1);
+    if (!config->cluster.leader)
+        return fail(error, ERROR_INVALID,
+                    "set \"cluster.leader\" to HOST:PORT, where the others reach host 0");
+    if (hosts * config->devices.count > MAX_RANKS)
+        return fail(error, ERROR_INVALID, "%d hosts of %d devices make %d ranks; at most %d work", hosts,
+                    config->devices.count, hosts * config->devices.count, MAX_RANKS);
+    if (config->peer_all_reduce)
+        return fail(error, ERROR_INVALID, "\"peer_all_reduce\" works only within one host; switch it off");
+    return default_to_credential(&config->cluster.secret_file, "cluster-secret", error);
+}
+
 bool config_finish(Config *config, Error *error) {
     if (!config->model)
         return fail(error, ERROR_INVALID,
@@ -205,7 +226,8 @@ bool config_finish(Config *config, Error *error) {
         config->served_name = string_copy(config->model);
     return (config->state_dir || default_state_dir(&config->state_dir, error)) &&
            default_to_credential(&config->api_key_file, "api-keys", error) &&
-           default_to_credential(&config->admin_key_file, "admin-key", error);
+           default_to_credential(&config->admin_key_file, "admin-key", error) &&
+           finish_cluster(config, error);
 }
 
 void config_free(Config *config) {

@@ -72,20 +72,6 @@ static void take_orders(Engine *engine) {
     free(list.orders);
 }
 
-/* Every rank samples from the same logits by the same rule, so any difference is corruption. */
-static bool ranks_agree(Team *team, const Task *task) {
-    for (int rank = 1; rank < team->rank_count; rank++) {
-        for (int i = 0; i < task->step->sample_count; i++) {
-            if (task->results[rank][i].token.id != task->results[0][i].token.id) {
-                fault_raise(team->fault, FAULT_BAD_RESULT, rank, "rank %d drew another token than rank 0",
-                            rank);
-                return false;
-            }
-        }
-    }
-    return true;
-}
-
 /* Logits that are not finite are the request's own doing only if a known-good step still works. */
 static bool devices_are_sound(Team *team, const Task *task) {
     bool finite = true;
@@ -109,6 +95,8 @@ static void steer(Engine *engine, uint64_t number) {
         return;
     /* The ranks are waiting for this, so its progress counts as theirs. */
     scheduler_steer(engine->scheduler, task->step, task->steering, team->ranks[0].progress);
+    if (team->is_relaying)
+        relay_steering(team, number);
     atomic_store(&task->steering_pending, false);
     team_wake_ranks(team);
 }
@@ -129,7 +117,7 @@ static bool collect_steps(Engine *engine) {
         engine->last_heard = clock_seconds();
         if (task->kind != TASK_STEP)
             continue;
-        if (!ranks_agree(team, task))
+        if (!team_agrees(team, task) || (team->is_relaying && !relay_agrees(team, engine->collected)))
             break;
         engine->events.count = 0;
         scheduler_finish(engine->scheduler, task->results[0], &engine->events);
@@ -196,7 +184,7 @@ static void publish_load(Engine *engine) {
     pthread_mutex_lock(&engine->mutex);
     engine->load = (EngineLoad){
         .context = engine->team.context,
-        .rank_count = engine->team.rank_count,
+        .rank_count = team_group_size(&engine->team),
         .running = load.running,
         .waiting = load.waiting,
         .pages_used = load.pages_used,
@@ -233,6 +221,11 @@ static void *run_engine(void *argument) {
     return NULL;
 }
 
+static void *run_follower(void *argument) {
+    relay_follow(&((Engine *)argument)->team);
+    return NULL;
+}
+
 static bool start_engine(Engine *engine, Error *error) {
     Team *team = &engine->team;
     engine->scheduler = scheduler_new(plan_scheduler(team));
@@ -241,7 +234,11 @@ static bool start_engine(Engine *engine, Error *error) {
     engine->flight = team->options.flight ?: &engine->unkept_flight;
     atomic_store(&engine->flight->finished, atomic_load(&engine->flight->begun));
     publish_load(engine);
-    return thread_start(&engine->thread, "engine", run_engine, engine, error);
+    bool follows = team->options.config->cluster.host > 0;
+    team->is_relaying = team->options.cluster && !follows;
+    if (team->options.cluster)
+        cluster_serve(team->options.cluster, team->posted);
+    return thread_start(&engine->thread, "engine", follows ? run_follower : run_engine, engine, error);
 }
 
 /* Start-up has a thread of its own because it asks the backend for its devices, which the engine never does.
@@ -280,6 +277,10 @@ void engine_stop(Engine *engine) {
     doorbell_ring(&engine->team.doorbell);
     if (engine->state == ENGINE_READY)
         pthread_join(engine->thread, NULL);
+    engine->team.is_relaying = false;
+    if (engine->team.options.cluster)
+        cluster_leave(engine->team.options.cluster,
+                      engine->state == ENGINE_FAILED ? engine->start_error.message : "it is stopping");
     team_stop_ranks(&engine->team);
 }
 
@@ -300,7 +301,7 @@ bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor
                   Error *error) {
     AUTO_FREE Team *team = allocate(1, sizeof *team);
     team_init(team, &(EngineOptions){.config = config, .checkpoint = checkpoint, .supervisor = supervisor});
-    bool fits = startup_prepare(team, error);
+    bool fits = (config->cluster.hosts == 1 || cluster_check(config, error)) && startup_prepare(team, error);
     if (fits)
         plan_describe(team, report);
     team_stop_ranks(team);

@@ -16,8 +16,9 @@ static int count_devices(Team *team, DeviceKind kind, Error *error) {
 
 static bool choose_automatically(Team *team, Error *error) {
     DeviceList *devices = &team->devices;
+    int hosts = team->options.config->cluster.hosts;
     int found = count_devices(team, DEVICE_CUDA, error), count = 0;
-    for (int i = 0; i < found && count < MAX_RANKS; i++)
+    for (int i = 0; i < found && count < MAX_RANKS / hosts; i++)
         if (team->backend->is_usable(i, error))
             devices->names[count++] = (DeviceName){DEVICE_CUDA, i};
     if (count == 0 && team->options.config->require_gpu)
@@ -28,21 +29,28 @@ static bool choose_automatically(Team *team, Error *error) {
         return count_devices(team, DEVICE_CPU, error) > 0;
     }
 
-    while (count > 1 && !model_can_split(architecture_of(team), count, error))
+    while (count > 1 && !model_can_split(architecture_of(team), count * hosts, error))
         count--;
     log_info("using %d of %d GPUs", count, found);
     devices->count = count;
     return true;
 }
 
+static bool can_split(const Team *team, Error *error) {
+    int hosts = team->options.config->cluster.hosts;
+    if (model_can_split(architecture_of(team), team_group_size(team), error))
+        return true;
+    return hosts > 1 && fail_in(error, "%d hosts with %d device%s each", hosts, team->devices.count,
+                                team->devices.count == 1 ? "" : "s");
+}
+
 bool plan_devices(Team *team, Error *error) {
     const DeviceList *asked = &team->options.config->devices;
     if (asked->count == 0)
-        return choose_automatically(team, error);
-    if (!model_can_split(architecture_of(team), asked->count, error))
-        return false;
-
+        return choose_automatically(team, error) && can_split(team, error);
     team->devices = *asked;
+    if (!can_split(team, error))
+        return false;
     int count = count_devices(team, asked->names[0].kind, error);
     if (count == 0)
         return false;
@@ -61,7 +69,7 @@ bool plan_limits(Team *team, Error *error) {
                     config->max_context, architecture->max_positions);
 
     DeviceLimits *limits = &team->limits;
-    model_limits(architecture, team->devices.count, limits);
+    model_limits(architecture, team_group_size(team), limits);
     limits->tokens = config->max_step_tokens > 0
                          ? config->max_step_tokens
                          : MAX(team->backend->default_step_tokens, config->max_sequences);

@@ -26,7 +26,7 @@ bool probe_collective(Rank *rank, Error *error) {
     size_t bytes = rank->probe.columns * sizeof(float);
     AUTO_FREE float *values = allocate(1, bytes);
     for (int column = 0; column < rank->probe.columns; column++)
-        values[column] = contribution(rank->index, column, task);
+        values[column] = contribution(rank->number, column, task);
 
     device_upload(device, rank->probe.data, values, bytes);
     device->ops->all_reduce(device, rank->probe);
@@ -35,13 +35,13 @@ bool probe_collective(Rank *rank, Error *error) {
 
     for (int column = 0; column < rank->probe.columns; column++) {
         float expected = 0;
-        for (int peer = 0; peer < rank->team->devices.count; peer++)
+        for (int peer = 0; peer < team_group_size(rank->team); peer++)
             expected += contribution(peer, column, task);
         if (values[column] != expected) {
-            fault_raise(rank->team->fault, FAULT_BAD_RESULT, rank->index,
+            fault_raise(rank->team->fault, FAULT_BAD_RESULT, rank->number,
                         "a test all-reduce gave rank %d the sum %g instead of %g; peer-to-peer transfers may "
                         "be broken by ACS or IOMMU settings, so try NCCL_P2P_DISABLE=1",
-                        rank->index, values[column], expected);
+                        rank->number, values[column], expected);
             return interrupted(rank, error);
         }
     }

@@ -15,7 +15,7 @@ static void raise_fault(Rank *rank, const Error *error) {
     /* With a sound device, what failed was connecting. */
     bool by_device = rank->device && rank->device->failed && !rank->device->comm_failed;
     FaultCause cause = by_device ? FAULT_DEVICE : FAULT_COMM_ERROR;
-    fault_raise(rank->team->fault, cause, rank->index, "rank %d (%s): %s", rank->index,
+    fault_raise(rank->team->fault, cause, rank->number, "rank %d (%s): %s", rank->number,
                 device_label(rank->team->devices.names[rank->index]).text, error->message);
 }
 
@@ -50,7 +50,7 @@ static void do_drill(Rank *rank, DrillKind kind) {
 }
 
 static bool is_drilled(const Rank *rank, const Task *task) {
-    return task->has_drill && task->drill.rank == rank->index;
+    return task->has_drill && task->drill.rank == rank->number;
 }
 
 static bool may_overlap(const Rank *rank, const Task *task) {

@@ -34,7 +34,7 @@ static bool open_device(Rank *rank, Error *error) {
 
 static bool lay_out_model(Rank *rank, Error *error) {
     const Team *team = rank->team;
-    rank->model = model_new(team->options.checkpoint, rank->device, rank->index, team->devices.count,
+    rank->model = model_new(team->options.checkpoint, rank->device, rank->number, team_group_size(team),
                             &team->limits, error);
     return rank->model && probe_prepare(rank, error);
 }
@@ -98,14 +98,15 @@ static bool start_ranks(Team *team, double deadline, Error *error) {
             return false;
     if (!plan_limits(team, error))
         return false;
-    team->group = team->backend->new_group(team->options.config, team->devices.count, &team->limits, error);
-    if (!team->group)
+    team->group = team->backend->new_group(team->options.config, team_group_size(team), &team->limits, error);
+    DeviceList all = team->devices;
+    if (!team->group || !hosts_form(team, &all, error))
         return false;
 
     supervisor_note_version(team->options.supervisor, "transport", comm_group_version(team->group));
     if (team->backend->version)
         supervisor_note_version(team->options.supervisor, "cuda", team->backend->version);
-    if (!team_start_ranks(team, error))
+    if (!team_start_ranks(team, &all, error))
         return false;
     while (!stage(team, "Opening devices", open_device, error))
         if (!wait_for_gpu(team, deadline, error))
@@ -114,7 +115,10 @@ static bool start_ranks(Team *team, double deadline, Error *error) {
 }
 
 static bool connect_ranks(Team *team, Error *error) {
-    if (!stage(team, "Connecting ranks", connect_rank, error))
+    if (team->options.config->cluster.hosts > 1 && !team->options.cluster)
+        return true; /* a check, without the other hosts */
+    if (!hosts_introduce(team, error) || !stage(team, "Connecting ranks", connect_rank, error) ||
+        !hosts_meet(team, error))
         return false;
     double start = clock_seconds();
     bool right = stage(team, "Testing an all-reduce", probe_collective, error);
@@ -169,7 +173,7 @@ static void log_plan(const Team *team) {
 
 bool startup_run(Team *team, Error *error) {
     double start = clock_seconds();
-    if (!startup_prepare(team, error))
+    if (!startup_prepare(team, error) || !hosts_meet(team, error))
         return false;
     log_plan(team);
     double prepared = clock_seconds();
@@ -177,8 +181,9 @@ bool startup_run(Team *team, Error *error) {
         !stage(team, "Loading weights", weights_load, error))
         return false;
     double loaded = clock_seconds();
-    if (!stage(team, "Capturing graphs", capture_graphs, error) ||
-        !stage(team, "Warming up", probe_forward, error))
+    if (!hosts_meet(team, error) || !stage(team, "Capturing graphs", capture_graphs, error) ||
+        !hosts_meet(team, error) || !stage(team, "Warming up", probe_forward, error) ||
+        !hosts_meet(team, error))
         return false;
     log_info("devices took %.2f s, weights %.2f s and warming up %.2f s", prepared - start, loaded - prepared,
              clock_seconds() - loaded);

@@ -44,7 +44,25 @@ void team_init(Team *team, const EngineOptions *options) {
     supervisor_on_fault(options->supervisor, wake_everyone, team);
 }
 
-bool team_start_ranks(Team *team, Error *error) {
+static void wake_director(void *context) {
+    doorbell_ring(&((Team *)context)->doorbell);
+}
+
+/* The watchdog sees the ranks of other hosts too, so it can tell a slow host from a stall, and whom to blame.
+ */
+static bool watch_ranks(Team *team, const DeviceList *all, Error *error) {
+    Progress *records[MAX_RANKS] = {0};
+    for (int i = 0; i < all->count; i++)
+        records[i] = supervisor_add_rank(team->options.supervisor, i / team->devices.count, all->names[i]);
+    for (int i = 0; i < team->devices.count; i++)
+        team->ranks[i].progress = records[team_rank_number(team, i)];
+    return !team->options.cluster ||
+           cluster_watch(team->options.cluster, records, wake_director, team, error);
+}
+
+bool team_start_ranks(Team *team, const DeviceList *all, Error *error) {
+    if (!watch_ranks(team, all, error))
+        return false;
     int vocabulary = checkpoint_architecture(team->options.checkpoint)->vocabulary;
     size_t max_pages = (size_t)team->limits.sequences * divide_up(team->limits.context, PAGE_TOKENS);
     for (Task *task = team->tasks; task < team->tasks + TASK_RING; task++) {
@@ -58,12 +76,12 @@ bool team_start_ranks(Team *team, Error *error) {
         Rank *rank = &team->ranks[i];
         rank->team = team;
         rank->index = i;
+        rank->number = team_rank_number(team, i);
         rank->weights_descriptor = -1;
-        rank->progress = supervisor_add_rank(team->options.supervisor, team->devices.names[i]);
-        rank->comm = comm_new(team->group, i, team->fault);
-        supervisor_watch_comm(team->options.supervisor, i, rank->comm);
+        rank->comm = comm_new(team->group, rank->number, team->fault);
+        supervisor_watch_comm(team->options.supervisor, rank->number, rank->comm);
         char name[24];
-        snprintf(name, sizeof name, "rank-%d", i);
+        snprintf(name, sizeof name, "rank-%d", rank->number);
         if (!thread_start(&rank->thread, name, rank_run, rank, error))
             return false;
         team->rank_count++;
@@ -78,13 +96,15 @@ void team_post(Team *team, TaskKind kind, const Drill *drill) {
     task->has_drill = drill != NULL;
     if (drill)
         task->drill = *drill;
+    if (team->is_relaying)
+        relay_task(team, task);
     for (int i = 0; i < team->rank_count; i++)
         atomic_store(&team->ranks[i].progress->begun, team->posted);
     team_wake_ranks(team);
 }
 
 uint64_t team_finished(const Team *team) {
-    uint64_t finished = team->posted;
+    uint64_t finished = team->is_relaying ? cluster_confirmed(team->options.cluster) : team->posted;
     for (int i = 0; i < team->rank_count; i++) {
         uint64_t own = atomic_load(&team->ranks[i].progress->finished);
         finished = MIN(finished, own);
@@ -131,6 +151,21 @@ bool team_do(Team *team, Chore *chore, const Drill *drill, Error *error) {
         if (finished)
             return true;
     }
+}
+
+/* Every rank samples from the same logits by the same rule, so any difference is corruption. */
+bool team_agrees(Team *team, const Task *task) {
+    for (int rank = 1; rank < team->rank_count; rank++) {
+        for (int i = 0; i < task->step->sample_count; i++) {
+            if (task->results[rank][i].token.id != task->results[0][i].token.id) {
+                fault_raise(team->fault, FAULT_BAD_RESULT, team->ranks[rank].number,
+                            "rank %d drew another token than rank %d", team->ranks[rank].number,
+                            team->ranks[0].number);
+                return false;
+            }
+        }
+    }
+    return true;
 }
 
 static bool disconnect(Rank *rank, Error *error) {

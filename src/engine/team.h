@@ -3,6 +3,9 @@
  * That thread (start-up, then the engine) posts tasks, and every rank does every task, in order. A rank's
  * Progress counts them: `begun` hands one over and `finished` hands it back, which also orders the memory
  * that goes with it. Waiting for a task is therefore a barrier, and the watchdog sees exactly what is owed.
+ *
+ * A Team is one host's ranks. With several hosts, each starts its own, meeting the others before every
+ * collective (hosts.c); then the leader's engine directs them all (relay.c).
  */
 #pragma once
 
@@ -58,7 +61,8 @@ typedef struct GraphSet {
 /* The director reads a rank's fields only while it has no task. */
 struct Rank {
     Team *team;
-    int index;
+    int index;  /* on this host */
+    int number; /* in the group */
     pthread_t thread;
     Doorbell doorbell;
     Progress *progress;
@@ -87,7 +91,7 @@ struct Team {
 
     /* Settled during start-up, each before the first task that needs it. */
     const Backend *backend;
-    DeviceList devices;
+    DeviceList devices; /* this host's */
     DeviceLimits limits;
     CommGroup *group;
     int page_count;  /* for sequences; one more page follows, for the known-good step */
@@ -100,15 +104,26 @@ struct Team {
     Rank ranks[MAX_RANKS];
     Task tasks[TASK_RING];
     uint64_t posted;
+    bool is_relaying; /* other hosts do every task too */
 };
 
 void team_init(Team *team, const EngineOptions *options);
-bool team_start_ranks(Team *team, Error *error);
+/* `all` has the devices of every host. */
+bool team_start_ranks(Team *team, const DeviceList *all, Error *error);
 void team_stop_ranks(Team *team);
 void team_destroy(Team *team); /* after supervisor_stop() */
 
 static inline Task *team_task(Team *team, uint64_t number) {
     return &team->tasks[number % TASK_RING];
+}
+
+/* The model is split over the ranks of all hosts, numbered host by host. */
+static inline int team_group_size(const Team *team) {
+    return team->devices.count * team->options.config->cluster.hosts;
+}
+
+static inline int team_rank_number(const Team *team, int index) {
+    return team->devices.count * team->options.config->cluster.host + index;
 }
 
 /* Hands team_task(team, team->posted) to every rank. `drill` may be NULL. */
@@ -118,6 +133,17 @@ void team_wake_ranks(Team *team);
 uint64_t team_finished(const Team *team);
 /* Has every rank do a chore, and waits for them all, for the first failure, or for a fault. */
 bool team_do(Team *team, Chore *chore, const Drill *drill, Error *error);
+/* Of a finished step. Raises a fault if this host's ranks drew different tokens. */
+bool team_agrees(Team *team, const Task *task);
+
+/* ---- With several hosts, once they serve */
+
+void relay_task(Team *team, const Task *task);
+void relay_steering(Team *team, uint64_t number);
+/* Of a finished step. Raises a fault if another host drew other tokens. */
+bool relay_agrees(Team *team, uint64_t number);
+/* A follower's director: does as the leader says until it is stopped, or a fault. */
+void relay_follow(Team *team);
 
 /* ---- On a rank's thread */
 
@@ -144,6 +170,13 @@ Chore weights_load;
 bool startup_prepare(Team *team, Error *error);
 /* The same, and then loads the weights, captures the graphs and tries them. */
 bool startup_run(Team *team, Error *error);
+
+/* These three do nothing on a lone host, but for founding the group. */
+bool hosts_form(Team *team, DeviceList *all, Error *error);
+/* A barrier. Afterwards the hosts have done as many tasks, and plan for the same cache. */
+bool hosts_meet(Team *team, Error *error);
+/* The same, and every host then knows how to reach the others' ranks. */
+bool hosts_introduce(Team *team, Error *error);
 
 /* Tries summing through peer memory, if that was asked for, and has the ranks use it if it wins. */
 bool peers_choose(Team *team, Error *error);

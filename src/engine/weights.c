@@ -22,7 +22,7 @@ static uint64_t layout_key(const Rank *rank) {
     (void)stat("/proc/self/exe", &program);
     const uint64_t facts[] = {
         checkpoint_fingerprint(rank->team->options.checkpoint),
-        rank->team->devices.count,
+        team_group_size(rank->team),
         rank->device->identity,
         rank->device->weight_type,
         model_memory(rank->model).weights,
@@ -34,7 +34,7 @@ static uint64_t layout_key(const Rank *rank) {
 }
 
 static char *name_prefix(const Rank *rank) {
-    return string_format("weights-%d-%016" PRIx64 "-", rank->index, layout_key(rank));
+    return string_format("weights-%d-%016" PRIx64 "-", rank->number, layout_key(rank));
 }
 
 /* Makes the block read-only, and names it for what it holds. */
@@ -63,7 +63,7 @@ bool weights_adopt(Rank *rank, Error *error) {
     if (rank->weights_adopted) {
         rank->weights = weights;
     } else {
-        log_warning("the weights kept for rank %d failed their check; loading them afresh", rank->index);
+        log_warning("the weights kept for rank %d failed their check; loading them afresh", rank->number);
         rank->weights_refused = true;
         device->ops->keep_release(device);
         store_remove(options->store, stored_name.data);

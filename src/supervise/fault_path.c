@@ -79,6 +79,8 @@ static const char *blame_of(const Fault *fault) {
         return "loop";
     if (fault->cause == FAULT_ENGINE_HANG)
         return "engine";
+    if (fault->cause == FAULT_HOST_LOST)
+        return "host";
     if (fault->rank == NO_RANK)
         return "unknown";
     return fault->cause == FAULT_DEVICE ? "device" : "rank";
@@ -90,6 +92,8 @@ static json_t *describe_ranks(const FaultPath *path) {
         const char *outcome = atomic_load(&path->aborts[rank].outcome);
         if (atomic_load(&path->is_settled) && strcmp(outcome, "pending") == 0)
             outcome = "hung";
+        if (path->supervisor->ranks[rank].host != path->supervisor->config->cluster.host)
+            outcome = "remote";
         json_object_set_new(json_array_get(ranks, rank), "abort", json_string(outcome));
     }
     return ranks;
@@ -123,6 +127,9 @@ static json_t *describe(const FaultPath *path) {
         .device = device.text,
         .message = fault->message,
     });
+    if (supervisor->config->cluster.hosts > 1)
+        json_object_set_new(incident, "host",
+                            has_rank ? json_integer(supervisor->ranks[fault->rank].host) : json_null());
     json_object_set_new(incident, "stage", json_string(stages[path->snapshot.stage]));
     json_object_set_new(incident, "ranks", describe_ranks(path));
     size_t length = strlen(path->transport_error);
@@ -182,7 +189,9 @@ static void copy_evidence(FaultPath *path, Supervisor *supervisor) {
     if (path->snapshot.rank_count == 0)
         return;
     path->has_gpus = supervisor->ranks[0].device.kind == DEVICE_CUDA;
-    const Comm *comm = atomic_load(&supervisor->ranks[0].comm);
+    const Comm *comm = NULL;
+    for (int rank = 0; rank < path->snapshot.rank_count && !comm; rank++)
+        comm = atomic_load(&supervisor->ranks[rank].comm);
     if (comm)
         strncpy(path->transport_error, comm_last_error(comm), sizeof path->transport_error - 1);
 }

@@ -118,6 +118,8 @@ json_t *incident_load_latest(const char *state_dir) {
 /* Such as: stall (rank 1, cuda:1): no rank has advanced ...; aborts: returned, hung; see PATH */
 static void summarize(Buffer *summary, const json_t *incident, const char *path) {
     buffer_append_string(summary, json_member_string(incident, "cause"));
+    if (json_member(incident, "host"))
+        buffer_printf(summary, " on host %lld", json_integer_value(json_member(incident, "host")));
     if (json_member(incident, "rank"))
         buffer_printf(summary, " (rank %lld, %s)", json_integer_value(json_member(incident, "rank")),
                       json_member_string(incident, "device"));

@@ -11,7 +11,7 @@ typedef struct IncidentHeading {
     int pid;
     const char *listen;
     const char *cause;
-    const char *blame;  /* "rank", "device", "loop", "engine", "watchdog" or "unknown" */
+    const char *blame;  /* "rank", "device", "loop", "engine", "watchdog", "host" or "unknown" */
     int rank;           /* or NO_RANK */
     const char *device; /* that rank's */
     const char *message;

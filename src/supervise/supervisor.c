@@ -115,10 +115,10 @@ void supervisor_stop(Supervisor *supervisor) {
     supervisor_free(supervisor);
 }
 
-void supervisor_hand_over(Supervisor *supervisor) {
+void supervisor_hand_over(Supervisor *supervisor, int exit_code) {
     if (fault_is_raised(&supervisor->fault))
         fault_path_run(supervisor);
-    deadline_arm(&supervisor->deadline, 0.5, EXIT_SUCCESS);
+    deadline_arm(&supervisor->deadline, 0.5, exit_code);
     marker_set_outcome(&supervisor->marker, RUN_CLEAN, 0);
     deadline_exit(&supervisor->deadline);
 }
@@ -137,13 +137,14 @@ Progress *supervisor_engine_progress(Supervisor *supervisor) {
     return &supervisor->engine;
 }
 
-Progress *supervisor_add_rank(Supervisor *supervisor, DeviceName device) {
+Progress *supervisor_add_rank(Supervisor *supervisor, int host, DeviceName device) {
     Progress *progress = aligned_alloc(PROGRESS_ALIGNMENT, PROGRESS_ALIGNMENT);
     pthread_mutex_lock(&supervisor->mutex);
     int rank = atomic_load(&supervisor->rank_count);
     if (!progress || rank == MAX_RANKS)
         abort();
     memset(progress, 0, PROGRESS_ALIGNMENT);
+    supervisor->ranks[rank].host = host;
     supervisor->ranks[rank].device = device;
     supervisor->ranks[rank].progress = progress;
     atomic_store(&supervisor->rank_count, rank + 1);
@@ -259,6 +260,8 @@ json_t *supervisor_describe_ranks(const Supervisor *supervisor, const Snapshot *
         const Counters *counters = &snapshot->ranks[rank];
         DeviceLabel device = device_label(supervisor->ranks[rank].device);
         json_t *entry = json_pack("{si ss}", "rank", rank, "device", device.text);
+        if (supervisor->config->cluster.hosts > 1)
+            json_object_set_new(entry, "host", json_integer(supervisor->ranks[rank].host));
         json_object_set_new(entry, "steps_begun", json_integer((json_int_t)counters->begun));
         json_object_set_new(entry, "steps_finished", json_integer((json_int_t)counters->finished));
         json_object_set_new(entry, "collectives_entered", json_integer((json_int_t)counters->entered));

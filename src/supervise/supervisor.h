@@ -8,9 +8,10 @@
 #include "tpd/supervise.h"
 
 typedef struct WatchedRank {
+    int host;
     DeviceName device;
     Progress *progress;
-    Comm *_Atomic comm; /* NULL until it has one */
+    Comm *_Atomic comm; /* NULL until it has one, and on another host */
 } WatchedRank;
 
 typedef struct Sleeper {

@@ -8,7 +8,9 @@
  *   pend        stays ncclInProgress for ever
  *   crash       dies of SIGSEGV
  * CALL "watchdog-poll" is ncclCommGetAsyncError from any thread but the owner's.
- * FAKE_NCCL_VERSION is the version code to claim. Each abort and destroy is logged. */
+ * FAKE_NCCL_VERSION is the version code to claim. Each abort and destroy is logged.
+ * With FAKE_NCCL_FOLDER, an id names a new file there, through which the ranks of several processes meet. */
+#include <fcntl.h>
 #include <nccl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -17,11 +19,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum {
     MAX_RANKS = 16,
-    MAX_COUNT = 64,
+    MAX_COUNT = 1 << 16,
     POLLS_BEFORE_DONE = 2,
     MISUSE_STATUS = 99,
 };
@@ -44,6 +47,11 @@ typedef enum Action {
     ACTION_COUNT,
 } Action;
 
+typedef struct Post {
+    _Atomic long posted;
+    float parts[2][MAX_COUNT];
+} Post;
+
 /* Never freed, so that a use after the end can be told. */
 struct ncclComm {
     int rank;
@@ -59,11 +67,11 @@ struct ncclComm {
     int polls;
     float *output;
     size_t count;
-    _Atomic long posted;
-    float parts[2][MAX_COUNT];
+    Post *posts; /* of all ranks */
 };
 
 static struct ncclComm comms[MAX_RANKS];
+static Post own_posts[MAX_RANKS];
 static const char *_Atomic last_error = "";
 
 static void require(bool condition, const char *misuse) {
@@ -125,7 +133,7 @@ static ncclResult_t begin(ncclComm_t comm, const char *call, Operation operation
         return leave(comm, comm->error = ncclSystemError);
     comm->pending = operation;
     comm->polls = 0;
-    comm->posted += comm->spoilt_by == ACTION_NONE && operation != OPERATION_FINALIZE;
+    comm->posts[comm->rank].posted += comm->spoilt_by == ACTION_NONE && operation != OPERATION_FINALIZE;
     return leave(comm, ncclInProgress);
 }
 
@@ -136,12 +144,13 @@ static ncclResult_t advance(ncclComm_t comm) {
         return ncclInProgress;
     if (comm->spoilt_by == ACTION_FAIL_LATER)
         return comm->error = ncclRemoteError;
+    long posted = comm->posts[comm->rank].posted;
     for (int rank = 0; rank < comm->rank_count; rank++)
-        if (comms[rank].posted < comm->posted)
+        if (comm->posts[rank].posted < posted)
             return ncclInProgress;
 
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        const float *part = comms[rank].parts[comm->posted % 2];
+        const float *part = comm->posts[rank].parts[posted % 2];
         for (size_t i = 0; i < comm->count; i++) {
             if (comm->pending == OPERATION_SUM)
                 comm->output[i] = rank == 0 ? part[i] : comm->output[i] + part[i];
@@ -156,7 +165,8 @@ static ncclResult_t advance(ncclComm_t comm) {
 
 static void post(ncclComm_t comm, const void *input, void *output, size_t count, ncclDataType_t type) {
     require(type == ncclFloat32 && count <= MAX_COUNT, "the fake carries only a few f32 values");
-    memcpy(comm->parts[(comm->posted + 1) % 2], input, count * sizeof(float));
+    Post *own = &comm->posts[comm->rank];
+    memcpy(own->parts[(own->posted + 1) % 2], input, count * sizeof(float));
     comm->output = output;
     comm->count = count;
 }
@@ -165,6 +175,33 @@ static ncclResult_t end(ncclComm_t comm, const char *call) {
     comm->has_ended = true;
     dprintf(STDERR_FILENO, "fake NCCL: %s of rank %d\n", call, comm->rank);
     return leave(comm, perform(call, comm->rank) == ACTION_FAIL ? ncclSystemError : ncclSuccess);
+}
+
+static void open_meeting(const char *folder, ncclUniqueId *id) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/id-XXXXXX", folder);
+    int file = mkstemp(path);
+    require(file >= 0 && ftruncate(file, sizeof own_posts) == 0, "FAKE_NCCL_FOLDER cannot be written");
+    close(file);
+    snprintf(id->internal, sizeof id->internal, "%s", strrchr(path, '/') + 1);
+    dprintf(STDERR_FILENO, "fake NCCL: gave out %s\n", id->internal);
+}
+
+static Post *find_posts(const ncclUniqueId *id, int rank, int rank_count) {
+    const char *folder = getenv("FAKE_NCCL_FOLDER");
+    if (!folder) {
+        require(strcmp(id->internal, "fake") == 0, "the id is not the one that was given out");
+        return own_posts;
+    }
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%.127s", folder, id->internal);
+    int file = open(path, O_RDWR);
+    Post *posts = mmap(NULL, sizeof own_posts, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    require(file >= 0 && posts != MAP_FAILED, "the id is not one that was given out");
+    close(file);
+    require(posts[rank].posted == 0, "a rank used an id for the second time");
+    dprintf(STDERR_FILENO, "fake NCCL: rank %d of %d came to %s\n", rank, rank_count, id->internal);
+    return posts;
 }
 
 /* ---- NCCL's functions */
@@ -177,6 +214,9 @@ ncclResult_t ncclGetVersion(int *version) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     *uniqueId = (ncclUniqueId){"fake"};
+    const char *folder = getenv("FAKE_NCCL_FOLDER");
+    if (folder)
+        open_meeting(folder, uniqueId);
     return perform("ncclGetUniqueId", 0) == ACTION_FAIL ? ncclSystemError : ncclSuccess;
 }
 
@@ -194,9 +234,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     require(config->blocking == 0 && blocking && strcmp(blocking, "0") == 0, "the communicator could block");
     require(getenv("NCCL_RUNTIME_CONNECT"), "connections would be made lazily");
-    require(strcmp(commId.internal, "fake") == 0, "the id is not the one that was given out");
     *comm = &comms[rank];
     enter(*comm);
+    comms[rank].posts = find_posts(&commId, rank, nranks);
     comms[rank].rank = rank;
     comms[rank].rank_count = nranks;
     comms[rank].owner = pthread_self();

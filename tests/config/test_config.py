@@ -45,6 +45,8 @@ def test_the_manual_gives_every_key_and_its_default(tmp_path):
         "state_dir",
         "api_key_file",
         "admin_key_file",
+        "cluster.leader",
+        "cluster.secret_file",
     }
 
 

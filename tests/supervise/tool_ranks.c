@@ -108,11 +108,11 @@ static void join_ranks(void) {
 static void start_ranks(int unused) {
     Error error;
     group = new_group(&error);
-    if (!group)
+    if (!group || !comm_group_found(group, NULL, &error))
         give_up(&error);
     supervisor_note_version(supervisor, "transport", comm_group_version(group));
     for (int i = 0; i < config.devices.count; i++) {
-        ranks[i].progress = supervisor_add_rank(supervisor, config.devices.names[i]);
+        ranks[i].progress = supervisor_add_rank(supervisor, 0, config.devices.names[i]);
         ranks[i].comm = comm_new(group, i, supervisor_fault(supervisor));
         supervisor_watch_comm(supervisor, i, ranks[i].comm);
         ranks[i].progress->begun++;
@@ -207,7 +207,7 @@ static void hang_in_shutdown(int exit_code) {
 }
 
 static void hand_over(int unused) {
-    supervisor_hand_over(supervisor);
+    supervisor_hand_over(supervisor, EXIT_SUCCESS);
 }
 
 static void nothing(int unused) {

@@ -1,0 +1,200 @@
+"""A group without systemd: what it computes, and how every host ends when one of them does."""
+
+import concurrent.futures
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+import harness
+import parity
+from cluster_harness import HASTY, PATIENT, Network
+from fault_harness import DRILLS, EX_SOFTWARE, EX_UNAVAILABLE, FAKE_NCCL, assert_blamed
+from streams import Caller
+
+REQUESTS = [
+    {"prompt": list(range(1, 280)) * 2, "temperature": 0, "echo": True, "logprobs": 3},
+    {"prompt": "Once", "seed": 1, "n": 2, "logprobs": 2},
+    {"prompt": "Twice", "seed": 2, "frequency_penalty": 1.5, "logit_bias": {"65": 4}},
+    {"messages": [{"role": "user", "content": "So"}], "seed": 3, "response_format": {"type": "json_object"}},
+]
+
+
+def answers(client):
+    def ask(body):
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return client.post(path, max_tokens=24, **body)["choices"]
+
+    with concurrent.futures.ThreadPoolExecutor(len(REQUESTS)) as pool:
+        return list(pool.map(ask, REQUESTS))
+
+
+@pytest.fixture(scope="module")
+def answers_of_four_ranks(tmp_path_factory, tiny_model):
+    with harness.Daemon(tmp_path_factory.mktemp("alone"), tiny_model, devices=["cpu"] * 4) as daemon:
+        return answers(daemon)
+
+
+def blame(host):
+    (incident,) = host.incidents()
+    return incident["cause"], incident["host"], incident["rank"]
+
+
+@pytest.mark.parametrize("hosts", [2, 4])
+def test_a_group_answers_exactly_as_one_daemon_does(hosts, tmp_path, tiny_model, answers_of_four_ranks):
+    with (
+        Network(hosts) as network,
+        network.group(tmp_path, tiny_model, devices=["cpu"] * (4 // hosts)) as group,
+    ):
+        assert answers(group[0]) == answers_of_four_ranks
+
+
+def test_a_trained_model_on_three_hosts_agrees_with_transformers(tmp_path, trained_model):
+    with Network(hosts=3) as network, network.group(tmp_path, trained_model, max_context=512) as group:
+        expected = parity.reference(parity.TRAINED)
+        tokens, scores = parity.complete(group[0], expected["prompt"][:12], 0)
+        expected["scores"] = expected["scores"][: len(scores)]
+        assert max(parity.errors(expected, tokens, scores)) < parity.TOLERANCE
+
+
+def test_every_host_shows_the_group_and_followers_show_nothing_else(pair, tmp_path, tiny_model):
+    with pair.group(tmp_path, tiny_model, devices=["cpu", "cpu"]) as (leader, follower):
+        for host in leader, follower:
+            status = host.status()
+            assert [(rank["rank"], rank["host"]) for rank in status["ranks"]] == [
+                (i, i // 2) for i in range(4)
+            ]
+            assert status["cluster"] == leader.status()["cluster"] | {"host": host.host}
+            assert host.metric("tpd_cluster_hosts_joined") == host.metric("tpd_cluster_hosts") == 2
+        harness.wait_for(lambda: leader.metric("tpd_rank_collectives_left_total", rank=3, host=1), "a pulse")
+        shown = subprocess.check_output([harness.TPD, "status", "--url", leader.url], text=True)
+        assert "2 of 2 hosts have joined" in shown and ", from rank 2" in shown
+
+        for path in "/v1/completions", "/tokenize", "/admin/drill":
+            status, answer = follower.request("POST", path, {"prompt": "Once"})
+            assert status == 404 and "ask host 0" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_host_ends_every_other(victim, quartet, tmp_path, tiny_model):
+    with quartet.group(tmp_path, tiny_model) as group:
+        group[victim].process.kill()
+        group.pop(victim).exit_code()
+        for host in group:
+            assert host.exit_code() == EX_SOFTWARE
+            assert blame(host) == ("host_lost", victim, victim)
+            assert f"host_lost on host {victim} (rank {victim}, cpu)" in host.log()
+
+
+def test_a_partition_ends_both_sides(pair, tmp_path, tiny_model):
+    with pair.group(tmp_path, tiny_model, watchdog=HASTY) as group:
+        pair.cut(1)
+        for host in group:
+            assert host.exit_code() == EX_SOFTWARE
+            assert blame(host) == ("host_lost", 1 - host.host, 1 - host.host)
+            assert "nothing has come from it" in host.log()
+
+
+def test_no_token_is_sent_that_a_follower_has_not_confirmed(pair, tmp_path, tiny_model):
+    with pair.group(tmp_path, tiny_model, watchdog=PATIENT | {"probe_interval_s": 3600}) as (
+        leader,
+        follower,
+    ):
+        before = leader.status()["ranks"][0]["steps_finished"]
+        pair.mute(1)
+        with Caller(leader.port, "/v1/completions", {"prompt": "Once", "max_tokens": 1}) as caller:
+            harness.wait_for(lambda: leader.status()["ranks"][0]["steps_finished"] > before, "the step")
+            # Now the leader has the token. Once it is in the engine's hands, a hand-over would still send it.
+            for _ in range(20):
+                assert leader.load()["steps"] == 0
+            leader.process.send_signal(signal.SIGUSR2)
+        assert leader.exit_code() == 0 and follower.exit_code() == EX_UNAVAILABLE
+        assert caller.answers[0].error and not caller.answers[0].choices
+
+
+@pytest.mark.parametrize(("name", "rank"), [("abort-hang", 1), ("async-error", 2), ("device-fault", 3)])
+def test_every_host_records_a_drill_alike(name, rank, pair, tmp_path, tiny_model):
+    watchdog = (HASTY if DRILLS[name].waits_for_stall else PATIENT) | {"probe_interval_s": 0.05}
+    with pair.group(tmp_path, tiny_model, devices=["cpu", "cpu"], watchdog=watchdog) as group:
+        group[0].drill(name, rank)  # no request is running, so an idle probe meets it
+        for host in group:
+            assert host.exit_code() == EX_SOFTWARE
+            (incident,) = host.incidents()
+            assert_blamed(incident, name, rank)
+            assert incident["host"] == rank // 2
+            assert [each["abort"] == "remote" for each in incident["ranks"]] == [
+                i // 2 != host.host for i in range(4)
+            ]
+
+
+def test_a_host_that_draws_other_tokens_is_found(pair, tmp_path, tiny_model):
+    trigger = tmp_path / "trigger"
+    faulty = {
+        "program": harness.BUILD / "tests/engine/tool_faulty",
+        "environment": {"FAULTY_DEFECT": "other-token", "FAULTY_TRIGGER": str(trigger)},
+    }
+    with pair.group(tmp_path, tiny_model, **faulty) as group:
+        trigger.touch()
+        assert group[0].request("POST", "/v1/completions", {"prompt": "Once"})[0] == 503
+        for host in group:
+            assert host.exit_code() == EX_SOFTWARE
+            assert blame(host) == ("bad_result", 1, 1)
+
+
+@pytest.mark.parametrize(("stopped", "codes"), [([0], [0, 69]), ([1], [69, 0]), ([1, 0], [0, 0])])
+def test_stopping_any_host_lets_the_requests_finish(stopped, codes, pair, tmp_path, tiny_model):
+    body = json.dumps({"prompt": "Once", "max_tokens": 50, "ignore_eos": True}).encode()
+    with pair.group(tmp_path, tiny_model, drain_timeout_s=60) as group, harness.Wire(group[0].port) as wire:
+        # The leader is held up by a follower that cannot run, so the request is still there when it drains.
+        group[1].process.send_signal(signal.SIGSTOP)
+        wire.send(harness.request_bytes("POST", "/v1/completions", body))
+        harness.wait_for(lambda: group[0].load()["running"] + group[0].load()["waiting"], "the request")
+        for host in stopped:
+            group[host].process.terminate()
+        if 0 in stopped:
+            group[0].wait_for_status("draining")
+        group[1].process.send_signal(signal.SIGCONT)
+
+        status, _, answer = wire.read_answer()
+        assert status == 200 and answer["usage"]["completion_tokens"] == 50
+        assert [host.exit_code() for host in group] == codes
+        assert not any(host.incidents() for host in group)
+
+
+@pytest.mark.skipif(not FAKE_NCCL.exists(), reason="the build found no nccl.h")
+def test_each_group_meets_at_a_fresh_nccl_id_from_its_leader(
+    pair, tmp_path, tiny_model, answers_of_four_ranks
+):
+    over_nccl = {
+        "devices": ["cpu", "cpu"],
+        "program": harness.BUILD / "tests/cluster/tool_nccl_host",
+        "environment": {
+            "NCCL_TRANSPORT": str(FAKE_NCCL.with_name("libnccl-transport.so")),
+            "NCCL_LIBRARY": str(FAKE_NCCL),
+            "FAKE_NCCL_FOLDER": str(tmp_path),
+            "NCCL_COMM_BLOCKING": "0",
+            "NCCL_RUNTIME_CONNECT": "0",
+        },
+    }
+
+    def meeting_of(group):
+        (given,) = re.findall(r"gave out (\S+)", group[0].log())
+        assert "gave out" not in group[1].log()
+        for host in group:
+            arrivals = sorted(re.findall(r"rank (\d) of 4 came to (\S+)", host.log()))
+            assert arrivals == [(str(2 * host.host + i), given) for i in range(2)]
+        return given
+
+    with pair.group(tmp_path, tiny_model, **over_nccl) as group:
+        first = meeting_of(group)
+        group[0].drill("async-error", 3)
+        for host in group:
+            assert host.exit_code() == EX_SOFTWARE and host.log().count("ncclCommAbort of rank") == 2
+    with pair.group(tmp_path, tiny_model, **over_nccl) as group:
+        assert meeting_of(group) != first
+        assert answers(group[0]) == answers_of_four_ranks
+        group[0].process.terminate()
+        assert [host.exit_code() for host in group] == [os.EX_OK, EX_UNAVAILABLE]
