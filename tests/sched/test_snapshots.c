@@ -75,6 +75,17 @@ static void a_turn_that_repeats_the_answer_hits_at_its_last_page(void **state) {
     world_free(world);
 }
 
+static void finished_answers_leave_their_share_of_the_states_to_later_ones(void **state) {
+    World *world = hybrid_world(512, 4);
+    Client *last = NULL;
+    for (int i = 0; i < 5; i++) {
+        last = submit_after(world, NULL, 0, 10, 60);
+        run_to_the_end(world);
+    }
+    assert_int_equal(cached_of(world, last->tokens, 70), 64);
+    world_free(world);
+}
+
 static void a_shared_system_prompt_hits_in_part_and_then_in_full(void **state) {
     World *world = hybrid_world(100, 8);
     Client *first = submit_after(world, NULL, 0, 450, 1);
@@ -149,6 +160,7 @@ int main(void) {
         cmocka_unit_test(without_the_cache_no_step_is_added),
         cmocka_unit_test(a_turn_that_drops_the_answer_and_the_end_of_the_prompt_hits),
         cmocka_unit_test(a_turn_that_repeats_the_answer_hits_at_its_last_page),
+        cmocka_unit_test(finished_answers_leave_their_share_of_the_states_to_later_ones),
         cmocka_unit_test(a_shared_system_prompt_hits_in_part_and_then_in_full),
         cmocka_unit_test(jobs_that_arrive_together_wait_for_a_snapshot_that_is_being_written),
         cmocka_unit_test(many_streams_do_not_push_out_a_prompts_snapshot),

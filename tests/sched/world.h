@@ -250,16 +250,16 @@ static inline void check_steering(const Client *client, const Steering *steering
         assert_true(actual[change.id].divisor == 0);
         actual[change.id] = change;
     }
+    int seen[VOCABULARY] = {0}, generated[VOCABULARY] = {0};
+    for (int at = 0; at < client->length; at++) {
+        seen[client->tokens[at]]++;
+        generated[client->tokens[at]] += at >= prompt;
+    }
     for (int id = 0; id < VOCABULARY; id++) {
-        int seen = 0, generated = 0;
-        for (int at = 0; at < client->length; at++) {
-            seen += client->tokens[at] == id;
-            generated += client->tokens[at] == id && at >= prompt;
-        }
-        float shift = (id == BIAS.id ? BIAS.bias : 0) - (float)generated * PENALTIES.frequency -
-                      (generated ? PENALTIES.presence : 0);
+        float shift = (id == BIAS.id ? BIAS.bias : 0) - (float)generated[id] * PENALTIES.frequency -
+                      (generated[id] ? PENALTIES.presence : 0);
         assert_true(actual[id].shift == shift);
-        assert_true((actual[id].divisor ?: 1) == (seen ? PENALTIES.repetition : 1));
+        assert_true((actual[id].divisor ?: 1) == (seen[id] ? PENALTIES.repetition : 1));
     }
 }
 
