@@ -7,6 +7,7 @@ enum {
     BLOCK_OUTPUTS = 32,
     PATCH_OUTPUTS = 8,
     PATCH_DEPTH = 16 * GROUP_MULTIPLE,
+    CACHE_LINE_BYTES = 64,
 };
 
 typedef struct MatmulJob {
@@ -39,6 +40,12 @@ static Block block_at(Tensor out, int index) {
 
 /* `count` weights of one row of a quantised matrix, from column `first`. */
 static void expand(const Kernels *kernels, float *out, Tensor row, int first, int count) {
+    /* The processor's own prefetcher loses track of a patch's short runs. */
+    const char *below =
+        (const char *)row.data + elements_size(row.type, (size_t)PATCH_OUTPUTS * row.columns + first);
+    for (size_t at = 0; at < elements_size(row.type, count); at += CACHE_LINE_BYTES)
+        __builtin_prefetch(below + at);
+
     int group = first / row.group;
     for (int at = first, end; at < first + count; at = end, group++) {
         end = MIN((group + 1) * row.group, first + count);
