@@ -86,7 +86,7 @@ static bool append_part(const json_t *part, Buffer *text, Problem *problem) {
     const char *type = json_member_string(part, "type");
     if (type && strcmp(type, "text") != 0 && strcmp(type, "refusal") != 0)
         return reject(problem, PROBLEM_UNSUPPORTED, "content",
-                      "content of type \"%.40s\" is not supported; this model reads only text", type);
+                      "content of type \"%.40s\" is not supported; tpd serves only text", type);
     const json_t *words = type ? json_member(part, type) : part;
     if (!json_is_string(words))
         return reject(problem, PROBLEM_INVALID, "content",

@@ -35,7 +35,7 @@ static bool append_block(json_t *block, Buffer *text, Problem *problem) {
     const json_t *words = text_of_block(block);
     if (block && !words)
         return reject(problem, PROBLEM_UNSUPPORTED, "",
-                      "content of type \"%.40s\" is not supported; this model reads only text",
+                      "content of type \"%.40s\" is not supported; tpd serves only text",
                       json_member_string(block, "type"));
     if (!json_is_string(words))
         return reject(problem, PROBLEM_INVALID, "",

@@ -136,7 +136,7 @@ void plan_describe(const Team *team, Buffer *report) {
         ModelMemory needs = model_memory(rank->model);
         buffer_printf(
             report, "rank %d on %s (%s): weights %.2f GiB%s, activations %.2f GiB, KV cache %.2f GiB",
-            rank->index, device_label(team->devices.names[rank->index]).text, rank->device->description,
+            rank->number, device_label(team->devices.names[rank->index]).text, rank->device->description,
             gibibytes((int64_t)needs.weights), rank->weights_adopted ? " (kept and verified)" : "",
             gibibytes((int64_t)needs.activations), gibibytes((int64_t)needs.page * team->page_count));
         if (team->state_count > 0)
@@ -146,7 +146,7 @@ void plan_describe(const Team *team, Buffer *report) {
     }
     buffer_printf(report, "context of %d tokens, KV cache of %d tokens, %d sequences, %d tokens a step\n",
                   team->context, team->page_count * PAGE_TOKENS, team->limits.sequences, team->limits.tokens);
-    if (team->rank_count > 1 && team->group)
+    if (team_group_size(team) > 1 && team->probe_seconds > 0)
         buffer_printf(report, "a test all-reduce over %s was right, in %.1f ms\n",
                       comm_group_version(team->group), team->probe_seconds * 1e3);
 }

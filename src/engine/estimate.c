@@ -9,16 +9,20 @@ static const size_t unmeasured_bytes = (size_t)1 << 30;
 static const Backend absent_backend = {.default_step_tokens = GPU_STEP_TOKENS};
 
 static bool imagine_ranks(Team *team, Device *device, size_t gpu_bytes, Error *error) {
+    /* A product of many rows multiplies its quantised matrix out first. */
+    size_t taken = unmeasured_bytes + team->limits.quantised_matrix * type_size(device->activation_type);
     for (int i = 0; i < team->devices.count; i++) {
+        int number = team_rank_number(team, i);
         Model *model =
-            model_new(team->options.checkpoint, device, i, team->devices.count, &team->limits, error);
+            model_new(team->options.checkpoint, device, number, team_group_size(team), &team->limits, error);
         if (!model)
             return false;
         Rank *rank = &team->ranks[team->rank_count++];
         rank->index = i;
+        rank->number = number;
         rank->device = device;
         rank->model = model;
-        rank->memory = (DeviceMemory){.free = gpu_bytes - unmeasured_bytes, .total = gpu_bytes};
+        rank->memory = (DeviceMemory){.free = gpu_bytes - MIN(taken, gpu_bytes), .total = gpu_bytes};
     }
     return true;
 }
@@ -47,17 +51,20 @@ bool engine_estimate(const Config *config, const Checkpoint *checkpoint, size_t 
     const EngineOptions options = {.config = config, .checkpoint = checkpoint};
     const Architecture *architecture = checkpoint_architecture(checkpoint);
     DeviceList devices = config->devices;
+    int hosts = config->cluster.hosts;
     if (devices.count > 0 && devices.names[0].kind != DEVICE_CUDA)
         return fail(error, ERROR_USAGE, "--gpu-memory plans for GPUs, but the devices are CPUs");
     if (devices.count > 0)
-        return model_can_split(architecture, devices.count, error) &&
+        return model_can_split(architecture, devices.count * hosts, error) &&
                estimate(&options, devices, gpu_bytes, report, error);
 
-    while (devices.count < MAX_RANKS) {
+    bool has_split = false;
+    while (devices.count < MAX_RANKS / hosts) {
         devices.names[devices.count] = (DeviceName){DEVICE_CUDA, devices.count};
         Error ignored;
-        if (!model_can_split(architecture, ++devices.count, &ignored))
+        if (!model_can_split(architecture, ++devices.count * hosts, has_split ? &ignored : error))
             continue;
+        has_split = true;
         if (estimate(&options, devices, gpu_bytes, report, error))
             return true;
         if (error->kind != ERROR_UNAVAILABLE)

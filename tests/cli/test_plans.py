@@ -90,7 +90,8 @@ def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
         assert (rank["state count"] >= 2) == (needs.state > 0)
         assert states == pytest.approx(rank["state count"] * needs.state / 2, abs=0.006 * GIB)
         used = rank["weights"] + rank["activations"] + rank["KV cache"] + states
-        assert 0.9 * 96 - 1.2 < used / GIB < 0.9 * 96 - 0.97
+        # The rest of the allowed share is left for contexts and scratch.
+        assert 0.97 < 0.9 * 96 - used / GIB < 1.3
 
 
 @published
@@ -107,6 +108,15 @@ def test_the_plan_is_the_same_once_the_weights_are_there(name, tmp_path):
 def test_without_devices_it_takes_the_fewest_gpus_that_hold_the_model(gibibytes, count, tmp_path):
     ranks, _ = plan(config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B"), f"--gpu-memory={gibibytes}")
     assert len(ranks) == count
+
+
+@published
+def test_a_host_of_a_group_plans_for_its_own_ranks(tmp_path):
+    folder = config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B")
+    cluster = {"leader": "127.0.0.1:1", "hosts": 2, "host": 1, "secret_file": "unread"}
+    flags = [f"--set=cluster.{key}={value}" for key, value in cluster.items()]
+    ranks, tokens = plan(folder, "--gpu-memory=48")
+    assert plan(folder, "--gpu-memory=48", *flags) == (ranks[2:], tokens)
 
 
 @published
