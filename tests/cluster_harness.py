@@ -98,11 +98,6 @@ class Network:
     def mend(self, host):
         _ip(f"link set port{host} master net0")
 
-    def mute(self, host):
-        """A follower still hears the leader, but is not heard."""
-        with self.on(host):
-            _ip(f"neighbour replace {address_of(0)} lladdr 02:00:00:00:00:99 nud permanent dev net0")
-
     def section(self, host):
         return {"leader": f"{address_of(0)}:{CONTROL_PORT}", "hosts": self.hosts, "host": host}
 

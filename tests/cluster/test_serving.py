@@ -1,17 +1,19 @@
 """A group without systemd: what it computes, and how every host ends when one of them does."""
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import re
-import signal
+import socket
 import subprocess
+import threading
 
 import pytest
 
 import harness
 import parity
-from cluster_harness import HASTY, PATIENT, Network
+from cluster_harness import CONTROL_PORT, HASTY, PATIENT, Network, address_of
 from fault_harness import DRILLS, EX_SOFTWARE, EX_UNAVAILABLE, FAKE_NCCL, assert_blamed
 from streams import Caller
 
@@ -98,21 +100,53 @@ def test_a_partition_ends_both_sides(pair, tmp_path, tiny_model):
             assert "nothing has come from it" in host.log()
 
 
-def test_no_token_is_sent_that_a_follower_has_not_confirmed(pair, tmp_path, tiny_model):
-    with pair.group(tmp_path, tiny_model, watchdog=PATIENT | {"probe_interval_s": 3600}) as (
-        leader,
-        follower,
+@contextlib.contextmanager
+def go_between(port):
+    """Passes one follower's connection on to the leader. The follower is heard while the event is set."""
+    is_heard = threading.Event()
+    is_heard.set()
+
+    def copy(source, destination, wait):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(65536)) and wait():
+                destination.sendall(data)
+            destination.shutdown(socket.SHUT_WR)
+
+    def serve():
+        with (
+            listener.accept()[0] as follower,
+            socket.create_connection((address_of(0), CONTROL_PORT)) as leader,
+        ):
+            upward = threading.Thread(target=copy, args=(follower, leader, is_heard.wait), daemon=True)
+            upward.start()
+            copy(leader, follower, lambda: True)
+            upward.join()
+
+    with socket.create_server((address_of(0), port)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield is_heard
+
+
+def test_a_token_waits_until_the_follower_has_confirmed_its_step(pair, tmp_path, tiny_model):
+    no_probes = PATIENT | {"probe_interval_s": 3600}
+    detour = {"leader": f"{address_of(0)}:{CONTROL_PORT + 1}"}
+    with (
+        pair.daemon(0, tmp_path, tiny_model, watchdog=no_probes) as leader,
+        go_between(CONTROL_PORT + 1) as is_heard,
     ):
-        before = leader.status()["ranks"][0]["steps_finished"]
-        pair.mute(1)
-        with Caller(leader.port, "/v1/completions", {"prompt": "Once", "max_tokens": 1}) as caller:
-            harness.wait_for(lambda: leader.status()["ranks"][0]["steps_finished"] > before, "the step")
-            # Now the leader has the token. Once it is in the engine's hands, a hand-over would still send it.
-            for _ in range(20):
-                assert leader.load()["steps"] == 0
-            leader.process.send_signal(signal.SIGUSR2)
-        assert leader.exit_code() == 0 and follower.exit_code() == EX_UNAVAILABLE
-        assert caller.answers[0].error and not caller.answers[0].choices
+        leader.wait_for_status("Waiting for host 1")
+        with pair.daemon(1, tmp_path, tiny_model, watchdog=no_probes, cluster=detour):
+            leader.wait_until_ready()
+            before = leader.status()["ranks"][0]["steps_finished"]
+            is_heard.clear()
+            with Caller(leader.port, "/v1/completions", {"prompt": "Once", "max_tokens": 1}) as caller:
+                harness.wait_for(lambda: leader.status()["ranks"][0]["steps_finished"] > before, "the step")
+                # The leader's own rank has the token. These looks give the engine time to publish it wrongly.
+                steps_published = [leader.load()["steps"] for _ in range(20)]
+                was_answered = caller.has_heard()
+                is_heard.set()
+    assert not any(steps_published) and not was_answered
+    assert caller.answers[0].usage["completion_tokens"] == 1
 
 
 @pytest.mark.parametrize(("name", "rank"), [("abort-hang", 1), ("async-error", 2), ("device-fault", 3)])
@@ -148,15 +182,13 @@ def test_a_host_that_draws_other_tokens_is_found(pair, tmp_path, tiny_model):
 def test_stopping_any_host_lets_the_requests_finish(stopped, codes, pair, tmp_path, tiny_model):
     body = json.dumps({"prompt": "Once", "max_tokens": 50, "ignore_eos": True}).encode()
     with pair.group(tmp_path, tiny_model, drain_timeout_s=60) as group, harness.Wire(group[0].port) as wire:
-        # The leader is held up by a follower that cannot run, so the request is still there when it drains.
-        group[1].process.send_signal(signal.SIGSTOP)
+        pair.cut(1)  # holds the request up until the hosts have been told to stop
         wire.send(harness.request_bytes("POST", "/v1/completions", body))
         harness.wait_for(lambda: group[0].load()["running"] + group[0].load()["waiting"], "the request")
         for host in stopped:
             group[host].process.terminate()
-        if 0 in stopped:
-            group[0].wait_for_status("draining")
-        group[1].process.send_signal(signal.SIGCONT)
+            group[host].wait_for_status("draining")
+        pair.mend(1)
 
         status, _, answer = wire.read_answer()
         assert status == 200 and answer["usage"]["completion_tokens"] == 50
