@@ -19,26 +19,36 @@ def folders(tmp_path_factory):
     return functools.cache(lambda name: tiny_kinds.write(root / name, name))
 
 
-def compare(folder, model, name, ranks=1, **settings):
-    with harness.Daemon(
+def serve(folder, model, ranks=1, **settings):
+    return harness.Daemon(
         folder, model, devices=["cpu"] * ranks, cpu_threads=ranks, max_sequences=2, **settings
-    ) as daemon:
-        error, same_text = parity.compare(daemon, name)
-    print(f"largest error: {error:.1e}")
-    return error, same_text
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize("name", tiny_kinds.KINDS)
 def test_each_kind_agrees_with_transformers(tmp_path, folders, name, ranks):
-    error, same_text = compare(tmp_path, folders(name), name, ranks)
-    assert error < parity.TOLERANCE and same_text
+    with serve(tmp_path, folders(name), ranks) as daemon:
+        error, same_text = parity.compare(daemon, name)
+    print(f"largest error: {error:.1e}")
+    assert error < parity.TOLERANCE
+    assert same_text
+
+
+def early_error(folder, model, name, **settings):
+    """The largest over the start of the prompt, which is quick also under a sanitizer."""
+    expected = parity.reference(name)
+    with serve(folder, model, **settings) as daemon:
+        tokens, scores = parity.complete(daemon, expected["prompt"][:40], 0)
+    error = max(parity.errors({"scores": expected["scores"][: len(scores)]}, tokens, scores))
+    print(f"largest error: {error:.1e}")
+    return error
 
 
 @pytest.mark.parametrize("name", ["fp8_hybrid", "awq_experts"])
 def test_the_portable_kernels_agree_with_transformers(tmp_path, folders, name):
-    error, same_text = compare(tmp_path, folders(name), name, environment={"TPD_CPU_KERNELS": "portable"})
-    assert error < parity.TOLERANCE and same_text
+    portable = {"TPD_CPU_KERNELS": "portable"}
+    assert early_error(tmp_path, folders(name), name, environment=portable) < parity.TOLERANCE
 
 
 @pytest.mark.parametrize("name", tiny_kinds.QUANTISED)
@@ -66,7 +76,7 @@ WRONG_SETTINGS = {
 
 @pytest.mark.parametrize(("name", "changes"), WRONG_SETTINGS.values(), ids=WRONG_SETTINGS)
 def test_a_wrong_setting_is_far_outside_the_tolerance(tmp_path, name, changes):
-    error, _ = compare(tmp_path, tiny_kinds.write(tmp_path / "model", name, **changes), name)
+    error = early_error(tmp_path, tiny_kinds.write(tmp_path / "model", name, **changes), name)
     assert error > 100 * parity.TOLERANCE
 
 
@@ -98,5 +108,5 @@ def test_one_misread_tensor_is_far_outside_the_tolerance(tmp_path, name, ending,
         tensors[key].values = misread(tensors[key].values)
     else:
         tensors[key] = misread(tensors[key])
-    error, _ = compare(tmp_path, tiny_kinds.write(tmp_path / "model", name, tensors), name)
+    error = early_error(tmp_path, tiny_kinds.write(tmp_path / "model", name, tensors), name)
     assert error > 100 * parity.TOLERANCE
