@@ -1,8 +1,9 @@
 /* Products of a few rows with quantised weights or with experts, where reading the weights is the whole cost.
  *
  * A block takes a tile of 8 pairs of weight rows at a time, and its warps share out the columns. Weights go
- * straight to registers, and each is asked for again as soon as it is used. Even a lone row goes through the
- * tensor cores: with 4 bits for each weight, the ordinary units could not keep up with memory. */
+ * straight to registers, a round of them at once; the first round is asked for before the previous kernel has
+ * ended. Even a lone row goes through the tensor cores: with 4 bits for each weight, the ordinary units could
+ * not keep up with memory. */
 #include "weights.cuh"
 
 namespace {

@@ -31,6 +31,7 @@ __device__ inline uint32_t mask_and_add(uint32_t bits, uint32_t mask, uint32_t a
 /* Turns the elements of one group into T, two at a time and without a conversion instruction.
  *
  * An FP8's bits, moved to their places in T, are its value over a power of two, which the scale makes up for.
+ * Its two NaNs become 480 and -480.
  * An INT4 in the lowest bits of the number at which T's spacing is 1 is added to that number. */
 template <typename T, int BITS> struct Widener {
     static constexpr uint32_t SPACED_BY_ONE = IS_HALF<T> ? 0x64006400 : 0x43004300; /* 1,024 or 128 */
