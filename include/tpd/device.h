@@ -33,6 +33,7 @@ typedef struct DeviceLimits {
     int expert_width;
     Recurrence recurrence;   /* its sizes alone; all 0 without recurrent layers */
     size_t quantised_matrix; /* elements of the largest one, not counting experts'; 0 without any */
+    int reordered;           /* the widest that reorder() gives to a quantised product; 0 without any */
     int vocabulary_rows;     /* this rank's, with padding */
 } DeviceLimits;
 
@@ -84,6 +85,9 @@ typedef struct DeviceOps {
 
     /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
     void (*gather)(Device *device, Tensor out, Tensor table, int first_id);
+    /* out[row][j] = in[row][order[j]], or zero where that is negative. `order` is [out.columns] of weights'
+     * memory, and out.columns a multiple of GROUP_MULTIPLE. */
+    void (*reorder)(Device *device, Tensor out, Tensor in, const int32_t *order);
     /* out = in * weight^T + bias. weight is [out.columns][in.columns]; bias is [out.columns] or NULL;
      * out may be f32. */
     void (*matmul)(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);

@@ -169,6 +169,7 @@ static const DeviceOps operations = {
     .end_step = end_step,
     .poll_step = poll_step,
     .gather = cpu_gather,
+    .reorder = cpu_reorder,
     .matmul = cpu_matmul,
     .gated_matmul = cpu_gated_matmul,
     .all_reduce = all_reduce,

@@ -124,6 +124,7 @@ void cpu_keep_release(Device *device);
 void cpu_normalize(float *out, const float *in, int count, Norm norm);
 void cpu_gather(Device *device, Tensor out, Tensor table, int first_id);
 void cpu_reduce_norm(Device *device, const Junction *junction);
+void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order);
 void cpu_select(Device *device, Tensor out, Tensor in);
 
 /* ---- matmul.c */

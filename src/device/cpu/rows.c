@@ -1,4 +1,4 @@
-/* The operations that treat each row by itself: looking up, normalising and selecting. */
+/* The operations that treat each row by itself: looking up, normalising, reordering and selecting. */
 #include <math.h>
 #include <string.h>
 
@@ -42,6 +42,14 @@ static void add_and_normalize(void *context, int row, int thread) {
 void cpu_reduce_norm(Device *device, const Junction *junction) {
     if (cpu_sum_over_ranks(cpu_of(device), junction->partial))
         cpu_run(cpu_of(device), add_and_normalize, (void *)junction, junction->after.rows);
+}
+
+void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order) {
+    if (!cpu_is_working(cpu_of(device)))
+        return;
+    for (int row = 0; row < out.rows; row++)
+        for (int i = 0; i < out.columns; i++)
+            row_of(out, row)[i] = order[i] < 0 ? 0 : row_of(in, row)[order[i]];
 }
 
 void cpu_select(Device *device, Tensor out, Tensor in) {
