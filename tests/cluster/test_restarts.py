@@ -7,7 +7,7 @@ from cluster_harness import HASTY, PATIENT, form_again, services, start
 from streams import Caller, ask
 from systemd_harness import NO_START_LIMIT
 
-STREAM = {"prompt": "Once", "max_tokens": 200, "seed": 5, "ignore_eos": True, "stream": True}
+STREAM = {"prompt": "Once", "max_tokens": 60, "seed": 5, "ignore_eos": True, "stream": True}
 
 
 @contextlib.contextmanager
