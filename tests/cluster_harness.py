@@ -170,11 +170,10 @@ class HostDaemon(_OnHost, harness.Daemon):
         """Once one host stops, the others may exit by themselves, with 69."""
         was_running = self.process.poll() is None
         self.process.terminate()
-        try:
-            self.process.wait(60)
-        finally:
-            self.process.kill()
-            print(f"---- host {self.host}\n{self.log()}")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.exit_code()
+        print(f"---- host {self.host}")
+        super().__exit__(kind, value, traceback)
         assert kind or not was_running or self.process.returncode in (0, os.EX_UNAVAILABLE), self.log()
 
     def exit_code(self):

@@ -245,5 +245,6 @@ def test_a_wrong_configuration_is_not_retried(cluster, settings, words, tmp_path
 
 def test_check_plans_one_hosts_share_without_the_others(tmp_path, tiny_model):
     result = run("check", tmp_path, tiny_model, {})
-    assert result.returncode == 0 and "KV cache of" in result.stdout, result.stderr
+    assert result.returncode == 0 and "rank 1 on cpu" in result.stdout, result.stderr
+    assert "all-reduce" not in result.stdout
     assert run("check", tmp_path, tiny_model, {}, secret="short").returncode == os.EX_CONFIG

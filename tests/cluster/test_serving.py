@@ -13,6 +13,7 @@ import pytest
 
 import harness
 import parity
+import tiny_kinds
 from cluster_harness import CONTROL_PORT, HASTY, PATIENT, Network, address_of
 from fault_harness import DRILLS, EX_SOFTWARE, EX_UNAVAILABLE, FAKE_NCCL, assert_blamed
 from streams import Caller
@@ -60,6 +61,13 @@ def test_a_trained_model_on_three_hosts_agrees_with_transformers(tmp_path, train
         tokens, scores = parity.complete(group[0], expected["prompt"][:12], 0)
         expected["scores"] = expected["scores"][: len(scores)]
         assert max(parity.errors(expected, tokens, scores)) < parity.TOLERANCE
+
+
+def test_a_quantised_model_with_recurrent_states_spans_hosts_too(pair, tmp_path):
+    model = tiny_kinds.write(tmp_path / "model", "fp8_hybrid")
+    with pair.group(tmp_path, model, max_sequences=2) as (leader, _):
+        error, same_text = parity.compare(leader, "fp8_hybrid")
+    assert error < parity.TOLERANCE and same_text
 
 
 def test_every_host_shows_the_group_and_followers_show_nothing_else(pair, tmp_path, tiny_model):
