@@ -118,3 +118,7 @@ int address_accept(int listener, Origin *origin) {
                     NI_NUMERICHOST);
     return connection;
 }
+
+void address_set_patience(int connection, double seconds) {
+    set_option(connection, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(seconds * 1000));
+}

@@ -17,3 +17,5 @@ typedef struct Origin {
 } Origin;
 
 int address_accept(int listener, Origin *origin);
+/* The connection ends when what it has sent goes unacknowledged for so long. 0 is the kernel's own limit. */
+void address_set_patience(int connection, double seconds);

@@ -12,7 +12,7 @@
 #include "cluster/address.h"
 
 /* How long the fault path may wait for the mutex. Without the farewell, the others find this host lost. */
-static const long FAREWELL_PATIENCE_NS = 50000000;
+static const long FAREWELL_PATIENCE_NS = 250000000;
 
 /* ---- With the mutex held */
 

@@ -32,7 +32,7 @@ struct Cluster {
 
 /* How often a waiting leader tells those who have come, and how long a caller may take to answer. */
 #define FORMING_TICK_S 0.1
-#define FORMING_PATIENCE_S 5.0
+#define FORMING_PATIENCE_S 3.0
 
 typedef struct Forming {
     Cluster *cluster;

@@ -109,6 +109,8 @@ static void accept_callers(Gathering *gathering) {
         int socket = address_accept(gathering->listener, &origin);
         if (socket < 0)
             return;
+        address_set_patience(socket,
+                             FORMING_PATIENCE_S); /* a host that dies while it waits loses its place */
         Caller *caller = make_room(gathering);
         *caller = (Caller){.standing = STANDING_STRANGER, .origin = origin, .since = clock_seconds()};
         caller->channel = channel_new(gathering->forming->cluster->secret, socket, END_ACCEPTING);
@@ -199,6 +201,7 @@ static void welcome(Gathering *gathering) {
     for (int host = LEADER + 1; host < gathering->hosts; host++) {
         forming->channels[host] = gathering->members[host]->channel;
         gathering->members[host]->channel = NULL;
+        address_set_patience(channel_interest(forming->channels[host]).fd, 0); /* the pulses take over */
         channel_send_json(forming->channels[host], MESSAGE_WELCOME, forming->welcome);
     }
 }

@@ -250,6 +250,8 @@ static void *run_startup(void *argument) {
     Error error = {0};
     atomic_fetch_add(&progress->begun, 1);
     bool ready = startup_run(team, &error) && start_engine(engine, &error);
+    if (!ready)
+        hosts_linger(team, &error);
     atomic_fetch_add(&progress->finished, 1);
     if (!ready && fault_is_raised(team->fault))
         return NULL;

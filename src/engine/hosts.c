@@ -29,7 +29,12 @@ bool hosts_form(Team *team, DeviceList *all, Error *error) {
         return true;
     }
     json_auto_t *terms = describe_terms(team, error);
-    return terms && cluster_form(team->options.cluster, terms, all, &team->stopping, error);
+    double start = clock_seconds();
+    if (!terms || !cluster_form(team->options.cluster, terms, all, &team->stopping, error))
+        return false;
+    team->formed_at = clock_seconds();
+    team->forming_s = team->formed_at - start;
+    return true;
 }
 
 static bool do_nothing(Rank *rank, Error *error) {
@@ -66,4 +71,21 @@ bool hosts_introduce(Team *team, Error *error) {
     if (team->options.config->cluster.host == 0)
         return hosts_meet(team, error) && comm_group_found(team->group, &id, error) && meet(team, &id, error);
     return hosts_meet(team, error) && meet(team, &id, error) && comm_group_join(team->group, &id, error);
+}
+
+/* This host's exit restarts them all. If it failed the same way every second, the sound hosts would soon
+ * reach their start limits too, and systemd would drop their requests and weights. So it keeps them waiting
+ * instead. */
+void hosts_linger(Team *team, const Error *error) {
+    if (team->formed_at == 0 || error->kind != ERROR_UNAVAILABLE || !supervisor_under_systemd() ||
+        atomic_load(&team->stopping))
+        return;
+    double wait_s = team->options.config->device_wait_s;
+    log_warning("%s; trying again within %g s", error->message, wait_s);
+    supervisor_set_status(team->options.supervisor, "Cannot start: %s", error->message);
+    while (clock_seconds() < team->formed_at + wait_s && !atomic_load(&team->stopping) &&
+           !fault_is_raised(team->fault)) {
+        progress_tick(supervisor_engine_progress(team->options.supervisor));
+        sleep_seconds(0.05);
+    }
 }

@@ -118,7 +118,7 @@ static bool obey_steering(Team *team, Passage *passage, uint64_t number) {
 /* Returns whether the order made sense. The leader reuses a task only after this host has confirmed it. */
 static bool obey(Team *team, Passage *passage, uint64_t confirmed) {
     Heading heading;
-    if (!pass(passage, &heading, 1, 1, sizeof heading))
+    if (!pass(passage, &heading, 1, 1, sizeof heading) || heading.kind > RELAY_PROBE_FORWARD)
         return false;
     if (heading.kind == RELAY_STEERING)
         return obey_steering(team, passage, heading.number);

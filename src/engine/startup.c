@@ -81,7 +81,7 @@ static bool stage(Team *team, const char *status, Chore *chore, Error *error) {
 static bool wait_for_gpu(Team *team, double deadline, const Error *error) {
     bool on_cpu = team->devices.count > 0 && team->devices.names[0].kind == DEVICE_CPU;
     if (error->kind != ERROR_UNAVAILABLE || on_cpu || !team->options.store || !supervisor_under_systemd() ||
-        clock_seconds() >= deadline || atomic_load(&team->stopping))
+        clock_seconds() >= deadline + team->forming_s || atomic_load(&team->stopping))
         return false;
     if (!team->has_waited)
         log_warning("waiting up to %g s for a GPU: %s", team->options.config->device_wait_s, error->message);

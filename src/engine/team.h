@@ -98,7 +98,9 @@ struct Team {
     int state_count; /* likewise, where the model has recurrent layers */
     int context;
     double probe_seconds;
-    bool has_waited; /* for a GPU */
+    bool has_waited;  /* for a GPU */
+    double forming_s; /* spent waiting for other hosts to join */
+    double formed_at;
 
     int rank_count; /* threads started */
     Rank ranks[MAX_RANKS];
@@ -171,12 +173,14 @@ bool startup_prepare(Team *team, Error *error);
 /* The same, and then loads the weights, captures the graphs and tries them. */
 bool startup_run(Team *team, Error *error);
 
-/* These three do nothing on a lone host, but for founding the group. */
+/* These do nothing on a lone host, but for founding the group. */
 bool hosts_form(Team *team, DeviceList *all, Error *error);
 /* A barrier. Afterwards the hosts have done as many tasks, and plan for the same cache. */
 bool hosts_meet(Team *team, Error *error);
 /* The same, and every host then knows how to reach the others' ranks. */
 bool hosts_introduce(Team *team, Error *error);
+/* After a start that failed, and before the exit. */
+void hosts_linger(Team *team, const Error *error);
 
 /* Tries summing through peer memory, if that was asked for, and has the ranks use it if it wins. */
 bool peers_choose(Team *team, Error *error);

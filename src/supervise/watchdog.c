@@ -13,13 +13,26 @@ static double interval_of(const Supervisor *supervisor) {
     return verdict_interval(supervisor->config->watchdog.stall_timeout_s);
 }
 
+/* When a host dies, NCCL may notice before the control channel does, and cannot say which host it was. */
+static void await_other_hosts(Supervisor *supervisor) {
+    static const double patience_s =
+        0.4; /* a process with a GPU takes about this long to close its sockets */
+    atomic_store(&supervisor->watchdog.polled_rank, NO_RANK);
+    double limit = clock_seconds() + patience_s;
+    while (supervisor->config->cluster.hosts > 1 && !fault_is_raised(&supervisor->fault) &&
+           clock_seconds() < limit)
+        sleep_seconds(0.005);
+}
+
 static void poll_communicators(Supervisor *supervisor) {
     for (int rank = 0; rank < atomic_load(&supervisor->rank_count); rank++) {
         Comm *comm = atomic_load(&supervisor->ranks[rank].comm);
         Error error;
         atomic_store(&supervisor->watchdog.polled_rank, rank);
-        if (comm && !comm_poll(comm, &error))
-            fault_raise(&supervisor->fault, FAULT_COMM_ERROR, rank, "%s", error.message);
+        if (!comm || comm_poll(comm, &error))
+            continue;
+        await_other_hosts(supervisor);
+        fault_raise(&supervisor->fault, FAULT_COMM_ERROR, rank, "%s", error.message);
     }
     atomic_store(&supervisor->watchdog.polled_rank, NO_RANK);
 }

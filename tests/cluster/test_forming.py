@@ -51,15 +51,37 @@ def test_waiting_keeps_extending_systemds_timeout(host, pair, tmp_path, tiny_mod
                 assert any(message.startswith(wanted) for message in messages)
 
 
-def test_a_host_that_leaves_before_the_group_has_formed_costs_nothing(quartet, tmp_path, tiny_model):
+def test_a_host_that_leaves_or_is_cut_off_before_the_group_has_formed_costs_nothing(
+    quartet, tmp_path, tiny_model
+):
     hosts = [quartet.daemon(host, tmp_path, tiny_model) for host in range(4)]
     with hosts[0], hosts[1]:
         with hosts[2]:
-            assert hosts[1].wait_for_status("Waiting for host 3")["cluster"]["joined"] == 3
+            hosts[1].wait_for_status("Waiting for host 3")
+            assert hosts[1].status()["cluster"]["joined"] == 3
         assert hosts[2].exit_code() == 0
         hosts[1].wait_for_status("Waiting for hosts 2, 3")
+        quartet.cut(1)
+        hosts[0].wait_for_status("Waiting for hosts 1, 2, 3")
+        quartet.mend(1)
         with hosts[2], hosts[3]:
             assert_serves(*hosts)
+
+
+def test_a_host_that_cannot_start_does_not_use_up_the_others_starts(pair, tmp_path, tiny_model):
+    too_large = {
+        "kv_cache_tokens": 1 << 30,
+        "environment": {"NOTIFY_SOCKET": "@systemd"},
+        "device_wait_s": 600,
+    }
+    with (
+        pair.daemon(0, tmp_path, tiny_model) as leader,
+        pair.daemon(1, tmp_path, tiny_model, **too_large) as follower,
+    ):
+        assert "lower max_context" in follower.wait_for_status("Cannot start: ")["status"]
+        leader.wait_for_status("Waiting for the other hosts")
+        leader.process.terminate()
+        assert (leader.exit_code(), follower.exit_code()) == (0, os.EX_UNAVAILABLE)
 
 
 def test_a_wrong_secret_is_named_on_both_sides(pair, tmp_path, tiny_model):

@@ -18,6 +18,8 @@ from cluster_harness import CONTROL_PORT, HASTY, PATIENT, Network, address_of
 from fault_harness import DRILLS, EX_SOFTWARE, EX_UNAVAILABLE, FAKE_NCCL, assert_blamed
 from streams import Caller
 
+# The engine takes no request while it waits for a probe.
+NO_PROBES = PATIENT | {"probe_interval_s": 3600}
 REQUESTS = [
     {"prompt": list(range(1, 280)) * 2, "temperature": 0, "echo": True, "logprobs": 3},
     {"prompt": "Once", "seed": 1, "n": 2, "logprobs": 2},
@@ -136,14 +138,13 @@ def go_between(port):
 
 
 def test_a_token_waits_until_the_follower_has_confirmed_its_step(pair, tmp_path, tiny_model):
-    no_probes = PATIENT | {"probe_interval_s": 3600}
     detour = {"leader": f"{address_of(0)}:{CONTROL_PORT + 1}"}
     with (
-        pair.daemon(0, tmp_path, tiny_model, watchdog=no_probes) as leader,
+        pair.daemon(0, tmp_path, tiny_model, watchdog=NO_PROBES) as leader,
         go_between(CONTROL_PORT + 1) as is_heard,
     ):
         leader.wait_for_status("Waiting for host 1")
-        with pair.daemon(1, tmp_path, tiny_model, watchdog=no_probes, cluster=detour):
+        with pair.daemon(1, tmp_path, tiny_model, watchdog=NO_PROBES, cluster=detour):
             leader.wait_until_ready()
             before = leader.status()["ranks"][0]["steps_finished"]
             is_heard.clear()
@@ -189,7 +190,10 @@ def test_a_host_that_draws_other_tokens_is_found(pair, tmp_path, tiny_model):
 @pytest.mark.parametrize(("stopped", "codes"), [([0], [0, 69]), ([1], [69, 0]), ([1, 0], [0, 0])])
 def test_stopping_any_host_lets_the_requests_finish(stopped, codes, pair, tmp_path, tiny_model):
     body = json.dumps({"prompt": "Once", "max_tokens": 50, "ignore_eos": True}).encode()
-    with pair.group(tmp_path, tiny_model, drain_timeout_s=60) as group, harness.Wire(group[0].port) as wire:
+    with (
+        pair.group(tmp_path, tiny_model, drain_timeout_s=60, watchdog=NO_PROBES) as group,
+        harness.Wire(group[0].port) as wire,
+    ):
         pair.cut(1)  # holds the request up until the hosts have been told to stop
         wire.send(harness.request_bytes("POST", "/v1/completions", body))
         harness.wait_for(lambda: group[0].load()["running"] + group[0].load()["waiting"], "the request")

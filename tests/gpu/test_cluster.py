@@ -98,6 +98,7 @@ def test_a_stream_survives_sigkill(victim, hosts, errors_of, assert_within_toler
         began = time.monotonic()
         endings = form_again(hosts, lambda: os.kill(pid, signal.SIGKILL))
         print(f"the group was ready again after {time.monotonic() - began:.2f} s")
+        print("the survivor recorded:", hosts[1 - victim].incidents()[-1]["message"])
         *heard, last = heard + list(events)
 
     assert endings == ["SIGKILL" if host.host == victim else os.EX_SOFTWARE for host in hosts]
