@@ -204,6 +204,20 @@ static void check_fused_products(Twins *twins, DataType type, int rows, int widt
     assert_int_equal(twins->progress[SIDE_GPU]->left, left + 2);
 }
 
+static void check_reordering(Twins *twins, int rows, int in_columns, int out_columns) {
+    AUTO_FREE int32_t *order = allocate(out_columns, sizeof *order);
+    for (int i = 0; i < out_columns; i++)
+        order[i] = i % 7 == 3 ? -1 : i * 37 % in_columns;
+    Pair held = pair_random(twins, ROLE_F32, 1, out_columns, NAN);
+    Pair in = pair_random(twins, ROLE_ACTIVATION, rows, in_columns, 2);
+    Pair out = pair_random(twins, ROLE_ACTIVATION, rows, out_columns, NAN);
+    EACH_SIDE (side)
+        device_upload(twins->devices[side], held.on[side].data, order, out_columns * sizeof *order);
+    ON_BOTH(twins, reorder, out.on[side], in.on[side], held.on[side].data);
+    expect_twins_agree(twins, out, rows, out_columns, 0, "reordering %d columns into %d", in_columns,
+                       out_columns);
+}
+
 static void quantised_products_agree(void **state) {
     Twins *twins = open_for_quantised(types[(size_t)*state]);
     for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
@@ -212,6 +226,8 @@ static void quantised_products_agree(void **state) {
         check_fused_products(twins, type, 1, 2080);
         check_fused_products(twins, type, 2, 96);
     }
+    check_reordering(twins, 5, 520, 608);
+    check_reordering(twins, 3, 200, 32);
     twins_close(twins);
 }
 

@@ -65,6 +65,7 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
         {"convolution width in recurrent layers", layer->taps, 1, MAX_TAPS},
         {"quantised feed-forward width on one rank", limits->quantised_matrix ? limits->feed_forward : 0, 1,
          QUANTISED_MAX_COLUMNS},
+        {"reordered width on one rank", limits->reordered, GROUP_MULTIPLE, QUANTISED_MAX_COLUMNS},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         bool too_large = shapes[i].size > shapes[i].most;

@@ -14,6 +14,11 @@ static void gather(Device *device, Tensor out, Tensor table, int first_id) {
     LAUNCH(gpu, gather, out, table, first_id, gpu->sampler.last_tokens);
 }
 
+static void reorder(Device *device, Tensor out, Tensor in, const int32_t *order) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, reorder, out, in, order);
+}
+
 /* Sums over the ranks. Returns what the next kernel must report to complete the count of this collective. */
 static Crossing sum_over_ranks(Gpu *gpu, Tensor values) {
     if (!has_peers(gpu))
@@ -156,6 +161,7 @@ const DeviceOps gpu_operations = {
     .end_step = gpu_end_step,
     .poll_step = gpu_poll_step,
     .gather = gather,
+    .reorder = reorder,
     .matmul = gpu_matmul,
     .gated_matmul = gpu_gated_matmul,
     .all_reduce = all_reduce,

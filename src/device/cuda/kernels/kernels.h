@@ -55,6 +55,7 @@ cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing);
 
 cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
+cudaError_t launch_reorder(Launch launch, Tensor out, Tensor in, const int32_t *order);
 
 enum {
     MAX_HEAD_SIZE = 256

@@ -1,4 +1,4 @@
-/* Kernels that treat each row by itself: gathering, selecting and RoPE. */
+/* Kernels that treat each row by itself: gathering, selecting, reordering and RoPE. */
 #include "pieces.cuh"
 
 namespace {
@@ -27,6 +27,20 @@ __global__ void select_rows(uint4 *out, const uint4 *in, int packs, const Step *
     let_next_start();
     wait_for_previous();
     copy_row(out, in, (int)blockIdx.x < step->sample_count ? step->samples[blockIdx.x].row : -1, packs);
+}
+
+/* The grid is (rows, pairs of columns / COPY_THREADS). Elements are only moved, so their type does not
+ * matter. */
+__global__ void reorder(uint32_t *out, int pairs, const uint16_t *in, int in_columns, const int2 *order) {
+    let_next_start();
+    int pair = blockIdx.y * COPY_THREADS + threadIdx.x;
+    int2 sources = order[min(pair, pairs - 1)];
+    wait_for_previous();
+    auto element = [&](int column) -> uint32_t {
+        return column >= 0 ? in[(size_t)blockIdx.x * in_columns + column] : 0;
+    };
+    if (pair < pairs)
+        out[(size_t)blockIdx.x * pairs + pair] = element(sources.x) | element(sources.y) << 16;
 }
 
 /* One warp for each head of each row. A lane has at most TURNS of the pairs that turn together. */
@@ -137,6 +151,12 @@ cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id,
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in) {
     return enqueue(launch, {dim3(out.rows), COPY_THREADS}, select_rows, (uint4 *)out.data,
                    (const uint4 *)in.data, out.columns / PACK, launch.step);
+}
+
+cudaError_t launch_reorder(Launch launch, Tensor out, Tensor in, const int32_t *order) {
+    int pairs = out.columns / 2;
+    return enqueue(launch, {dim3(out.rows, blocks_for(pairs, COPY_THREADS)), COPY_THREADS}, reorder,
+                   (uint32_t *)out.data, pairs, (const uint16_t *)in.data, in.columns, (const int2 *)order);
 }
 
 cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention) {
