@@ -42,8 +42,9 @@ void model_place(Model *model, ModelBlocks blocks);
 
 /* Called after each piece that is read. Returning false stops the load. */
 typedef bool LoadObserver(void *context, size_t loaded_bytes);
-/* Reads this rank's slices, and nothing else, into the weights' block. */
-bool model_load(Model *model, LoadObserver *observer, void *context, Error *error);
+/* Reads this rank's slices, and nothing else, into the weights' block. `progress` ticks far more often than
+ * there are pieces, and from several threads. */
+bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error);
 
 /* The forward pass over the device's current step, in two parts so that each has graphs of its own sizes. */
 void model_run_layers(Model *model, int rows, StepKind kind);

@@ -87,7 +87,6 @@ bool weights_allocate(Rank *rank, Error *error) {
 
 static bool observe_load(void *context, size_t loaded_bytes) {
     Rank *rank = context;
-    progress_tick(rank->progress);
     int percent = (int)(100 * loaded_bytes / model_memory(rank->model).weights);
     if (rank->index == 0 && percent != rank->loaded_percent)
         supervisor_set_status(rank->team->options.supervisor, "Loading weights: %d%%", percent);
@@ -100,7 +99,7 @@ bool weights_load(Rank *rank, Error *error) {
     rank->weights_descriptor = -1;
     if (rank->weights_adopted)
         return true;
-    if (!model_load(rank->model, observe_load, rank, error)) {
+    if (!model_load(rank->model, rank->progress, observe_load, rank, error)) {
         if (atomic_load(&rank->team->stopping))
             error->kind = ERROR_UNAVAILABLE; /* being asked to stop is no fault */
         return false;

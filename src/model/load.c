@@ -24,6 +24,7 @@ typedef struct Piece {
     Job *jobs; /* in the order of their offsets */
     size_t job_count;
     size_t job_capacity;
+    Progress *progress; /* ticks for each job: a slow disk may take long over a whole piece */
 } Piece;
 
 /* Its jobs are neighbours, so that two readers seldom fault in the same huge page. */
@@ -98,6 +99,7 @@ static void *run_reader(void *argument) {
         const Job *job = &piece->jobs[i];
         char *rows = piece->memory + (row_offset(job->slice, job->part.rows.first) - piece->begin);
         reader->failed = !slice_read(job->slice, job->part, rows, &reader->error);
+        progress_tick(piece->progress);
     }
     return NULL;
 }
@@ -157,14 +159,14 @@ static bool load_piece(const Model *model, Piece *piece, Error *error) {
     return !device->failed;
 }
 
-bool model_load(Model *model, LoadObserver *observer, void *context, Error *error) {
+bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error) {
     Placement frequencies = model->weights[0][WEIGHT_FREQUENCIES];
     device_upload(model->device, model->blocks.weights + frequencies.offset, model->architecture->frequencies,
                   frequencies.columns * sizeof(float));
 
     const Slice *last = &model->slices[model->slice_count - 1];
     Cursor cursor = {model->slices, 0};
-    Piece piece = {.end = model->slices[0].offset};
+    Piece piece = {.end = model->slices[0].offset, .progress = progress};
     bool loading = true;
     while (loading && cursor.slice <= last) {
         plan_piece(&piece, &cursor, last);

@@ -73,7 +73,7 @@ static bool load(Model *model, const char *output, Error *error) {
     AUTO_FREE char *block = memset(allocate(bytes, 1), 0xFF, bytes);
     model_place(model, (ModelBlocks){.weights = (char *)block});
     Reads before = count_reads();
-    if (!model_load(model, note_progress, &loaded, error))
+    if (!model_load(model, &(Progress){0}, note_progress, &loaded, error))
         return false;
     Reads after = count_reads();
 
