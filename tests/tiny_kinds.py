@@ -155,12 +155,20 @@ QUANTISED = {
     "awq_experts": (WIDE_EXPERTS | HALVES, tiny_quantised.AWQ | {"modules_to_not_convert": ["mlp.gate"]}),
     "gptq": (WIDE_LLAMA | HALVES, tiny_quantised.GPTQ),
     "gptq_asymmetric": (WIDE_QWEN2 | HALVES, tiny_quantised.GPTQ | {"sym": False, "group_size": 64}),
+    "gptq_ordered": (WIDE_QWEN2 | HALVES, tiny_quantised.GPTQ | {"sym": False, "desc_act": True}),
     "compressed": (QWEN3 | WIDE, tiny_quantised.compressed_int4(128)),
     # Its recurrent layer and its shared experts stay in bf16.
     "compressed_asymmetric_hybrid": (
         KINDS["qwen3_5_moe"],
         tiny_quantised.compressed_int4(
             32, symmetric=False, ignore=[*NOT_MATRICES, r"re:.*linear_attn\.", r"re:.*shared_expert\."]
+        ),
+    ),
+    # Activation order in all but the experts that the router chooses.
+    "compressed_ordered_hybrid": (
+        KINDS["qwen3_5_moe"],
+        tiny_quantised.compressed_int4(
+            64, actorder="group", ignore=[*NOT_MATRICES, r"re:.*\.experts\.", r"re:.*in_proj_[ab]$"]
         ),
     ),
 }

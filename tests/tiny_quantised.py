@@ -62,6 +62,11 @@ def is_fp8(settings):
     return settings["quant_method"] == "fp8" or scheme_of(settings).get("type") == "float"
 
 
+def has_order(settings):
+    scheme = scheme_of(settings)
+    return scheme["group_size"] > 0 and bool(scheme.get("desc_act") or scheme.get("actorder"))
+
+
 def covers(settings, name):
     patterns = [entry.removeprefix("re:") for entry in settings.get("ignore", [])]
     is_ignored = any(re.match(pattern, name.removesuffix(".weight")) for pattern in patterns)
@@ -73,6 +78,7 @@ class Matrix:
     codes: np.ndarray  # [rows][columns]: e4m3 bytes, or 0 to 15
     scales: np.ndarray  # [rows, or blocks of rows][groups] in f32, exact in both 16-bit types
     zeros: np.ndarray | None  # the 4-bit zero points, shaped as the scales
+    order: np.ndarray | None = None  # [columns]: each one's group, in activation order
 
 
 def _scales(name, typical, *shape):
@@ -90,15 +96,28 @@ def _seeded_fp8(settings, name, shape, deviation):
     return Matrix(codes.astype(np.uint8), scales, None)
 
 
+def groups_of(order, columns, group_size):
+    return np.arange(columns) // group_size if order is None else order
+
+
+def seeded_order(name, columns, group_size):
+    """Matrices that have the same input have the same order, as a quantiser leaves them."""
+    source = re.sub(r"\b([qkv]_proj|gate_proj|up_proj|in_proj_\w+)\.", "input.", name)
+    return np.argsort(tiny.noise(f"{source} order", columns), kind="stable") // group_size
+
+
 def _seeded_int4(settings, name, shape, deviation):
     scheme = scheme_of(settings)
     grid = (shape[0], shape[1] // scheme["group_size"])
     noise = tiny.noise(f"{name} zeros", *grid) * (not scheme.get("sym", scheme.get("symmetric")))
     # GPTQ stores a zero point less one, so it has no 0.
     zeros = np.rint(8 + noise * noise * noise * 1.6).clip(settings["quant_method"] == "gptq", 15)
-    codes = np.rint(tiny.noise(name, *shape) * 4.5) + zeros.repeat(scheme["group_size"], axis=1)
+    order = seeded_order(name, shape[1], scheme["group_size"]) if has_order(settings) else None
+    codes = (
+        np.rint(tiny.noise(name, *shape) * 4.5) + zeros[:, groups_of(order, shape[1], scheme["group_size"])]
+    )
     scales = _scales(name, deviation / 4.5, *grid)
-    return Matrix(codes.clip(0, 15).astype(np.uint8), scales, zeros.astype(np.uint8))
+    return Matrix(codes.clip(0, 15).astype(np.uint8), scales, zeros.astype(np.uint8), order)
 
 
 def seeded(settings, name, shape, gain):
@@ -127,12 +146,10 @@ def pack(settings, matrix):
         points = (
             {} if scheme_of(settings)["symmetric"] else {"weight_zero_point": _integers(_words(zeros.T).T)}
         )
+        order = {} if matrix.order is None else {"weight_g_idx": _integers(matrix.order)}
         shape = tiny.Typed("I64", np.array(codes.shape, "<i8"))
-        return {
-            "weight_packed": _integers(_words(codes)),
-            "weight_scale": scales,
-            "weight_shape": shape,
-        } | points
+        parts = {"weight_packed": _integers(_words(codes)), "weight_scale": scales, "weight_shape": shape}
+        return parts | points | order
     halves = tiny.Typed("F16", scales.T.astype("<f2"))
     if method == "awq":
         evens_first = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -142,7 +159,7 @@ def pack(settings, matrix):
         "qweight": _integers(_words(codes).T),
         "qzeros": _integers(_words(zeros.T - 1)),
         "scales": halves,
-        "g_idx": _integers(np.arange(codes.shape[1]) // settings["group_size"]),
+        "g_idx": _integers(groups_of(matrix.order, codes.shape[1], settings["group_size"])),
     }
 
 

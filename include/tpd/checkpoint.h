@@ -53,6 +53,7 @@ typedef struct Quantisation {
     Packing packing;
     int group;            /* 4 bits: the columns that share a scale; 0 is all */
     bool has_zero_points; /* 4 bits: otherwise each is 8 */
+    bool has_order;       /* 4 bits: activation order, in which a group's columns may lie anywhere */
     bool has_fp8;
     int block_rows; /* FP8: what shares a scale; 0 where a row or a matrix does */
     int block_columns;
@@ -135,10 +136,12 @@ typedef struct StoredMatrix {
     /* Where it is quantised: */
     const StoredTensor *scales;      /* one for each block */
     const StoredTensor *zero_points; /* may be NULL */
-    const StoredTensor *order;       /* each column's group, which a reader must check; may be NULL */
+    const StoredTensor *order;       /* each column's block; may be NULL */
+    bool has_order;                  /* as in Quantisation; otherwise a reader must check `order` */
     bool transposed_scales;          /* they and the zero points are [column blocks][row blocks] */
     int block_rows;
     int block_columns; /* a multiple of 32, or all */
+    int columns;       /* 4 bits: all of them */
 } StoredMatrix;
 
 /* A vector is one row. Matrices that are stacked in one tensor count as one, with the rows of all. */
@@ -153,6 +156,10 @@ typedef struct MatrixShape {
 bool checkpoint_has_matrix(const Checkpoint *checkpoint, const char *name);
 bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixShape shape,
                        StoredMatrix *matrix, Error *error);
+
+/* Where `has_order`: each column's block, checked. A matrix that config.json only implies gets a typical
+ * order. The caller frees it. */
+int32_t *checkpoint_read_order(const StoredMatrix *matrix, Error *error);
 
 /* Consecutive rows, or consecutive columns. */
 typedef struct IndexRange {

@@ -13,7 +13,7 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
 typedef struct Model Model;
 
 /* Checks that every tensor is there with the right shape, and lays out the rank's memory. Reads no weights
- * and allocates nothing on the device. */
+ * but their activation order, and allocates nothing on the device. */
 Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int rank_count,
                  const DeviceLimits *limits, Error *error);
 void model_free(Model *model);

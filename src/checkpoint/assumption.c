@@ -119,5 +119,19 @@ StoredMatrix assumed_matrix(const Assumptions *assumptions, const char *name, Ma
     const Quantisation *quantisation = &assumptions->architecture->quantisation;
     DataType type = assumed_type(assumptions, name);
     int block = type == TYPE_FP8 ? quantisation->block_columns : quantisation->group;
-    return (StoredMatrix){.type = type, .block_columns = block > 0 ? block : shape.columns};
+    return (StoredMatrix){
+        .type = type,
+        .has_order = type == TYPE_INT4 && quantisation->has_order,
+        .block_columns = block > 0 ? block : shape.columns,
+        .columns = shape.columns,
+    };
+}
+
+void assume_order(const StoredMatrix *matrix, int32_t *blocks) {
+    unsigned seed = 1;
+    for (int column = 0; column < matrix->columns; column++) {
+        int other = rand_r(&seed) % (column + 1);
+        blocks[column] = blocks[other];
+        blocks[other] = column / matrix->block_columns;
+    }
 }

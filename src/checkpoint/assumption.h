@@ -10,3 +10,5 @@ Assumptions *assumptions_new(const json_t *config, Architecture *architecture, E
 void assumptions_free(Assumptions *assumptions);
 /* It has a type and blocks, but no tensors. */
 StoredMatrix assumed_matrix(const Assumptions *assumptions, const char *name, MatrixShape shape);
+/* Shuffles the columns among the blocks, the same way each time. */
+void assume_order(const StoredMatrix *matrix, int32_t *blocks);

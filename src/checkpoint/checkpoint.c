@@ -170,6 +170,17 @@ bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixSha
     return matrix_find(checkpoint, stored, shape, matrix, error);
 }
 
+int32_t *checkpoint_read_order(const StoredMatrix *matrix, Error *error) {
+    int32_t *blocks = allocate(matrix->columns, sizeof *blocks);
+    if (!matrix->order) {
+        assume_order(matrix, blocks);
+    } else if (!matrix_read_order(matrix, blocks, error)) {
+        free(blocks);
+        return NULL;
+    }
+    return blocks;
+}
+
 /* The type that holds the most weights. */
 static DataType prevailing_type(const Checkpoint *checkpoint) {
     int64_t elements[] = {[TYPE_F32] = 0, [TYPE_F16] = 0, [TYPE_BF16] = 0};

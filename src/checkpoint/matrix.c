@@ -108,9 +108,11 @@ static bool find_packed(const Search *search, const PackedNames *names, StoredMa
     *matrix = (StoredMatrix){
         .type = TYPE_INT4,
         .packing = quantisation->packing,
+        .has_order = quantisation->has_order,
         .transposed_scales = transposed,
         .block_rows = 1,
         .block_columns = quantisation->group > 0 ? MIN(quantisation->group, columns) : columns,
+        .columns = columns,
     };
     int64_t groups = divide_up(columns, matrix->block_columns), row_words = divide_up(rows, 8);
     const struct {
@@ -125,7 +127,8 @@ static bool find_packed(const Search *search, const PackedNames *names, StoredMa
         {&matrix->scales, names->scales, FLOATS, rows, groups, transposed, true},
         {&matrix->zero_points, names->zero_points, WORDS, row_words, groups, transposed,
          quantisation->has_zero_points},
-        {&matrix->order, names->order, WORDS, 1, columns, false, find(search, names->order) != NULL},
+        {&matrix->order, names->order, WORDS, 1, columns, false,
+         quantisation->has_order || find(search, names->order)},
     };
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         if (!parts[i].needed)
@@ -173,4 +176,23 @@ bool matrix_find(const Checkpoint *checkpoint, const char *name, MatrixShape sha
         return false;
     *matrix = (StoredMatrix){.type = is_fp8 ? TYPE_FP8 : elements->type, .elements = elements};
     return !is_fp8 || find_fp8_scales(&search, matrix, error);
+}
+
+/* The quantiser fills one block after another, so only the last may be short. */
+bool matrix_read_order(const StoredMatrix *matrix, int32_t *blocks, Error *error) {
+    const StoredTensor *tensor = matrix->order;
+    int columns = matrix->columns, size = matrix->block_columns, count = (int)divide_up(columns, size);
+    if (!checkpoint_read(tensor, (IndexRange){0, 1}, (IndexRange){0, columns}, blocks, columns, error))
+        return false;
+    AUTO_FREE int *filled = allocate(count, sizeof *filled);
+    for (int column = 0; column < columns; column++) {
+        int block = blocks[column];
+        bool exists = block >= 0 && block < count;
+        if (!exists || ++filled[block] > MIN(size, columns - block * size))
+            return fail(error, ERROR_INVALID,
+                        "%s: tensor %s puts column %d in group %d, which %s; download the file again",
+                        tensor->file->path, tensor->name, column, block,
+                        exists ? "is full" : "does not exist");
+    }
+    return true;
 }

@@ -8,3 +8,5 @@ const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *na
 bool matrix_exists(const Checkpoint *checkpoint, const char *name);
 bool matrix_find(const Checkpoint *checkpoint, const char *name, MatrixShape shape, StoredMatrix *matrix,
                  Error *error);
+/* `blocks` is [matrix->columns]. */
+bool matrix_read_order(const StoredMatrix *matrix, int32_t *blocks, Error *error);

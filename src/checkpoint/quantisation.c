@@ -24,12 +24,6 @@ static bool is(const char *text, const char *other) {
     return strcasecmp(text, other) == 0;
 }
 
-static bool refuse_activation_order(const char *key, Error *error) {
-    return fail(error, ERROR_INVALID,
-                "activation order (%s) is not supported; use an AWQ checkpoint, or one quantised without it",
-                key);
-}
-
 static bool check_four_bits(const json_t *settings, const char *key, Error *error) {
     int bits = 4;
     return setting_integer(settings, key, 1, 64, &bits, error) &&
@@ -117,9 +111,8 @@ static bool read_gptq(const json_t *settings, Quantisation *quantisation, Error 
     if (!check_four_bits(settings, "bits", error) ||
         !read_group(settings, "group_size", &quantisation->group, error))
         return false;
-    if (json_is_true(json_member(settings, "desc_act")) && quantisation->group > 0 &&
-        !json_is_true(json_member(settings, "static_groups")))
-        return refuse_activation_order("desc_act", error);
+    quantisation->has_order = json_is_true(json_member(settings, "desc_act")) && quantisation->group > 0 &&
+                              !json_is_true(json_member(settings, "static_groups"));
     return check_gptq_exceptions(settings, quantisation->group, error);
 }
 
@@ -134,16 +127,18 @@ static bool read_integer_scheme(const json_t *weights, const char *strategy, Qua
         return fail(error, ERROR_INVALID,
                     "the strategy %s is not supported for integers; group and channel are", strategy);
     const char *order = text_or(weights, "actorder", "");
-    if (is(order, "group") || is(order, "dynamic") || json_is_true(json_member(weights, "actorder")))
-        return refuse_activation_order("actorder", error);
-
+    bool has_order = group > 0 && (is(order, "group") || is(order, "dynamic") ||
+                                   json_is_true(json_member(weights, "actorder")));
     bool has_zero_points = json_is_false(json_member(weights, "symmetric"));
     if (quantisation->packing != PACKING_NONE &&
-        (group != quantisation->group || has_zero_points != quantisation->has_zero_points))
-        return fail(error, ERROR_INVALID, "several values of group_size or of symmetric are not supported");
+        (group != quantisation->group || has_zero_points != quantisation->has_zero_points ||
+         has_order != quantisation->has_order))
+        return fail(error, ERROR_INVALID,
+                    "several values of group_size, symmetric or actorder are not supported");
     quantisation->packing = PACKING_COMPRESSED;
     quantisation->group = group;
     quantisation->has_zero_points = has_zero_points;
+    quantisation->has_order = has_order;
     return true;
 }
 

@@ -36,6 +36,34 @@ static Junction junction(const Model *model, int rows, int layer, Weight norm) {
     };
 }
 
+/* ---- Products. A matrix in activation order has had its columns sorted, so its input is sorted too, and
+ * nothing before it can be fused with it. */
+
+static bool is_reordered(const Model *model, int layer, Weight which) {
+    return model->weights[layer][which].order != NULL;
+}
+
+static Tensor input_for(const Model *model, int layer, Weight which, Tensor in) {
+    if (!is_reordered(model, layer, which))
+        return in;
+    Placement placed = model->weights[layer][which];
+    Tensor reordered = activation(model, ACTIVATION_REORDERED, in.rows);
+    reordered.columns = placed.columns;
+    model->device->ops->reorder(model->device, reordered, in,
+                                (const int32_t *)(model->blocks.weights + placed.order_offset));
+    return reordered;
+}
+
+static void multiply(const Model *model, Tensor out, Tensor in, int layer, Weight which, const float *bias) {
+    model->device->ops->matmul(model->device, out, input_for(model, layer, which, in),
+                               weight(model, layer, which), bias);
+}
+
+static void multiply_gated(const Model *model, Tensor out, Tensor in, int layer) {
+    model->device->ops->gated_matmul(model->device, out, input_for(model, layer, WEIGHT_GATE_UP, in),
+                                     weight(model, layer, WEIGHT_GATE_UP));
+}
+
 /* ---- The first half of a layer. Each half leaves this rank's term of its result in ACTIVATION_PARTIAL. */
 
 static void run_attention(const Model *model, int layer, int rows, StepKind kind, void *cache) {
@@ -59,13 +87,20 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
     Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
     Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values, gates] */
     Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
+    const float *qkv_bias = vector(model, layer, WEIGHT_QKV_BIAS);
     /* The ranks' outputs are summed, so only one of them adds the bias. */
     const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
 
-    device->ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV),
-                                 vector(model, layer, WEIGHT_QKV_BIAS), &attention);
+    if (is_reordered(model, layer, WEIGHT_QKV)) {
+        device->ops->reduce_norm(device, &into);
+        multiply(model, qkv, into.normed, layer, WEIGHT_QKV, qkv_bias);
+        device->ops->rope_store(device, qkv, &attention);
+    } else {
+        device->ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV), qkv_bias,
+                                     &attention);
+    }
     device->ops->attend(device, attended, qkv, &attention, kind);
-    device->ops->matmul(device, into.partial, attended, weight(model, layer, WEIGHT_OUTPUT), output_bias);
+    multiply(model, into.partial, attended, layer, WEIGHT_OUTPUT, output_bias);
 }
 
 static void run_recurrence(const Model *model, int layer, int rows, StepKind kind, void *states) {
@@ -82,10 +117,10 @@ static void run_recurrence(const Model *model, int layer, int rows, StepKind kin
     Tensor recurred = activation(model, ACTIVATION_RECURRED, rows); /* [rows][value_heads][value_size] */
 
     device->ops->reduce_norm(device, &into);
-    device->ops->matmul(device, channels, into.normed, weight(model, layer, WEIGHT_CHANNELS), NULL);
-    device->ops->matmul(device, rates, into.normed, weight(model, layer, WEIGHT_RATES), NULL);
+    multiply(model, channels, into.normed, layer, WEIGHT_CHANNELS, NULL);
+    multiply(model, rates, into.normed, layer, WEIGHT_RATES, NULL);
     device->ops->recur(device, recurred, channels, rates, &recurrence, kind);
-    device->ops->matmul(device, into.partial, recurred, weight(model, layer, WEIGHT_OUTPUT), NULL);
+    multiply(model, into.partial, recurred, layer, WEIGHT_OUTPUT, NULL);
 }
 
 /* ---- The second half */
@@ -95,8 +130,13 @@ static void run_feed_forward(const Model *model, int layer, int rows) {
     Junction into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
     Tensor gated = activation(model, ACTIVATION_GATED, rows); /* [rows][feed_forward] */
 
-    device->ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
-    device->ops->matmul(device, into.partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+    if (is_reordered(model, layer, WEIGHT_GATE_UP)) {
+        device->ops->reduce_norm(device, &into);
+        multiply_gated(model, gated, into.normed, layer);
+    } else {
+        device->ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
+    }
+    multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
 }
 
 static void run_experts(const Model *model, int layer, int rows) {
@@ -115,10 +155,10 @@ static void run_experts(const Model *model, int layer, int rows) {
     Tensor gated = activation(model, ACTIVATION_GATED, rows);   /* [rows][feed_forward] */
 
     device->ops->reduce_norm(device, &into);
-    device->ops->matmul(device, scores, into.normed, weight(model, layer, WEIGHT_ROUTER), NULL);
+    multiply(model, scores, into.normed, layer, WEIGHT_ROUTER, NULL);
     if (experts.has_shared) {
-        device->ops->gated_matmul(device, gated, into.normed, weight(model, layer, WEIGHT_GATE_UP));
-        device->ops->matmul(device, into.partial, gated, weight(model, layer, WEIGHT_DOWN), NULL);
+        multiply_gated(model, gated, into.normed, layer);
+        multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
     }
     device->ops->mix_experts(device, into.partial, into.normed, scores, &experts);
 }

@@ -29,6 +29,7 @@ static void place_activations(Model *model) {
     placed[ACTIVATION_RECURRED] = place(bytes, type, limits->tokens, values);
     placed[ACTIVATION_SCORES] = place(bytes, TYPE_F32, limits->tokens, scores);
     placed[ACTIVATION_GATED] = place(bytes, type, limits->tokens, limits->feed_forward);
+    placed[ACTIVATION_REORDERED] = place(bytes, type, limits->tokens, limits->reordered);
     placed[ACTIVATION_PARTIAL] = place(bytes, type, limits->tokens, limits->hidden);
     placed[ACTIVATION_SELECTED] = place(bytes, type, limits->samples, limits->hidden);
     placed[ACTIVATION_LOGITS] = place(bytes, TYPE_F32, limits->samples, limits->vocabulary_rows);
@@ -74,6 +75,9 @@ Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int ran
 void model_free(Model *model) {
     if (!model)
         return;
+    for (int layer = 0; layer < model->architecture->layers; layer++)
+        for (Weight which = 0; which < WEIGHT_COUNT; which++)
+            order_free(model->weights[layer][which].order);
     free(model->weights);
     free(model->slices);
     free(model);

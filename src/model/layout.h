@@ -49,7 +49,8 @@ typedef enum Activation {
     ACTIVATION_RECURRED,
     ACTIVATION_SCORES, /* f32 */
     ACTIVATION_GATED,
-    ACTIVATION_PARTIAL, /* this rank's term of the next sum */
+    ACTIVATION_REORDERED, /* the input of a matrix in activation order, as wide as that is */
+    ACTIVATION_PARTIAL,   /* this rank's term of the next sum */
     ACTIVATION_SELECTED,
     ACTIVATION_LOGITS, /* f32 */
     ACTIVATION_COUNT,
@@ -63,6 +64,8 @@ typedef struct Placement {
     int columns;
     int group; /* if it is quantised, as in a Tensor */
     size_t scales_offset;
+    ColumnOrder *order; /* NULL if its columns lie as they are stored */
+    size_t order_offset;
 } Placement;
 
 /* Appends a matrix to the block that has `*block_bytes` so far. */

@@ -1,13 +1,22 @@
 /* How a model is divided among ranks. Attention and recurrence are split by heads, the feed-forward layer and
  * each expert by their width, and the embedding and the head by token, so each half of a layer ends in one
  * sum over the ranks. */
-#include "model/share.h"
+#include "model/order.h"
 
 /* Matrix kernels want sizes that are multiples of these. Zero weights add nothing to any sum. */
 enum {
     FEED_FORWARD_MULTIPLE = 8,
     VOCABULARY_MULTIPLE = 64,
 };
+
+int greatest_common_divisor(int a, int b) {
+    while (b > 0) {
+        int rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
 
 static Share slice(int total, int first, int size) {
     return (Share){
@@ -143,6 +152,17 @@ int recurrent_width(const DeviceLimits *limits) {
     return recurrence_channels(sizes) + sizes->value_heads * sizes->value_size;
 }
 
+/* Only the matrices whose columns the ranks share out are padded by their order. They have `hidden` rows. */
+static int widest_reordered(const Architecture *architecture, int rank_count) {
+    static const Axis axes[] = {AXIS_ATTENDED, AXIS_VALUES, AXIS_FEED_FORWARD};
+    int widest = 0;
+    for (size_t i = 0; architecture->quantisation.has_order && i < COUNT_OF(axes); i++) {
+        Share columns = share_of(architecture, axes[i], 0, rank_count);
+        widest = MAX(widest, order_widest(columns, architecture->quantisation.group));
+    }
+    return widest;
+}
+
 void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits) {
     limits->hidden = architecture->hidden;
     limits->head_size = architecture->head_size;
@@ -161,5 +181,8 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
         .taps = architecture->recurrence.taps,
     };
     int widest = MAX(MAX(qkv_width(architecture, limits), recurrent_width(limits)), 2 * limits->feed_forward);
+    int reordered = widest_reordered(architecture, rank_count);
+    limits->reordered = reordered > 0 ? MAX(reordered, limits->hidden) : 0;
+    widest = MAX(widest, reordered);
     limits->quantised_matrix = architecture->quantisation.method ? (size_t)widest * limits->hidden : 0;
 }

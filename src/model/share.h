@@ -41,6 +41,8 @@ typedef struct Share {
     int stride;
 } Share;
 
+int greatest_common_divisor(int a, int b);
+
 /* The rank count has passed model_can_split(). */
 Share share_of(const Architecture *architecture, Axis axis, int rank, int rank_count);
 

@@ -113,7 +113,7 @@ static bool read_gptq(const StoredMatrix *matrix, Rectangle area, uint32_t *out,
     return true;
 }
 
-/* config.json need not admit to activation order, so the tensor has the last word. */
+/* Memory was planned for what config.json says, which need not be true. */
 static bool check_order(const StoredMatrix *matrix, IndexRange columns, Error *error) {
     AUTO_GRID groups = {0};
     if (!grid_read(&groups, matrix->order, (Rectangle){{0, 1}, columns}, false, error))
@@ -121,8 +121,8 @@ static bool check_order(const StoredMatrix *matrix, IndexRange columns, Error *e
     for (int column = columns.first; column < columns.first + columns.count; column++)
         if (grid_at(&groups, 0, column) != (uint32_t)(column / matrix->block_columns))
             return fail(error, ERROR_INVALID,
-                        "tensor %s puts the columns in activation order, which is not supported; use an AWQ "
-                        "checkpoint, or one quantised without it",
+                        "tensor %s puts the columns in activation order, but config.json does not; set its "
+                        "desc_act to true without static_groups, or its actorder to \"group\"",
                         checkpoint_tensor_name(matrix->order));
     return true;
 }
@@ -130,7 +130,7 @@ static bool check_order(const StoredMatrix *matrix, IndexRange columns, Error *e
 static bool read_quantised(const StoredMatrix *matrix, Rectangle area, void *out, size_t row_bytes,
                            Error *error) {
     size_t stride = row_bytes / sizeof(uint32_t);
-    if (matrix->order && !check_order(matrix, area.columns, error))
+    if (matrix->order && !matrix->has_order && !check_order(matrix, area.columns, error))
         return false;
     switch (matrix->packing) {
     case PACKING_AWQ:
@@ -146,6 +146,27 @@ static bool read_quantised(const StoredMatrix *matrix, Rectangle area, void *out
     }
 }
 
+static inline uint32_t element_at(const uint8_t *elements, size_t index) {
+    return elements[index / 2] >> 4 * (index % 2) & 15;
+}
+
+/* Padding meets only zeroes, so any element will do for it. */
+static bool read_in_order(const Slice *slice, Rectangle area, uint8_t *out, Error *error) {
+    size_t stored_bytes = divide_up(area.columns.count, WORD_ELEMENTS) * sizeof(uint32_t);
+    AUTO_FREE uint8_t *stored = reallocate(NULL, area.rows.count, stored_bytes);
+    if (!read_quantised(&slice->matrix, area, stored, stored_bytes, error))
+        return false;
+    const int32_t *columns = slice->order->columns;
+    for (int row = 0, width = slice->columns; row < area.rows.count; row++) {
+        const uint8_t *elements = stored + row * stored_bytes;
+        for (int i = 0; i < width; i += 2) {
+            int low = MAX(columns[i], 0), high = MAX(columns[i + 1], 0);
+            *out++ = element_at(elements, low) | element_at(elements, high) << 4;
+        }
+    }
+    return true;
+}
+
 /* ---- Scales */
 
 static uint32_t zero_point(const StoredMatrix *matrix, const Grid *zero_points, int row, int block) {
@@ -156,13 +177,15 @@ static uint32_t zero_point(const StoredMatrix *matrix, const Grid *zero_points, 
     return (stored + (matrix->packing == PACKING_GPTQ)) & 15; /* GPTQ stores a 0 as 15 */
 }
 
-/* One for each `group` columns of the area, as tensor.h has them. */
-static bool read_scales(const StoredMatrix *matrix, Rectangle area, int group, uint32_t *out, size_t stride,
-                        Error *error) {
+/* One for each `group` columns of the area, as tensor.h has them. In activation order, `order` has the block
+ * that each comes from. */
+static bool read_scales(const StoredMatrix *matrix, Rectangle area, int group, const int32_t *order,
+                        uint32_t *out, size_t stride, Error *error) {
     AUTO_GRID scales = {0};
     AUTO_GRID zero_points = {0};
-    Rectangle blocks = {blocks_of(area.rows, matrix->block_rows),
-                        blocks_of(area.columns, matrix->block_columns)};
+    Rectangle blocks = {
+        blocks_of(area.rows, matrix->block_rows),
+        blocks_of(order ? (IndexRange){0, matrix->columns} : area.columns, matrix->block_columns)};
     Rectangle words = {blocks_of(area.rows, WORD_ELEMENTS), blocks.columns};
     if (!grid_read_floats(&scales, matrix->scales, blocks, matrix->transposed_scales, error) ||
         (matrix->zero_points &&
@@ -172,7 +195,7 @@ static bool read_scales(const StoredMatrix *matrix, Rectangle area, int group, u
     for (int row = area.rows.first; row < area.rows.first + area.rows.count; row++, out += stride) {
         int row_block = row / matrix->block_rows;
         for (int i = 0; i * group < area.columns.count; i++) {
-            int block = (area.columns.first + i * group) / matrix->block_columns;
+            int block = order ? order[i] : (area.columns.first + i * group) / matrix->block_columns;
             out[i] = grid_at(&scales, row_block, block);
             if (matrix->type == TYPE_INT4)
                 out[i] = (out[i] & ~(uint32_t)ZERO_POINT_MASK) | zero_point(matrix, &zero_points, row, block);
@@ -191,13 +214,13 @@ static float fp8_value(uint8_t element) {
     return element & 128 ? -magnitude : magnitude;
 }
 
-static float weight_at(DataType type, const uint8_t *elements, const uint32_t *scales, size_t index) {
-    uint32_t bits = scales[index / GROUP_MULTIPLE], zero = type == TYPE_INT4 ? bits & ZERO_POINT_MASK : 0;
+static float weight_at(DataType type, const uint8_t *elements, size_t index, uint32_t bits) {
+    uint32_t zero = type == TYPE_INT4 ? bits & ZERO_POINT_MASK : 0;
     float scale;
     memcpy(&scale, &(uint32_t){bits - zero}, sizeof scale);
     if (type == TYPE_FP8)
         return fp8_value(elements[index]) * scale;
-    return (float)((elements[index / 2] >> 4 * (index % 2) & 15) - (int)zero) * scale;
+    return (float)((int)element_at(elements, index) - (int)zero) * scale;
 }
 
 /* Multiplies a quantised area out, into f32 [rows][columns]. */
@@ -206,14 +229,22 @@ static bool read_widened(const StoredMatrix *matrix, Rectangle area, float *out,
     Rectangle aligned = {area.rows, {area.columns.first - before, area.columns.count + before}};
     size_t width = round_up(aligned.columns.count, GROUP_MULTIPLE),
            row_bytes = elements_size(matrix->type, width);
-    AUTO_FREE uint8_t *elements = allocate(area.rows.count, row_bytes);
-    AUTO_FREE uint32_t *scales = allocate(area.rows.count * width / GROUP_MULTIPLE, sizeof *scales);
-    if (!read_quantised(matrix, aligned, elements, row_bytes, error) ||
-        !read_scales(matrix, aligned, GROUP_MULTIPLE, scales, width / GROUP_MULTIPLE, error))
+    AUTO_FREE int32_t *order = matrix->has_order ? checkpoint_read_order(matrix, error) : NULL;
+    if (matrix->has_order && !order)
         return false;
-    for (int row = 0; row < area.rows.count; row++)
-        for (int column = 0; column < area.columns.count; column++)
-            *out++ = weight_at(matrix->type, elements, scales, row * width + before + column);
+    int group = order ? 1 : GROUP_MULTIPLE;
+    AUTO_FREE uint8_t *elements = allocate(area.rows.count, row_bytes);
+    AUTO_FREE uint32_t *scales = allocate(area.rows.count * width / group, sizeof *scales);
+    if (!read_quantised(matrix, aligned, elements, row_bytes, error) ||
+        !read_scales(matrix, aligned, group, order ? order + aligned.columns.first : NULL, scales,
+                     width / group, error))
+        return false;
+    for (int row = 0; row < area.rows.count; row++) {
+        for (int column = 0; column < area.columns.count; column++) {
+            size_t index = row * width + before + column;
+            *out++ = weight_at(matrix->type, elements, index, scales[order ? index : index / GROUP_MULTIPLE]);
+        }
+    }
     return true;
 }
 
@@ -248,7 +279,8 @@ size_t slice_row_bytes(const Slice *slice) {
 }
 
 bool slice_is_transposed(const Slice *slice) {
-    return slice->type == TYPE_INT4 && slice->scale_group == 0 && slice->matrix.packing != PACKING_COMPRESSED;
+    return slice->type == TYPE_INT4 && slice->scale_group == 0 &&
+           slice->matrix.packing != PACKING_COMPRESSED && !slice->order;
 }
 
 /* Where `part` of a slice's range is stored, without what it has of the padding. */
@@ -257,6 +289,10 @@ static IndexRange stored_part(IndexRange stored, IndexRange part) {
 }
 
 bool slice_read(const Slice *slice, Rectangle part, char *rows, Error *error) {
+    if (slice->is_order) {
+        memcpy(rows, slice->order->columns, slice_row_bytes(slice));
+        return true;
+    }
     Rectangle area = {stored_part(slice->stored.rows, part.rows),
                       stored_part(slice->stored.columns, part.columns)};
     size_t row_bytes = slice_row_bytes(slice);
@@ -267,8 +303,14 @@ bool slice_read(const Slice *slice, Rectangle part, char *rows, Error *error) {
     if (area.rows.count == 0 || area.columns.count == 0)
         return true;
 
+    size_t stride = row_bytes / sizeof(float);
+    if (slice->scale_group > 0 && slice->order)
+        return read_scales(&slice->matrix, (Rectangle){area.rows, part.columns}, slice->scale_group,
+                           slice->order->blocks, out, stride, error);
     if (slice->scale_group > 0)
-        return read_scales(&slice->matrix, area, slice->scale_group, out, row_bytes / sizeof(float), error);
+        return read_scales(&slice->matrix, area, slice->scale_group, NULL, out, stride, error);
+    if (slice->order)
+        return read_in_order(slice, area, out, error);
     if (type_is_quantised(slice->type))
         return read_quantised(&slice->matrix, area, out, row_bytes, error);
     if (!read_floats(slice, area, out, error))

@@ -1,7 +1,7 @@
 /* The part of one stored matrix that a rank loads, and what it becomes on the device. */
 #pragma once
 
-#include "tpd/model.h"
+#include "model/order.h"
 
 typedef struct Rectangle {
     IndexRange rows;
@@ -15,13 +15,15 @@ typedef struct Slice {
     int columns;      /* likewise */
     DataType type;    /* the stored one, or any that is not quantised */
     int scale_group;  /* if not 0, the slice is not the elements but an f32 scale for each so many of them */
+    const ColumnOrder *order; /* NULL, or what the stored columns become */
+    bool is_order;            /* the slice is not the elements but one row: the order's `columns` */
     bool adds_one;
     size_t offset; /* in the weights' block */
 } Slice;
 
 size_t slice_row_bytes(const Slice *slice);
-/* Whether the file holds it column after column, so that a few columns are quicker to read than a few rows.
- */
+/* Whether the file holds it column after column, in the order that it keeps, so that a few columns are
+ * quicker to read than a few rows. */
 bool slice_is_transposed(const Slice *slice);
 /* Writes `part`, which is counted within the slice, to its place in `rows`, where its first row begins. A
  * part has all the columns, or a multiple of GROUP_MULTIPLE of a transposed slice's. Any thread may call

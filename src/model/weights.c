@@ -1,4 +1,6 @@
 /* The table of weights: which stored matrices make up each, and the slices that follow from it. */
+#include <string.h>
+
 #include "model/layout.h"
 
 typedef enum Presence {
@@ -168,15 +170,6 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
     return true;
 }
 
-static int greatest_common_divisor(int a, int b) {
-    while (b > 0) {
-        int rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 /* The largest group that lies within one stored block on every rank, given that each rank's columns begin at
  * a multiple of their number. */
 static int choose_group(const Slice *slices, size_t count, Share columns) {
@@ -203,30 +196,95 @@ static DataType choose_type(const Model *model, const Recipe *recipe, const Slic
     return model->device->activation_type;
 }
 
-/* Stacks the slices from `first` on into one weight. Its scales follow it, with slices of their own. */
-static Placement stack_slices(Model *model, const Recipe *recipe, size_t first) {
+/* What a stack of slices becomes on the device. */
+typedef struct Format {
+    DataType type;
+    ColumnOrder *order; /* may be NULL */
+} Format;
+
+static bool is_sorted(const int32_t *blocks, int count) {
+    for (int i = 1; i < count; i++)
+        if (blocks[i] < blocks[i - 1])
+            return false;
+    return true;
+}
+
+/* A product has one input, so the matrices of a stack need the same order. Quantisers give them that, since
+ * they take it from the input; matrices that differ are multiplied out. But each expert sees other tokens. */
+static bool choose_format(const Model *model, const Site *site, const Recipe *recipe, size_t first,
+                          Format *format, Error *error) {
+    size_t count = model->slice_count - first;
+    const Slice *slices = model->slices + first;
+    const StoredMatrix *matrix = &slices[0].matrix;
+    *format = (Format){.type = choose_type(model, recipe, slices, count)};
+    if (format->type != TYPE_INT4 || !matrix->has_order)
+        return true;
+
+    AUTO_FREE int32_t *blocks = checkpoint_read_order(matrix, error);
+    if (!blocks)
+        return false;
+    bool alike = true;
+    for (size_t i = 1; i < count; i++) {
+        AUTO_FREE int32_t *other = checkpoint_read_order(&slices[i].matrix, error);
+        if (!other)
+            return false;
+        alike &= memcmp(blocks, other, matrix->columns * sizeof *blocks) == 0;
+    }
+    if (alike && is_sorted(blocks, matrix->columns))
+        return true;
+    if (recipe->weight == WEIGHT_EXPERTS_GATE_UP || recipe->weight == WEIGHT_EXPERTS_DOWN)
+        return fail(error, ERROR_INVALID,
+                    "%s: activation order (desc_act, actorder) is not supported in experts; use an AWQ "
+                    "checkpoint, or one quantised without it",
+                    checkpoint_folder(site->checkpoint));
+
+    IndexRange own = slices[0].stored.columns;
+    if (!alike)
+        format->type = model->device->activation_type;
+    else if (own.count > 0)
+        format->order = order_new(matrix, blocks + own.first, own.count);
+    return true;
+}
+
+static size_t place_order(Model *model, const ColumnOrder *order) {
+    size_t offset = place(&model->memory.weights, TYPE_F32, 1, order->width).offset; /* as large as int32_t */
+    add_slice(model, (Slice){.rows = 1,
+                             .columns = order->width,
+                             .type = TYPE_F32,
+                             .order = order,
+                             .is_order = true,
+                             .offset = offset});
+    return offset;
+}
+
+/* Stacks the slices from `first` on into one weight. Its scales and its order follow it, with slices of their
+ * own. */
+static Placement stack_slices(Model *model, const Recipe *recipe, size_t first, Format format) {
     size_t count = model->slice_count - first;
     Slice *slices = model->slices + first;
-    DataType type = choose_type(model, recipe, slices, count);
     int rows = 0, columns = 0;
     for (size_t i = 0; i < count; i++) {
+        slices[i].type = format.type;
+        slices[i].order = format.order;
+        if (format.order)
+            slices[i].columns = format.order->width;
         rows = is_vector(recipe->form) ? 1 : rows + slices[i].rows;
         columns = slices[i].columns + (is_vector(recipe->form) ? columns : 0);
     }
     if (recipe->form == SCORES)
         rows = (int)round_up(rows, SCORE_MULTIPLE);
 
-    Placement weight = place(&model->memory.weights, type, rows, columns);
+    Placement weight = place(&model->memory.weights, format.type, rows, columns);
     size_t offset = weight.offset;
     for (size_t i = 0; i < count; i++) {
-        slices[i].type = type;
         slices[i].offset = offset;
         offset += slices[i].rows * slice_row_bytes(&slices[i]);
     }
-    if (!type_is_quantised(type))
+    if (!type_is_quantised(format.type))
         return weight;
 
-    weight.group = choose_group(slices, count, model->shares[recipe->columns]);
+    weight.group =
+        format.order ? format.order->group : choose_group(slices, count, model->shares[recipe->columns]);
     offset = weight.scales_offset =
         place(&model->memory.weights, TYPE_F32, rows, columns / weight.group).offset;
     for (size_t i = 0; i < count; i++) {
@@ -236,6 +294,8 @@ static Placement stack_slices(Model *model, const Recipe *recipe, size_t first) 
         offset += scales.rows * slice_row_bytes(&scales);
         add_slice(model, scales);
     }
+    weight.order = format.order;
+    weight.order_offset = format.order ? place_order(model, format.order) : 0;
     return weight;
 }
 
@@ -248,8 +308,12 @@ static bool follow_recipes(Model *model, const Site *site, const Recipe *recipes
             for (int i = 0; i < MAX_SOURCES && recipe->sources[i].name; i++)
                 if (!add_source(model, site, recipe, &recipe->sources[i], turn, error))
                     return false;
-        if (turns > 0)
-            model->weights[site->layer][recipe->weight] = stack_slices(model, recipe, first);
+        if (turns == 0)
+            continue;
+        Format format;
+        if (!choose_format(model, site, recipe, first, &format, error))
+            return false;
+        model->weights[site->layer][recipe->weight] = stack_slices(model, recipe, first, format);
     }
     return true;
 }

@@ -207,6 +207,7 @@ def test_a_wrong_setting_of_experts_or_of_a_hybrid_is_named(tmp_path, base, chan
 
 
 AWQ, GPTQ, INT4 = tiny_quantised.AWQ, tiny_quantised.GPTQ, tiny_quantised.compressed_int4(128)
+ORDERED_SCHEME = tiny_quantised.compressed_int4(128, actorder="group")["config_groups"]["group_0"]
 
 
 @pytest.mark.parametrize(
@@ -221,8 +222,7 @@ AWQ, GPTQ, INT4 = tiny_quantised.AWQ, tiny_quantised.GPTQ, tiny_quantised.compre
         (GPTQ | {"bits": 8}, "8-bit integers"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 3}}}, "3-bit integers"),
         (GPTQ | {"checkpoint_format": "marlin"}, "packing marlin"),
-        (GPTQ | {"desc_act": True}, "activation order (desc_act)"),
-        (tiny_quantised.compressed_int4(128, actorder="group"), "activation order (actorder)"),
+        (INT4 | {"config_groups": INT4["config_groups"] | {"ordered": ORDERED_SCHEME}}, "or actorder"),
         (tiny_quantised.compressed(type="float", num_bits=4), "floats other than"),
         (
             INT4 | {"config_groups": {"all": {"format": "int-quantized", "weights": {}}}},

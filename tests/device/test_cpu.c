@@ -200,6 +200,21 @@ static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
     rig_close(rig);
 }
 
+static void reordering_picks_columns_and_pads_with_zeroes(void **state) {
+    Rig *rig = rig_open("", 1);
+    Tensor in = rig_tensor(rig, TYPE_F32, 3, 24), out = rig_tensor(rig, TYPE_F32, 3, GROUP_MULTIPLE);
+    int32_t order[GROUP_MULTIPLE];
+    for (int i = 0; i < out.columns; i++)
+        order[i] = i % 4 == 1 ? -1 : i * 7 % in.columns;
+    rig->ops->reorder(rig->device, out, in, order);
+    for (int row = 0; row < out.rows; row++) {
+        const float *from = (float *)in.data + row * in.columns, *to = (float *)out.data + row * out.columns;
+        for (int i = 0; i < out.columns; i++)
+            assert_true(to[i] == (i % 4 == 1 ? 0 : from[order[i]]));
+    }
+    rig_close(rig);
+}
+
 static void check_that_nothing_runs(Rig *rig, const char *cause) {
     Tensor in = rig_tensor(rig, TYPE_F32, 8, 8), out = rig_tensor(rig, TYPE_F32, 8, 8);
     AUTO_FREE float *before = duplicate(out.data, 64, sizeof(float));
@@ -263,6 +278,7 @@ int main(void) {
         WITH_BOTH_KERNELS(a_row_of_a_product_does_not_depend_on_its_batch),
         WITH_BOTH_KERNELS(attention_follows_the_page_table_and_never_reads_unused_slots),
         WITH_BOTH_KERNELS(attention_may_be_gated_and_turn_only_part_of_a_head),
+        cmocka_unit_test(reordering_picks_columns_and_pads_with_zeroes),
         cmocka_unit_test(collectives_and_ticks_are_counted_even_with_one_rank),
         cmocka_unit_test(a_fault_or_a_sticky_error_stops_all_work),
         cmocka_unit_test(memory_that_cannot_be_had_is_an_error),

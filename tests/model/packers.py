@@ -2,6 +2,9 @@
 
 Needs autoawq, auto-gptq and compressed-tensors. Install the first two with `--no-deps`, or they replace torch
 and transformers. For FP8 in blocks, the library is transformers.
+
+compressed-tensors has dropped activation order. Record the kind that has it apart from the others, with
+version 0.10.2 on PYTHONPATH.
 """
 
 import importlib
@@ -39,11 +42,17 @@ def _import_alone(name):
 
 awq = _import_alone("awq.modules.linear.gemm")
 gptq = _import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda_old")
+ordered_gptq = _import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
 
 
 def _compressor(settings):
     scheme = QuantizationConfig.model_validate(settings).config_groups["group_0"]
     return BaseCompressor.get_value_from_registry(settings["format"]), scheme
+
+
+def _gptq_layer(settings, columns, rows, dtype):
+    module = ordered_gptq if settings["desc_act"] else gptq
+    return module.QuantLinear(4, settings["group_size"], columns, rows, bias=False, weight_dtype=dtype)
 
 
 def _linear(weight):
@@ -52,28 +61,33 @@ def _linear(weight):
     return linear
 
 
-def _pack_int4(settings, codes, scales, zeros, dtype):
+def _pack_int4(settings, codes, scales, zeros, order, dtype):
     """The libraries take real weights, and round them to the codes again."""
     group, (rows, columns) = tiny_quantised.scheme_of(settings)["group_size"], codes.shape
-    weight = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
+    groups = torch.from_numpy(tiny_quantised.groups_of(order, columns, group)).int()
+    weight = (codes - zeros[:, groups]) * scales[:, groups]
     if settings["quant_method"] == "awq":
         layer = awq.WQLinear_GEMM.from_linear(_linear(weight), 4, group, scales=scales.T, zeros=zeros.T)
         return layer.state_dict()
     if settings["quant_method"] == "gptq":
-        layer = gptq.QuantLinear(4, group, columns, rows, bias=False)
-        layer.pack(_linear(weight.half()), scales, zeros, None)
+        layer = _gptq_layer(settings, columns, rows, torch.float16)
+        layer.pack(_linear(weight.half()), scales, zeros, groups)
         return layer.state_dict()
     compressor, scheme = _compressor(settings)
     signed = (zeros - 8).to(torch.int8)
     state = {"weight": weight, "weight_scale": scales.to(dtype), "weight_zero_point": signed}
-    return compressor.compress(state, scheme)
+    if order is None:
+        return compressor.compress(state, scheme)
+    packed = compressor().compress_weight(weight, scales, scheme.weights, signed, groups)
+    return packed | {"weight_scale": state["weight_scale"], "weight_g_idx": groups}
 
 
 def pack(settings, matrix, dtype):
     """What the library saves for a tiny_quantised.Matrix, by the last word of the name."""
     codes, scales = torch.from_numpy(matrix.codes), torch.from_numpy(matrix.scales)
     if not tiny_quantised.is_fp8(settings):
-        return _pack_int4(settings, codes.float(), scales, torch.from_numpy(matrix.zeros).float(), dtype)
+        zeros = torch.from_numpy(matrix.zeros).float()
+        return _pack_int4(settings, codes.float(), scales, zeros, matrix.order, dtype)
     elements = codes.view(torch.float8_e4m3fn)
     if settings["quant_method"] == "fp8":
         return {"weight": elements, "weight_scale_inv": scales}
@@ -92,10 +106,12 @@ def unpack(settings, parts):
         return awq.dequantize_gemm(**parts, bits=4, group_size=settings["group_size"]).T
     if settings["quant_method"] == "gptq":
         columns, rows = len(parts["g_idx"]), parts["scales"].shape[1]
-        layer = gptq.QuantLinear(4, settings["group_size"], columns, rows, False, weight_dtype=torch.float32)
+        layer = _gptq_layer(settings, columns, rows, torch.float32)
         layer.load_state_dict(parts)
         return layer(torch.eye(columns)).T
     compressor, scheme = _compressor(settings)
+    if "weight_g_idx" in parts:
+        return compressor().decompress_weight(parts, scheme.weights)
     return compressor.decompress(parts, scheme)["weight"]
 
 

@@ -96,6 +96,7 @@ MISREADINGS = {
     "blocks transposed": ("fp8_blocks", "o_proj.weight_scale_inv", np.transpose),
     "groups swapped": ("awq", "v_proj.scales", np.flipud),
     "zero points off by one": ("gptq", "down_proj.qzeros", lambda words: words + 0x11111111),
+    "order reversed": ("gptq_ordered", "o_proj.g_idx", np.flip),
     "bytes swapped": ("compressed_asymmetric_hybrid", "o_proj.weight_zero_point", np.ndarray.byteswap),
 }
 

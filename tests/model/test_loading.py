@@ -237,18 +237,23 @@ FORMATS = {
     "fp8_whole": tiny_quantised.compressed(type="float", num_bits=8, strategy="tensor"),
     "fbgemm": {"quant_method": "fbgemm_fp8"},
 }
+ORDERED = {
+    "gptq_ordered": GPTQ | {"desc_act": True},
+    "compressed_ordered": tiny_quantised.compressed_int4(128, symmetric=False, actorder="group"),
+}
 
 
 def quantise(form, name, rows, columns):
     """Any elements and zero points: the tensors by their names' last words, and what they stand for."""
-    settings, generator = FORMATS[form], np.random.default_rng(list(name.encode()))
+    settings, generator = (FORMATS | ORDERED)[form], np.random.default_rng(list(name.encode()))
     blocks = {"fp8_blocks": (128, 128), "fp8_whole": (rows, columns)}
     high, wide = blocks.get(form, (1, columns if form in ("fp8_rows", "fbgemm", "gptq_rows") else 128))
     grid = (-(-rows // high), -(-columns // wide))
     scales = (generator.integers(1, 256, grid) / 4096).astype("<f4")
+    order = tiny_quantised.seeded_order(name, columns, wide) if form in ORDERED else None
 
     def spread(values):
-        return values.repeat(high, axis=0).repeat(wide, axis=1)[:rows, :columns]
+        return values.repeat(high, axis=0)[:rows, tiny_quantised.groups_of(order, columns, wide)]
 
     if "fp8" in form or form == "fbgemm":
         codes = generator.choice(
@@ -264,17 +269,16 @@ def quantise(form, name, rows, columns):
     codes = generator.integers(0, 16, (rows, columns), "u1")
     zeros = np.full(grid, 8, "u1") if form == "compressed" else generator.integers(0, 16, grid, "u1")
     # The packer takes one off each of GPTQ's zero points.
-    given = {"gptq": (zeros + 15) % 16 + 1, "gptq_rows": (zeros + 15) % 16 + 1, "gptq_v2": zeros + 1}.get(
-        form, zeros
-    )
-    parts = tiny_quantised.pack(settings | {"group_size": wide}, tiny_quantised.Matrix(codes, scales, given))
+    given = zeros + 1 if form == "gptq_v2" else (zeros + 15) % 16 + 1 if "gptq" in form else zeros
+    matrix = tiny_quantised.Matrix(codes, scales, given, order)
+    parts = tiny_quantised.pack(settings | {"group_size": wide}, matrix)
     return parts, (codes.astype("<f4") - spread(zeros)) * spread(scales)
 
 
 def write_quantised(folder, form, kind="awq", chosen=r"_proj\.weight", damage=None, **changes):
     """One layer of a kind, with the chosen matrices quantised. Returns its matrices by module."""
     config = tiny_kinds.KINDS[kind] | {"num_hidden_layers": 1} | changes
-    config |= {"quantization_config": FORMATS[form]}
+    config |= {"quantization_config": (FORMATS | ORDERED)[form]}
     tensors, values = {}, {}
     for key, shape in (item for shard in checkpoint_layout.shards(config) for item in shard.items()):
         if re.search(chosen, key):
@@ -309,7 +313,7 @@ def test_a_packed_matrix_that_several_readers_share_arrives_whole(tmp_path, form
     np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["mlp.down_proj"])
 
 
-@pytest.mark.parametrize("form", ["awq", "gptq", "compressed_asymmetric", "fp8_blocks"])
+@pytest.mark.parametrize("form", ["awq", "gptq", "compressed_asymmetric", "fp8_blocks", *ORDERED])
 def test_routers_heads_and_partly_quantised_stacks_are_multiplied_out(tmp_path, form):
     changes = {"num_experts": 8, "vocab_size": 296, "head_dim": 20}  # the ranks cut words of o_proj
     values = write_quantised(
@@ -364,6 +368,10 @@ def replaced(word, tensor):
     return lambda tensors, _: tensors.update({DOWN + word: tensor})
 
 
+def ordered_as(groups):
+    return replaced("g_idx", tiny.Typed("I32", np.array(groups, "<i4")))
+
+
 def described_as(settings):
     return lambda _, config: config.update(quantization_config=settings)
 
@@ -377,7 +385,12 @@ def described_as(settings):
         ("fp8_blocks", replaced("weight_scale_inv", np.ones((3, 2))), "implies 2 by 3"),
         ("fp8_rows", replaced("weight_scale", np.ones((0, 1))), "implies 256 by 1"),
         ("awq", replaced("qweight", np.ones((384, 32))), "qweight is F32, but config.json implies I32"),
-        ("gptq", replaced("g_idx", tiny.Typed("I32", np.arange(384, dtype="<i4") % 3)), "activation order"),
+        ("gptq", ordered_as([0, 1, 2] * 128), "in activation order, but config.json does not"),
+        ("gptq_ordered", ordered_as([0, 1, 3] * 128), "column 2 in group 3, which does not exist"),
+        ("gptq_ordered", ordered_as([-1] * 384), "column 0 in group -1, which does not exist"),
+        ("gptq_ordered", ordered_as([0, 1] * 192), "column 256 in group 0, which is full"),
+        ("gptq_ordered", ordered_as([0, 1, 2]), "implies 1 by 384"),
+        ("compressed_ordered", without("weight_g_idx"), f"has no tensor {DOWN}weight_g_idx"),
         ("gptq", described_as(GPTQ | {"group_size": 64}), "scales is 2 by 256"),
         ("gptq", described_as(FORMATS["awq"]), "qweight is 32 by 256"),
         ("gptq", described_as(None), "no quantization_config"),
@@ -390,15 +403,88 @@ def test_quantised_tensors_that_do_not_fit_are_named(tmp_path, form, damage, cau
     assert cause in refusal(tmp_path)
 
 
+# ---- Activation order
+
+
+def as_stored(folder, rank, ranks, weight):
+    """The report, and the matrix with its order undone. Each column must be there once."""
+    report, matrix = load(folder, rank, ranks)
+    rows, width = matrix(weight).shape
+    assert width <= report["reordered"] and rows * width <= report["quantised_matrix"]
+    assert np.isfinite(matrix(weight)).all()
+    order = np.fromfile(folder / "block", "<i4", width, offset=report["orders"][weight])
+    places = np.argsort(order)[np.count_nonzero(order < 0) :]
+    np.testing.assert_array_equal(order[places], np.arange(len(places)))
+    return report, matrix(weight)[:, places]
+
+
+@pytest.mark.parametrize("form", ORDERED)
+def test_each_rank_sorts_its_columns_by_group(tmp_path, form):
+    values = write_quantised(tmp_path, form, intermediate_size=328)  # it ends in part of a group
+    for rank, ranks, width in [(0, 1, 352), (1, 2, 192), (3, 4, 96)]:
+        report, gate_up = as_stored(tmp_path, rank, ranks, "gate_up")
+        expected = [padded_rows(values[f"mlp.{part}_proj"], rank, width) for part in ["gate", "up"]]
+        np.testing.assert_array_equal(gate_up, np.vstack(expected))
+        assert report["weights"]["gate_up"][2:5] == [256, "int4", 128]  # whole rows need no padding
+        down = values["mlp.down_proj"][:, rank * width : (rank + 1) * width]
+        np.testing.assert_array_equal(as_stored(tmp_path, rank, ranks, "down")[1], down)
+
+
+def test_a_rank_may_have_none_of_the_columns_in_activation_order(tmp_path):
+    write_quantised(tmp_path, "gptq_ordered", intermediate_size=160)
+    assert not load(tmp_path, 3, 4)[1]("down").any()
+
+
+def test_an_ordered_matrix_that_several_readers_share_arrives_whole(tmp_path):
+    values = write_quantised(tmp_path, "gptq_ordered", chosen=r"down_proj", intermediate_size=9216)
+    np.testing.assert_array_equal(as_stored(tmp_path, 0, 1, "down")[1], values["mlp.down_proj"])
+
+
+def test_a_stack_whose_orders_differ_is_multiplied_out(tmp_path):
+    def borrow_the_output(tensors, _):
+        for name in [name for name in tensors if "o_proj" in name]:
+            tensors[name.replace("o_proj", "q_proj")] = tensors[name]
+
+    values = write_quantised(tmp_path, "gptq_ordered", damage=borrow_the_output)
+    report, matrix = load(tmp_path)
+    assert set(report["orders"]) == {"output", "gate_up", "down"}
+    np.testing.assert_array_equal(
+        matrix("qkv"), np.vstack([values[f"self_attn.{part}_proj"] for part in "okv"])
+    )
+
+
+def test_an_order_that_moves_nothing_costs_nothing(tmp_path):
+    write_quantised(tmp_path / "plain", "gptq", "awq_experts")
+    write_quantised(tmp_path / "said", "gptq", "awq_experts", damage=described_as(ORDERED["gptq_ordered"]))
+    assert not load(tmp_path / "plain", 1, 2)[0]["orders"] and not load(tmp_path / "said", 1, 2)[0]["orders"]
+    assert (tmp_path / "said" / "block").read_bytes() == (tmp_path / "plain" / "block").read_bytes()
+
+
+def test_activation_order_in_experts_is_refused_by_name(tmp_path):
+    write_quantised(tmp_path, "gptq_ordered", "awq_experts")
+    assert "activation order (desc_act, actorder) is not supported in experts" in refusal(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert "not supported in experts" in run(tmp_path, 0, 1, "bf16").stderr
+
+
 # ---- Plans
+
+
+def test_a_configuration_alone_foresees_the_padding_of_activation_order(tmp_path):
+    write_quantised(tmp_path, "gptq_ordered", chosen=r"down_proj", intermediate_size=9216)
+    width = plan(tmp_path, 1, 4)["weights"]["down"][2]
+    (tmp_path / "model.safetensors").unlink()
+    assert plan(tmp_path, 1, 4)["weights"]["down"][2] == pytest.approx(width, rel=0.1)
+    assert width > 1.3 * 9216 / 4
 
 
 @pytest.mark.parametrize("name", tiny_kinds.KINDS)
 def test_a_configuration_alone_gives_the_plan_that_its_weights_give(tmp_path, name):
-    with_weights = plan(tiny_kinds.write(tmp_path, name), 1, 2)
+    rank, ranks = (0, 1) if "ordered" in name else (1, 2)  # with more ranks, padding depends on the order
+    with_weights = plan(tiny_kinds.write(tmp_path, name), rank, ranks)
     for file in tmp_path.glob("model*"):
         file.unlink()
-    assert plan(tmp_path, 1, 2) == with_weights
+    assert plan(tmp_path, rank, ranks) == with_weights
 
 
 def test_only_layers_that_attend_have_pages_and_only_the_others_have_states(tmp_path):

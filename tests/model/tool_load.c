@@ -51,9 +51,11 @@ static void print_plan(const Model *model) {
         [WEIGHT_EMBEDDING] = "embedding",
         [WEIGHT_HEAD] = "head",
     };
-    json_t *weights = json_object();
+    json_t *weights = json_object(), *orders = json_object();
     for (Weight i = 0; i < WEIGHT_COUNT; i++) {
         Placement placed = model->weights[0][i];
+        if (placed.order)
+            json_object_set_new(orders, names[i], json_integer((json_int_t)placed.order_offset));
         if (names[i])
             json_object_set_new(weights, names[i],
                                 json_pack("[I, i, i, s, i, I]", (json_int_t)placed.offset, placed.rows,
@@ -61,9 +63,10 @@ static void print_plan(const Model *model) {
                                           (json_int_t)placed.scales_offset));
     }
     ModelMemory memory = model_memory(model);
-    json_auto_t *plan =
-        json_pack("{s:I, s:I, s:I, s:o}", "bytes", (json_int_t)memory.weights, "page",
-                  (json_int_t)memory.page, "state", (json_int_t)memory.state, "weights", weights);
+    json_auto_t *plan = json_pack("{s:I, s:I, s:I, s:o, s:o, s:i, s:I}", "bytes", (json_int_t)memory.weights,
+                                  "page", (json_int_t)memory.page, "state", (json_int_t)memory.state,
+                                  "weights", weights, "orders", orders, "reordered", model->limits.reordered,
+                                  "quantised_matrix", (json_int_t)model->limits.quantised_matrix);
     json_dumpf(plan, stdout, 0);
     putchar('\n');
 }
