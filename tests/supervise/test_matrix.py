@@ -63,12 +63,13 @@ def service(request, tmp_path_factory, tiny_model):
         watchdog=SHORT_WATCHDOG,
         peer_all_reduce=request.param == "peer-memory",
     ) as unit:
-        assert "peer_all_reduce is not used" not in unit.log()
         yield unit
 
 
 def rehearse(service, name, rank, phase):
     """Causes the fault and checks all but the ending. Returns the ending, its delay and the incident."""
+    # Each process chooses anew, and one that fell back would test NCCL a second time.
+    assert "peer_all_reduce is not used" not in service.log().rpartition("tpd: a small sum")[2]
     before, earlier_exits = service.get("/status"), len(service.exits())
     service.drill(name, rank, phase=phase)
     began = time.monotonic()
