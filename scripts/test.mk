@@ -45,6 +45,12 @@ test-asan test-tsan: test-%:
 	@$(NEED) test
 	@$(MAKE) sanitized-suite BUILD=$(BUILD)/$* VENV=$(VENV) SANITIZE=$(SANITIZERS)
 
+# Watching every weight that is read would double ThreadSanitizer's run. The portable kernels touch the same
+# memory from the same threads, and the tests that ask for them are watched in full.
+ifeq ($(SANITIZE),thread)
+$(BUILD)/src/device/cpu/kernels_avx2.c.o: SANITIZER_FLAGS :=
+endif
+
 # Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.
 # So reports go to files, and any file fails the run. ThreadSanitizer must not linger in _exit(): that is timed.
 # Nor are threads that a fault left unjoined a leak.

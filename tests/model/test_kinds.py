@@ -20,9 +20,8 @@ def folders(tmp_path_factory):
 
 
 def serve(folder, model, ranks=1, **settings):
-    return harness.Daemon(
-        folder, model, devices=["cpu"] * ranks, cpu_threads=ranks, max_sequences=2, **settings
-    )
+    settings = {"cpu_threads": ranks, "max_sequences": 2} | settings
+    return harness.Daemon(folder, model, devices=["cpu"] * ranks, **settings)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -48,7 +47,7 @@ def early_error(folder, model, name, **settings):
 @pytest.mark.parametrize("name", ["fp8_hybrid", "awq_experts"])
 def test_the_portable_kernels_agree_with_transformers(tmp_path, folders, name):
     portable = {"TPD_CPU_KERNELS": "portable"}
-    assert early_error(tmp_path, folders(name), name, environment=portable) < parity.TOLERANCE
+    assert early_error(tmp_path, folders(name), name, environment=portable, cpu_threads=3) < parity.TOLERANCE
 
 
 @pytest.mark.parametrize("name", tiny_kinds.QUANTISED)
