@@ -17,7 +17,7 @@ MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # These goals install packages or remove files, so `make clean test` takes them in turn. Each does its work
 # in a second make, which is parallel, and finds the packages in place when it starts.
-ifneq ($(filter clean run test test-sanitizers test-asan test-tsan lint fuzz install deb,$(MAKECMDGOALS)),)
+ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan lint fuzz install deb,$(MAKECMDGOALS)),)
 .NOTPARALLEL:
 endif
 NEED := scripts/install-dependencies build $(if $(NVCC),cuda)

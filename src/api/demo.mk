@@ -3,7 +3,7 @@
 .PHONY: demo
 
 demo:
-	@$(NEED)
+	@$(NEED) demo
 	@$(MAKE) all
 	@folder='$(MODEL)' && { test -d "$$folder" || folder=$$($(BUILD)/tpd pull "$$folder"); } && \
 		TPD_BUILD=$(BUILD) python3 scripts/demo.py "$$folder"
