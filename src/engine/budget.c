@@ -8,6 +8,9 @@ enum {
     MIN_SNAPSHOTS = 16,          /* where memory allows */
 };
 
+/* More than a GPU's context, NCCL's buffers and the kernels' scratch take. */
+static const int64_t rank_overhead = (int64_t)2 << 30;
+
 static double gibibytes(int64_t bytes) {
     return (double)bytes / (1 << 30);
 }
@@ -26,23 +29,33 @@ typedef struct Budget {
     int64_t state;
 } Budget;
 
+/* What gpu_memory_fraction leaves alone includes what other processes hold. The driver does not say which
+ * part of the memory in use is ours, so `own` is an upper bound. Where the whole share is not free, all of it
+ * counts as ours: a start that meets its predecessor's memory should wait, not settle for a small cache. */
+static int64_t gpu_reserve(Budget budget, int64_t own, double fraction) {
+    int64_t share = (int64_t)((double)budget.total * fraction), beyond_share = budget.free - (share - own);
+    int64_t reserve = MAX(budget.total - share, MIN_GPU_RESERVE);
+    return beyond_share >= MIN_GPU_RESERVE ? MIN(reserve, beyond_share) : reserve;
+}
+
 static Budget budget_of(const Team *team, int rank) {
     DeviceMemory memory = team->ranks[rank].memory;
     Budget budget = {.free = (int64_t)memory.free, .total = (int64_t)memory.total};
+    int64_t own = 0;
     for (int other = 0; other < team->rank_count; other++) {
         if (!share_memory(team, rank, other))
             continue;
         ModelMemory needs = model_memory(team->ranks[other].model);
         budget.fixed +=
             (int64_t)(needs.activations + (team->ranks[other].weights_adopted ? 0 : needs.weights));
+        own += rank_overhead + (int64_t)(team->ranks[other].weights_adopted ? needs.weights : 0);
         budget.page += (int64_t)needs.page;
         budget.state += (int64_t)needs.state;
     }
 
     const Config *config = team->options.config;
     if (team->devices.names[rank].kind == DEVICE_CUDA)
-        budget.reserve =
-            MAX((int64_t)((double)budget.total * (1 - config->gpu_memory_fraction)), MIN_GPU_RESERVE);
+        budget.reserve = gpu_reserve(budget, own, config->gpu_memory_fraction);
     else if (config->kv_cache_tokens == 0)
         budget.reserve = MAX(budget.free - budget.fixed, 0) / 2; /* the host has other uses */
     return budget;
