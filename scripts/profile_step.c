@@ -20,6 +20,7 @@ static const struct {
     size_t offset;
 } operations[] = {
     {"norm+qkv+rope", offsetof(DeviceOps, enter_attention)},
+    {"norm+matmul", offsetof(DeviceOps, enter_matmul)},
     {"attend", offsetof(DeviceOps, attend)},
     {"norm+gate+up", offsetof(DeviceOps, enter_feed_forward)},
     {"recur", offsetof(DeviceOps, recur)},
@@ -29,6 +30,8 @@ static const struct {
 };
 
 static bool is_used(size_t offset, const DeviceLimits *limits) {
+    if (offset == offsetof(DeviceOps, enter_matmul))
+        return limits->recurrence.value_heads > 0 || limits->experts > 0;
     if (offset == offsetof(DeviceOps, recur))
         return limits->recurrence.value_heads > 0;
     return offset != offsetof(DeviceOps, mix_experts) || limits->experts > 0;

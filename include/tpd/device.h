@@ -100,6 +100,8 @@ typedef struct DeviceOps {
     /* qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
      * gates as it has queries. Turns queries in place; stores keys and values. */
     void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
+    /* reduce_norm() and matmul(), which a backend may fuse. It still writes `normed`. */
+    void (*enter_matmul)(Device *device, Tensor out, const Junction *junction, Tensor weight);
     /* reduce_norm(), matmul() and rope_store(); and reduce_norm() and gated_matmul(). A backend may fuse
      * them, and then need not write `normed`. */
     void (*enter_attention)(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
@@ -205,7 +207,8 @@ const Backend *backend_load(DeviceKind kind, Error *error);
 /* Records the device's first error. */
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
 void device_fail_in_comm(Device *device, const Error *error);
-/* The two fused operations, made of their parts. */
+/* The fused operations, made of their parts. */
+void device_enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight);
 void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention);
 void device_enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight);

@@ -48,6 +48,11 @@ void device_fail_in_comm(Device *device, const Error *error) {
     device_fail(device, ERROR_FAULT, "%s", error->message);
 }
 
+void device_enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight) {
+    device->ops->reduce_norm(device, junction);
+    device->ops->matmul(device, out, junction->normed, weight, NULL);
+}
+
 void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention) {
     device->ops->reduce_norm(device, junction);

@@ -9,7 +9,7 @@ static const size_t unmeasured_bytes = (size_t)1 << 30;
 static const Backend absent_backend = {.default_step_tokens = GPU_STEP_TOKENS};
 
 static bool imagine_ranks(Team *team, Device *device, size_t gpu_bytes, Error *error) {
-    /* A product of many rows multiplies its quantised matrix out first. */
+    /* Except on Hopper, a product of many rows multiplies its quantised matrix out first. */
     size_t taken = unmeasured_bytes + team->limits.quantised_matrix * type_size(device->activation_type);
     for (int i = 0; i < team->devices.count; i++) {
         int number = team_rank_number(team, i);

@@ -64,6 +64,17 @@ static void multiply_gated(const Model *model, Tensor out, Tensor in, int layer)
                                      weight(model, layer, WEIGHT_GATE_UP));
 }
 
+static void join_and_multiply(const Model *model, Tensor out, const Junction *junction, int layer,
+                              Weight which) {
+    Device *device = model->device;
+    if (is_reordered(model, layer, which)) {
+        device->ops->reduce_norm(device, junction);
+        multiply(model, out, junction->normed, layer, which, NULL);
+    } else {
+        device->ops->enter_matmul(device, out, junction, weight(model, layer, which));
+    }
+}
+
 /* ---- The first half of a layer. Each half leaves this rank's term of its result in ACTIVATION_PARTIAL. */
 
 static void run_attention(const Model *model, int layer, int rows, StepKind kind, void *cache) {
@@ -116,8 +127,7 @@ static void run_recurrence(const Model *model, int layer, int rows, StepKind kin
     Tensor rates = activation(model, ACTIVATION_RATES, rows);       /* [rows][b, a, padding] */
     Tensor recurred = activation(model, ACTIVATION_RECURRED, rows); /* [rows][value_heads][value_size] */
 
-    device->ops->reduce_norm(device, &into);
-    multiply(model, channels, into.normed, layer, WEIGHT_CHANNELS, NULL);
+    join_and_multiply(model, channels, &into, layer, WEIGHT_CHANNELS);
     multiply(model, rates, into.normed, layer, WEIGHT_RATES, NULL);
     device->ops->recur(device, recurred, channels, rates, &recurrence, kind);
     multiply(model, into.partial, recurred, layer, WEIGHT_OUTPUT, NULL);
@@ -154,8 +164,7 @@ static void run_experts(const Model *model, int layer, int rows) {
     Tensor scores = activation(model, ACTIVATION_SCORES, rows); /* [rows][experts, the shared one, padding] */
     Tensor gated = activation(model, ACTIVATION_GATED, rows);   /* [rows][feed_forward] */
 
-    device->ops->reduce_norm(device, &into);
-    multiply(model, scores, into.normed, layer, WEIGHT_ROUTER, NULL);
+    join_and_multiply(model, scores, &into, layer, WEIGHT_ROUTER);
     if (experts.has_shared) {
         multiply_gated(model, gated, into.normed, layer);
         multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);

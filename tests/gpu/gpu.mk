@@ -9,10 +9,11 @@ test-gpu:
 	@$(MAKE) gpu-programs
 	@$(MAKE) gpu-suite
 
-gpu-programs: all $(BUILD)/test-kernels $(BUILD)/test-layers $(BUILD)/read-bandwidth $(BUILD)/profile-step
+TWIN_TESTS := $(patsubst tests/gpu/test_%.c,$(BUILD)/test-%,$(wildcard tests/gpu/test_*.c))
+gpu-programs: all $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step
 
 # These sit beside libtpd-cuda.so, and have every symbol that the library calls back into.
-$(BUILD)/test-kernels $(BUILD)/test-layers: $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
+$(TWIN_TESTS): $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
 		$(BUILD)/tests/gpu/twins.c.o $(BUILD)/tests/gpu/operands.c.o $(HOST_OBJECTS)
 	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -lcmocka -o $@
 

@@ -56,6 +56,34 @@ Pair make_cache(Twins *twins, int page_count, float beyond) {
     return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
 }
 
+Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count, int singles,
+                           float beyond) {
+    int size = attention.head_size, queries = attention.heads * size;
+    Attentions made = {.cache = make_cache(twins, write_step(twins->step, extents, count, singles), beyond),
+                       .query_columns = queries,
+                       .qkv_columns = queries * (attention.gated ? 2 : 1) + 2 * attention.kv_heads * size};
+    Pair frequencies = pair_random(twins, ROLE_F32, 1, attention.rotary / 2, 1);
+    Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
+    EACH_SIDE (side) {
+        attention.frequencies = frequencies.on[side].data;
+        attention.query_norm = norms.on[side].data;
+        attention.key_norm = attention.query_norm + size;
+        attention.epsilon = 0.01f;
+        attention.cache = made.cache.on[side].data;
+        made.on[side] = attention;
+    }
+    return made;
+}
+
+void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings, const char *name,
+                         size_t index) {
+    Tensor cache = made->cache.on[SIDE_GPU];
+    expect_twins_agree(twins, qkv, twins->step->token_count, made->query_columns, roundings,
+                       "%s %zu, queries", name, index);
+    expect_twins_agree(twins, made->cache, cache.rows, cache.columns, roundings, "%s %zu, cache", name,
+                       index);
+}
+
 Pair make_quantised(Twins *twins, Format format, int rows, int columns, const uint8_t *elements,
                     const float *scales) {
     int group = format.group ?: columns;

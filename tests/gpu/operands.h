@@ -3,6 +3,11 @@
 
 #include "twins.h"
 
+/* That a graph has beyond its step. */
+enum {
+    SPARE_ROWS = 3
+};
+
 typedef struct Junctions {
     Junction on[SIDE_COUNT];
     Pair after, normed;
@@ -18,6 +23,19 @@ typedef struct Extent {
 int write_step(Step *step, const Extent *extents, int count, int single_count);
 /* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
 Pair make_cache(Twins *twins, int page_count, float beyond);
+
+typedef struct Attentions {
+    Attention on[SIDE_COUNT];
+    Pair cache;
+    int query_columns, qkv_columns;
+} Attentions;
+
+/* Also writes the step. */
+Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count, int singles,
+                           float beyond);
+/* Compares the queries and the cache. */
+void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings, const char *name,
+                         size_t index);
 
 typedef struct Format {
     DataType type; /* one that is not quantised stands for the twins' own */

@@ -96,8 +96,7 @@ static Twins *open_for_attention(size_t a, Attention *attention) {
 static const Extent extents[] = {{1, 1},     {1, 16},    {1, 17}, {1, 3000}, {1, 200},
                                  {150, 150}, {70, 1111}, {1, 40}, {2, 2}};
 enum {
-    SINGLES = 5,
-    SPARE_ROWS = 3
+    SINGLES = 5
 };
 
 /* The rest of qkv is undefined once keys and values are stored. */

@@ -1,12 +1,10 @@
 /* The CUDA backend against its CPU twin, for what lies beyond a plain dense model: other kinds of attention,
- * recurrent layers, experts and quantised weights. An argument runs only the tests that match it. */
+ * recurrent layers and experts. An argument runs only the tests that match it. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "operands.h"
 
-static const DataType types[] = {TYPE_BF16, TYPE_F16};
-static const char *const type_names[] = {[TYPE_F32] = "plain", [TYPE_FP8] = "fp8", [TYPE_INT4] = "int4"};
 static const DeviceLimits usual = {
     .tokens = 320,
     .sequences = 16,
@@ -17,10 +15,6 @@ static const DeviceLimits usual = {
     .kv_heads = 2,
     .head_size = 64,
     .vocabulary_rows = 64,
-};
-
-enum {
-    SPARE_ROWS = 3
 };
 
 /* ---- Attention */
@@ -43,41 +37,6 @@ static const struct {
      {.heads = 4, .kv_heads = 2, .head_size = 128, .rotary = 128, .amplitude = 1.14f, .normalizes = true}},
     {TYPE_BF16, {.heads = 2, .kv_heads = 2, .head_size = 64, .rotary = 18, .amplitude = 1, .gated = true}},
 };
-
-typedef struct Attentions {
-    Attention on[SIDE_COUNT];
-    Pair cache;
-    int query_columns, qkv_columns;
-} Attentions;
-
-/* Also writes the step. */
-static Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
-                                  int singles, float beyond) {
-    int size = attention.head_size, queries = attention.heads * size;
-    Attentions made = {.cache = make_cache(twins, write_step(twins->step, extents, count, singles), beyond),
-                       .query_columns = queries,
-                       .qkv_columns = queries * (attention.gated ? 2 : 1) + 2 * attention.kv_heads * size};
-    Pair frequencies = pair_random(twins, ROLE_F32, 1, attention.rotary / 2, 1);
-    Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
-    EACH_SIDE (side) {
-        attention.frequencies = frequencies.on[side].data;
-        attention.query_norm = norms.on[side].data;
-        attention.key_norm = attention.query_norm + size;
-        attention.epsilon = 0.01f;
-        attention.cache = made.cache.on[side].data;
-        made.on[side] = attention;
-    }
-    return made;
-}
-
-static void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings,
-                                const char *name, size_t index) {
-    Tensor cache = made->cache.on[SIDE_GPU];
-    expect_twins_agree(twins, qkv, twins->step->token_count, made->query_columns, roundings,
-                       "%s %zu, queries", name, index);
-    expect_twins_agree(twins, made->cache, cache.rows, cache.columns, roundings, "%s %zu, cache", name,
-                       index);
-}
 
 static const Extent extents[] = {{1, 1}, {1, 17}, {1, 700}, {45, 45}, {23, 150}, {1, 40}};
 
@@ -116,118 +75,6 @@ static void attention_agrees(void **state) {
     ON_BOTH(twins, enter_attention, qkv.on[side], &junctions.on[side], weight.on[side], NULL, &made.on[side]);
     twins_finish_step(twins);
     expect_stored_alike(twins, &made, qkv, 3, "entering attention", a);
-    twins_close(twins);
-}
-
-/* ---- Quantised products */
-
-static Twins *open_for_quantised(DataType type) {
-    DeviceLimits limits = usual;
-    limits.feed_forward = 136;
-    limits.quantised_matrix = 1 << 17;
-    return twins_open(type, limits);
-}
-
-/* Rows of the identity pick single weights out, and scales that are powers of two leave nothing to round. */
-static void check_every_element(Twins *twins, DataType type) {
-    enum {
-        OUTPUTS = 32,
-        DEPTH = 256,
-        MOST_ROWS = 264
-    };
-    static const int counts[] = {8, DEPTH, MOST_ROWS};
-    static uint8_t elements[OUTPUTS * DEPTH];
-    static float scales[OUTPUTS], identity[MOST_ROWS][DEPTH];
-    for (int i = 0; i < OUTPUTS * DEPTH; i++) {
-        elements[i] = (uint8_t)(i + i / DEPTH * 8);
-        elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
-    }
-    for (int i = 0; i < OUTPUTS; i++)
-        scales[i] = with_zero_point(ldexpf(i % 2 ? 1 : -1, -i % 5), type == TYPE_INT4 ? i : 0);
-    for (int i = 0; i < MOST_ROWS; i++)
-        identity[i][i % DEPTH] = 1;
-    Pair weight = make_quantised(twins, (Format){type, 0}, OUTPUTS, DEPTH, elements, scales);
-    for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        Pair in = pair_from(twins, ROLE_ACTIVATION, counts[i], DEPTH, identity[0]);
-        Pair out = pair_random(twins, ROLE_F32, counts[i], OUTPUTS, NAN);
-        ON_BOTH(twins, matmul, out.on[side], in.on[side], weight.on[side], NULL);
-        expect_twins_agree(twins, out, counts[i], OUTPUTS, 0, "%s, every element, %d rows", type_names[type],
-                           counts[i]);
-    }
-}
-
-/* Rows on both sides of each kernel's limit; sizes that leave tiles partly empty, that split columns, and
- * that give a block several tiles. */
-static const struct {
-    int rows, outputs, depth, group;
-} products[] = {{1, 72, 4224, 128}, {1, 24, 16480, 32},  {1, 24, 32, 0},     {2, 4264, 64, 32},
-                {3, 40, 1056, 96},  {8, 136, 640, 0},    {9, 136, 2208, 32}, {17, 56, 96, 0},
-                {64, 72, 640, 128}, {150, 264, 576, 64}, {257, 136, 192, 96}};
-
-static void check_products(Twins *twins, DataType type) {
-    for (size_t p = 0; p < COUNT_OF(products); p++) {
-        int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
-        Format format = {type, products[p].group};
-        Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
-        Pair weight = make_weights(twins, format, outputs, depth);
-        Pair both = make_weights(twins, format, 2 * outputs, depth);
-        Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
-        Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
-        Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
-        ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
-        ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
-        expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
-        expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
-    }
-}
-
-static void check_fused_products(Twins *twins, DataType type, int rows, int width) {
-    Attention attention = {.heads = 4, .kv_heads = 2, .head_size = 64, .rotary = 64, .amplitude = 1};
-    Attentions made = make_attentions(twins, attention, extents + 1, rows, rows, 0);
-    Pair weight = make_weights(twins, (Format){type, 32}, made.qkv_columns, width);
-    Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
-    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
-    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns / 2, NAN);
-    Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
-    Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
-    uint64_t left = twins->progress[SIDE_GPU]->left;
-    twins_begin_step(twins);
-    ON_BOTH(twins, enter_attention, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
-            &made.on[side]);
-    ON_BOTH(twins, enter_feed_forward, gated.on[side], &second.on[side], weight.on[side]);
-    twins_finish_step(twins);
-    expect_stored_alike(twins, &made, qkv, 4, "quantised entry, rows:", rows);
-    expect_twins_agree(twins, gated, rows, made.qkv_columns / 2, 6, "%s feed-forward, %d rows",
-                       type_names[type], rows);
-    expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
-    expect_twins_agree(twins, second.after, rows, width, 0, "second residual");
-    assert_int_equal(twins->progress[SIDE_GPU]->left, left + 2);
-}
-
-static void check_reordering(Twins *twins, int rows, int in_columns, int out_columns) {
-    AUTO_FREE int32_t *order = allocate(out_columns, sizeof *order);
-    for (int i = 0; i < out_columns; i++)
-        order[i] = i % 7 == 3 ? -1 : i * 37 % in_columns;
-    Pair held = pair_random(twins, ROLE_F32, 1, out_columns, NAN);
-    Pair in = pair_random(twins, ROLE_ACTIVATION, rows, in_columns, 2);
-    Pair out = pair_random(twins, ROLE_ACTIVATION, rows, out_columns, NAN);
-    EACH_SIDE (side)
-        device_upload(twins->devices[side], held.on[side].data, order, out_columns * sizeof *order);
-    ON_BOTH(twins, reorder, out.on[side], in.on[side], held.on[side].data);
-    expect_twins_agree(twins, out, rows, out_columns, 0, "reordering %d columns into %d", in_columns,
-                       out_columns);
-}
-
-static void quantised_products_agree(void **state) {
-    Twins *twins = open_for_quantised(types[(size_t)*state]);
-    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
-        check_every_element(twins, type);
-        check_products(twins, type);
-        check_fused_products(twins, type, 1, 2080);
-        check_fused_products(twins, type, 2, 96);
-    }
-    check_reordering(twins, 5, 520, 608);
-    check_reordering(twins, 3, 200, 32);
     twins_close(twins);
 }
 
@@ -433,10 +280,6 @@ static void shapes_beyond_the_kernels_are_refused_by_name(void **state) {
     assert_contains(error.message, "width of an expert on one rank is 12");
 }
 
-/* One test for each entry of a table. */
-#define CASE(test, index)                                                                                    \
-    { #test "_" #index, test, NULL, NULL, (void *)(index) }
-
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         CASE(attention_agrees, 0),
@@ -447,8 +290,6 @@ int main(int argc, char **argv) {
         CASE(recurrence_agrees_from_step_to_step, 0),
         CASE(recurrence_agrees_from_step_to_step, 1),
         CASE(recurrence_agrees_from_step_to_step, 2),
-        CASE(quantised_products_agree, 0),
-        CASE(quantised_products_agree, 1),
         CASE(experts_agree, 0),
         CASE(experts_agree, 1),
         CASE(experts_agree, 2),

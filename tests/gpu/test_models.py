@@ -6,9 +6,12 @@ type.
 
 import concurrent.futures
 import functools
+import json
 import random
+import re
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -32,8 +35,11 @@ def reference_logprobs(model, tokens):
     return model(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
 
 
-def generate(daemon, prompt, count):
-    """The prompt with its continuation, and the log-probability of each token but the first."""
+def generate(daemon, prompt, count, echo=True):
+    """The prompt with its continuation, and the log-probability of each token but the first.
+
+    Without `echo` the prompt goes in whole chunks, which is the usual way, and is not scored.
+    """
     answer = daemon.post(
         "/v1/completions",
         prompt=prompt,
@@ -41,18 +47,19 @@ def generate(daemon, prompt, count):
         seed=len(prompt),
         top_p=0.9,
         ignore_eos=True,
-        echo=True,
+        echo=echo,
         logprobs=0,
         return_tokens_as_token_ids=True,
     )["choices"][0]["logprobs"]
     tokens = [int(token.removeprefix("token_id:")) for token in answer["tokens"]]
+    tokens = tokens if echo else prompt + tokens
     assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + count
-    return tokens, torch.tensor(answer["token_logprobs"][1:])
+    return tokens, torch.tensor(answer["token_logprobs"][1 if echo else 0 :])
 
 
 def errors(folder, sequences):
     exact, narrow = (
-        torch.cat([reference_logprobs(model, tokens) for tokens, _ in sequences])
+        torch.cat([reference_logprobs(model, tokens)[-len(scored) :] for tokens, scored in sequences])
         for model in reference_models(folder)
     )
     ours, theirs = (torch.cat([logprobs for _, logprobs in sequences]) - exact).abs(), (narrow - exact).abs()
@@ -104,16 +111,47 @@ def test_layers_of_a_real_width_agree_and_repeat_exactly(
     with Daemon(tmp_path, wide_model, kv_cache_tokens=16384, prefix_cache=False, **gpu_settings) as daemon:
         sequences = generate_together(daemon, [3000, 500, 33], 60)
         (first,), (second,) = (generate_together(daemon, [10], 200) for _ in range(2))
-        # Without `echo` a prompt goes in whole chunks, which is the usual way.
-        plain = daemon.post(
-            "/v1/completions",
-            prompt=sequences[0][0],
-            max_tokens=1,
-            temperature=0,
-            logprobs=0,
-            return_tokens_as_token_ids=True,
-        )["choices"][0]["logprobs"]
+        after_chunks = generate(daemon, sequences[0][0], 60, echo=False)
     assert first[0] == second[0] and first[1].equal(second[1])
-    tokens = [*sequences[0][0], int(plain["tokens"][0].removeprefix("token_id:"))]
-    sequences.append((tokens, torch.cat([sequences[0][1], torch.tensor(plain["token_logprobs"])])))
-    assert_within_tolerance(*errors(wide_model, [*sequences, first]))
+    assert_within_tolerance(*errors(wide_model, [*sequences, first, after_chunks]))
+
+
+def test_two_daemons_share_a_gpu_by_their_fractions(wide_model, tmp_path):
+    settings = {"devices": ["cuda:0"], "gpu_memory_fraction": 0.4}
+    (tmp_path / "second").mkdir()
+    with (
+        Daemon(tmp_path, wide_model, **settings) as first,
+        Daemon(tmp_path / "second", wide_model, **settings) as second,
+    ):
+        answers = [generate(daemon, [1, 2, 3], 8)[0] for daemon in (first, second)]
+    caches = [float(re.search(r"KV cache ([\d.]+) GiB", daemon.log())[1]) for daemon in (first, second)]
+    assert answers[0] == answers[1]
+    assert abs(caches[0] - caches[1]) < 2.1
+    assert max(caches) < 0.4 * torch.cuda.mem_get_info()[1] / 2**30
+
+
+@pytest.fixture(scope="module")
+def wide_fp8_models(tmp_path_factory):
+    """A quantised checkpoint, and its exact values for transformers."""
+    stored = make_checkpoint.write(tmp_path_factory.mktemp("fp8"), "llama-3.1-8b-fp8", num_hidden_layers=2)
+    tensors = {}
+    for shard in stored.glob("*.safetensors"):
+        tensors |= safetensors.torch.load_file(shard)
+    for name in [name for name in tensors if name.endswith("_scale_inv")]:
+        weight = name.removesuffix("_scale_inv")
+        tensors[weight] = tensors[weight].float() * tensors.pop(name).float().kron(torch.ones(128, 128))
+    exact = tmp_path_factory.mktemp("exact")
+    safetensors.torch.save_file(tensors, exact / "model.safetensors", {"format": "pt"})
+    (exact / "config.json").write_text(json.dumps(make_checkpoint.LLAMA3_8B | {"num_hidden_layers": 2}))
+    return stored, exact
+
+
+@pytest.mark.parametrize("kernels", ["", "portable"], ids=["best", "portable"])
+def test_quantised_layers_of_a_real_width_agree(wide_fp8_models, kernels, tmp_path, assert_within_tolerance):
+    stored, exact = wide_fp8_models
+    settings = {"devices": ["cuda:0"], "kv_cache_tokens": 16384, "environment": {"TPD_GPU_KERNELS": kernels}}
+    with Daemon(tmp_path, stored, **settings) as daemon:
+        crowd = generate_together(daemon, range(1, 100, 5), 40) + generate_together(daemon, [10], 100)
+        after_chunks = generate(daemon, *prompts([2500]), 1000, echo=False)
+    assert_within_tolerance(*errors(exact, crowd))
+    assert_within_tolerance(*errors(exact, [after_chunks]))

@@ -17,6 +17,10 @@ typedef enum Side {
     EACH_SIDE (side)                                                                                         \
     (twins)->devices[side]->ops->operation((twins)->devices[side], __VA_ARGS__)
 
+/* One test for each entry of a table. */
+#define CASE(test, index)                                                                                    \
+    { #test "_" #index, test, NULL, NULL, (void *)(index) }
+
 typedef struct Twins {
     DataType type; /* of the weights, and of the GPU's activations */
     DeviceLimits limits;

@@ -175,6 +175,7 @@ static const DeviceOps operations = {
     .all_reduce = all_reduce,
     .reduce_norm = cpu_reduce_norm,
     .rope_store = cpu_rope_store,
+    .enter_matmul = device_enter_matmul,
     .enter_attention = device_enter_attention,
     .enter_feed_forward = device_enter_feed_forward,
     .attend = cpu_attend,

@@ -20,7 +20,7 @@ static bool bind_driver(void *library) {
            BIND(release, cuMemRelease) && BIND(export_handle, cuMemExportToShareableHandle) &&
            BIND(import_handle, cuMemImportFromShareableHandle) && BIND(reserve, cuMemAddressReserve) &&
            BIND(unreserve, cuMemAddressFree) && BIND(map, cuMemMap) && BIND(unmap, cuMemUnmap) &&
-           BIND(set_access, cuMemSetAccess);
+           BIND(set_access, cuMemSetAccess) && BIND(map_tensor, cuTensorMapEncodeTiled);
 }
 
 /* The driver's own message seldom names the cause; its device files do. */

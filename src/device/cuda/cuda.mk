@@ -7,11 +7,13 @@ CUDA_ROOT := $(abspath $(dir $(realpath $(NVCC)))..)
 CUDA_CPPFLAGS := $(if $(filter-out /usr,$(CUDA_ROOT)),-isystem $(CUDA_ROOT)/include)
 CUDA_NEWEST = $(lastword $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n))
 NVCC_FLAGS = -std=c++17 -O3 -lineinfo -Werror all-warnings -Xcompiler -fPIC,-Wall,-Wextra,-Werror \
-	-Xfatbin -compress-all $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST) $(NVCCFLAGS)
+	-Xfatbin -compress-all $(CUDA_TARGETS) $(NVCCFLAGS)
+CUDA_TARGETS = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)
+$(BUILD)/src/device/cuda/kernels/hopper/%: CUDA_TARGETS = -gencode arch=compute_90a,code=sm_90a
 
 CUDA_C_OBJECTS := $(patsubst %,$(BUILD)/%.pic.o,$(filter %.c,$(CUDA_SOURCES)))
-KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(wildcard src/device/cuda/kernels/*.cu))
+KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(wildcard src/device/cuda/kernels/*.cu src/device/cuda/kernels/*/*.cu))
 
 all: $(BUILD)/libtpd-cuda.so
 

@@ -37,6 +37,16 @@ bool gpu_is_usable(int ordinal, Error *error) {
     return true;
 }
 
+static bool choose_kernels(Hardware *hardware, Error *error) {
+    const char *wanted = getenv("TPD_GPU_KERNELS");
+    if (!wanted || !*wanted)
+        return true;
+    hardware->is_hopper = false;
+    return strcmp(wanted, "portable") == 0 ||
+           fail(error, ERROR_INVALID, "TPD_GPU_KERNELS=%s names no kernels; unset it, or use portable",
+                wanted);
+}
+
 static bool select_gpu(Gpu *gpu) {
     struct cudaDeviceProp properties;
     int ordinal = gpu->options.name.index;
@@ -44,8 +54,14 @@ static bool select_gpu(Gpu *gpu) {
         return false;
     snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
     memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
-    gpu->hardware = (Hardware){properties.multiProcessorCount, (int)properties.sharedMemPerBlockOptin - 256};
-    gpu->device.failed = !gpu_is_usable(ordinal, &gpu->device.error);
+    gpu->hardware = (Hardware){
+        .multiprocessors = properties.multiProcessorCount,
+        .max_shared_bytes = (int)properties.sharedMemPerBlockOptin - 256,
+        .is_hopper = properties.major == 9,
+        .map_tensor = cuda_driver.map_tensor,
+    };
+    gpu->device.failed =
+        !gpu_is_usable(ordinal, &gpu->device.error) || !choose_kernels(&gpu->hardware, &gpu->device.error);
     return !gpu->device.failed && gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
            gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
                      "creating a stream");
@@ -93,6 +109,8 @@ static bool prepare_kernels(Gpu *gpu) {
                     gpu->device.description);
     gpu->can_overlap = kernels_can_overlap();
     status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
+    if (gpu->hardware.is_hopper)
+        status = status ?: prepare_ring(gpu->device.activation_type, gpu->hardware);
     return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");
 }
 

@@ -21,6 +21,7 @@ typedef struct Driver {
     __typeof__(cuMemMap) *map;
     __typeof__(cuMemUnmap) *unmap;
     __typeof__(cuMemSetAccess) *set_access;
+    __typeof__(cuTensorMapEncodeTiled) *map_tensor;
 } Driver;
 
 /* Filled in when the GPUs are counted, before any rank exists. */
@@ -193,7 +194,10 @@ void blas_close(Blas *blas);
 /* ---- products.c */
 
 bool gpu_products_open(Gpu *gpu);
-/* A product of so few rows that our own kernels do it. */
+/* Whether Hopper's own kernels take these operands. */
+bool gpu_uses_ring(const Gpu *gpu, Tensor in);
+bool gpu_uses_wide(const Gpu *gpu, Tensor out, Tensor weight);
+/* A product that our own kernels do. */
 void gpu_multiply_thin(Gpu *gpu, Thin thin);
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
 void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);

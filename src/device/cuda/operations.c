@@ -53,6 +53,8 @@ static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
 }
 
 static bool can_normalize(const Gpu *gpu, const Junction *junction, Tensor weight) {
+    if (gpu_uses_ring(gpu, junction->normed))
+        return junction->normed.columns <= THIN_MAX_NORM_COLUMNS;
     return type_is_quantised(weight.type) ? narrow_can_normalize(junction->normed)
                                           : thin_can_normalize(gpu->hardware, junction->normed);
 }
@@ -70,21 +72,33 @@ static void join_and_multiply(Gpu *gpu, const Junction *junction, Thin thin) {
     gpu_multiply_thin(gpu, thin);
 }
 
+/* Only the ring writes `normed` too. */
+static void enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight) {
+    Gpu *gpu = gpu_of(device);
+    if (gpu_uses_ring(gpu, junction->normed) && can_normalize(gpu, junction, weight))
+        join_and_multiply(gpu, junction, (Thin){.out = out, .weight = weight});
+    else
+        device_enter_matmul(device, out, junction, weight);
+}
+
 static void enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
                             const float *bias, const Attention *attention) {
     Gpu *gpu = gpu_of(device);
-    if (!can_normalize(gpu, junction, weight)) {
+    Thin thin = {.out = qkv, .in = junction->normed, .weight = weight, .bias = bias, .attention = *attention};
+    if (can_normalize(gpu, junction, weight)) {
+        /* A norm of the heads needs a whole head, and a block of the product has only part of one. */
+        thin.ending = rope_is_plain(attention) && !attention->normalizes ? ENDING_WITH_ROPE : ENDING_PLAINLY;
+        join_and_multiply(gpu, junction, thin);
+        if (thin.ending == ENDING_PLAINLY)
+            rope_store(device, qkv, attention);
+    } else if (gpu_uses_wide(gpu, qkv, weight) && rope_is_plain(attention) &&
+               attention->head_size == TILE_WEIGHT_ROWS) {
+        thin.ending = ENDING_WITH_ROPE;
+        reduce_norm(device, junction);
+        gpu_multiply_thin(gpu, thin);
+    } else {
         device_enter_attention(device, qkv, junction, weight, bias, attention);
-        return;
     }
-    /* A norm of the heads needs a whole head, and a block of the product has only part of one. */
-    ThinEnding ending =
-        attention->normalizes || !rope_is_plain(attention) ? ENDING_PLAINLY : ENDING_WITH_ROPE;
-    join_and_multiply(
-        gpu, junction,
-        (Thin){.out = qkv, .weight = weight, .bias = bias, .ending = ending, .attention = *attention});
-    if (ending == ENDING_PLAINLY)
-        rope_store(device, qkv, attention);
 }
 
 static void enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
@@ -106,8 +120,8 @@ static void attend(Device *device, Tensor out, Tensor qkv, const Attention *atte
     if (kind == STEP_MIXED)
         LAUNCH(gpu, attend_chunks, out, qkv, *attention, gpu->tiles, gpu_tile_count(gpu, out.rows));
     /* Attention takes most of L1 as shared memory, and a multiprocessor gives it back only when it is idle.
-     * The products of a lone row need it for their loads in flight, so the next one must not overlap. */
-    if (out.rows == 1)
+     * The portable products of a lone row need it for their loads in flight, so they must not overlap. */
+    if (out.rows == 1 && !gpu_uses_ring(gpu, out))
         gpu->follows_kernel = false;
 }
 
@@ -167,6 +181,7 @@ const DeviceOps gpu_operations = {
     .all_reduce = all_reduce,
     .reduce_norm = reduce_norm,
     .rope_store = rope_store,
+    .enter_matmul = enter_matmul,
     .enter_attention = enter_attention,
     .enter_feed_forward = enter_feed_forward,
     .attend = attend,

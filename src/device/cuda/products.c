@@ -20,12 +20,15 @@ static void open_experts(Gpu *gpu) {
 static void open_quantised(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    size_t blocks = (size_t)TILED_BLOCKS_EACH * gpu->hardware.multiprocessors;
+    size_t multiprocessors = gpu->hardware.multiprocessors;
+    size_t rows = gpu->hardware.is_hopper ? WIDE_TILE_ROWS : TILED_BLOCKS_EACH * TILE_ROWS;
     gpu->products.splits = (SplitScratch){
-        .partials = gpu_allocate(device, blocks * TILE_ROWS * TILE_WEIGHT_ROWS * sizeof(float)),
-        .arrivals = gpu_allocate(device, blocks * sizeof(unsigned)),
+        .partials = gpu_allocate(device, multiprocessors * rows * TILE_WEIGHT_ROWS * sizeof(float)),
+        .arrivals = gpu_allocate(device, multiprocessors * TILED_BLOCKS_EACH * sizeof(unsigned)),
     };
-    if (MAX(limits->tokens, limits->samples) > TILED_MAX_ROWS)
+    if (gpu->hardware.is_hopper)
+        gpu_check(gpu, prepare_wide(device->activation_type), "loading kernels");
+    else if (MAX(limits->tokens, limits->samples) > TILED_MAX_ROWS)
         gpu->products.expanded =
             gpu_allocate(device, limits->quantised_matrix * type_size(device->activation_type));
 }
@@ -45,8 +48,23 @@ bool gpu_products_open(Gpu *gpu) {
     return !device->failed;
 }
 
+bool gpu_uses_ring(const Gpu *gpu, Tensor in) {
+    return gpu->hardware.is_hopper && in.rows == 1 && ring_takes(in);
+}
+
+/* For a few rows of 4-bit weights, the narrow kernel was measured to be quicker. Results in f32 are left to
+ * it and to the tiled one, at any number of rows, so Hopper never expands a matrix. */
+bool gpu_uses_wide(const Gpu *gpu, Tensor out, Tensor weight) {
+    return gpu->hardware.is_hopper && type_is_quantised(weight.type) && out.type != TYPE_F32 &&
+           out.rows > (weight.type == TYPE_INT4 ? NARROW_MAX_ROWS : 1);
+}
+
 void gpu_multiply_thin(Gpu *gpu, Thin thin) {
-    if (!type_is_quantised(thin.weight.type))
+    if (gpu_uses_ring(gpu, thin.in))
+        LAUNCH(gpu, ring, thin, (Grouping){0});
+    else if (gpu_uses_wide(gpu, thin.out, thin.weight))
+        LAUNCH(gpu, wide, thin, gpu->products.splits);
+    else if (!type_is_quantised(thin.weight.type))
         LAUNCH(gpu, thin, thin);
     else if (thin.out.rows <= NARROW_MAX_ROWS)
         LAUNCH(gpu, narrow, thin, (Grouping){0});
@@ -54,8 +72,10 @@ void gpu_multiply_thin(Gpu *gpu, Thin thin) {
         LAUNCH(gpu, tiled, thin, (Grouping){0}, gpu->products.splits);
 }
 
-static bool is_thin(Tensor out, Tensor weight) {
-    return out.rows <= (type_is_quantised(weight.type) ? TILED_MAX_ROWS : THIN_MAX_ROWS);
+static bool is_ours(const Gpu *gpu, Tensor out, Tensor weight) {
+    if (type_is_quantised(weight.type))
+        return gpu->hardware.is_hopper || out.rows <= TILED_MAX_ROWS;
+    return out.rows <= THIN_MAX_ROWS;
 }
 
 static void multiply_by_blas(Gpu *gpu, Tensor out, Tensor in, Tensor weight) {
@@ -69,7 +89,7 @@ static void multiply_by_blas(Gpu *gpu, Tensor out, Tensor in, Tensor weight) {
 
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
     Gpu *gpu = gpu_of(device);
-    if (is_thin(out, weight)) {
+    if (is_ours(gpu, out, weight)) {
         gpu_multiply_thin(gpu, (Thin){.out = out, .in = in, .weight = weight, .bias = bias});
         return;
     }
@@ -80,7 +100,7 @@ void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
 
 void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
     Gpu *gpu = gpu_of(device);
-    if (is_thin(out, weight)) {
+    if (is_ours(gpu, out, weight)) {
         gpu_multiply_thin(gpu, (Thin){.out = out, .in = in, .weight = weight, .ending = ENDING_WITH_GATE});
         return;
     }
@@ -93,7 +113,9 @@ void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
 static void multiply_by_experts(Gpu *gpu, Thin thin, const Experts *experts) {
     Grouping grouping = {experts->count, experts->chosen, thin.out.rows / thin.in.rows, gpu->products.routes};
     thin.weight.rows /= experts->count;
-    if (thin.out.rows <= NARROW_MAX_ROWS * experts->chosen)
+    if (gpu->hardware.is_hopper && thin.out.rows == experts->chosen && ring_takes(thin.in))
+        LAUNCH(gpu, ring, thin, grouping);
+    else if (thin.out.rows <= NARROW_MAX_ROWS * experts->chosen)
         LAUNCH(gpu, narrow, thin, grouping);
     else
         LAUNCH(gpu, tiled, thin, grouping, (SplitScratch){0});

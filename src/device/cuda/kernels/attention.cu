@@ -162,6 +162,23 @@ struct Merged {
     }
 };
 
+constexpr int MERGED_AT_ONCE = 8;
+
+/* All loads come first, since each takes longer than all the arithmetic. */
+template <int D> __device__ void merge_some(Merged &merged, const Partial<D> *splits, int count, int at) {
+    float4 outputs[MERGED_AT_ONCE];
+    float2 softmaxes[MERGED_AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < MERGED_AT_ONCE; i++) {
+        const Partial<D> &split = splits[min(i, count - 1)];
+        outputs[i] = __ldcg(reinterpret_cast<const float4 *>(&split.outputs[at / D][at % D]));
+        softmaxes[i] = __ldcg(&split.softmax[at / D]);
+    }
+#pragma unroll
+    for (int i = 0; i < MERGED_AT_ONCE; i++)
+        merged.add(outputs[i], {i < count ? softmaxes[i].x : -INFINITY, softmaxes[i].y});
+}
+
 /* The warp takes every WARPS-th page of its block's split. */
 template <typename T, int D, bool MAY_GATE>
 __device__ void attend_split(const Operands<T, MAY_GATE> &operands, const AttentionWork &work, int kv_head,
@@ -187,6 +204,8 @@ __device__ void attend_split(const Operands<T, MAY_GATE> &operands, const Attent
     bool starts_early = begin + 1 < first_page + page_count;
     if (starts_early)
         fetch(begin, 0);
+    else if (begin < end)
+        prefetch_page<T, D>(operands.attention, next_page, kv_head);
     wait_for_previous();
     if (!starts_early)
         fetch(begin, 0);
@@ -262,10 +281,8 @@ __global__ void __launch_bounds__(SPLIT_THREADS<D>)
 
     for (int at = threadIdx.x * 4; at < head_count * D; at += SPLIT_THREADS<D> * 4) {
         Merged merged;
-#pragma unroll 8
-        for (int part = 0; part < work.part_count; part++)
-            merged.add(__ldcg(reinterpret_cast<const float4 *>(&splits[part].outputs[at / D][at % D])),
-                       __ldcg(&splits[part].softmax[at / D]));
+        for (int first = 0; first < work.part_count; first += MERGED_AT_ONCE)
+            merge_some(merged, splits + first, work.part_count - first, at);
         merged.store(out + at);
     }
 }

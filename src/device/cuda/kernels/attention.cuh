@@ -23,20 +23,33 @@ __device__ inline Span visible_from(int position, int window) {
     return {window > 0 ? max(position + 1 - window, 0) : 0, position + 1};
 }
 
+/* One head's keys, which its values follow. */
+template <typename T, int D> __device__ const T *page_of(const Attention &attention, int page, int kv_head) {
+    return static_cast<const T *>(attention.cache) +
+           ((size_t)page * attention.kv_heads + kv_head) * 2 * PAGE_TOKENS * D;
+}
+
 /* Starts copying a page into rows `first_key` onwards, as thread `worker` of WORKERS. Positions from `filled`
  * on become zeroes: they may hold a NaN that another sequence left, and a weight of 0 would not cancel it. */
 template <int WORKERS, typename T, int D, int KEYS>
 __device__ void fetch_page(KeyRun<T, D, KEYS> &run, int first_key, const Attention &attention, int page,
                            int kv_head, int filled, int worker) {
     constexpr int ROW_PACKS = D / PACK;
-    const T *keys = static_cast<const T *>(attention.cache) +
-                    ((size_t)page * attention.kv_heads + kv_head) * 2 * PAGE_TOKENS * D;
+    const T *keys = page_of<T, D>(attention, page, kv_head);
 #pragma unroll
     for (int pack = worker; pack < PAGE_TOKENS * ROW_PACKS; pack += WORKERS) {
         int key = pack / ROW_PACKS, column = pack % ROW_PACKS * PACK;
         copy_async(&run.keys[first_key + key][column], keys + pack * PACK, key < filled);
         copy_async(&run.values[first_key + key][column], keys + PAGE_TOKENS * D + pack * PACK, key < filled);
     }
+}
+
+/* A warp asks L2 for a page, which it may do while the page is still being written. */
+template <typename T, int D>
+__device__ void prefetch_page(const Attention &attention, int page, int kv_head) {
+    const T *keys = page_of<T, D>(attention, page, kv_head);
+    for (int at = threadIdx.x % WARP * 32; at < 2 * PAGE_TOKENS * D; at += WARP * 32)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(keys + at));
 }
 
 /* Stands in for minus infinity as a running maximum, so that subtracting it never gives a NaN. */

@@ -17,8 +17,8 @@ __host__ __device__ constexpr int blocks_for(int items, int per_block) {
 }
 
 /* ---- Overlap. Every kernel calls both. Before wait_for_previous() it may read only what no kernel of this
- * step writes, and may write nothing that another kernel uses. Where a launch does not overlap, neither call
- * does anything. */
+ * step writes, or that the kernel before had waited for when it let this one start. It may write nothing that
+ * another kernel uses. Where a launch does not overlap, neither call does anything. */
 
 __device__ inline void let_next_start() {
 #if __CUDA_ARCH__ >= 900
@@ -36,25 +36,38 @@ struct Shape {
     dim3 grid;
     int threads;
     size_t shared_bytes = 0;
+    int cluster = 1; /* blocks */
 };
 
 template <typename... Parameters, typename... Arguments>
 cudaError_t enqueue(Launch launch, Shape shape, void (*kernel)(Parameters...), Arguments... arguments) {
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {};
+    if (launch.overlap) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {(unsigned)shape.cluster, 1, 1};
+    }
     config.gridDim = shape.grid;
     config.blockDim = shape.threads;
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = launch.stream;
-    config.attrs = &overlap;
-    config.numAttrs = launch.overlap ? 1 : 0;
+    config.attrs = attributes;
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 template <typename Kernel> cudaError_t allow_shared(Kernel kernel, size_t bytes) {
     return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes);
+}
+
+/* The multiprocessor then keeps all that it can as shared memory, so a neighbour finds the rest of it. */
+template <typename Kernel> cudaError_t allow_most_shared(Kernel kernel, Hardware hardware) {
+    return allow_shared(kernel, hardware.max_shared_bytes)
+               ?: cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                       cudaSharedmemCarveoutMaxShared);
 }
 
 template <typename Kernel> cudaError_t load_now(Kernel kernel) {
@@ -77,6 +90,11 @@ __device__ inline uint32_t shared_address(const void *pointer) {
 __device__ inline void copy_async(void *shared, const void *global, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                  "r"(real ? 16 : 0)
+                 : "memory");
+}
+
+__device__ inline void copy_word(float *shared, const float *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                  : "memory");
 }
 
@@ -115,21 +133,32 @@ __device__ inline float block_sum(float value) {
     return warp_sum(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : 0.0f);
 }
 
-/* True in the block that arrives last, which then sees what the others wrote. It resets the counter. */
+/* For one thread, between two meetings of those that it speaks for. True for the last to arrive, whose
+ * threads then see what the others wrote. It resets the counter. */
+__device__ inline bool count_arrival(unsigned *arrivals, unsigned expected) {
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(arrivals), "r"(expected - 1)
+                 : "memory");
+    return before == expected - 1;
+}
+
+/* The same for a whole block. */
 __device__ inline bool arrives_last(unsigned *arrivals, unsigned expected) {
-    __threadfence();
     __syncthreads();
-    bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, expected - 1) == expected - 1);
-    __threadfence();
-    return last;
+    return __syncthreads_or(threadIdx.x == 0 && count_arrival(arrivals, expected));
 }
 
 __device__ inline float sigmoid(float value) {
-    return 1.0f / (1.0f + __expf(-value));
+    float power, result; /* the usual functions spend more on subnormal numbers than on the rest */
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * (float)-M_LOG2E));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+    return result;
 }
 
 __device__ inline float silu(float value) {
-    return value / (1.0f + __expf(-value));
+    return value * sigmoid(value);
 }
 
 /* ---- The tensor cores: c[16][8] += a[16][16] * b[8][16]^T, by one warp.

@@ -2,7 +2,12 @@
  * to device memory. tpd/device.h says what the operations compute. */
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+
+#if CUDA_VERSION < 12000
+#error "tpd needs version 12 or later of the CUDA Toolkit"
+#endif
 
 #include "device/sampling.h"
 #include "tpd/tensor.h"
@@ -13,7 +18,9 @@ extern "C" {
 
 typedef struct Hardware {
     int multiprocessors;
-    int max_shared_bytes; /* for one block, apart from a little static memory */
+    int max_shared_bytes;                           /* for one block, apart from a little static memory */
+    bool is_hopper;                                 /* and may use the kernels that run nowhere else */
+    __typeof__(cuTensorMapEncodeTiled) *map_tensor; /* the driver's */
 } Hardware;
 
 typedef struct Launch {
@@ -94,7 +101,7 @@ typedef struct Peers {
 /* Sums `partial` over the ranks too. */
 cudaError_t launch_peer_norm(Launch launch, Junction junction, Counters counters, Peers peers);
 
-/* ---- Products. Up to THIN_MAX_ROWS rows have kernels of their own; cuBLASLt does the rest. */
+/* ---- Products. With 16-bit weights, cuBLASLt does those of more than THIN_MAX_ROWS rows. */
 
 enum {
     THIN_MAX_ROWS = 16,
@@ -111,14 +118,16 @@ typedef struct SplitScratch {
 typedef enum ThinEnding {
     ENDING_PLAINLY,
     ENDING_WITH_GATE,
-    ENDING_WITH_ROPE, /* only where a norm is fused and rope_is_plain(), and without a norm of the heads */
+    ENDING_WITH_ROPE, /* rope_is_plain(). Except in launch_wide(), only after a fused norm, and heads have
+                         none. */
 } ThinEnding;
 
+/* A product for our own kernels. Only launch_tiled() and launch_wide() take many rows. */
 typedef struct Thin {
     Tensor out;
     Tensor in;
-    Tensor weight; /* both sides are multiples of 8 */
-    const float *bias;
+    Tensor weight;     /* both sides are multiples of 8 */
+    const float *bias; /* not with the gate */
     ThinEnding ending;
     Attention attention;
     /* Instead of reading `in`, does what launch_norm() would with these. */
@@ -139,7 +148,7 @@ cudaError_t launch_gate(Launch launch, Tensor out, Tensor both);
 enum {
     NARROW_MAX_ROWS = 8,
     NARROW_MAX_STAGED_COLUMNS = 16384,
-    TILED_MAX_ROWS = 256, /* with more, it pays to expand the weights for cuBLASLt */
+    TILED_MAX_ROWS = 256, /* with more, and without Hopper, it pays to expand the weights for cuBLASLt */
     TILE_ROWS = 64,
     TILE_WEIGHT_ROWS = 128,
     TILED_BLOCKS_EACH = 2, /* for each multiprocessor, where the columns are split among blocks */
@@ -179,6 +188,24 @@ cudaError_t launch_narrow(Launch launch, Thin thin, Grouping grouping);
 cudaError_t launch_tiled(Launch launch, Thin thin, Grouping grouping, SplitScratch scratch);
 /* Writes quantised weights out in 16 bits. */
 cudaError_t launch_expand(Launch launch, Tensor out, Tensor weight);
+
+/* ---- Products that only Hopper runs */
+
+enum {
+    WIDE_TILE_ROWS = 256 /* at most, by TILE_WEIGHT_ROWS */
+};
+
+cudaError_t prepare_ring(DataType type, Hardware hardware);
+cudaError_t prepare_wide(DataType type);
+/* Whether these activations fit beside the ring. */
+bool ring_takes(Tensor in);
+/* One row, or one row's choices of experts, with weights of any type. A norm inside also writes `normed`. */
+cudaError_t launch_ring(Launch launch, Thin thin, Grouping grouping);
+/* Any number of rows and quantised weights, without a norm, and not into f32. RoPE needs heads of
+ * TILE_WEIGHT_ROWS. The scratch has a tile of floats and two counters for each multiprocessor. */
+cudaError_t launch_wide(Launch launch, Thin thin, SplitScratch scratch);
+
+/* ---- Around the experts' products */
 
 enum {
     MAX_EXPERTS = 512,

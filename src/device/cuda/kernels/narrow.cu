@@ -61,17 +61,8 @@ template <typename T, int BITS> struct Stream {
         Widener<T, BITS> upper(scales[slot][0]), lower(scales[slot][1]);
 #pragma unroll
         for (int pack = 0; pack < PACKS; pack++)
-            multiply_packs<T>(sums, upper(stored(weights[slot][0], pack)),
-                              lower(stored(weights[slot][1], pack)), in[pack]);
-    }
-
-    __device__ static Stored<BITS> stored(uint4 bytes, int pack) {
-        const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
-        Stored<BITS> part;
-#pragma unroll
-        for (int i = 0; i < BITS / 4; i++)
-            part.words[i] = words[pack * BITS / 4 + i];
-        return part;
+            multiply_packs<T>(sums, upper(pack_in<BITS>(weights[slot][0], pack)),
+                              lower(pack_in<BITS>(weights[slot][1], pack)), in[pack]);
     }
 };
 
@@ -152,14 +143,14 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
 #pragma unroll
     for (int slot = 0; slot < SLOTS; slot++)
         stream.fetch(slot, 0);
-    if (thin.normalizes && is_first_thread())
-        cross(thin.counters, thin.crossing);
     let_next_start();
     __shared__ Rotation rotations[8];
     if (thin.ending == ENDING_WITH_ROPE && threadIdx.x < 8)
         rotations[threadIdx.x] =
             rotation_of(thin.attention, step, 0, blockIdx.x * 8 % distance + threadIdx.x);
     wait_for_previous();
+    if (thin.normalizes && is_first_thread())
+        cross(thin.counters, thin.crossing);
 
     const uint4 *in = activations<T>(thin, in_row, rows, staged);
     int tiles = pair_count(thin) / 8, depth = thin.weight.columns;

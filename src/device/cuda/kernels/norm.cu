@@ -48,15 +48,17 @@ template <typename T> struct RowNorm {
     }
 };
 
+/* One more block reports the crossing, so that no row waits for that. */
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
     add_and_norm(const __grid_constant__ Junction junction, Counters counters, Crossing crossing) {
-    if (is_first_thread())
-        cross(counters, crossing);
     let_next_start();
     RowNorm<T> norm = {junction};
     wait_for_previous();
-    norm.run([&](int index, Pack<float> &values) { add(values, norm.partial(index)); });
+    if ((int)blockIdx.x < junction.normed.rows)
+        norm.run([&](int index, Pack<float> &values) { add(values, norm.partial(index)); });
+    else if (threadIdx.x == 0)
+        cross(counters, crossing);
 }
 
 /* ---- The one-shot all-reduce. Each rank writes its row into every mailbox, its own too, and then says so.
@@ -80,7 +82,7 @@ template <typename T>
 __global__ void __launch_bounds__(THREADS)
     sum_and_norm(const __grid_constant__ Junction junction, Counters counters,
                  const __grid_constant__ Peers peers) {
-    if (is_first_thread())
+    if (is_first_thread()) /* may come early: the sum before this one let no kernel start until it had left */
         cross(counters, CROSSING_ENTER);
     RowNorm<T> norm = {junction};
     wait_for_previous();
@@ -130,7 +132,7 @@ cudaError_t prepare_cross(void) {
 
 cudaError_t launch_norm(Launch launch, Junction junction, Counters counters, Crossing crossing) {
     return with_type(junction.normed.type, [&](auto element) {
-        return enqueue(launch, {dim3(junction.normed.rows), THREADS}, add_and_norm<decltype(element)>,
+        return enqueue(launch, {dim3(junction.normed.rows + 1), THREADS}, add_and_norm<decltype(element)>,
                        junction, counters, crossing);
     });
 }

@@ -7,7 +7,8 @@ __device__ inline bool is_first_thread() {
     return blockIdx.x == 0 && threadIdx.x == 0;
 }
 
-/* Tells the watchdog that the rank has entered or left a collective. */
+/* Tells the watchdog that the rank has entered or left a collective. Two overlapping kernels' reports could
+ * reach the host in the wrong order, so this comes after wait_for_previous(). */
 __device__ inline void cross(Counters counters, Crossing crossing) {
     unsigned long long added = crossing & CROSSING_ENTER, count = atomicAdd(counters.count, added) + added;
     if (crossing & CROSSING_ENTER)
@@ -40,6 +41,15 @@ __device__ Pack<T> normalize(const Pack<float> &values, float scale, const Pack<
     for (int i = 0; i < PACK; i++)
         normed.at[i] = T(values.at[i] * scale * weights.at[i]);
     return normed;
+}
+
+/* The cosine and the sine. Whole turns are taken off with twice f32's precision, since angles grow with the
+ * context and the fast functions are precise only near 0. */
+__device__ inline float2 turn_of(float angle) {
+    constexpr float HIGH = (float)(2 * M_PI), LOW = (float)(2 * M_PI - HIGH);
+    float turns = rintf(angle * (1 / HIGH));
+    angle = fmaf(turns, -LOW, fmaf(turns, -HIGH, angle));
+    return {__cosf(angle), __sinf(angle)};
 }
 
 /* `turn` is a cosine and a sine. */

@@ -46,9 +46,8 @@ struct Rotation {
 
 __device__ inline Rotation rotation_of(const Attention &attention, const Step *step, int row, int index) {
     StepToken token = step->tokens[row];
-    Rotation rotation = {{}, row < step->token_count ? token.kv_index : -1};
-    sincosf((float)token.position * attention.frequencies[index], &rotation.turn.y, &rotation.turn.x);
-    return rotation;
+    return {turn_of((float)token.position * attention.frequencies[index]),
+            row < step->token_count ? token.kv_index : -1};
 }
 
 template <typename T> __device__ void store(Tensor out, int row, int column, float value) {

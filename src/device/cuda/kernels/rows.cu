@@ -56,7 +56,7 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++)
         if (int i = lane + turn * WARP; has_work && !is_value && i < half)
-            sincosf((float)token.position * attention.frequencies[i], &turns[turn].y, &turns[turn].x);
+            turns[turn] = turn_of((float)token.position * attention.frequencies[i]);
     wait_for_previous();
     if (!has_work)
         return;
@@ -109,8 +109,7 @@ template <typename T> __global__ void rope_store_any(T *qkv, Attention attention
         partners[own] = i;
         if (!is_value && i < attention.rotary) {
             partners[own] = i < half ? i + half : i - half;
-            sincosf((float)token.position * attention.frequencies[min(i, partners[own])], &factor.y,
-                    &factor.x);
+            factor = turn_of((float)token.position * attention.frequencies[min(i, partners[own])]);
             factor = {factor.x * attention.amplitude,
                       (i < half ? -factor.y : factor.y) * attention.amplitude};
         }

@@ -54,13 +54,13 @@ __global__ void __launch_bounds__(THREADS, NORMALIZES ? 3 : 4)
         }
     };
     load(0);
-    if (NORMALIZES && is_first_thread())
-        cross(thin.counters, thin.crossing);
     let_next_start();
     __shared__ Rotation rotations[PAIRS];
     if (thin.ending == ENDING_WITH_ROPE && threadIdx.x < PAIRS)
         rotations[threadIdx.x] = rotation_of(thin.attention, step, 0, upper % distance + threadIdx.x);
     wait_for_previous();
+    if (NORMALIZES && is_first_thread())
+        cross(thin.counters, thin.crossing);
 
     float sums[ROWS + 1] = {}; /* the last is of the squares */
 #pragma unroll 1

@@ -216,8 +216,6 @@ __global__ void __launch_bounds__(THREADS, 2)
     int first = tiles * blockIdx.x / gridDim.x, end = tiles * (blockIdx.x + 1) / gridDim.x;
     Ring<T> ring = {thin.weight, layout, shared.rings[threadIdx.x / WARP], {first, end, 0, first}};
     ring.fill();
-    if (thin.normalizes && is_first_thread())
-        cross(thin.counters, thin.crossing);
     let_next_start();
 
     if (int row = threadIdx.x / 64, index = threadIdx.x % 64;
@@ -228,6 +226,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     else
         stage_plainly(thin.in, (uint4 *)(&shared + 1), layout.staged);
     __syncthreads();
+    if (thin.normalizes && is_first_thread())
+        cross(thin.counters, thin.crossing);
 
     const T *in = (const T *)(layout.staged ? (void *)(&shared + 1) : thin.in.data);
     for (int group = first, turn = 0; group < end; group += GROUP) {

@@ -74,11 +74,6 @@ __device__ void copy_weights(void *shared, const void *global, bool real) {
                  : "memory");
 }
 
-__device__ void copy_scale(float *shared, const float *global) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
-                 : "memory");
-}
-
 /* A thread's part in filling the stages. Columns beyond the last become zeroes, and so do missing rows of
  * activations; missing weight rows repeat the last. */
 template <int BITS> struct Loader {
@@ -127,8 +122,8 @@ template <int BITS> struct Loader {
             column = min(first_column + piece * PIECE_COLUMNS, matrix.tensor.columns - 1);
 #pragma unroll
         for (int i = 0; BITS < 16 && i < 2; i++)
-            copy_scale(&stage.scales[(i * THREADS + threadIdx.x) / 2][piece],
-                       scales[i] + matrix.group_of(column / PIECE_COLUMNS * PIECE_COLUMNS));
+            copy_word(&stage.scales[(i * THREADS + threadIdx.x) / 2][piece],
+                      scales[i] + matrix.group_of(column / PIECE_COLUMNS * PIECE_COLUMNS));
     }
 };
 

@@ -1,5 +1,5 @@
 /* Weights of any type on their way to the tensor cores. BITS is the size of an element: 16 for the activation
- * type T, 8 for FP8, 4 for INT4. A scale is rounded to T, and so is each weight, the same way in all kernels.
+ * type T, 8 for FP8, 4 for INT4. A Widener rounds each scale to T, and then each weight.
  */
 #pragma once
 
@@ -9,6 +9,16 @@
 
 /* PACK neighbouring elements, as they are stored. */
 template <int BITS> struct alignas(BITS) Stored { uint32_t words[BITS / 4]; };
+
+/* One of the packs in 16 bytes. */
+template <int BITS> __device__ Stored<BITS> pack_in(uint4 bytes, int pack) {
+    const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+    Stored<BITS> part;
+#pragma unroll
+    for (int i = 0; i < BITS / 4; i++)
+        part.words[i] = words[pack * BITS / 4 + i];
+    return part;
+}
 
 template <typename T> constexpr bool IS_HALF = std::is_same_v<T, __half>;
 template <typename T> using TwoOf = std::conditional_t<IS_HALF<T>, __half2, __nv_bfloat162>;
@@ -37,6 +47,8 @@ template <typename T, int BITS> struct Widener {
     static constexpr uint32_t SPACED_BY_ONE = IS_HALF<T> ? 0x64006400 : 0x43004300; /* 1,024 or 128 */
     uint32_t scales, zero_points;
 
+    Widener() = default;
+
     __device__ explicit Widener(float scale) {
         uint32_t bits = __float_as_uint(scale);
         scale =
@@ -46,7 +58,31 @@ template <typename T, int BITS> struct Widener {
     }
 
     __device__ uint4 operator()(Stored<BITS> stored) const {
-        return {pair(stored, 0), pair(stored, 1), pair(stored, 2), pair(stored, 3)};
+        if constexpr (BITS == 16)
+            return {stored.words[0], stored.words[1], stored.words[2], stored.words[3]};
+        else
+            return {scaled(unscaled(stored, selector(0))), scaled(unscaled(stored, selector(1))),
+                    scaled(unscaled(stored, selector(2))), scaled(unscaled(stored, selector(3)))};
+    }
+
+    /* For one of the four pairs. */
+    __device__ static uint32_t selector(int index) {
+        return BITS == 8 ? 0x9180 + 0x2222 * index : 0x4400 + 0x1111 * index;
+    }
+
+    __device__ uint32_t unscaled(Stored<BITS> stored, uint32_t selector) const {
+        uint32_t word = stored.words[0];
+        if constexpr (BITS == 8) {
+            uint32_t extended = pick_bytes(word, stored.words[1], selector);
+            return IS_HALF<T> ? extended << 7 & 0xBF80BF80 : extended << 4 & 0x87F087F0;
+        } else {
+            uint32_t spread = pick_bytes(word, word >> 4, selector);
+            return bits_of(__hsub2(two(mask_and_add(spread, 0x000F000F, SPACED_BY_ONE)), two(zero_points)));
+        }
+    }
+
+    __device__ uint32_t scaled(uint32_t pair) const {
+        return bits_of(__hmul2(two(pair), two(scales)));
     }
 
   private:
@@ -54,22 +90,8 @@ template <typename T, int BITS> struct Widener {
         return reinterpret_cast<TwoOf<T> &>(bits);
     }
 
-    __device__ uint32_t scaled(TwoOf<T> values) const {
-        values = __hmul2(values, two(scales));
-        return reinterpret_cast<uint32_t &>(values);
-    }
-
-    __device__ uint32_t pair(Stored<BITS> stored, int index) const {
-        uint32_t word = stored.words[index * BITS / 16];
-        if constexpr (BITS == 16) {
-            return word;
-        } else if constexpr (BITS == 8) {
-            uint32_t extended = pick_bytes(word, 0, index % 2 ? 0xB3A2 : 0x9180);
-            return scaled(two(IS_HALF<T> ? extended << 7 & 0xBF80BF80 : extended << 4 & 0x87F087F0));
-        } else {
-            uint32_t spread = pick_bytes(word, word >> 4, 0x4400 + 0x1111 * index);
-            return scaled(__hsub2(two(mask_and_add(spread, 0x000F000F, SPACED_BY_ONE)), two(zero_points)));
-        }
+    __device__ static uint32_t bits_of(TwoOf<T> pair) {
+        return reinterpret_cast<uint32_t &>(pair);
     }
 };
 

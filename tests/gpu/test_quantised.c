@@ -1,0 +1,182 @@
+/* The CUDA backend against its CPU twin, for products with quantised weights. An argument runs only the tests
+ * that match it. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "operands.h"
+
+static const DataType types[] = {TYPE_BF16, TYPE_F16};
+static const char *const type_names[] = {[TYPE_FP8] = "fp8", [TYPE_INT4] = "int4"};
+static const DeviceLimits usual = {
+    .tokens = 1032,
+    .sequences = 16,
+    .samples = 16,
+    .context = 1024,
+    .hidden = 8224,
+    .feed_forward = 6408,
+    .heads = 4,
+    .kv_heads = 2,
+    .head_size = 64,
+    .quantised_matrix = 1 << 22,
+    .vocabulary_rows = 64,
+};
+
+/* Rows of the identity pick single weights out, and scales that are powers of two leave nothing to round. */
+static void check_every_element(Twins *twins, DataType type) {
+    enum {
+        OUTPUTS = 32,
+        DEPTH = 256,
+        MOST_ROWS = 264
+    };
+    static const int counts[] = {1, 8, DEPTH, MOST_ROWS};
+    static uint8_t elements[OUTPUTS * DEPTH];
+    static float scales[OUTPUTS], identity[MOST_ROWS][DEPTH];
+    for (int i = 0; i < OUTPUTS * DEPTH; i++) {
+        elements[i] = (uint8_t)(i + i / DEPTH * 8);
+        elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
+    }
+    for (int i = 0; i < OUTPUTS; i++)
+        scales[i] = with_zero_point(ldexpf(i % 2 ? 1 : -1, -i % 5), type == TYPE_INT4 ? i : 0);
+    for (int i = 0; i < MOST_ROWS; i++)
+        identity[i][i % DEPTH] = 1;
+    Pair weight = make_quantised(twins, (Format){type, 0}, OUTPUTS, DEPTH, elements, scales);
+    for (size_t i = 0; i < 2 * COUNT_OF(counts); i++) {
+        int rows = counts[i / 2];
+        Pair in = pair_from(twins, ROLE_ACTIVATION, rows, DEPTH, identity[0]);
+        Pair out = pair_random(twins, i % 2 ? ROLE_F32 : ROLE_ACTIVATION, rows, OUTPUTS, NAN);
+        ON_BOTH(twins, matmul, out.on[side], in.on[side], weight.on[side], NULL);
+        expect_twins_agree(twins, out, rows, OUTPUTS, 0, "%s, every element, %d rows", type_names[type],
+                           rows);
+    }
+}
+
+/* Rows on both sides of each kernel's limit; sizes that leave tiles partly empty, that split columns, and
+ * that give a block several tiles. */
+static const struct {
+    int rows, outputs, depth, group;
+} products[] = {{1, 72, 4224, 128},  {1, 24, 16480, 32},   {1, 24, 32, 0},        {2, 4264, 64, 32},
+                {3, 40, 1056, 96},   {8, 136, 640, 0},     {9, 136, 2208, 32},    {17, 56, 96, 0},
+                {64, 72, 640, 128},  {150, 264, 576, 64},  {257, 136, 192, 96},   {1, 16904, 96, 32},
+                {1, 136, 8320, 640}, {500, 6408, 192, 64}, {1030, 4104, 480, 96}, {250, 520, 3968, 128}};
+
+static void check_products(Twins *twins, DataType type) {
+    for (size_t p = 0; p < COUNT_OF(products); p++) {
+        int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
+        Format format = {type, products[p].group};
+        Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
+        Pair weight = make_weights(twins, format, outputs, depth);
+        Pair both = make_weights(twins, format, 2 * outputs, depth);
+        Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
+        Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
+        ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
+        expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
+        expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
+    }
+}
+
+static void check_fused_products(Twins *twins, DataType type, int rows, int width) {
+    static const Extent singles[] = {{1, 17}, {1, 700}};
+    Attention attention = {.heads = 4, .kv_heads = 2, .head_size = 64, .rotary = 64, .amplitude = 1};
+    Attentions made = make_attentions(twins, attention, singles, rows, rows, 0);
+    Pair weight = make_weights(twins, (Format){type, 32}, made.qkv_columns, width);
+    Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
+    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
+    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns / 2, NAN);
+    Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
+    Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
+    Junctions third = make_junctions(twins, rows, width, RESIDUAL_ADD);
+    Pair plain = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
+    uint64_t left = twins->progress[SIDE_GPU]->left;
+    twins_begin_step(twins);
+    ON_BOTH(twins, enter_attention, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
+            &made.on[side]);
+    ON_BOTH(twins, enter_feed_forward, gated.on[side], &second.on[side], weight.on[side]);
+    ON_BOTH(twins, enter_matmul, plain.on[side], &third.on[side], weight.on[side]);
+    twins_finish_step(twins);
+    expect_stored_alike(twins, &made, qkv, 4, "quantised entry, rows:", rows);
+    expect_twins_agree(twins, gated, rows, made.qkv_columns / 2, 6, "%s feed-forward, %d rows",
+                       type_names[type], rows);
+    expect_twins_agree(twins, plain, rows, made.qkv_columns, 4, "%s entry, %d rows", type_names[type], rows);
+    expect_twins_agree(twins, third.normed, rows, width, 1.01f, "its norm");
+    expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
+    expect_twins_agree(twins, second.after, rows, width, 0, "second residual");
+    assert_int_equal(twins->progress[SIDE_GPU]->left, left + 3);
+}
+
+/* Where heads have 128 elements, Hopper's product of many rows has RoPE inside. The graph has spare rows. */
+static void quantised_entries_of_many_rows_agree(void **state) {
+    static const Extent lengths[] = {{1, 700}, {45, 45}, {23, 150}, {600, 1000}};
+    static const struct { int sequences, heads, width; } entries[] = {{3, 2, 2208}, {4, 27, 160}};
+    for (size_t i = 0; i < 2 * COUNT_OF(entries); i++) {
+        DeviceLimits limits = usual;
+        limits.heads = entries[i / 2].heads;
+        limits.kv_heads = 1;
+        limits.head_size = 128;
+        Twins *twins = twins_open(types[(size_t)*state], limits);
+        Attention attention = {.heads = limits.heads,
+                               .kv_heads = 1,
+                               .head_size = 128,
+                               .rotary = 128,
+                               .amplitude = 1,
+                               .normalizes = i % 3 == 0};
+        Attentions made = make_attentions(twins, attention, lengths, entries[i / 2].sequences, 1, 0);
+        int rows = twins->step->token_count, width = entries[i / 2].width;
+        Pair weight =
+            make_weights(twins, (Format){i % 2 ? TYPE_INT4 : TYPE_FP8, 32}, made.qkv_columns, width);
+        Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
+        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.qkv_columns, NAN);
+        Junctions junctions = make_junctions(twins, rows + SPARE_ROWS, width, RESIDUAL_ADD);
+        Junction *exact = &junctions.on[SIDE_CPU];
+        qkv.on[SIDE_CPU].rows = exact->partial.rows = exact->before.rows = exact->after.rows =
+            exact->normed.rows = rows;
+        twins_begin_step(twins);
+        ON_BOTH(twins, enter_attention, qkv.on[side], &junctions.on[side], weight.on[side],
+                bias.on[side].data, &made.on[side]);
+        twins_finish_step(twins);
+        expect_stored_alike(twins, &made, qkv, 4, "quantised entry of many rows", i);
+        twins_close(twins);
+    }
+}
+
+static void check_reordering(Twins *twins, int rows, int in_columns, int out_columns) {
+    AUTO_FREE int32_t *order = allocate(out_columns, sizeof *order);
+    for (int i = 0; i < out_columns; i++)
+        order[i] = i % 7 == 3 ? -1 : i * 37 % in_columns;
+    Pair held = pair_random(twins, ROLE_F32, 1, out_columns, NAN);
+    Pair in = pair_random(twins, ROLE_ACTIVATION, rows, in_columns, 2);
+    Pair out = pair_random(twins, ROLE_ACTIVATION, rows, out_columns, NAN);
+    EACH_SIDE (side)
+        device_upload(twins->devices[side], held.on[side].data, order, out_columns * sizeof *order);
+    ON_BOTH(twins, reorder, out.on[side], in.on[side], held.on[side].data);
+    expect_twins_agree(twins, out, rows, out_columns, 0, "reordering %d columns into %d", in_columns,
+                       out_columns);
+}
+
+static void quantised_products_agree(void **state) {
+    Twins *twins = twins_open(types[(size_t)*state], usual);
+    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
+        check_every_element(twins, type);
+        check_products(twins, type);
+        check_fused_products(twins, type, 1, 2080);
+        check_fused_products(twins, type, 1, 8192);
+        check_fused_products(twins, type, 1, 8224);
+        check_fused_products(twins, type, 2, 96);
+    }
+    check_reordering(twins, 5, 520, 608);
+    check_reordering(twins, 3, 200, 32);
+    twins_close(twins);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        CASE(quantised_products_agree, 0),
+        CASE(quantised_products_agree, 1),
+        CASE(quantised_entries_of_many_rows_agree, 0),
+        CASE(quantised_entries_of_many_rows_agree, 1),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
