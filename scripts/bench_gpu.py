@@ -7,16 +7,18 @@ docs/performance.md explains each row.
 
 import argparse
 import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import json
 import pathlib
 import re
+import statistics
 import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import checkpoint_layout
@@ -27,6 +29,8 @@ SCRIPTS = pathlib.Path(__file__).resolve().parent
 LARGE, SMALL = "llama-3.1-8b", "llama-3.2-1b"
 GREEDY = ("--temperature=0",)
 SAMPLED = ("--temperature=0.8", "--top-p=0.9")
+# Shares of the GPU's memory. The rest is for what they are compared with.
+MEMORY = {LARGE: 0.75, f"{LARGE}-fp8": 0.4, f"{LARGE}-awq": 0.4}
 SEEDS = itertools.count(1)  # a new one for each load, or the prefix cache would have its prompts
 
 
@@ -61,6 +65,16 @@ class Server:
         return float(subprocess.check_output([sys.executable, SCRIPTS / "baselines.py", name, self.model]))
 
 
+@contextlib.contextmanager
+def serve(
+    build: pathlib.Path, folder: pathlib.Path, shape: str, bandwidth: float, share: float
+) -> Iterator[Server]:
+    model = make_checkpoint.write(folder / shape, shape)
+    settings = {"devices": "cuda:0", "gpu_memory_fraction": share, "state_dir": f"{model}.state"}
+    with serving.serve(build / "tpd", model=model, **settings) as daemon:
+        yield Server(build, model, bandwidth, *daemon)
+
+
 def one_stream(server: Server, tokens_in: int = 128, tokens_out: int = 512) -> str:
     rate = server.load(1, tokens_in, tokens_out)["stream_tokens_per_s"]
     return f"{rate:,.1f} tokens/s, {rate / server.limit(1, tokens_in + tokens_out / 2):.1%} of the limit"
@@ -92,12 +106,19 @@ def prefill(server: Server) -> str:
     return f"{rate:,.0f} tokens/s, {rate / products:.1%} of the products alone ({products:,.0f})"
 
 
+def crowd_rate(server: Server) -> float:
+    return float(64 / server.load(64, 896, 256)["token_gap_s"]["median"])
+
+
 def quantised(server: Server) -> str:
-    """The last two are to be read against the rows 64-streams and prefill."""
-    return (
-        f"{one_stream(server)}\n  64 streams: {many_streams(server, 64)}\n"
-        f"  prefill: {prefill_rate(server):,.0f} tokens/s"
-    )
+    """A card's speed moves with its temperature, so the quantised model and the one in bf16 take turns."""
+    lines = [one_stream(server)]
+    with serve(server.build, server.model.parent, LARGE, server.bandwidth, 0.4) as plain:
+        for name, measure, turns in ("64 streams", crowd_rate, 1), ("prefill", prefill_rate, 7):
+            pairs = [(measure(server), measure(plain)) for _ in range(turns)]
+            rate, usual = map(statistics.median, zip(*pairs, strict=True))
+            lines.append(f"{name}: {rate:,.0f} tokens/s, {rate / usual:.1%} of bf16 ({usual:,.0f})")
+    return "\n  ".join(lines)
 
 
 def prefix(server: Server) -> str:
@@ -184,11 +205,9 @@ def main() -> None:
     card, bandwidth = subprocess.check_output([arguments.build / "read-bandwidth"], text=True).splitlines()
     print(f"{card} reads {float(bandwidth) / 1e9:,.0f} GB/s", flush=True)
     for shape, names in itertools.groupby(arguments.rows or ROWS, lambda name: ROWS[name][0]):
-        model = make_checkpoint.write(arguments.folder / shape, shape)
-        # The rest of the GPU's memory is for the baselines, which only this shape has.
-        settings = {"gpu_memory_fraction": 0.75 if shape == LARGE else 0.9, "state_dir": f"{model}.state"}
-        with serving.serve(arguments.build / "tpd", model=model, devices="cuda:0", **settings) as daemon:
-            server = Server(arguments.build, model, float(bandwidth), *daemon)
+        with serve(
+            arguments.build, arguments.folder, shape, float(bandwidth), MEMORY.get(shape, 0.9)
+        ) as server:
             for name in names:
                 print(f"{name}: {ROWS[name][1](server)}", flush=True)
 
