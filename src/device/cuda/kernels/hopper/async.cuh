@@ -65,12 +65,6 @@ struct alignas(8) Barrier {
                      : "memory");
     }
 
-    /* Arrives once this thread's copy_word()s have landed. */
-    __device__ void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
-                     : "memory");
-    }
-
     /* Arrives at this barrier's twin in a block of the cluster. */
     __device__ void arrive_in(int block) {
         asm volatile("{ .reg .b32 twin;\n"

@@ -17,11 +17,12 @@ constexpr int TILE = 16;                    /* weight rows: 8 upper ones, then t
 constexpr int MOST_STAGED_BYTES = 80 << 10; /* which leaves room for three slots */
 
 /* A multiprocessor gets what it asks for in order, so the row would wait behind a whole ring of weights. Only
- * so many slots are asked for at first, and each that lands lets another go. */
+ * so many slots are asked for at first, and each that lands lets another go, by ending an extra phase of its
+ * `emptied`. */
 constexpr int FIRST_SLOTS = 2;
 
 struct alignas(128) Shared {
-    Barrier filled[MOST_SLOTS], emptied[MOST_SLOTS]; /* phase 0 of the second lets the first fetch go */
+    Barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
     float squares[WARPS];
     float2 sums[MOST_SLOTS][WARPS][8];
     /* The slots follow, each of them weights and then scales; then the activations. */
@@ -97,6 +98,7 @@ __device__ void fetch_scales(const Matrix<BITS> &matrix, const Layout &layout, c
     }
 }
 
+/* The scales' copies are left for the caller to await. */
 template <int BITS>
 __device__ void fetch(const Matrix<BITS> &matrix, const Layout &layout, const Place &place, char *slot,
                       Barrier &filled) {
@@ -110,7 +112,7 @@ __device__ void fetch(const Matrix<BITS> &matrix, const Layout &layout, const Pl
     __syncwarp();
     if constexpr (BITS < 16) {
         fetch_scales(matrix, layout, place, scales_in(slot, layout));
-        filled.arrive_after_copies();
+        commit_copies();
     }
 }
 
@@ -140,12 +142,16 @@ __device__ void feed(const Thin &thin, const Grouping &grouping, const Layout &l
         if (ends && thin.ending == ENDING_WITH_ROPE)
             rotation = rotation_of(thin.attention, step, 0, (done.upper + lane) % layout.distance);
 
-        shared.emptied[slot].await(phase);
+        shared.emptied[slot].await(slot < FIRST_SLOTS ? phase - 1 : phase);
         float2 total = ends ? add_up(shared.sums[slot]) : float2{};
         if (exists)
             fetch(matrix, layout, next, slot_at(shared, layout, slot), shared.filled[slot]);
         if (ends && lane < 8)
             end_pair<T>(thin, done.choice, done.upper + lane, layout.distance, total, rotation);
+        if (BITS < 16 && exists) {
+            await_copies<0>();
+            shared.filled[slot].arrive();
+        }
         if (phase == 0 && slot + FIRST_SLOTS < layout.slots) {
             if (exists)
                 shared.filled[slot].await(0);
@@ -281,8 +287,6 @@ __global__ void __launch_bounds__(768, 1)
     if (threadIdx.x < MOST_SLOTS) {
         shared.filled[threadIdx.x].init(BITS < 16 ? WARP + 1 : 1);
         shared.emptied[threadIdx.x].init(THREADS);
-        if (threadIdx.x < FIRST_SLOTS)
-            shared.emptied[threadIdx.x].arrive(THREADS);
         publish_barriers();
     } else if (threadIdx.x == WARP) {
         prefetch_map(layout.weights);

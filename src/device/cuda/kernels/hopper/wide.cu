@@ -120,6 +120,7 @@ __device__ void widen_stage(uint32_t (&weights)[16], uint32_t first, uint32_t se
 }
 
 __device__ void release(Barrier &emptied, int cluster) {
+    __syncwarp();
     if (int block = threadIdx.x % WARP; block < cluster)
         emptied.arrive_in(block);
 }
@@ -227,22 +228,20 @@ __global__ void __launch_bounds__(THREADS, blocks_each(ROWS))
     meet_cluster();
     let_next_start();
 
-    /* Only the feeder waits for the previous kernel; the others come after its activations. Blocks meet at
-     * the end, since the other may still be arriving at this one's barriers. */
+    /* Only the feeder waits for the previous kernel; the others come after its activations. */
     if (warp_index() < MULTIPLIERS / WARP) {
         take_registers<Registers<ROWS>::TAKEN>();
         multiply_shares<T>(thin, plan, step, shared, scratch);
-        __syncwarp();
-        meet_cluster();
     } else {
         give_up_registers<Registers<ROWS>::KEPT>();
         if (int writer = threadIdx.x - (THREADS - WRITERS); writer >= 0)
             write_shares<T>(thin, plan, step, shared.results, writer);
         else if (threadIdx.x == MULTIPLIERS)
             feed(thin, plan, shared);
-        __syncwarp();
-        meet_cluster();
     }
+    __syncwarp();
+    if (plan.cluster == 2)
+        meet_cluster(); /* the other block may still be arriving at this one's barriers */
 }
 
 /* ---- Planning */
