@@ -117,7 +117,7 @@ def test_layers_of_a_real_width_agree_and_repeat_exactly(
 
 
 def test_two_daemons_share_a_gpu_by_their_fractions(wide_model, tmp_path):
-    settings = {"devices": ["cuda:0"], "gpu_memory_fraction": 0.4}
+    settings = {"devices": ["cuda:0"], "gpu_memory_fraction": 0.25}
     (tmp_path / "second").mkdir()
     with (
         Daemon(tmp_path, wide_model, **settings) as first,
@@ -127,7 +127,7 @@ def test_two_daemons_share_a_gpu_by_their_fractions(wide_model, tmp_path):
     caches = [float(re.search(r"KV cache ([\d.]+) GiB", daemon.log())[1]) for daemon in (first, second)]
     assert answers[0] == answers[1]
     assert abs(caches[0] - caches[1]) < 2.1
-    assert max(caches) < 0.4 * torch.cuda.mem_get_info()[1] / 2**30
+    assert max(caches) < 0.25 * torch.cuda.mem_get_info()[1] / 2**30
 
 
 @pytest.fixture(scope="module")
