@@ -50,17 +50,12 @@ static void check_every_element(Twins *twins, DataType type) {
     }
 }
 
-/* Rows on both sides of each kernel's limit; sizes that leave tiles partly empty, that split columns, and
- * that give a block several tiles. */
-static const struct {
+typedef struct Product {
     int rows, outputs, depth, group;
-} products[] = {{1, 72, 4224, 128},  {1, 24, 16480, 32},   {1, 24, 32, 0},        {2, 4264, 64, 32},
-                {3, 40, 1056, 96},   {8, 136, 640, 0},     {9, 136, 2208, 32},    {17, 56, 96, 0},
-                {64, 72, 640, 128},  {150, 264, 576, 64},  {257, 136, 192, 96},   {1, 16904, 96, 32},
-                {1, 136, 8320, 640}, {500, 6408, 192, 64}, {1030, 4104, 480, 96}, {250, 520, 3968, 128}};
+} Product;
 
-static void check_products(Twins *twins, DataType type) {
-    for (size_t p = 0; p < COUNT_OF(products); p++) {
+static void check_products(Twins *twins, DataType type, const Product *products, size_t count) {
+    for (size_t p = 0; p < count; p++) {
         int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
         Format format = {type, products[p].group};
         Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
@@ -106,7 +101,7 @@ static void check_fused_products(Twins *twins, DataType type, int rows, int widt
 }
 
 /* Where heads have 128 elements, Hopper's product of many rows has RoPE inside. The graph has spare rows. */
-static void quantised_entries_of_many_rows_agree(void **state) {
+static void prompt_entries_agree(void **state) {
     static const Extent lengths[] = {{1, 700}, {45, 45}, {23, 150}, {600, 1000}};
     static const struct { int sequences, heads, width; } entries[] = {{3, 2, 2208}, {4, 27, 160}};
     for (size_t i = 0; i < 2 * COUNT_OF(entries); i++) {
@@ -154,11 +149,27 @@ static void check_reordering(Twins *twins, int rows, int in_columns, int out_col
                        out_columns);
 }
 
+/* So many tiles that Hopper's blocks form clusters and take several each. */
+static void prompt_products_agree(void **state) {
+    static const Product products[] = {{500, 6408, 192, 64}, {1030, 4104, 480, 96}};
+    Twins *twins = twins_open(types[(size_t)*state], usual);
+    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++)
+        check_products(twins, type, products, COUNT_OF(products));
+    twins_close(twins);
+}
+
 static void quantised_products_agree(void **state) {
+    /* Rows on both sides of each kernel's limit; sizes that leave tiles partly empty, that split columns, and
+     * that give a block several tiles. */
+    static const Product products[] = {{1, 72, 4224, 128},    {1, 24, 16480, 32},  {1, 24, 32, 0},
+                                       {1, 16904, 96, 32},    {1, 136, 8320, 640}, {2, 4264, 64, 32},
+                                       {3, 40, 1056, 96},     {8, 136, 640, 0},    {9, 136, 2208, 32},
+                                       {17, 56, 96, 0},       {64, 72, 640, 128},  {150, 264, 576, 64},
+                                       {250, 520, 3968, 128}, {257, 136, 192, 96}};
     Twins *twins = twins_open(types[(size_t)*state], usual);
     for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
         check_every_element(twins, type);
-        check_products(twins, type);
+        check_products(twins, type, products, COUNT_OF(products));
         check_fused_products(twins, type, 1, 2080);
         check_fused_products(twins, type, 1, 8192);
         check_fused_products(twins, type, 1, 8224);
@@ -171,10 +182,8 @@ static void quantised_products_agree(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        CASE(quantised_products_agree, 0),
-        CASE(quantised_products_agree, 1),
-        CASE(quantised_entries_of_many_rows_agree, 0),
-        CASE(quantised_entries_of_many_rows_agree, 1),
+        CASE(quantised_products_agree, 0), CASE(quantised_products_agree, 1), CASE(prompt_products_agree, 0),
+        CASE(prompt_products_agree, 1),    CASE(prompt_entries_agree, 0),     CASE(prompt_entries_agree, 1),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
