@@ -18,7 +18,7 @@ test-programs: $(BUILD)/tpd $(UNIT_TESTS) $(TEST_TOOLS)
 suite: venv
 	@$(MAKE) test-programs
 	@$(MAKE) unit-tests
-	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu
+	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu $(SELECTION)
 
 $(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
 $(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
@@ -49,6 +49,7 @@ test-asan test-tsan: test-%:
 # memory from the same threads, and the tests that ask for them are watched in full.
 ifeq ($(SANITIZE),thread)
 $(BUILD)/src/device/cpu/kernels_avx2.c.o: SANITIZER_FLAGS :=
+SELECTION := -m 'several_threads or not one_thread'
 endif
 
 # Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.

@@ -12,6 +12,8 @@ import pytest
 import harness
 import tiny
 
+pytestmark = pytest.mark.one_thread
+
 
 def function(name, required=(), /, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(required)}

@@ -11,6 +11,8 @@ import pytest
 
 import harness
 
+pytestmark = pytest.mark.one_thread
+
 NOW = datetime.datetime(2025, 12, 17, 12, 34, 56)
 PUBLISHED = harness.REFERENCE_DATA / "templates"
 needs_published = pytest.mark.skipif(not PUBLISHED.exists(), reason=f"no published templates in {PUBLISHED}")

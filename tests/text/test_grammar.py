@@ -21,6 +21,8 @@ import pytest
 
 import harness
 
+pytestmark = pytest.mark.one_thread
+
 TOOL = harness.BUILD / "tests" / "text" / "tool_grammar"
 
 
@@ -345,6 +347,7 @@ def test_a_special_token_may_end_a_terminator(ask):
     check_texts(ask, grammar, ["a<<|im_start|>", "<|im_start|>b\n"], ["a", "<|im_start|><|endoftext|>"])
 
 
+@pytest.mark.several_threads
 def test_threads_share_a_cache_that_overflows(ask):
     """Each character is in a state of its own, and there are too many of them to keep."""
     schema = {"items": STRING | {"minLength": 20, "maxLength": 3000}, "minItems": 2, "maxItems": 1000}

@@ -14,6 +14,8 @@ import tokenizers
 
 import harness
 
+pytestmark = pytest.mark.one_thread
+
 TOOL = harness.BUILD / "tests" / "text" / "tool_tokenizer"
 
 # ---- Texts
