@@ -228,6 +228,8 @@ def test_a_name_will_do_for_the_leader(tmp_path, tiny_model):
 
 def test_cpu_ranks_on_different_machines_are_refused(pair, tmp_path, tiny_model):
     apart = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this process may not make mount namespaces")
     with (
         pair.daemon(0, tmp_path, tiny_model, wrapper=apart) as leader,
         pair.daemon(1, tmp_path, tiny_model) as follower,
