@@ -156,6 +156,8 @@ class Manager:
     def run(self, *command, check=True):
         """Runs a command as root beside the manager."""
         enter = ["nsenter", f"--target={self.pid}", "--mount", "--pid", "--uts", "--ipc", "--cgroup"]
+        # Under a chroot, the top of the manager's mount namespace is still the real machine.
+        enter += ["--root", "--wd"]
         result = subprocess.run(
             [*enter, *command], env=self._environment(), capture_output=True, text=True, timeout=300
         )
