@@ -17,6 +17,11 @@ typedef struct LogitBias {
     float bias;
 } LogitBias;
 
+/* A digest of a client's cache_salt, such as its SHA-256. All zeroes is none. */
+typedef struct CacheSalt {
+    uint8_t bytes[32];
+} CacheSalt;
+
 /* One sequence to generate. */
 typedef struct Job {
     uint64_t id; /* the caller's choice; never used twice in a process */
@@ -37,7 +42,11 @@ typedef struct Job {
     Constraint *constraint; /* or NULL; it has seen no token yet */
     const int32_t *end_tokens;
     int end_token_count;
-    bool alone; /* suspected of causing a fault: shares no step until it has drawn a token */
+    int min_tokens;       /* no end token is drawn until so many were generated, generated_count included */
+    CacheSalt cache_salt; /* only jobs with the same one share the prefix cache */
+    int priority;         /* the lower goes first */
+    bool resumed;         /* an earlier process was generating it: it goes before all that were not */
+    bool alone;           /* suspected of causing a fault: shares no step until it has drawn a token */
 } Job;
 
 /* The copy owns its arrays, and takes over the constraint. */
