@@ -26,6 +26,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     # The engine's interface is written in the types of checkpoint and sched.
     "api": {"http", "text", "engine", "supervise", "cluster", "checkpoint", "sched"},
 }
+MAY_INCLUDE["daemon"] = MAY_INCLUDE["api"] | {"api"}
 MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 
 # Public headers that are not named after their module.
@@ -41,7 +42,7 @@ HEADER_OWNERS = {
 CONFINED = {
     r"(cuda|cublas|nccl)\w*\.h": ("src/device/cuda/", "src/comm/nccl"),
     r"http_parser\.h": ("src/http/",),
-    r"ev\.h": ("src/http/", "src/api/", "include/tpd/http.h"),
+    r"ev\.h": ("src/http/", "src/api/", "src/daemon/", "include/tpd/http.h"),
     r"openssl/ssl\.h": ("src/cluster/channel",),
     r"curl/.*": ("src/cli/",),
 }
@@ -75,6 +76,8 @@ def check_own(path: str, header: str) -> str | None:
     if is_public:
         return f'a public header may not include the private "{header}"'
     folder = header.split("/")[0]
+    if {module, folder} == {"api", "daemon"}:
+        return None
     if ".." in header or (folder in MAY_INCLUDE and folder != module):
         return f'"{header}" is private to another module'
     return None

@@ -19,6 +19,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def endless_model(tmp_path_factory):
+    """A tiny model whose context is so long that no test waits for a request to fill it."""
+    return tiny.write(tmp_path_factory.mktemp("models") / "endless", max_position_embeddings=131072)
+
+
+@pytest.fixture(scope="session")
 def trained_model():
     """SmolLM2's folder in the Hugging Face cache, which splits over 1, 3 and 9 ranks."""
     pull = subprocess.run([harness.TPD, "pull", TRAINED_MODEL], capture_output=True, text=True, timeout=900)

@@ -10,10 +10,10 @@
 #include <sys/random.h>
 #include <xxhash.h>
 
+#include "api/dialects/json_writer.h"
 #include "api/fields.h"
 #include "api/generation.h"
-#include "api/server.h"
-#include "api/wire.h"
+#include "daemon/server.h"
 
 enum {
     MAX_LOOP_LOGPROBS = 1024 /* about a millisecond's writing */
@@ -24,15 +24,15 @@ enum {
     MARK_JOB,         /* the first choice's; a multiple of MAX_CHOICES */
     MARK_STREAMED,    /* events of the replies that have become wire bytes */
     MARK_STRIKES,     /* see quarantine.h */
-    MARK_WITH_HELPER, /* in the process that made the commit */
+    MARK_WITH_WORKER, /* in the process that made the commit */
 };
 
 typedef enum CallStage {
     CALL_WAITING,
-    CALL_PREPARING, /* a helper has it */
+    CALL_PREPARING, /* a worker has it */
     CALL_RUNNING,   /* the engine has it */
     CALL_SENDING,   /* only the loop has it */
-    CALL_WRITING,   /* a helper has it */
+    CALL_WRITING,   /* a worker has it */
 } CallStage;
 
 /* One choice's time with this process's engine. */
@@ -48,9 +48,9 @@ struct Call {
     CallStage stage;
     HttpConnection *connection;
     uint64_t *marks;
-    bool is_over; /* and off every list; it is freed when its helper is done */
+    bool is_over; /* and off every list; it is freed when its worker is done */
     bool is_resumed;
-    bool is_helper_suspect; /* a helper had it when the last process crashed */
+    bool is_worker_suspect; /* a worker had it when the last process crashed */
     bool has_notes;         /* with the connection */
     double arrived;
     Run *runs;
@@ -58,7 +58,7 @@ struct Call {
     size_t further_choices;
     Task task;
 
-    /* A helper's while one has the call. */
+    /* A worker's while one has the call. */
     Server *server;
     const Route *route;
     uint64_t id;
@@ -75,7 +75,7 @@ void calls_init(Calls *calls) {
 }
 
 size_t calls_before_engine(const Calls *calls) {
-    return calls->waiting + calls->with_helpers - calls->being_written;
+    return calls->waiting + calls->with_workers - calls->being_written;
 }
 
 static void count(Call *call, Counter counter, uint64_t amount) {
@@ -94,20 +94,20 @@ static void call_free(Call *call) {
 }
 
 /* The mark lets the next process blame the call for a crash. */
-static void give_to_helpers(Call *call, CallStage stage, void (*run)(void *), void (*finish)(void *)) {
+static void give_to_workers(Call *call, CallStage stage, void (*run)(void *), void (*finish)(void *)) {
     Calls *calls = &call->server->calls;
-    calls->is_trying_suspect |= call->is_helper_suspect;
-    calls->with_helpers++;
-    call->marks[MARK_WITH_HELPER] = true;
+    calls->is_trying_suspect |= call->is_worker_suspect;
+    calls->with_workers++;
+    call->marks[MARK_WITH_WORKER] = true;
     http_commit(call->connection);
     call->stage = stage;
     call->task = (Task){.run = run, .finish = finish, .context = call};
-    helpers_submit(call->server->helpers, &call->task);
+    worker_pool_submit(call->server->workers, &call->task);
 }
 
-static void leave_helpers(Call *call) {
+static void leave_workers(Call *call) {
     Calls *calls = &call->server->calls;
-    if (--calls->with_helpers == 0)
+    if (--calls->with_workers == 0)
         calls->is_trying_suspect = false;
 }
 
@@ -127,7 +127,7 @@ static void end(Call *call) {
                 engine_cancel(server->engine, call->id + choice);
     }
     if (call->stage == CALL_PREPARING || call->stage == CALL_WRITING)
-        helpers_cancel(server->helpers, &call->task);
+        worker_pool_cancel(server->workers, &call->task);
     else
         call_free(call);
 }
@@ -205,7 +205,7 @@ static void on_written(void *context) {
     Call *call = context;
     Server *server = call->server;
     server->calls.being_written--;
-    leave_helpers(call);
+    leave_workers(call);
     call->stage = CALL_SENDING;
     if (call->is_over)
         call_free(call);
@@ -229,7 +229,7 @@ static void conclude(Call *call) {
         stream(call);
     } else if (logprobs > MAX_LOOP_LOGPROBS || generation->choice_count > 1) {
         call->server->calls.being_written++;
-        give_to_helpers(call, CALL_WRITING, write_whole, on_written);
+        give_to_workers(call, CALL_WRITING, write_whole, on_written);
     } else {
         write_whole(call);
         end_with_answer(call);
@@ -314,7 +314,7 @@ static void submit(Call *call, size_t choice) {
 static void start_running(Call *call) {
     Server *server = call->server;
     call->stage = CALL_RUNNING;
-    call->is_helper_suspect = false;
+    call->is_worker_suspect = false;
     call->runs = allocate(call->generation.choice_count, sizeof *call->runs);
     LIST_INSERT_HEAD(&server->calls.by_job[bucket_of(call->id)], call, job_link);
     for (size_t choice = 0; choice < call->generation.choice_count; choice++)
@@ -400,7 +400,7 @@ static uint64_t hash_prompts(const Request *request) {
 
 static void go_on_prepared(Call *call) {
     const Generation *generation = &call->generation;
-    call->marks[MARK_WITH_HELPER] = false;
+    call->marks[MARK_WITH_WORKER] = false;
     if (!call->has_failed && call->route->kind == ROUTE_COMPUTED) {
         end_with_answer(call);
         return;
@@ -425,7 +425,7 @@ static void go_on_prepared(Call *call) {
 static void on_prepared(void *context) {
     Call *call = context;
     Server *server = call->server;
-    leave_helpers(call);
+    leave_workers(call);
     call->stage = CALL_SENDING;
     quarantine_attend(&server->quarantine, call->id);
     if (call->is_over)
@@ -436,11 +436,11 @@ static void on_prepared(void *context) {
     calls_admit(server);
 }
 
-/* One that crashes helpers never gets as far as a prompt, so the quarantine knows it by its body. */
+/* One that crashes workers never gets as far as a prompt, so the quarantine knows it by its body. */
 static bool is_body_refused(Call *call) {
     bool is_new = call->marks[MARK_STRIKES] == 0;
     bool may_be_repeat = is_new && !quarantine_is_empty(&call->server->quarantine, clock_seconds());
-    return (call->is_helper_suspect || may_be_repeat) &&
+    return (call->is_worker_suspect || may_be_repeat) &&
            is_refused(call, XXH3_64bits(call->body.data, call->body.length));
 }
 
@@ -451,7 +451,7 @@ static void admit(Call *call) {
         return;
     }
     calls->waiting--;
-    give_to_helpers(call, CALL_PREPARING, prepare, on_prepared);
+    give_to_workers(call, CALL_PREPARING, prepare, on_prepared);
 }
 
 void calls_admit(Server *server) {
@@ -462,7 +462,7 @@ void calls_admit(Server *server) {
         next = TAILQ_NEXT(call, link);
         if (call->stage != CALL_WAITING)
             continue;
-        if (calls->is_trying_suspect || (call->is_helper_suspect && calls->with_helpers > 0))
+        if (calls->is_trying_suspect || (call->is_worker_suspect && calls->with_workers > 0))
             return;
         admit(call);
     }
@@ -514,9 +514,9 @@ void call_resume(Server *server, const Route *route, HttpConnection *connection,
     buffer_append(&call->notes, notes->data, notes->length);
     count(call, COUNT_RESUMED, 1);
 
-    call->is_helper_suspect = call->marks[MARK_WITH_HELPER] && server->quarantine.ending == ENDING_CRASH;
-    call->marks[MARK_WITH_HELPER] = false;
+    call->is_worker_suspect = call->marks[MARK_WITH_WORKER] && server->quarantine.ending == ENDING_CRASH;
+    call->marks[MARK_WITH_WORKER] = false;
     call->marks[MARK_STRIKES] +=
-        call->is_helper_suspect || quarantine_blames(&server->quarantine, call->id, MAX_CHOICES);
+        call->is_worker_suspect || quarantine_blames(&server->quarantine, call->id, MAX_CHOICES);
     http_commit(connection);
 }

@@ -1,4 +1,4 @@
-/* A call is a request that cannot be answered at once: it passes through a helper, and then the engine. These
+/* A call is a request that cannot be answered at once: it passes through a worker, and then the engine. These
  * functions are for the loop. */
 #pragma once
 
@@ -16,10 +16,10 @@ typedef struct Calls {
     TAILQ_HEAD(, Call) all; /* oldest first */
     size_t count;
     size_t further_choices; /* beyond each call's first; they take room in the queue too */
-    size_t with_helpers;
+    size_t with_workers;
     size_t being_written; /* of those */
     size_t waiting;
-    bool is_trying_suspect;                /* one is with a helper, and nobody else may be */
+    bool is_trying_suspect;                /* one is with a worker, and nobody else may be */
     LIST_HEAD(, Call) by_job[JOB_BUCKETS]; /* those that the engine has */
 } Calls;
 

@@ -2,7 +2,7 @@
  * it. No I/O; any one thread at a time. */
 #pragma once
 
-#include "api/dialect.h"
+#include "api/dialects/dialect.h"
 
 typedef struct EventPlace {
     uint32_t choice;

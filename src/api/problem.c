@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "api/wire.h"
+#include "api/dialects/json_writer.h"
 
 static const struct {
     int status;
@@ -61,10 +61,10 @@ void problem_write(const Problem *problem, Buffer *json) {
                        : status == 429 ? "rate_limit_error"
                                        : "invalid_request_error";
     buffer_append_string(json, "{\"error\":{\"message\":");
-    wire_string(json, problem->message);
+    json_write_string(json, problem->message);
     buffer_printf(json, ",\"type\":\"%s\",\"param\":", type);
     if (*problem->parameter)
-        wire_string(json, problem->parameter);
+        json_write_string(json, problem->parameter);
     else
         buffer_append_string(json, "null");
     buffer_printf(json, ",\"code\":\"%s\"}}", kinds[problem->kind].code);

@@ -93,7 +93,7 @@ bool request_constrain(const Request *request, const ServedModel *model, Constra
         return reject(problem, PROBLEM_UNSUPPORTED, parameter,
                       "%s is not supported with this model: it has no end token", parameter);
     Error error;
-    if (answer_constraints(&rules, model->tokenizer, &request->prompts[0], served_token_index(model),
+    if (answer_constraints(&rules, model->tokenizer, &request->prompts[0], served_model_token_index(model),
                            constraints, request_choice_count(request), &error))
         return true;
     bool blames_tool = strncmp(error.message, "tools[", strlen("tools[")) == 0;

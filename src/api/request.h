@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/problem.h"
-#include "api/served.h"
+#include "api/served_model.h"
 
 typedef enum PromptKind {
     PROMPT_MESSAGES,

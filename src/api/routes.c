@@ -3,9 +3,9 @@
 
 #include <string.h>
 
-#include "api/anthropic.h"
-#include "api/server.h"
-#include "api/wire.h"
+#include "api/dialects/anthropic.h"
+#include "api/dialects/json_writer.h"
+#include "daemon/server.h"
 
 static const Route routes[] = {
     {"POST", "/v1/chat/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_chat},

@@ -1,7 +1,7 @@
 /* The routes, and what answers each. For the loop, unless a function says otherwise. */
 #pragma once
 
-#include "api/dialect.h"
+#include "api/dialects/dialect.h"
 #include "tpd/http.h"
 
 typedef struct Server Server;
@@ -14,7 +14,7 @@ typedef enum Access {
 
 typedef enum RouteKind {
     ROUTE_IMMEDIATE, /* answered on the loop, whatever the daemon's state */
-    ROUTE_COMPUTED,  /* on a helper, once the model is loaded */
+    ROUTE_COMPUTED,  /* on a worker, once the model is loaded */
     ROUTE_GENERATED, /* by the engine */
 } RouteKind;
 
@@ -41,12 +41,12 @@ void route_metrics(Server *server, HttpConnection *connection);
 void route_models(Server *server, HttpConnection *connection);
 void route_model(Server *server, HttpConnection *connection);
 
-/* anthropic_read.c, on a helper */
+/* anthropic_read.c, on a worker */
 bool route_count_tokens(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);
 
 /* drill.c */
 void route_drill(Server *server, HttpConnection *connection);
 
-/* tokenize.c, on a helper */
+/* tokenize.c, on a worker */
 bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);
 bool route_detokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);

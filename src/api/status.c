@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/openai.h"
-#include "api/server.h"
+#include "api/dialects/openai.h"
+#include "daemon/server.h"
 
 static bool is_healthy(Server *server) {
     return server->state == SERVER_READY && supervisor_is_healthy(server->supervisor);
@@ -49,7 +49,8 @@ static json_t *describe_load(Server *server) {
         {"prefix_hits", load.prefix_hits},
         {"steps", load.steps},
         {"connections", http_server_connections(server->http)},
-        {"journal_bytes", server->keeper.is_keeping ? journal_used_bytes(server->keeper.journal) : 0},
+        {"journal_bytes",
+         server->connections.is_keeping ? journal_used_bytes(server->connections.journal) : 0},
     };
     json_t *object = json_pack("{s:f}", "kv_cache_usage", (double)load.pages_used / MAX(load.page_count, 1));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
@@ -61,7 +62,7 @@ static json_t *describe_daemon(Server *server) {
     json_t *status = json_pack("{s:i, s:s, s:b, s:o, s:I, s:b, s:o}", "pid", (int)getpid(), "state",
                                state_name(server), "healthy", is_healthy(server), "model", model_name(server),
                                "started", (json_int_t)server->started, "keeps_requests",
-                               server->keeper.is_keeping, "load", describe_load(server));
+                               server->connections.is_keeping, "load", describe_load(server));
     if (server->cluster)
         json_object_set_new(status, "cluster", cluster_report(server->cluster));
     json_object_update_new(status, supervisor_report(server->supervisor));

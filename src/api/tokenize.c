@@ -1,8 +1,8 @@
-/* /tokenize and /detokenize, on a helper. */
+/* /tokenize and /detokenize, on a worker. */
+#include "api/dialects/json_writer.h"
+#include "api/dialects/openai.h"
 #include "api/fields.h"
-#include "api/openai.h"
 #include "api/routes.h"
-#include "api/wire.h"
 
 bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem) {
     AUTO_REQUEST request;
@@ -19,8 +19,8 @@ bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *js
     buffer_printf(json, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", request.prompts->count,
                   model->context);
     for (size_t i = 0; i < request.prompts->count; i++) {
-        wire_separate(json);
-        wire_integer(json, request.prompts->ids[i]);
+        json_write_separate(json);
+        json_write_integer(json, request.prompts->ids[i]);
     }
     buffer_append_string(json, "]}");
     return true;
@@ -39,7 +39,7 @@ bool route_detokenize(const ServedModel *model, const json_t *document, Buffer *
         detokenizer_push(&detokenizer, tokens.ids[i], &text);
     detokenizer_flush(&detokenizer, &text);
     buffer_append_string(json, "{\"prompt\":");
-    wire_text(json, text.data, text.length);
+    json_write_text(json, text.data, text.length);
     buffer_append_byte(json, '}');
     return true;
 }

@@ -1,7 +1,7 @@
 /* `tpd serve`: the daemon. */
 #include "cli/commands.h"
 #include "cli/setup.h"
-#include "tpd/api.h"
+#include "tpd/daemon.h"
 #include "tpd/supervise.h"
 
 bool command_serve(int argc, char **argv, Error *error) {
@@ -11,7 +11,7 @@ bool command_serve(int argc, char **argv, Error *error) {
         return false;
 
     Store *store = store_open();
-    bool served = api_serve(&setup.config, setup.checkpoint, store, error);
+    bool served = daemon_serve(&setup.config, setup.checkpoint, store, error);
     store_close(store);
     return served;
 }

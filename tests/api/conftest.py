@@ -1,14 +1,7 @@
 import pytest
 
 import harness
-import tiny
 import tiny_tools
-
-
-@pytest.fixture(scope="session")
-def endless_model(tmp_path_factory):
-    """A tiny model whose context is so long that no test waits for a request to fill it."""
-    return tiny.write(tmp_path_factory.mktemp("models") / "endless", max_position_embeddings=131072)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 /* The served model's defaults, and the index that constrained output needs. */
-#include "api/served.h"
+#include "api/served_model.h"
 
-void served_complete(ServedModel *model, const GenerationDefaults *defaults, int context) {
+void served_model_complete(ServedModel *model, const GenerationDefaults *defaults, int context) {
     model->context = context;
     model->style = answer_style_of(model->chat);
     model->sampling = defaults->sampling;
@@ -12,7 +12,7 @@ void served_complete(ServedModel *model, const GenerationDefaults *defaults, int
         model->end_tokens[model->end_token_count++] = tokenizer_end_token(model->tokenizer);
 }
 
-void served_free(ServedModel *model) {
+void served_model_free(ServedModel *model) {
     if (model->token_index)
         token_index_free(model->token_index);
     if (model->tokenizer)
@@ -23,7 +23,7 @@ void served_free(ServedModel *model) {
 
 /* Built on demand, so that a restart does not wait for it. It is a cache: the model stays const to callers.
  */
-TokenIndex *served_token_index(const ServedModel *model) {
+TokenIndex *served_model_token_index(const ServedModel *model) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&mutex);
     if (!model->token_index)

@@ -2,11 +2,11 @@
 #include <unistd.h>
 
 #include "api/fields.h"
-#include "api/server.h"
+#include "daemon/server.h"
 
 enum {
     MAX_DRILL_BYTES =
-        4096, /* small enough to parse on the loop, so a drill works while the helpers are busy */
+        4096, /* small enough to parse on the loop, so a drill works while the workers are busy */
     /* The drills that are not the engine's. */
     DRILL_LOOP_HANG = DRILL_POISON + 1,
     DRILL_WATCHDOG_HANG,

@@ -7,13 +7,13 @@
 #define JSON_HEADERS "Content-Type: application/json\r\n"
 
 /* A quoted string that is one line by anyone's rule. Bytes that are not UTF-8 become U+FFFD. */
-void wire_text(Buffer *json, const char *bytes, size_t length);
-void wire_string(Buffer *json, const char *text);
+void json_write_text(Buffer *json, const char *bytes, size_t length);
+void json_write_string(Buffer *json, const char *text);
 /* Any value, on one line likewise. */
-void wire_value(Buffer *json, const json_t *value);
+void json_write_value(Buffer *json, const json_t *value);
 /* Begins a server-sent event whose name is also its object's type, and leaves the object open. */
-void wire_open_event(Buffer *stream, const char *type);
+void json_write_open_event(Buffer *stream, const char *type);
 /* A comma, unless this is the first item of its array or object. */
-void wire_separate(Buffer *json);
-void wire_integer(Buffer *json, uint32_t value);
-void wire_logprob(Buffer *json, float logprob);
+void json_write_separate(Buffer *json);
+void json_write_integer(Buffer *json, uint32_t value);
+void json_write_logprob(Buffer *json, float logprob);

@@ -1,12 +1,12 @@
-/* The daemon as the loop sees it. Helpers read `model` and nothing else. */
+/* The daemon as the loop sees it. Workers read `model` and nothing else. */
 #pragma once
 
 #include "api/call.h"
-#include "api/helpers.h"
-#include "api/keeper.h"
 #include "api/keys.h"
 #include "api/metrics.h"
-#include "api/quarantine.h"
+#include "daemon/connection_store.h"
+#include "daemon/quarantine.h"
+#include "daemon/worker_pool.h"
 #include "tpd/engine.h"
 
 typedef enum ServerState {
@@ -17,7 +17,7 @@ typedef enum ServerState {
     SERVER_STOPPED,
 } ServerState;
 
-/* A part of the model that a helper loads while the engine starts. */
+/* A part of the model that a worker loads while the engine starts. */
 typedef struct Loader {
     Server *server;
     Task task;
@@ -32,9 +32,9 @@ struct Server {
     Supervisor *supervisor;
     Cluster *cluster; /* NULL for a lone host */
     Engine *engine;
-    Helpers *helpers;
+    WorkerPool *workers;
     HttpServer *http;
-    Keeper keeper;
+    ConnectionStore connections;
     Quarantine quarantine;
     Keys api_keys;
     Keys admin_keys;

@@ -2,10 +2,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "api/block.h"
-#include "api/dialect.h"
-#include "api/responses.h"
-#include "api/wire.h"
+#include "api/dialects/block.h"
+#include "api/dialects/dialect.h"
+#include "api/dialects/json_writer.h"
+#include "api/dialects/responses.h"
 
 typedef struct Writer {
     const Reply *reply;
@@ -37,15 +37,15 @@ static void write_part(Block block, Buffer *json) {
                          block.kind == BLOCK_REASONING
                              ? "{\"type\":\"reasoning_text\",\"text\":"
                              : "{\"type\":\"output_text\",\"annotations\":[],\"logprobs\":[],\"text\":");
-    wire_text(json, block.text, block.length);
+    json_write_text(json, block.text, block.length);
     buffer_append_byte(json, '}');
 }
 
 static void write_call_members(Block block, Buffer *json) {
     buffer_append_string(json, ",\"name\":");
-    wire_text(json, block.call->name.data, block.call->name.length);
+    json_write_text(json, block.call->name.data, block.call->name.length);
     buffer_append_string(json, ",\"arguments\":");
-    wire_text(json, block.text, block.length);
+    json_write_text(json, block.text, block.length);
 }
 
 /* Text that is still empty has no part. */
@@ -84,7 +84,7 @@ static void open_response(const Reply *reply, const char *status, Buffer *json) 
         "{\"id\":\"resp_%016" PRIx64 "\",\"object\":\"response\",\"created_at\":%" PRId64
         ",\"status\":\"%s\",\"error\":null,\"store\":false,\"temperature\":%g,\"top_p\":%g,\"model\":",
         reply->id, reply->created, status, (double)sampling->temperature, (double)sampling->top_p);
-    wire_string(json, reply->model->name);
+    json_write_string(json, reply->model->name);
     buffer_append(json, reply->request->repeated.data, reply->request->repeated.length);
 }
 
@@ -108,7 +108,7 @@ static void write_response(const Writer *writer) {
     for (size_t delta = 0; delta < writer->reply->answer->delta_count; delta++) {
         if (block_ends_at(writer->reply->answer, delta)) {
             Block block = block_whole(writer->reply->answer, delta);
-            wire_separate(json);
+            json_write_separate(json);
             write_item(writer, block,
                        final_status(writer, block, delta + 1 == writer->reply->answer->delta_count));
         }
@@ -140,7 +140,7 @@ static size_t count_events(const Answer *answer, size_t delta_count) {
 }
 
 static void open_event(Writer *writer, const char *type) {
-    wire_open_event(writer->json, type);
+    json_write_open_event(writer->json, type);
     buffer_printf(writer->json, ",\"sequence_number\":%zu", writer->number++);
 }
 
@@ -172,7 +172,7 @@ static void write_part_event(Writer *writer, const char *type, Block block) {
 static void write_text_event(Writer *writer, const char *type, const char *key, Block block) {
     open_block_event(writer, type, block);
     buffer_printf(writer->json, "%s,\"%s\":", kinds[block.kind].event_extras, key);
-    wire_text(writer->json, block.text, block.length);
+    json_write_text(writer->json, block.text, block.length);
     close_event(writer);
 }
 
@@ -249,7 +249,7 @@ static void write_problem_event(const Reply *reply, size_t sent, const Problem *
     problem_write(problem, &body);
     open_event(&writer, "error");
     buffer_printf(stream, ",\"code\":\"%s\",\"param\":null,\"message\":", problem_code(problem));
-    wire_string(stream, problem->message);
+    json_write_string(stream, problem->message);
     buffer_printf(stream, ",%s\n\n", body.data + strlen("{"));
 }
 

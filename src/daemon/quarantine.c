@@ -1,5 +1,5 @@
 /* Blame from the flight record, and the prompts that are being refused. */
-#include "api/quarantine.h"
+#include "daemon/quarantine.h"
 
 #include <string.h>
 
@@ -16,28 +16,28 @@ static void read_blame(Quarantine *quarantine, const FlightRecord *flight) {
     memcpy(quarantine->blamed, flight->steps[oldest].ids, quarantine->blamed_count * sizeof(uint64_t));
 }
 
-void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending) {
+void quarantine_open(Quarantine *quarantine, const ConnectionStore *connections, Ending ending) {
     memset(quarantine, 0, sizeof *quarantine);
     quarantine->ending = ending;
-    if (!keeper->is_keeping)
+    if (!connections->is_keeping)
         return;
-    FlightRecord *flight = journal_flight(keeper->journal);
+    FlightRecord *flight = journal_flight(connections->journal);
     read_blame(quarantine, flight);
     atomic_store(&flight->begun, 0);
     atomic_store(&flight->finished, 0);
 
     /* After any other fault than its own hang, the loop has finished its work before the exit. */
-    quarantine->attended = journal_attended(keeper->journal);
+    quarantine->attended = journal_attended(connections->journal);
     if (*quarantine->attended != 0 && (ending == ENDING_CRASH || ending == ENDING_FAULT))
         quarantine->blamed[quarantine->blamed_count++] = *quarantine->attended;
     *quarantine->attended = 0;
 
     AUTO_BUFFER saved = {0};
-    quarantine->entry = journal_claim(keeper->journal, QUARANTINE_KEY);
+    quarantine->entry = journal_claim(connections->journal, QUARANTINE_KEY);
     if (quarantine->entry)
         journal_read_track(quarantine->entry, 0, &saved);
     else
-        quarantine->entry = journal_add(keeper->journal, QUARANTINE_KEY);
+        quarantine->entry = journal_add(connections->journal, QUARANTINE_KEY);
     if (saved.length == sizeof quarantine->record)
         memcpy(&quarantine->record, saved.data, saved.length);
 }

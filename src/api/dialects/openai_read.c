@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/dialects/openai.h"
 #include "api/fields.h"
-#include "api/openai.h"
 
 enum {
     DEFAULT_COMPLETION_TOKENS = 16,

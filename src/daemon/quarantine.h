@@ -5,7 +5,7 @@
  * The request that the loop was attending to when it crashed or hung gets a strike too. */
 #pragma once
 
-#include "api/keeper.h"
+#include "daemon/connection_store.h"
 #include "tpd/engine.h"
 
 enum {
@@ -34,7 +34,7 @@ typedef struct Quarantine {
 } Quarantine;
 
 /* Reads the flight record and empties it, so this comes before the engine starts. */
-void quarantine_open(Quarantine *quarantine, const Keeper *keeper, Ending ending);
+void quarantine_open(Quarantine *quarantine, const ConnectionStore *connections, Ending ending);
 /* Says which request the loop works on from now, by one of its jobs; 0 for none. It is a single store. */
 void quarantine_attend(Quarantine *quarantine, uint64_t job);
 /* Whether the last process failed at one of the `count` jobs from `first` on. */

@@ -289,7 +289,7 @@ def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_
                 wire.send(request[part])
         for _ in range(3):
             harness.wait_for(
-                lambda: service.is_healthy() and service.load()["waiting"] == 2, "a helper to have one"
+                lambda: service.is_healthy() and service.load()["waiting"] == 2, "a worker to have one"
             )
             restart_by(service, lambda: service.kill(signal.SIGABRT), wait=False)
         service.wait_until_ready()
@@ -301,7 +301,7 @@ def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_
             == wires[culprit].ask("POST", "/tokenize", bodies[culprit])[0]
             == 422
         )
-    restart_by(service, service.kill)  # a helper is still reading the other
+    restart_by(service, service.kill)  # a worker is still reading the other
 
 
 def test_a_poisonous_request_fails_alone_within_the_shipped_start_limit(tmp_path, tiny_model):

@@ -1,5 +1,5 @@
 /* Blocks, from an answer's deltas. */
-#include "api/block.h"
+#include "api/dialects/block.h"
 
 Block block_piece(const Answer *answer, size_t delta) {
     const AnswerDelta *step = &answer->deltas[delta];

@@ -1,11 +1,11 @@
 /* The daemon's life: starting, the event loop, and its three endings: a stop, a hand-over and a fault. */
-#include "api/server.h"
+#include "daemon/server.h"
 
 #include <signal.h>
 #include <stdlib.h>
 #include <sysexits.h>
 
-#include "tpd/api.h"
+#include "tpd/daemon.h"
 
 /* How long the threads get to end, once no request is left. */
 static const double TEARDOWN_S = 4;
@@ -60,7 +60,7 @@ static void on_fault(struct ev_loop *loop, ev_async *watcher, int events) {
     /* A unit that is being stopped is not restarted. */
     server->state = SERVER_FAULTED;
     ev_timer_stop(server->loop, &server->drain);
-    if (server->keeper.is_keeping)
+    if (server->connections.is_keeping)
         http_server_stop_accepting(server->http);
     deliver_events(server);
     tell_clients(server, server->is_stopping,
@@ -165,7 +165,7 @@ static void become_ready(Server *server) {
     EngineLoad load = engine_load(server->engine);
     model->context = load.context;
     if (!server_follows(server))
-        served_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
+        served_model_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
 
     Drill poison = server->quarantine.record.poison;
     poison.rank %= load.rank_count;
@@ -228,7 +228,7 @@ static void start_loader(Server *server, void (*load)(void *context)) {
     Loader *loader = &server->loaders[server->loaders_left++];
     loader->server = server;
     loader->task = (Task){.run = load, .finish = on_loaded, .context = loader};
-    helpers_submit(server->helpers, &loader->task);
+    worker_pool_submit(server->workers, &loader->task);
 }
 
 /* ---- The loop */
@@ -286,7 +286,7 @@ static bool start_http(Server *server, Error *error) {
                            .limits = http_limits,
                            .cors_origins = server->config->cors_origins,
                            .handlers = routes_handlers(server),
-                           .keeper = keeper_for_http(&server->keeper)};
+                           .keeper = connection_store_for_http(&server->connections)};
     options.limits.connections = listeners_connection_limit();
     server->http = http_server_new(&options);
     return listeners_open(server, error);
@@ -305,7 +305,7 @@ static bool start_engine(Server *server, Error *error) {
         .checkpoint = server->checkpoint,
         .supervisor = server->supervisor,
         .store = server->store,
-        .flight = server->keeper.is_keeping ? journal_flight(server->keeper.journal) : NULL,
+        .flight = server->connections.is_keeping ? journal_flight(server->connections.journal) : NULL,
         .cluster = server->cluster,
         .wake = wake_for_engine,
         .wake_context = server,
@@ -328,18 +328,19 @@ static bool start(Server *server, Error *error) {
         return false;
     supervisor_on_fault(server->supervisor, wake_for_fault, server);
 
-    keeper_open(&server->keeper, server->store, server->loop,
-                config->restart.keep_requests && !server_follows(server));
-    quarantine_open(&server->quarantine, &server->keeper, supervisor_previous_ending(server->supervisor));
-    server->helpers = helpers_start(server->loop, supervisor_loop_progress(server->supervisor), error);
-    if (!server->helpers || !start_engine(server, error))
+    connection_store_open(&server->connections, server->store, server->loop,
+                          config->restart.keep_requests && !server_follows(server));
+    quarantine_open(&server->quarantine, &server->connections,
+                    supervisor_previous_ending(server->supervisor));
+    server->workers = worker_pool_start(server->loop, supervisor_loop_progress(server->supervisor), error);
+    if (!server->workers || !start_engine(server, error))
         return false;
     if (!server_follows(server)) {
         start_loader(server, load_tokenizer);
         start_loader(server, load_template);
     }
     ev_now_update(server->loop);
-    keeper_restore(&server->keeper, server->http);
+    connection_store_restore(&server->connections, server->http);
     return true;
 }
 
@@ -362,7 +363,7 @@ static void server_free(Server *server) {
     listeners_remove_file(server);
     if (server->engine)
         engine_stop(server->engine);
-    helpers_stop(server->helpers);
+    worker_pool_stop(server->workers);
     cluster_stop(server->cluster);
     supervisor_stop(server->supervisor);
     cluster_free(server->cluster);
@@ -371,8 +372,8 @@ static void server_free(Server *server) {
     if (server->loop)
         destroy_loop(server);
 
-    keeper_close(&server->keeper);
-    served_free(&server->model);
+    connection_store_close(&server->connections);
+    served_model_free(&server->model);
     keys_free(&server->api_keys);
     keys_free(&server->admin_keys);
     buffer_free(&server->urls);
@@ -380,7 +381,7 @@ static void server_free(Server *server) {
     free(server);
 }
 
-bool api_serve(const Config *config, const Checkpoint *checkpoint, Store *store, Error *error) {
+bool daemon_serve(const Config *config, const Checkpoint *checkpoint, Store *store, Error *error) {
     Server *server = allocate(1, sizeof *server);
     server->config = config;
     server->checkpoint = checkpoint;

@@ -1,5 +1,5 @@
 /* JSON's strings and numbers. */
-#include "api/wire.h"
+#include "api/dialects/json_writer.h"
 
 #include <string.h>
 
@@ -29,7 +29,7 @@ static void append_escape(Buffer *json, int code_point) {
         buffer_printf(json, "\\u%04x", code_point);
 }
 
-void wire_text(Buffer *json, const char *bytes, size_t length) {
+void json_write_text(Buffer *json, const char *bytes, size_t length) {
     AUTO_BUFFER text = {0};
     buffer_append_utf8(&text, bytes, length);
     buffer_append_byte(json, '"');
@@ -46,26 +46,26 @@ void wire_text(Buffer *json, const char *bytes, size_t length) {
     buffer_append_byte(json, '"');
 }
 
-void wire_string(Buffer *json, const char *text) {
-    wire_text(json, text, strlen(text));
+void json_write_string(Buffer *json, const char *text) {
+    json_write_text(json, text, strlen(text));
 }
 
-void wire_value(Buffer *json, const json_t *value) {
+void json_write_value(Buffer *json, const json_t *value) {
     AUTO_FREE char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
     buffer_append_string(json, text);
 }
 
-void wire_open_event(Buffer *stream, const char *type) {
+void json_write_open_event(Buffer *stream, const char *type) {
     buffer_printf(stream, "event: %s\ndata: {\"type\":\"%s\"", type, type);
 }
 
-void wire_separate(Buffer *json) {
+void json_write_separate(Buffer *json) {
     char last = json->data[json->length - 1];
     if (last != '[' && last != '{')
         buffer_append_byte(json, ',');
 }
 
-void wire_integer(Buffer *json, uint32_t value) {
+void json_write_integer(Buffer *json, uint32_t value) {
     char digits[10];
     size_t first = sizeof digits;
     do {
@@ -77,6 +77,6 @@ void wire_integer(Buffer *json, uint32_t value) {
 
 /* JSON has no infinity; OpenAI writes -9999 for a token that is out of the question. Nine digits hold any
  * float exactly. */
-void wire_logprob(Buffer *json, float logprob) {
+void json_write_logprob(Buffer *json, float logprob) {
     buffer_printf(json, "%.9g", logprob > -9999 ? (double)logprob : -9999.0);
 }

@@ -2,9 +2,9 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "api/dialect.h"
-#include "api/openai.h"
-#include "api/wire.h"
+#include "api/dialects/dialect.h"
+#include "api/dialects/json_writer.h"
+#include "api/dialects/openai.h"
 
 /* ---- Tokens */
 
@@ -21,7 +21,7 @@ static void write_token(const Reply *reply, int32_t id, Buffer *json) {
     if (reply->request->tokens_as_ids) {
         buffer_printf(json, "\"token_id:%d\"", id);
     } else if (length == 0 || is_utf8(bytes, length)) {
-        wire_text(json, bytes, length);
+        json_write_text(json, bytes, length);
     } else {
         buffer_append_string(json, "\"bytes:");
         for (size_t i = 0; i < length; i++)
@@ -34,17 +34,17 @@ static void write_token(const Reply *reply, int32_t id, Buffer *json) {
 
 /* Leaves the object open. */
 static void write_chat_token(const Reply *reply, ScoredToken token, size_t silent_bytes, Buffer *json) {
-    wire_separate(json);
+    json_write_separate(json);
     buffer_append_string(json, "{\"token\":");
     write_token(reply, token.id, json);
     buffer_append_string(json, ",\"logprob\":");
-    wire_logprob(json, token.logprob);
+    json_write_logprob(json, token.logprob);
     buffer_append_string(json, ",\"bytes\":[");
     size_t length;
     const char *bytes = tokenizer_token_bytes(reply->model->tokenizer, token.id, &length);
     for (size_t i = silent_bytes; i < length; i++) {
-        wire_separate(json);
-        wire_integer(json, (uint8_t)bytes[i]);
+        json_write_separate(json);
+        json_write_integer(json, (uint8_t)bytes[i]);
     }
     buffer_append_byte(json, ']');
 }
@@ -66,9 +66,9 @@ static void write_chat_logprobs(const Reply *reply, ReplySpan span, Buffer *json
 }
 
 static void write_text_member(const char *key, const Buffer *text, Buffer *json) {
-    wire_separate(json);
+    json_write_separate(json);
     buffer_printf(json, "\"%s\":", key);
-    wire_text(json, text->data, text->length);
+    json_write_text(json, text->data, text->length);
 }
 
 /* Clients know it by one name or the other. */
@@ -102,7 +102,7 @@ static void write_message(const Answer *answer, Buffer *json) {
         for (const AnswerCall *call = answer->calls; call < answer->calls + answer->call_count; call++) {
             if (call->state != CALL_COMPLETE)
                 continue;
-            wire_separate(json);
+            json_write_separate(json);
             buffer_append_byte(json, '{');
             write_call(call, true, &call->arguments, json);
             buffer_append_byte(json, '}');
@@ -155,7 +155,7 @@ static void write_delta(const Reply *reply, ReplySpan span, Buffer *json) {
     if (content.length > 0 || reasoning.length + calls.length == 0)
         write_text_member("content", &content, json);
     if (calls.length > 0) {
-        wire_separate(json);
+        json_write_separate(json);
         buffer_printf(json, "\"tool_calls\":[%s]", calls.data);
     }
     buffer_append_byte(json, '}');
@@ -175,18 +175,18 @@ static void write_token_cell(const Reply *reply, size_t index, Buffer *json) {
 }
 
 static void write_offset_cell(const Reply *reply, size_t index, Buffer *json) {
-    wire_integer(json, reply->events[index].offset);
+    json_write_integer(json, reply->events[index].offset);
 }
 
 static void write_logprob_cell(const Reply *reply, size_t index, Buffer *json) {
-    wire_logprob(json, reply->events[index].token.logprob);
+    json_write_logprob(json, reply->events[index].token.logprob);
 }
 
 static void write_top_member(const Reply *reply, ScoredToken token, Buffer *json) {
-    wire_separate(json);
+    json_write_separate(json);
     write_token(reply, token.id, json);
     buffer_append_byte(json, ':');
-    wire_logprob(json, token.logprob);
+    json_write_logprob(json, token.logprob);
 }
 
 /* The token itself is always among them. */
@@ -218,13 +218,13 @@ static void write_completion_logprobs(const Reply *reply, ReplySpan span, Buffer
     };
     buffer_append_byte(json, '{');
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        wire_separate(json);
+        json_write_separate(json);
         buffer_printf(json, "\"%s\":[", lists[i].key);
         for (size_t index = span.first; index < span.end; index++) {
             ReplyEventKind kind = reply->events[index].kind;
             if (kind == REPLY_TEXT)
                 continue;
-            wire_separate(json);
+            json_write_separate(json);
             if (kind == REPLY_FIRST && lists[i].needs_score)
                 buffer_append_string(json, "null");
             else
@@ -239,7 +239,7 @@ static void write_completion_content(const Reply *reply, ReplySpan span, Buffer 
     size_t length;
     const char *text = reply_text(reply, span, &length);
     buffer_append_string(json, "\"text\":");
-    wire_text(json, text, length);
+    json_write_text(json, text, length);
 }
 
 /* ---- The envelope that both share */
@@ -272,7 +272,7 @@ static void write_choice(const Reply *reply, ReplySpan span, Buffer *json) {
                                                  [END_LENGTH] = "\"length\"",
                                                  [END_CALLS] = "\"tool_calls\""};
     const Shape *shape = shape_of(reply);
-    wire_separate(json);
+    json_write_separate(json);
     buffer_printf(json, "{\"index\":%zu,", reply->choice);
     shape->write_content(reply, span, json);
     buffer_append_string(json, ",\"logprobs\":");
@@ -290,7 +290,7 @@ static void open_envelope(const Reply *reply, Buffer *json) {
     buffer_printf(json, "{\"id\":\"%s-%016" PRIx64 "\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":",
                   shape->id_prefix, reply->id,
                   reply->request->stream ? shape->chunk_object : shape->whole_object, reply->created);
-    wire_string(json, reply->model->name);
+    json_write_string(json, reply->model->name);
     buffer_append_string(json, ",\"choices\":[");
 }
 

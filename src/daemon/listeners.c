@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "api/server.h"
+#include "daemon/server.h"
 
 #define LISTENER_NAME "listener"
 

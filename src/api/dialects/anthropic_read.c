@@ -1,10 +1,10 @@
 /* Anthropic's Messages into a Request, and the route that counts their tokens. */
 #include <string.h>
 
-#include "api/anthropic.h"
+#include "api/dialects/anthropic.h"
+#include "api/dialects/translate.h"
 #include "api/fields.h"
 #include "api/routes.h"
-#include "api/translate.h"
 
 /* ---- Messages */
 

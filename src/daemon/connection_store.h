@@ -7,7 +7,7 @@
 #include "tpd/http.h"
 #include "tpd/journal.h"
 
-typedef struct Keeper {
+typedef struct ConnectionStore {
     Store *store;
     bool is_keeping; /* false without systemd, or when it is turned off; there is then no journal */
     Journal *journal;
@@ -17,12 +17,12 @@ typedef struct Keeper {
     double busy_since;                  /* 0 while systemd keeps up */
     SLIST_HEAD(, HttpRecord) to_remove; /* from the store */
     ev_timer removal;
-} Keeper;
+} ConnectionStore;
 
 /* Recovers the earlier process's journal, or starts one. Cannot fail: without one, nothing is kept. */
-void keeper_open(Keeper *keeper, Store *store, struct ev_loop *loop, bool wanted);
-void keeper_close(Keeper *keeper); /* after the loop is destroyed */
-HttpKeeper keeper_for_http(Keeper *keeper);
+void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop, bool wanted);
+void connection_store_close(ConnectionStore *connections); /* after the loop is destroyed */
+HttpKeeper connection_store_for_http(ConnectionStore *connections);
 /* Hands the earlier process's connections to the server, and ends those that cannot go on. Drops every entry
  * of the journal that is still unclaimed. */
-void keeper_restore(Keeper *keeper, HttpServer *http);
+void connection_store_restore(ConnectionStore *connections, HttpServer *http);

@@ -17,12 +17,12 @@ typedef struct ServedModel {
     Penalties penalties;
     int32_t end_tokens[MAX_END_TOKENS + 1];
     int end_token_count;
-    TokenIndex *token_index; /* only through served_token_index() */
+    TokenIndex *token_index; /* only through served_model_token_index() */
 } ServedModel;
 
 /* Fills in the rest, once the tokenizer and the template are loaded. */
-void served_complete(ServedModel *model, const GenerationDefaults *defaults, int context);
+void served_model_complete(ServedModel *model, const GenerationDefaults *defaults, int context);
 /* After every constraint has been freed. */
-void served_free(ServedModel *model);
+void served_model_free(ServedModel *model);
 /* The first call builds it, which is too slow for the loop. The model must have an end token. */
-TokenIndex *served_token_index(const ServedModel *model);
+TokenIndex *served_model_token_index(const ServedModel *model);

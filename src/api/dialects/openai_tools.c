@@ -1,8 +1,8 @@
 /* OpenAI's tools and response formats, into a Request. The tools themselves are checked with the rules. */
 #include <string.h>
 
+#include "api/dialects/openai.h"
 #include "api/fields.h"
-#include "api/openai.h"
 
 enum {
     MAX_KEPT_VALUES = 65536

@@ -1,20 +1,21 @@
 /* Blame for a failure of the loop. */
 #include <unistd.h>
 
-#include "api/quarantine.h"
+#include "daemon/quarantine.h"
 #include "unit.h"
 
 static bool is_blamed_after(Ending ending, uint64_t last_attended) {
     static Quarantine quarantine;
     Error error;
-    Keeper earlier = {.journal = journal_create(&error), .is_keeping = true};
+    ConnectionStore earlier = {.journal = journal_create(&error), .is_keeping = true};
     quarantine_open(&quarantine, &earlier, ENDING_CLEAN);
     quarantine_attend(&quarantine, 513);
     quarantine_attend(&quarantine, last_attended);
 
     size_t damaged;
-    Keeper later = {.journal = journal_recover(dup(journal_descriptor(earlier.journal)), &damaged, &error),
-                    .is_keeping = true};
+    ConnectionStore later = {.journal =
+                                 journal_recover(dup(journal_descriptor(earlier.journal)), &damaged, &error),
+                             .is_keeping = true};
     quarantine_open(&quarantine, &later, ending);
     assert_int_equal(*journal_attended(later.journal), 0);
     journal_close(earlier.journal);

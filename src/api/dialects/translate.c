@@ -1,9 +1,9 @@
 /* The pieces of a chat completion's request. */
-#include "api/translate.h"
+#include "api/dialects/translate.h"
 
 #include <string.h>
 
-#include "api/openai.h"
+#include "api/dialects/openai.h"
 
 static bool member_is(const json_t *object, const char *key, const char *text) {
     const char *given = json_member_string(object, key);

@@ -1,10 +1,10 @@
 /* A Reply as Anthropic's message, whole or as a stream, and a Problem as Anthropic's error. */
 #include <inttypes.h>
 
-#include "api/anthropic.h"
-#include "api/block.h"
-#include "api/dialect.h"
-#include "api/wire.h"
+#include "api/dialects/anthropic.h"
+#include "api/dialects/block.h"
+#include "api/dialects/dialect.h"
+#include "api/dialects/json_writer.h"
 
 /* ---- The parts of a message */
 
@@ -13,15 +13,15 @@ static void write_block(Block block, Buffer *json) {
     switch (block.kind) {
     case BLOCK_REASONING:
         buffer_append_string(json, "{\"type\":\"thinking\",\"signature\":\"\",\"thinking\":");
-        wire_text(json, block.text, block.length);
+        json_write_text(json, block.text, block.length);
         break;
     case BLOCK_CONTENT:
         buffer_append_string(json, "{\"type\":\"text\",\"text\":");
-        wire_text(json, block.text, block.length);
+        json_write_text(json, block.text, block.length);
         break;
     case BLOCK_CALL:
         buffer_printf(json, "{\"type\":\"tool_use\",\"id\":\"%s\",\"name\":", block.call->id);
-        wire_text(json, block.call->name.data, block.call->name.length);
+        json_write_text(json, block.call->name.data, block.call->name.length);
         buffer_printf(json, ",\"input\":%s", block.length > 0 ? block.text : "{}");
         break;
     }
@@ -36,7 +36,7 @@ static void write_stop(const Reply *reply, Buffer *json) {
     buffer_printf(json, "\"stop_reason\":\"%s\",\"stop_sequence\":", reasons[reply->end]);
     if (reply->end == END_STOP_STRING) {
         const Buffer *stop = &reply->request->stops[stop_matcher_found(reply->stops)];
-        wire_text(json, stop->data, stop->length);
+        json_write_text(json, stop->data, stop->length);
     } else {
         buffer_append_string(json, "null");
     }
@@ -54,7 +54,7 @@ static void open_message(const Reply *reply, Buffer *json) {
     buffer_printf(
         json,
         "{\"id\":\"msg_%016" PRIx64 "\",\"type\":\"message\",\"role\":\"assistant\",\"model\":", reply->id);
-    wire_string(json, reply->model->name);
+    json_write_string(json, reply->model->name);
     buffer_append_string(json, ",\"content\":[");
 }
 
@@ -67,7 +67,7 @@ static void write_whole(const Reply *reply, Buffer *json) {
             continue;
         Block block = block_whole(answer, delta);
         if (block.kind != BLOCK_CALL || block.call->state == CALL_COMPLETE) {
-            wire_separate(json);
+            json_write_separate(json);
             write_block(block, json);
         }
     }
@@ -80,7 +80,7 @@ static void write_whole(const Reply *reply, Buffer *json) {
 /* ---- Streams */
 
 static void write_message_start(const Reply *reply, Buffer *stream) {
-    wire_open_event(stream, "message_start");
+    json_write_open_event(stream, "message_start");
     buffer_append_string(stream, ",\"message\":");
     open_message(reply, stream);
     buffer_append_string(stream, "],\"stop_reason\":null,\"stop_sequence\":null");
@@ -89,7 +89,7 @@ static void write_message_start(const Reply *reply, Buffer *stream) {
 }
 
 static void write_block_start(Block block, Buffer *stream) {
-    wire_open_event(stream, "content_block_start");
+    json_write_open_event(stream, "content_block_start");
     buffer_printf(stream, ",\"index\":%u,\"content_block\":", block.index);
     block.length = 0;
     write_block(block, stream);
@@ -100,14 +100,14 @@ static void write_block_delta(Block piece, Buffer *stream) {
     static const char *const openings[] = {[BLOCK_REASONING] = "\"thinking_delta\",\"thinking\"",
                                            [BLOCK_CONTENT] = "\"text_delta\",\"text\"",
                                            [BLOCK_CALL] = "\"input_json_delta\",\"partial_json\""};
-    wire_open_event(stream, "content_block_delta");
+    json_write_open_event(stream, "content_block_delta");
     buffer_printf(stream, ",\"index\":%u,\"delta\":{\"type\":%s:", piece.index, openings[piece.kind]);
-    wire_text(stream, piece.text, piece.length);
+    json_write_text(stream, piece.text, piece.length);
     buffer_append_string(stream, "}}\n\n");
 }
 
 static void write_block_stop(uint32_t index, Buffer *stream) {
-    wire_open_event(stream, "content_block_stop");
+    json_write_open_event(stream, "content_block_stop");
     buffer_printf(stream, ",\"index\":%u}\n\n", index);
 }
 
@@ -128,13 +128,13 @@ static void write_message_stop(const Reply *reply, Buffer *stream) {
     const Answer *answer = reply->answer;
     if (block_text_is_open(answer, answer->delta_count))
         write_block_stop(answer->deltas[answer->delta_count - 1].block, stream);
-    wire_open_event(stream, "message_delta");
+    json_write_open_event(stream, "message_delta");
     buffer_append_string(stream, ",\"delta\":{");
     write_stop(reply, stream);
     buffer_append_byte(stream, '}');
     write_usage(reply, reply->generated.count, stream);
     buffer_append_string(stream, "}\n\n");
-    wire_open_event(stream, "message_stop");
+    json_write_open_event(stream, "message_stop");
     buffer_append_string(stream, "}\n\n");
 }
 
@@ -166,7 +166,7 @@ void anthropic_write_problem(const Problem *problem, Buffer *json) {
         "%s%s", problem->kind == PROBLEM_TOO_LONG ? "prompt is too long. " : "", problem->message);
     buffer_printf(json, "{\"type\":\"error\",\"error\":{\"type\":\"%s\",\"message\":",
                   error_type(problem_status(problem)));
-    wire_string(json, message);
+    json_write_string(json, message);
     buffer_append_string(json, "}}");
 }
 

@@ -1,10 +1,10 @@
 /* OpenAI's Responses into a Request. Nothing is stored, so each request brings its whole conversation. */
 #include <string.h>
 
+#include "api/dialects/json_writer.h"
+#include "api/dialects/responses.h"
+#include "api/dialects/translate.h"
 #include "api/fields.h"
-#include "api/responses.h"
-#include "api/translate.h"
-#include "api/wire.h"
 
 enum {
     MAX_METADATA_BYTES = 64 << 10
@@ -160,7 +160,7 @@ static bool write_repeated(const json_t *document, Buffer *json, Problem *proble
     json_object_foreach (members, key, value) {
         buffer_printf(json, ",\"%s\":", key);
         size_t start = json->length;
-        wire_value(json, value);
+        json_write_value(json, value);
         if (strcmp(key, "metadata") == 0 && json->length - start > MAX_METADATA_BYTES)
             return reject(problem, PROBLEM_INVALID, key, "metadata must be at most %d bytes of JSON",
                           MAX_METADATA_BYTES);

@@ -6,10 +6,10 @@
 
 #include "tpd/base.h"
 
-typedef struct Helpers Helpers;
+typedef struct WorkerPool WorkerPool;
 
 typedef struct Task {
-    void (*run)(void *context);    /* on a helper */
+    void (*run)(void *context);    /* on a worker */
     void (*finish)(void *context); /* then on the loop; may free the task */
     void *context;
     TAILQ_ENTRY(Task) link;
@@ -17,9 +17,9 @@ typedef struct Task {
 } Task;
 
 /* `progress` ticks for each task finished. */
-Helpers *helpers_start(struct ev_loop *loop, Progress *progress, Error *error);
+WorkerPool *worker_pool_start(struct ev_loop *loop, Progress *progress, Error *error);
 /* Runs and finishes every task that is left. */
-void helpers_stop(Helpers *helpers);
-void helpers_submit(Helpers *helpers, Task *task);
-/* Skips the task's work unless a helper has begun it. It is finished later either way. */
-void helpers_cancel(Helpers *helpers, Task *task);
+void worker_pool_stop(WorkerPool *pool);
+void worker_pool_submit(WorkerPool *pool, Task *task);
+/* Skips the task's work unless a worker has begun it. It is finished later either way. */
+void worker_pool_cancel(WorkerPool *pool, Task *task);
