@@ -19,22 +19,22 @@ static const struct {
     const char *name;
     size_t offset;
 } operations[] = {
-    {"norm+qkv+rope", offsetof(DeviceOps, enter_attention)},
-    {"norm+matmul", offsetof(DeviceOps, enter_matmul)},
+    {"norm+qkv+rope", offsetof(DeviceOps, norm_qkv)},
+    {"norm+matmul", offsetof(DeviceOps, norm_matmul)},
     {"attend", offsetof(DeviceOps, attend)},
-    {"norm+gate+up", offsetof(DeviceOps, enter_feed_forward)},
+    {"norm+gate+up", offsetof(DeviceOps, norm_glu)},
     {"recur", offsetof(DeviceOps, recur)},
-    {"experts", offsetof(DeviceOps, mix_experts)},
+    {"experts", offsetof(DeviceOps, moe)},
     {"matmul", offsetof(DeviceOps, matmul)},
     {"sample", offsetof(DeviceOps, sample)},
 };
 
 static bool is_used(size_t offset, const DeviceLimits *limits) {
-    if (offset == offsetof(DeviceOps, enter_matmul))
+    if (offset == offsetof(DeviceOps, norm_matmul))
         return limits->recurrence.value_heads > 0 || limits->experts > 0;
     if (offset == offsetof(DeviceOps, recur))
         return limits->recurrence.value_heads > 0;
-    return offset != offsetof(DeviceOps, mix_experts) || limits->experts > 0;
+    return offset != offsetof(DeviceOps, moe) || limits->experts > 0;
 }
 
 static void skip(void) {
@@ -53,7 +53,7 @@ static void *allocate_noise(Device *device, size_t bytes) {
 static void write_step(Step *step, int sequences, int rows, int length) {
     step->token_count = step->page_count = 0;
     step->sequence_count = step->sample_count = sequences;
-    step->single_count = rows == 1 ? sequences : 0;
+    step->decode_count = rows == 1 ? sequences : 0;
     for (int i = 0; i < sequences; i++) {
         step->sequences[i] = (StepSequence){step->token_count, rows, length, step->page_count, i, i};
         for (int at = length - rows; at < length; at++)
@@ -72,7 +72,7 @@ static double time_step(Device *device, Model *model, const Step *step) {
     };
     static Sampled results[STEP_MAX_SEQUENCES];
     device->ops->capture_begin(device);
-    model_run_layers(model, step->token_count, step->single_count ? STEP_SINGLES : STEP_MIXED);
+    model_run_layers(model, step->token_count, step->decode_count ? STEP_DECODE : STEP_MIXED);
     model_run_head(model, step->sample_count);
     int graph = device->ops->capture_end(device);
 
@@ -96,7 +96,7 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     int sequences, rows, length;
     /* NOLINTNEXTLINE: the ranges are checked */
     if (sscanf(shape, "%4dx%4d@%6d", &sequences, &rows, &length) != 3 || sequences < 1 || rows < 1 ||
-        length < rows || sequences > (rows == 1 ? limits->sequences : STEP_MAX_CHUNKS) ||
+        length < rows || sequences > (rows == 1 ? limits->sequences : STEP_MAX_PREFILLS) ||
         sequences * rows > limits->tokens || length > limits->context ||
         sequences * round_up(length, PAGE_TOKENS) > CACHE_TOKENS)
         return fail(error, ERROR_USAGE, "%s is not a step that fits, such as 64x1@1024", shape);

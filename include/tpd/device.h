@@ -13,7 +13,7 @@
 #include "tpd/tensor.h"
 
 typedef enum StepKind {
-    STEP_SINGLES, /* every sequence has one row */
+    STEP_DECODE, /* every sequence has one row */
     STEP_MIXED,
 } StepKind;
 
@@ -24,7 +24,7 @@ typedef struct DeviceLimits {
     int samples;   /* in a step */
     int context;   /* positions in a sequence */
     int hidden;
-    int feed_forward; /* the widest that gated_matmul() gives; may be 0 where all layers have experts */
+    int feed_forward; /* the widest that matmul_glu() gives; may be 0 where all layers have experts */
     int heads;
     int kv_heads;
     int head_size;
@@ -74,8 +74,8 @@ typedef struct DeviceOps {
     bool (*download)(Device *device, void *host, const void *source, size_t bytes);
 
     /* ---- Steps. At most STEPS_IN_FLIGHT are between begin_step() and a poll that says STEP_DONE. */
-    void (*begin_step)(Device *device, const Step *step);    /* `step` stays unchanged until it is done */
-    void (*steer)(Device *device, const Steering *steering); /* likewise; before sample() */
+    void (*begin_step)(Device *device, const Step *step); /* `step` stays unchanged until it is done */
+    void (*edit_logits)(Device *device, const LogitEdits *edits); /* likewise; before sample() */
     void (*end_step)(Device *device);
     /* About the oldest step. When done, `results` is filled: [its sample_count]. */
     StepState (*poll_step)(Device *device, Sampled *results);
@@ -84,7 +84,7 @@ typedef struct DeviceOps {
      * of any product may be quantised. */
 
     /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
-    void (*gather)(Device *device, Tensor out, Tensor table, int first_id);
+    void (*embed)(Device *device, Tensor out, Tensor table, int first_id);
     /* out[row][j] = in[row][order[j]], or zero where that is negative. `order` is [out.columns] of weights'
      * memory, and out.columns a multiple of GROUP_MULTIPLE. */
     void (*reorder)(Device *device, Tensor out, Tensor in, const int32_t *order);
@@ -92,32 +92,32 @@ typedef struct DeviceOps {
      * out may be f32. */
     void (*matmul)(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
     /* out = silu(in * gate^T) * (in * up^T). weight is the gate's rows, then as many up rows. */
-    void (*gated_matmul)(Device *device, Tensor out, Tensor in, Tensor weight);
+    void (*matmul_glu)(Device *device, Tensor out, Tensor in, Tensor weight);
     /* Sums f32 `values` over the ranks, in place. Counts as one collective, even with one rank. */
     void (*all_reduce)(Device *device, Tensor values);
     /* Counts as one collective, even with one rank. */
-    void (*reduce_norm)(Device *device, const Junction *junction);
+    void (*reduce_add_norm)(Device *device, const AddNorm *add_norm);
     /* qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
      * gates as it has queries. Turns queries in place; stores keys and values. */
     void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
-    /* reduce_norm() and matmul(), which a backend may fuse. It still writes `normed`. */
-    void (*enter_matmul)(Device *device, Tensor out, const Junction *junction, Tensor weight);
-    /* reduce_norm(), matmul() and rope_store(); and reduce_norm() and gated_matmul(). A backend may fuse
-     * them, and then need not write `normed`. */
-    void (*enter_attention)(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
-                            const float *bias, const Attention *attention);
-    void (*enter_feed_forward)(Device *device, Tensor gated, const Junction *junction, Tensor weight);
+    /* reduce_add_norm() and matmul(), which a backend may fuse. It still writes `normed`. */
+    void (*norm_matmul)(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight);
+    /* reduce_add_norm(), matmul() and rope_store(); and reduce_add_norm() and matmul_glu(). A backend may
+     * fuse them, and then need not write `normed`. */
+    void (*norm_qkv)(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
+                     const Attention *attention);
+    void (*norm_glu)(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
     /* out is [rows][heads][head_size]: causal attention over each sequence's pages. */
     void (*attend)(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
     /* Gated DeltaNet, from the convolution to the gated norm. in is [rows][channels, then a gate for each
      * value], and may be spoilt. f32 `rates` is [rows][value_heads of b, as many of a, then padding].
      * out is [rows][value_heads][value_size]. */
-    void (*recur)(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *recurrence,
-                  StepKind kind);
+    void (*delta_net)(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *recurrence,
+                      StepKind kind);
     /* out = the sum of each row's chosen experts over `in`, weighted by the softmax of f32 `scores`, which is
      * [rows][count, then padding]. With a shared expert, `out` comes holding its result, which joins the sum
      * weighted by the sigmoid of scores[row][count]. */
-    void (*mix_experts)(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
+    void (*moe)(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
     /* out[i] = in[the row of sample i]. */
     void (*select)(Device *device, Tensor out, Tensor in);
     /* Gathers the ranks' f32 logits, [samples][vocabulary_rows] each, and answers each StepSample from the
@@ -208,10 +208,10 @@ const Backend *backend_load(DeviceKind kind, Error *error);
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
 void device_fail_in_comm(Device *device, const Error *error);
 /* The fused operations, made of their parts. */
-void device_enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight);
-void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
-                            const float *bias, const Attention *attention);
-void device_enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight);
+void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight);
+void device_norm_qkv(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
+                     const Attention *attention);
+void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
 /* Copies host memory of any size to the device. */
 void device_upload(Device *device, void *destination, const void *source, size_t bytes);
 /* Converts between element types on the host, rounding to nearest even. */

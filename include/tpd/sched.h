@@ -95,7 +95,7 @@ typedef struct SchedulerLimits {
     int states;
     bool prefix_cache;
     int vocabulary;
-    size_t steering_words; /* for a step; enough for any one sequence */
+    size_t edit_words; /* for a step; enough for any one sequence */
 } SchedulerLimits;
 
 typedef struct Scheduler Scheduler;
@@ -110,9 +110,9 @@ void scheduler_cancel(Scheduler *scheduler, uint64_t id);
  * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
  * in order, since a later one may reuse an earlier one's pages, states and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
-/* For the oldest planned step, if it has steered samples.
+/* For the oldest planned step, if it has edited samples.
  * A mask can take a while, so each one ticks `progress`. */
-void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering, Progress *progress);
+void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *edits, Progress *progress);
 /* Takes the results of the oldest planned step, and appends what clients should hear. */
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events);
 

@@ -34,7 +34,8 @@ enum {
     STEPS_IN_FLIGHT = 2,
     STEP_MAX_TOKENS = 8192,
     STEP_MAX_SEQUENCES = 1024,
-    STEP_MAX_CHUNKS = 16, /* sequences that bring more than one token to a step */
+    STEP_MAX_PREFILLS = 16, /* sequences that bring more than one token to a step */
+    MAX_PAGE_GROUPS = 2,    /* cache groups that hold KV pages */
     MAX_TOP_LOGPROBS = 20,
     NO_TOKEN = -1,
     NO_STATE = -1,
@@ -54,14 +55,17 @@ typedef struct StepToken {
     int32_t id;       /* NO_TOKEN: the one last sampled for `slot`, which only the device knows yet */
     int32_t slot;     /* below max_sequences; stays with a sequence while it runs */
     int32_t position; /* within its sequence */
-    int32_t kv_index; /* where its key and value go: page * PAGE_TOKENS + position % PAGE_TOKENS */
+    /* Where its key and value go in each cache group: page * PAGE_TOKENS + position % PAGE_TOKENS. */
+    int32_t kv_index[MAX_PAGE_GROUPS];
 } StepToken;
 
 typedef struct StepSequence {
     int32_t first_row;
     int32_t row_count;
-    int32_t length;     /* positions in the cache once this step's rows are stored */
-    int32_t first_page; /* index into Step.pages of the page that holds position 0 */
+    int32_t length; /* positions in the cache once this step's rows are stored */
+    /* In each cache group, position p is in Step.pages[first_page + p / PAGE_TOKENS]. A device looks up no
+     * page that lies wholly behind the window of the sequence's first row, so this may be negative. */
+    int32_t first_page[MAX_PAGE_GROUPS];
     /* Recurrent layers go on from one state, or from zeroes if that is NO_STATE, and leave the result in
      * another or the same. No state that one sequence of a step writes is read or written by another. */
     int32_t state_before;
@@ -76,15 +80,15 @@ typedef struct StepSample {
     int32_t position;  /* of the token to be drawn: with the seed, the counter it is drawn from */
     int32_t given;     /* a prompt token to score instead of drawing one, or NO_TOKEN */
     int32_t top_count; /* how many alternatives to report */
-    int32_t steered;   /* the draw waits for this sample's SteeringRow */
+    int32_t edited;    /* the draw waits for this sample's LogitEditRow */
 } StepSample;
 
 typedef struct Step {
     int32_t token_count;
     int32_t sequence_count;
-    int32_t single_count; /* the first sequences have one row each; the others are chunks of prompts */
+    int32_t decode_count; /* the first sequences have one row each; the others are chunks of prompts */
     int32_t sample_count;
-    int32_t steered_count; /* of the samples */
+    int32_t edited_count; /* of the samples */
     int32_t page_count;
     StepSequence sequences[STEP_MAX_SEQUENCES];
     StepSample samples[STEP_MAX_SEQUENCES];
@@ -108,38 +112,38 @@ enum {
     NO_MASK = -1
 };
 
-/* Indices into Steering.words. */
-typedef struct SteeringRow {
+/* Indices into LogitEdits.words. */
+typedef struct LogitEditRow {
     int32_t changes; /* no id appears twice */
     int32_t change_count;
     int32_t mask; /* a bit for each id that may be drawn, or NO_MASK */
-} SteeringRow;
+} LogitEditRow;
 
-/* What a step's steered samples do to their logits. It depends on the tokens of the step before, so it
- * follows the step, and only sampling waits for it. */
-typedef struct Steering {
+/* The penalties, biases and masks of a step's samples. They depend on the tokens of the step before, so they
+ * follow the step, and only sampling waits for them. */
+typedef struct LogitEdits {
     int32_t word_count;
-    SteeringRow rows[STEP_MAX_SEQUENCES]; /* for each sample */
-    uint32_t words[];                     /* [word_count] */
-} Steering;
+    LogitEditRow rows[STEP_MAX_SEQUENCES]; /* for each sample */
+    uint32_t words[];                      /* [word_count] */
+} LogitEdits;
 
 static inline size_t mask_words(int vocabulary) {
     return ((size_t)vocabulary + 31) / 32;
 }
 
 /* Room for a mask and 4,096 changes for every sample, and for one with changes to every id. */
-static inline size_t steering_capacity(int samples, int vocabulary) {
+static inline size_t logit_edits_capacity(int samples, int vocabulary) {
     return (size_t)samples * mask_words(vocabulary) +
            ((size_t)samples * 4096 + vocabulary + 1) * CHANGE_WORDS;
 }
 
-static inline size_t steering_size(size_t word_count) {
-    return sizeof(Steering) + word_count * sizeof(uint32_t);
+static inline size_t logit_edits_size(size_t word_count) {
+    return sizeof(LogitEdits) + word_count * sizeof(uint32_t);
 }
 
 typedef struct ScoredToken {
     int32_t id;
-    float logprob; /* of the model's own distribution: before steering, temperature and truncation */
+    float logprob; /* of the model's own distribution: before edits, temperature and truncation */
 } ScoredToken;
 
 /* What one StepSample produced. */

@@ -46,7 +46,10 @@ typedef struct Attention {
     const float *query_norm;  /* [head_size] */
     const float *key_norm;    /* [head_size] */
     float epsilon;
-    void *cache; /* [page][kv_heads][key, value][PAGE_TOKENS][head_size], of the activation type */
+    int group;          /* the cache group whose page tables it reads */
+    void *cache;        /* this layer's part of page 0: [kv_heads][key, value][PAGE_TOKENS][head_size], as
+                           activations */
+    size_t page_stride; /* bytes from there to its part of page 1; a multiple of 256 */
 } Attention;
 
 typedef struct Norm {
@@ -66,7 +69,8 @@ typedef struct Recurrence {
     const float *decay_logs;   /* [value_heads]: transformers' A_log */
     const float *decay_biases; /* [value_heads]: transformers' dt_bias */
     Norm norm;                 /* over [value_size] */
-    float *states;             /* [state][recurrence_state_floats()], in an order that the backend chooses */
+    float *states; /* this layer's part of state 0: [recurrence_state_floats()], in the backend's order */
+    size_t state_stride; /* bytes from there to its part of state 1; a multiple of 16 */
 } Recurrence;
 
 static inline int recurrence_channels(const Recurrence *layer) {
@@ -97,11 +101,11 @@ typedef enum ResidualMode {
 /* Where half a layer's result joins the residual: after = before + the ranks' sum of `partial`, and then
  * normed = RMSNorm(after). All are [rows][hidden]. The two f32 residuals are apart, so that many blocks of
  * one kernel can read the old one while another writes the new. */
-typedef struct Junction {
+typedef struct AddNorm {
     Tensor partial; /* is spoilt */
     Tensor before;
     Tensor after;
     Tensor normed;
     Norm norm;
     ResidualMode mode;
-} Junction;
+} AddNorm;

@@ -48,21 +48,21 @@ void device_fail_in_comm(Device *device, const Error *error) {
     device_fail(device, ERROR_FAULT, "%s", error->message);
 }
 
-void device_enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight) {
-    device->ops->reduce_norm(device, junction);
-    device->ops->matmul(device, out, junction->normed, weight, NULL);
+void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight) {
+    device->ops->reduce_add_norm(device, add_norm);
+    device->ops->matmul(device, out, add_norm->normed, weight, NULL);
 }
 
-void device_enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
-                            const float *bias, const Attention *attention) {
-    device->ops->reduce_norm(device, junction);
-    device->ops->matmul(device, qkv, junction->normed, weight, bias);
+void device_norm_qkv(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
+                     const Attention *attention) {
+    device->ops->reduce_add_norm(device, add_norm);
+    device->ops->matmul(device, qkv, add_norm->normed, weight, bias);
     device->ops->rope_store(device, qkv, attention);
 }
 
-void device_enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
-    device->ops->reduce_norm(device, junction);
-    device->ops->gated_matmul(device, gated, junction->normed, weight);
+void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight) {
+    device->ops->reduce_add_norm(device, add_norm);
+    device->ops->matmul_glu(device, gated, add_norm->normed, weight);
 }
 
 void device_upload(Device *device, void *destination, const void *source, size_t bytes) {

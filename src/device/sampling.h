@@ -1,6 +1,6 @@
 /* The rule by which a token is drawn, shared by every backend so that they draw alike.
  *
- * Steering, if any, comes first. A token's distance is then (largest logit - its logit) / temperature, in
+ * Logit edits, if any, come first. A token's distance is then (largest logit - its logit) / temperature, in
  * nats.
  *  1. Tokens at SAMPLING_REACH or beyond are out: all together they hold less than 1e-8 of the probability.
  *  2. top_k keeps the nearest buckets of distance that together hold at least k tokens.

@@ -140,7 +140,7 @@ SchedulerLimits plan_scheduler(const Team *team) {
         .states = team->state_count,
         .prefix_cache = config->prefix_cache,
         .vocabulary = vocabulary,
-        .steering_words = steering_capacity(team->limits.samples, vocabulary),
+        .edit_words = logit_edits_capacity(team->limits.samples, vocabulary),
     };
 }
 

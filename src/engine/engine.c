@@ -87,17 +87,17 @@ static bool devices_are_sound(Team *team, const Task *task) {
     return !fault_is_raised(team->fault);
 }
 
-/* Steers a task that is now the oldest step, since every token before it is known. */
-static void steer(Engine *engine, uint64_t number) {
+/* Writes the logit edits of a task that is now the oldest step, since every token before it is known. */
+static void edit_logits(Engine *engine, uint64_t number) {
     Team *team = &engine->team;
     Task *task = team_task(team, number);
-    if (number == team->posted || !atomic_load(&task->steering_pending))
+    if (number == team->posted || !atomic_load(&task->edits_pending))
         return;
     /* The ranks are waiting for this, so its progress counts as theirs. */
-    scheduler_steer(engine->scheduler, task->step, task->steering, team->ranks[0].progress);
+    scheduler_edit_logits(engine->scheduler, task->step, task->edits, team->ranks[0].progress);
     if (team->is_relaying)
-        relay_steering(team, number);
-    atomic_store(&task->steering_pending, false);
+        relay_edits(team, number);
+    atomic_store(&task->edits_pending, false);
     team_wake_ranks(team);
 }
 
@@ -121,7 +121,7 @@ static bool collect_steps(Engine *engine) {
             break;
         engine->events.count = 0;
         scheduler_finish(engine->scheduler, task->results[0], &engine->events);
-        steer(engine, engine->collected + 1); /* before any probe, which would wait behind that step */
+        edit_logits(engine, engine->collected + 1); /* before any probe, which would wait behind that step */
         if (!devices_are_sound(team, task))
             break;
 
@@ -159,7 +159,7 @@ static void plan_steps(Engine *engine) {
         if (engine->has_drill || engine->has_poison)
             contents = scheduler_last_step(engine->scheduler, engine->poison.token);
         team_post(team, TASK_STEP, drill_for(engine, contents));
-        steer(engine, engine->collected);
+        edit_logits(engine, engine->collected);
     }
 }
 
@@ -213,7 +213,7 @@ static void *run_engine(void *argument) {
         atomic_fetch_add(&progress->finished, 1);
         doorbell_wait(&team->doorbell, pause);
     }
-    /* The ranks cannot stop while a step of theirs waits to be steered. */
+    /* The ranks cannot stop while a step of theirs waits for its logit edits. */
     while (engine->collected < team->posted && !fault_is_raised(team->fault)) {
         collect_steps(engine);
         doorbell_wait(&team->doorbell, 0.001);

@@ -10,7 +10,7 @@ enum {
 typedef void Part(Model *model, int rows);
 
 static void run_singles(Model *model, int rows) {
-    model_run_layers(model, rows, STEP_SINGLES);
+    model_run_layers(model, rows, STEP_DECODE);
 }
 
 static void run_mixed(Model *model, int rows) {
@@ -60,15 +60,15 @@ static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
 
 void graphs_begin_step(Rank *rank, const Step *step) {
     rank->device->ops->begin_step(rank->device, step);
-    if (step->single_count == step->sequence_count && step->token_count <= SHARED_FROM)
+    if (step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM)
         run(rank, &rank->singles, run_singles, step->token_count);
     else
         run(rank, &rank->mixed, run_mixed, step->token_count);
 }
 
-void graphs_end_step(Rank *rank, const Step *step, const Steering *steering) {
-    if (step->steered_count > 0)
-        rank->device->ops->steer(rank->device, steering);
+void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits) {
+    if (step->edited_count > 0)
+        rank->device->ops->edit_logits(rank->device, edits);
     if (step->sample_count > 0)
         run(rank, &rank->heads, model_run_head, step->sample_count);
     rank->device->ops->end_step(rank->device);

@@ -53,8 +53,8 @@ bool probe_forward(Rank *rank, Error *error) {
      * and state. */
     int page = rank->team->page_count;
     AUTO_FREE Step *step = allocate(1, step_size(1));
-    step->token_count = step->sequence_count = step->single_count = step->sample_count = step->page_count = 1;
-    step->tokens[0] = (StepToken){.kv_index = page * PAGE_TOKENS};
+    step->token_count = step->sequence_count = step->decode_count = step->sample_count = step->page_count = 1;
+    step->tokens[0] = (StepToken){.kv_index = {page * PAGE_TOKENS}};
     step->sequences[0] = (StepSequence){
         .row_count = 1, .length = 1, .state_before = NO_STATE, .state_after = rank->team->state_count};
     step->samples[0] = (StepSample){.position = 1, .given = 0};

@@ -102,8 +102,8 @@ void *rank_run(void *argument) {
         bool has_next = !half_sent && started < atomic_load(&rank->progress->begun);
         const Task *next = team_task(team, started);
 
-        if (half_sent && !atomic_load(&half_sent->steering_pending)) {
-            graphs_end_step(rank, half_sent->step, half_sent->steering);
+        if (half_sent && !atomic_load(&half_sent->edits_pending)) {
+            graphs_end_step(rank, half_sent->step, half_sent->edits);
             half_sent = NULL;
         } else if (in_flight && collect(rank, team_task(team, finished))) {
             continue;

@@ -12,12 +12,12 @@ _Static_assert((int)TASK_RING <= CLUSTER_MAX_UNCONFIRMED, "every task in the rin
 
 typedef enum RelayKind {
     RELAY_STEP,
-    RELAY_STEERING,
+    RELAY_EDITS,
     RELAY_PROBE_COLLECTIVE,
     RELAY_PROBE_FORWARD,
 } RelayKind;
 
-/* An order starts with this. The parts of a Step or a Steering that are in use follow. */
+/* An order starts with this. The parts of a Step or a LogitEdits that are in use follow. */
 typedef struct Heading {
     uint64_t number; /* of the task */
     RelayKind kind;
@@ -57,14 +57,13 @@ static bool pass_step(Passage *passage, const Team *team, Step *step) {
            pass(passage, step->pages, step->page_count, max_pages, sizeof(int32_t));
 }
 
-static bool pass_steering(Passage *passage, const Team *team, const Task *task) {
-    Steering *steering = task->steering;
+static bool pass_edits(Passage *passage, const Team *team, const Task *task) {
+    LogitEdits *edits = task->edits;
     int vocabulary = checkpoint_architecture(team->options.checkpoint)->vocabulary;
-    int64_t max_words = (int64_t)steering_capacity(team->limits.samples, vocabulary);
-    return pass(passage, steering, 1, 1, offsetof(Steering, rows)) &&
-           pass(passage, steering->rows, task->step->sample_count, team->limits.samples,
-                sizeof(SteeringRow)) &&
-           pass(passage, steering->words, steering->word_count, max_words, sizeof(uint32_t));
+    int64_t max_words = (int64_t)logit_edits_capacity(team->limits.samples, vocabulary);
+    return pass(passage, edits, 1, 1, offsetof(LogitEdits, rows)) &&
+           pass(passage, edits->rows, task->step->sample_count, team->limits.samples, sizeof(LogitEditRow)) &&
+           pass(passage, edits->words, edits->word_count, max_words, sizeof(uint32_t));
 }
 
 static uint64_t digest_of(const Task *task) {
@@ -82,8 +81,8 @@ static void send_order(Team *team, RelayKind kind, uint64_t number) {
     buffer_append(&order, &(Heading){number, kind, task->has_drill, task->drill}, sizeof(Heading));
     if (kind == RELAY_STEP)
         pass_step(&(Passage){.orders = &order}, team, task->step);
-    if (kind == RELAY_STEERING)
-        pass_steering(&(Passage){.orders = &order}, team, task);
+    if (kind == RELAY_EDITS)
+        pass_edits(&(Passage){.orders = &order}, team, task);
     cluster_order(team->options.cluster, &order);
 }
 
@@ -93,8 +92,8 @@ void relay_task(Team *team, const Task *task) {
     send_order(team, task->kind == TASK_STEP ? RELAY_STEP : probe, team->posted - 1);
 }
 
-void relay_steering(Team *team, uint64_t number) {
-    send_order(team, RELAY_STEERING, number);
+void relay_edits(Team *team, uint64_t number) {
+    send_order(team, RELAY_EDITS, number);
 }
 
 bool relay_agrees(Team *team, uint64_t number) {
@@ -106,11 +105,11 @@ bool relay_agrees(Team *team, uint64_t number) {
 
 /* ---- A follower */
 
-static bool obey_steering(Team *team, Passage *passage, uint64_t number) {
+static bool obey_edits(Team *team, Passage *passage, uint64_t number) {
     Task *task = team_task(team, number);
-    if (!atomic_load(&task->steering_pending) || !pass_steering(passage, team, task))
+    if (!atomic_load(&task->edits_pending) || !pass_edits(passage, team, task))
         return false;
-    atomic_store(&task->steering_pending, false);
+    atomic_store(&task->edits_pending, false);
     team_wake_ranks(team);
     return true;
 }
@@ -120,8 +119,8 @@ static bool obey(Team *team, Passage *passage, uint64_t confirmed) {
     Heading heading;
     if (!pass(passage, &heading, 1, 1, sizeof heading) || heading.kind > RELAY_PROBE_FORWARD)
         return false;
-    if (heading.kind == RELAY_STEERING)
-        return obey_steering(team, passage, heading.number);
+    if (heading.kind == RELAY_EDITS)
+        return obey_edits(team, passage, heading.number);
 
     Task *task = team_task(team, heading.number);
     if (heading.number != team->posted || team->posted - confirmed >= TASK_RING ||

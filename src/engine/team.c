@@ -67,7 +67,7 @@ bool team_start_ranks(Team *team, const DeviceList *all, Error *error) {
     size_t max_pages = (size_t)team->limits.sequences * divide_up(team->limits.context, PAGE_TOKENS);
     for (Task *task = team->tasks; task < team->tasks + TASK_RING; task++) {
         task->step = allocate(1, step_size(max_pages));
-        task->steering = allocate(1, steering_size(steering_capacity(team->limits.samples, vocabulary)));
+        task->edits = allocate(1, logit_edits_size(logit_edits_capacity(team->limits.samples, vocabulary)));
         for (int i = 0; i < team->devices.count; i++)
             task->results[i] = allocate(team->limits.samples, sizeof(Sampled));
     }
@@ -92,7 +92,7 @@ bool team_start_ranks(Team *team, const DeviceList *all, Error *error) {
 void team_post(Team *team, TaskKind kind, const Drill *drill) {
     Task *task = team_task(team, team->posted++);
     task->kind = kind;
-    atomic_store(&task->steering_pending, kind == TASK_STEP && task->step->steered_count > 0);
+    atomic_store(&task->edits_pending, kind == TASK_STEP && task->step->edited_count > 0);
     task->has_drill = drill != NULL;
     if (drill)
         task->drill = *drill;
@@ -196,7 +196,7 @@ void team_destroy(Team *team) {
         comm_group_free(team->group);
     for (Task *task = team->tasks; task < team->tasks + TASK_RING; task++) {
         free(task->step);
-        free(task->steering);
+        free(task->edits);
         for (int i = 0; i < MAX_RANKS; i++)
             free(task->results[i]);
     }

@@ -39,9 +39,9 @@ typedef struct Task {
     TaskKind kind;
     Chore *chore;
     Step *step;
-    Steering *steering;
-    atomic_bool steering_pending; /* the step has steered samples, and the engine is still to write how */
-    Sampled *results[MAX_RANKS];  /* each [limits.samples] */
+    LogitEdits *edits;
+    atomic_bool edits_pending;   /* the step has edited samples, and the engine is still to write how */
+    Sampled *results[MAX_RANKS]; /* each [limits.samples] */
     bool has_drill;
     Drill drill;
 } Task;
@@ -141,7 +141,7 @@ bool team_agrees(Team *team, const Task *task);
 /* ---- With several hosts, once they serve */
 
 void relay_task(Team *team, const Task *task);
-void relay_steering(Team *team, uint64_t number);
+void relay_edits(Team *team, uint64_t number);
 /* Of a finished step. Raises a fault if another host drew other tokens. */
 bool relay_agrees(Team *team, uint64_t number);
 /* A follower's director: does as the leader says until it is stopped, or a fault. */
@@ -154,9 +154,9 @@ void *rank_run(void *argument); /* a Rank */
 bool rank_device_ok(const Rank *rank, Error *error);
 
 void graphs_capture(Rank *rank);
-/* These two enqueue the forward pass for a step. Only the second needs its steering. */
+/* These two enqueue the forward pass for a step. Only the second needs its edits. */
 void graphs_begin_step(Rank *rank, const Step *step);
-void graphs_end_step(Rank *rank, const Step *step, const Steering *steering);
+void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits);
 
 bool probe_prepare(Rank *rank, Error *error);
 Chore probe_collective; /* an all-reduce whose sums are known */

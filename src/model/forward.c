@@ -23,10 +23,10 @@ static Tensor activation(const Model *model, Activation which, int rows) {
     return tensor_of(model->blocks.activations + placed.offset, placed.type, rows, placed.columns);
 }
 
-/* The junction that ends in this norm. */
-static Junction junction(const Model *model, int rows, int layer, Weight norm) {
+/* The residual sum that ends in this norm. */
+static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm) {
     bool inner = norm == WEIGHT_FEED_FORWARD_NORM;
-    return (Junction){
+    return (AddNorm){
         .partial = activation(model, ACTIVATION_PARTIAL, rows),
         .before = activation(model, inner ? ACTIVATION_RESIDUAL : ACTIVATION_INNER_RESIDUAL, rows),
         .after = activation(model, inner ? ACTIVATION_INNER_RESIDUAL : ACTIVATION_RESIDUAL, rows),
@@ -60,18 +60,18 @@ static void multiply(const Model *model, Tensor out, Tensor in, int layer, Weigh
 }
 
 static void multiply_gated(const Model *model, Tensor out, Tensor in, int layer) {
-    model->device->ops->gated_matmul(model->device, out, input_for(model, layer, WEIGHT_GATE_UP, in),
-                                     weight(model, layer, WEIGHT_GATE_UP));
+    model->device->ops->matmul_glu(model->device, out, input_for(model, layer, WEIGHT_GATE_UP, in),
+                                   weight(model, layer, WEIGHT_GATE_UP));
 }
 
-static void join_and_multiply(const Model *model, Tensor out, const Junction *junction, int layer,
+static void join_and_multiply(const Model *model, Tensor out, const AddNorm *add_norm, int layer,
                               Weight which) {
     Device *device = model->device;
     if (is_reordered(model, layer, which)) {
-        device->ops->reduce_norm(device, junction);
-        multiply(model, out, junction->normed, layer, which, NULL);
+        device->ops->reduce_add_norm(device, add_norm);
+        multiply(model, out, add_norm->normed, layer, which, NULL);
     } else {
-        device->ops->enter_matmul(device, out, junction, weight(model, layer, which));
+        device->ops->norm_matmul(device, out, add_norm, weight(model, layer, which));
     }
 }
 
@@ -94,8 +94,9 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
         .epsilon = architecture->epsilon,
         .cache = cache,
+        .page_stride = model->layer_page_bytes,
     };
-    Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
     Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values, gates] */
     Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
     const float *qkv_bias = vector(model, layer, WEIGHT_QKV_BIAS);
@@ -103,12 +104,11 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
     const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
 
     if (is_reordered(model, layer, WEIGHT_QKV)) {
-        device->ops->reduce_norm(device, &into);
+        device->ops->reduce_add_norm(device, &into);
         multiply(model, qkv, into.normed, layer, WEIGHT_QKV, qkv_bias);
         device->ops->rope_store(device, qkv, &attention);
     } else {
-        device->ops->enter_attention(device, qkv, &into, weight(model, layer, WEIGHT_QKV), qkv_bias,
-                                     &attention);
+        device->ops->norm_qkv(device, qkv, &into, weight(model, layer, WEIGHT_QKV), qkv_bias, &attention);
     }
     device->ops->attend(device, attended, qkv, &attention, kind);
     multiply(model, into.partial, attended, layer, WEIGHT_OUTPUT, output_bias);
@@ -122,14 +122,15 @@ static void run_recurrence(const Model *model, int layer, int rows, StepKind kin
     recurrence.decay_biases = vector(model, layer, WEIGHT_DECAY_BIASES);
     recurrence.norm = (Norm){vector(model, layer, WEIGHT_VALUE_NORM), model->architecture->epsilon};
     recurrence.states = states;
-    Junction into = junction(model, rows, layer, WEIGHT_ATTENTION_NORM);
+    recurrence.state_stride = model->layer_state_bytes;
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
     Tensor channels = activation(model, ACTIVATION_CHANNELS, rows); /* [rows][queries, keys, values, gates] */
     Tensor rates = activation(model, ACTIVATION_RATES, rows);       /* [rows][b, a, padding] */
     Tensor recurred = activation(model, ACTIVATION_RECURRED, rows); /* [rows][value_heads][value_size] */
 
     join_and_multiply(model, channels, &into, layer, WEIGHT_CHANNELS);
     multiply(model, rates, into.normed, layer, WEIGHT_RATES, NULL);
-    device->ops->recur(device, recurred, channels, rates, &recurrence, kind);
+    device->ops->delta_net(device, recurred, channels, rates, &recurrence, kind);
     multiply(model, into.partial, recurred, layer, WEIGHT_OUTPUT, NULL);
 }
 
@@ -137,14 +138,14 @@ static void run_recurrence(const Model *model, int layer, int rows, StepKind kin
 
 static void run_feed_forward(const Model *model, int layer, int rows) {
     Device *device = model->device;
-    Junction into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
     Tensor gated = activation(model, ACTIVATION_GATED, rows); /* [rows][feed_forward] */
 
     if (is_reordered(model, layer, WEIGHT_GATE_UP)) {
-        device->ops->reduce_norm(device, &into);
+        device->ops->reduce_add_norm(device, &into);
         multiply_gated(model, gated, into.normed, layer);
     } else {
-        device->ops->enter_feed_forward(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
+        device->ops->norm_glu(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
     }
     multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
 }
@@ -160,7 +161,7 @@ static void run_experts(const Model *model, int layer, int rows) {
         .gate_up = weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
         .down = weight(model, layer, WEIGHT_EXPERTS_DOWN),
     };
-    Junction into = junction(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
     Tensor scores = activation(model, ACTIVATION_SCORES, rows); /* [rows][experts, the shared one, padding] */
     Tensor gated = activation(model, ACTIVATION_GATED, rows);   /* [rows][feed_forward] */
 
@@ -169,7 +170,7 @@ static void run_experts(const Model *model, int layer, int rows) {
         multiply_gated(model, gated, into.normed, layer);
         multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
     }
-    device->ops->mix_experts(device, into.partial, into.normed, scores, &experts);
+    device->ops->moe(device, into.partial, into.normed, scores, &experts);
 }
 
 /* ---- The pass */
@@ -180,8 +181,8 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
     char *cache = model->blocks.cache;   /* [layers that attend][pages] */
     char *states = model->blocks.states; /* [layers that recur][states] */
 
-    device->ops->gather(device, activation(model, ACTIVATION_PARTIAL, rows),
-                        weight(model, 0, WEIGHT_EMBEDDING), model->shares[AXIS_VOCABULARY].own.first);
+    device->ops->embed(device, activation(model, ACTIVATION_PARTIAL, rows),
+                       weight(model, 0, WEIGHT_EMBEDDING), model->shares[AXIS_VOCABULARY].own.first);
     for (int layer = 0; layer < architecture->layers; layer++) {
         if (architecture->recurs[layer]) {
             run_recurrence(model, layer, rows, kind, states);
@@ -195,8 +196,8 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
         else
             run_feed_forward(model, layer, rows);
     }
-    Junction last = junction(model, rows, 0, WEIGHT_FINAL_NORM);
-    device->ops->reduce_norm(device, &last);
+    AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
+    device->ops->reduce_add_norm(device, &last);
 }
 
 void model_run_head(Model *model, int samples) {

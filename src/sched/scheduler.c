@@ -1,7 +1,7 @@
 /* The scheduling policy.
  *
  * Sequences stand in one queue, oldest first. Every sequence that is generating gets a row in every step that
- * has room for its steering, and prompts share what is left, in order. A sequence is admitted with pages for
+ * has room for its edits, and prompts share what is left, in order. A sequence is admitted with pages for
  * all that it already holds. When a growing one finds no page, the youngest gives up all of its own and is
  * computed again later, so the oldest always finishes. With recurrent layers, no more sequences run than
  * there are states, so none is ever preempted for one. */
@@ -13,7 +13,7 @@
 /* A planned step: whose each sample is. */
 typedef struct Flight {
     int sample_count;
-    size_t steering_words; /* the most that they can need */
+    size_t edit_words; /* the most that they can need */
     Sequence *owners[STEP_MAX_SEQUENCES];
 } Flight;
 
@@ -170,13 +170,13 @@ static int rows_wanted(const Sequence *sequence) {
 static void include(Scheduler *scheduler, Sequence *sequence, Step *step, uint64_t *ids) {
     Flight *flight = &scheduler->flights[scheduler->planned % STEPS_IN_FLIGHT];
     const SchedulerLimits *limits = &scheduler->limits;
-    size_t words = sequence->steerer ? steerer_words(sequence->steerer, limits->vocabulary) : 0;
-    if (flight->steering_words + words > limits->steering_words)
+    size_t words = sequence->processor ? logit_processor_words(sequence->processor, limits->vocabulary) : 0;
+    if (flight->edit_words + words > limits->edit_words)
         return; /* others have penalties on very many tokens; it waits until one of them ends */
     Chunk chunk;
     if (!cache_begin_chunk(&scheduler->cache, sequence, limits->tokens - step->token_count, &chunk))
         return;
-    flight->steering_words += words;
+    flight->edit_words += words;
 
     ids[step->sequence_count] = sequence->job.id;
     sequence->last_step = scheduler->planned + 1;
@@ -188,7 +188,7 @@ static void include(Scheduler *scheduler, Sequence *sequence, Step *step, uint64
 
 static bool has_room_for_chunk(const Scheduler *scheduler, const Step *step) {
     return step->token_count < scheduler->limits.tokens && step->sample_count < scheduler->limits.samples &&
-           step->sequence_count - step->single_count < STEP_MAX_CHUNKS;
+           step->sequence_count - step->decode_count < STEP_MAX_PREFILLS;
 }
 
 static void plan_together(Scheduler *scheduler, Step *step, uint64_t *ids) {
@@ -198,7 +198,7 @@ static void plan_together(Scheduler *scheduler, Step *step, uint64_t *ids) {
         if (sequence->state == SEQUENCE_RUNNING && rows_wanted(sequence) == 1)
             include(scheduler, sequence, step, ids);
     }
-    step->single_count = step->sequence_count;
+    step->decode_count = step->sequence_count;
 
     bool admitting = true; /* nobody overtakes a sequence that does not fit yet */
     TAILQ_FOREACH (sequence, &scheduler->queue, link) {
@@ -241,14 +241,14 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
     return true;
 }
 
-void scheduler_steer(Scheduler *scheduler, const Step *step, Steering *steering, Progress *progress) {
+void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *edits, Progress *progress) {
     const Flight *flight = &scheduler->flights[scheduler->finished % STEPS_IN_FLIGHT];
-    steering->word_count = 0;
+    edits->word_count = 0;
     for (int i = 0; i < flight->sample_count; i++) {
         const Sequence *sequence = flight->owners[i];
-        steering->rows[i] = (SteeringRow){.mask = NO_MASK};
-        if (step->samples[i].steered && sequence->state != SEQUENCE_ENDED)
-            steering->rows[i] = steerer_write(sequence->steerer, scheduler->limits.vocabulary, steering);
+        edits->rows[i] = (LogitEditRow){.mask = NO_MASK};
+        if (step->samples[i].edited && sequence->state != SEQUENCE_ENDED)
+            edits->rows[i] = logit_processor_write(sequence->processor, scheduler->limits.vocabulary, edits);
         progress_tick(progress);
     }
 }
@@ -286,7 +286,7 @@ void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *e
         free_if_unused(sequence);
     }
     flight->sample_count = 0;
-    flight->steering_words = 0;
+    flight->edit_words = 0;
 }
 
 StepContents scheduler_last_step(const Scheduler *scheduler, int32_t token) {

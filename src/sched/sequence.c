@@ -24,7 +24,7 @@ void job_free(Job *copy) {
 Sequence *sequence_new(Job copy) {
     Sequence *sequence = allocate(1, sizeof *sequence);
     sequence->job = copy;
-    sequence->steerer = steerer_new(&sequence->job);
+    sequence->processor = logit_processor_new(&sequence->job);
     sequence->tokens = (TokenList){(int32_t *)copy.tokens, copy.token_count, copy.token_count};
     sequence->job.tokens = NULL;
     sequence->trail.state = NO_STATE;
@@ -34,7 +34,7 @@ Sequence *sequence_new(Job copy) {
 }
 
 void sequence_free(Sequence *sequence) {
-    steerer_free(sequence->steerer);
+    logit_processor_free(sequence->processor);
     job_free(&sequence->job);
     token_list_free(&sequence->tokens);
     token_list_free(&sequence->pages);
@@ -62,9 +62,9 @@ static void plan_sample(Sequence *sequence, Step *step, int position) {
         .position = position,
         .given = scores ? sequence->tokens.ids[position] : NO_TOKEN,
         .top_count = sequence->job.top_count,
-        .steered = draws && sequence->steerer,
+        .edited = draws && sequence->processor,
     };
-    step->steered_count += draws && sequence->steerer;
+    step->edited_count += draws && sequence->processor;
     sequence->next_score += scores;
     sequence->undelivered += draws;
     sequence->samples_in_flight++;
@@ -79,7 +79,7 @@ void sequence_plan(Sequence *sequence, Chunk chunk, Step *step, const SchedulerL
             .id = (size_t)position < sequence->tokens.count ? sequence->tokens.ids[position] : NO_TOKEN,
             .slot = sequence->slot,
             .position = position,
-            .kv_index = sequence->pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS,
+            .kv_index = {sequence->pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS},
         };
         plan_sample(sequence, step, position + 1);
     }
@@ -88,7 +88,7 @@ void sequence_plan(Sequence *sequence, Chunk chunk, Step *step, const SchedulerL
         .first_row = first_row,
         .row_count = step->token_count - first_row,
         .length = sequence->computed,
-        .first_page = step->page_count,
+        .first_page = {step->page_count},
         .state_before = chunk.state_before,
         .state_after = chunk.state_after,
     };
@@ -128,7 +128,7 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
         event.finish = FINISH_END_TOKEN;
     else if (sequence->scores_left == 0 && (int)sequence->tokens.count == sequence->job.max_length)
         event.finish = FINISH_LENGTH;
-    else if (event.kind == EVENT_TOKEN && sequence->steerer)
-        steerer_note_generated(sequence->steerer, sampled->token.id);
+    else if (event.kind == EVENT_TOKEN && sequence->processor)
+        logit_processor_note_generated(sequence->processor, sampled->token.id);
     return event;
 }

@@ -3,8 +3,8 @@
 
 #include <sys/queue.h>
 
+#include "edits.h"
 #include "pages.h"
-#include "steering.h"
 
 typedef enum SequenceState {
     SEQUENCE_WAITING, /* has no slot, no pages and no state */
@@ -25,8 +25,8 @@ typedef struct Trail {
 typedef struct Sequence {
     TAILQ_ENTRY(Sequence) link;
     Job job;
-    Steerer *steerer; /* or NULL */
-    TokenList tokens; /* those that the host knows */
+    LogitProcessor *processor; /* or NULL */
+    TokenList tokens;          /* those that the host knows */
     SequenceState state;
     int32_t slot;
     TokenList pages;

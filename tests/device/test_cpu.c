@@ -8,7 +8,7 @@ static void check_products(Rig *rig, DataType type, int rows, int outputs, int d
            gated = rig_tensor(rig, TYPE_F32, rows, outputs);
     Tensor bias = rig_tensor(rig, TYPE_F32, 1, 2 * outputs);
     rig->ops->matmul(rig->device, plain, in, weight, bias.data);
-    rig->ops->gated_matmul(rig->device, gated, in, weight);
+    rig->ops->matmul_glu(rig->device, gated, in, weight);
     for (int row = 0; row < rows; row++) {
         for (int i = 0; i < outputs; i++) {
             double gate = dot(in, row, weight, i), up = dot(in, row, weight, outputs + i);
@@ -75,10 +75,9 @@ static void check_rows_alone(Rig *rig, Tensor weight) {
     float *values = in.data;
     for (int i = 0; i < 53 * depth; i++)
         values[i] /= 3; /* so that sums round */
-    rig->ops->gated_matmul(rig->device, batched, in, weight);
+    rig->ops->matmul_glu(rig->device, batched, in, weight);
     for (size_t row = 0; row < 53; row++) {
-        rig->ops->gated_matmul(rig->device, alone, tensor_of(values + row * depth, TYPE_F32, 1, depth),
-                               weight);
+        rig->ops->matmul_glu(rig->device, alone, tensor_of(values + row * depth, TYPE_F32, 1, depth), weight);
         assert_memory_equal(alone.data, (float *)batched.data + row * 35, 35 * sizeof(float));
     }
 }
@@ -147,14 +146,15 @@ static void check_attention(Rig *rig, Attention attention) {
     attention.kv_heads = KV_HEADS;
     attention.frequencies = rig_tensor(rig, TYPE_F32, 1, attention.rotary / 2).data;
     attention.cache = cache.data;
+    attention.page_stride = sizeof(float) * attention.kv_heads * 2 * PAGE_TOKENS * attention.head_size;
     Step *step = rig->step;
     memcpy(step->pages, (int32_t[]){1, 3, 0, 2}, PAGES * sizeof(int32_t));
     step->token_count = LENGTH;
     step->sequence_count = 1;
-    step->sequences[0] = (StepSequence){.row_count = LENGTH, .length = LENGTH, .first_page = 1};
+    step->sequences[0] = (StepSequence){.row_count = LENGTH, .length = LENGTH, .first_page = {1}};
     for (int at = 0; at < LENGTH; at++) {
         int page = step->pages[1 + at / PAGE_TOKENS];
-        step->tokens[at] = (StepToken){.position = at, .kv_index = page * PAGE_TOKENS + at % PAGE_TOKENS};
+        step->tokens[at] = (StepToken){.position = at, .kv_index = {page * PAGE_TOKENS + at % PAGE_TOKENS}};
     }
 
     rig->ops->begin_step(rig->device, step);
@@ -188,8 +188,8 @@ static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
     Tensor rows = rig_tensor(rig, TYPE_F32, 4, 16), residual = rig_tensor(rig, TYPE_F32, 4, 16);
     Norm norm = {.weight = rig_tensor(rig, TYPE_F32, 1, 16).data};
     rig->ops->all_reduce(rig->device, rows);
-    Junction junction = {rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, RESIDUAL_START};
-    rig->ops->reduce_norm(rig->device, &junction);
+    AddNorm add_norm = {rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, RESIDUAL_START};
+    rig->ops->reduce_add_norm(rig->device, &add_norm);
     assert_int_equal(rig->progress.entered, 2);
     assert_int_equal(rig->progress.left, 2);
 

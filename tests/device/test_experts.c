@@ -42,7 +42,7 @@ static Tensor mix(Rig *rig, const Mixture *mixture) {
     Tensor out = rig_copy(rig, mixture->shared);
     if (!mixture->experts.has_shared)
         memset(out.data, 0xFF, sizeof(float) * out.rows * HIDDEN); /* NaN */
-    rig->ops->mix_experts(rig->device, out, mixture->in, mixture->scores, &mixture->experts);
+    rig->ops->moe(rig->device, out, mixture->in, mixture->scores, &mixture->experts);
     return out;
 }
 

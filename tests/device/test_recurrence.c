@@ -25,6 +25,7 @@ static Text text_new(Rig *rig, Recurrence layer) {
     layer.decay_biases = rig_tensor(rig, TYPE_F32, 1, layer.value_heads).data;
     layer.norm = (Norm){rig_tensor(rig, TYPE_F32, 1, layer.value_size).data, 1e-4f};
     layer.states = rig_tensor(rig, TYPE_F32, STATES, state_floats).data;
+    layer.state_stride = sizeof(float) * state_floats;
     memset(layer.states, 0xFF, sizeof(float) * STATES * state_floats); /* NaN */
     Text text = {layer, rig_tensor(rig, TYPE_F32, LENGTH, channels + layer.value_heads * layer.value_size),
                  rig_tensor(rig, TYPE_F32, LENGTH, 2 * layer.value_heads + 3)};
@@ -53,7 +54,7 @@ static Tensor run(Rig *rig, const Text *text, const StepSequence *sequences, int
     rig->step->token_count = rows;
     rig->step->sequence_count = count;
     rig->ops->begin_step(rig->device, rig->step);
-    rig->ops->recur(rig->device, out, in, rates, &text->layer, STEP_MIXED);
+    rig->ops->delta_net(rig->device, out, in, rates, &text->layer, STEP_MIXED);
     rig->ops->end_step(rig->device);
     assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_DONE);
     return out;
@@ -133,11 +134,11 @@ static void a_layer_follows_the_gated_delta_rule(void **kernels) {
 static void results_do_not_depend_on_chunks_and_a_state_that_is_only_read_stays(void **kernels) {
     /* first_row, row_count, length, first_page, state_before, state_after. State 0 is a snapshot at 2. */
     const StepSequence steps[][2] = {
-        {{0, 1, 1, 0, NO_STATE, 3}, {1, 2, 2, 0, NO_STATE, 0}},
-        {{0, 1, 2, 0, 3, 3}, {1, 9, 11, 0, 0, 2}},
-        {{0, 1, 12, 0, 2, 2}, {1, 19, 21, 0, 3, 1}},
-        {{0, 1, 3, 0, 0, 1}, {1, 7, 9, 0, 0, 3}},
-        {{0, 2, 5, 0, 1, 1}, {2, 9, 21, 0, 2, 0}},
+        {{0, 1, 1, {0}, NO_STATE, 3}, {1, 2, 2, {0}, NO_STATE, 0}},
+        {{0, 1, 2, {0}, 3, 3}, {1, 9, 11, {0}, 0, 2}},
+        {{0, 1, 12, {0}, 2, 2}, {1, 19, 21, {0}, 3, 1}},
+        {{0, 1, 3, {0}, 0, 1}, {1, 7, 9, {0}, 0, 3}},
+        {{0, 2, 5, {0}, 1, 1}, {2, 9, 21, {0}, 2, 0}},
     };
     Rig *rig = rig_open(*kernels, 3);
     Text text = text_new(rig, WIDE);

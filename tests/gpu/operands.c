@@ -3,29 +3,29 @@
 #include <math.h>
 #include <stdlib.h>
 
-Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode) {
+AddNorms make_add_norms(Twins *twins, int rows, int width, ResidualMode mode) {
     Pair weight = pair_random(twins, ROLE_F32, 1, width, 2);
     Pair partial = pair_random(twins, ROLE_ACTIVATION, rows, width, 3);
     Pair before = pair_random(twins, ROLE_F32, rows, width, mode == RESIDUAL_ADD ? 1 : NAN);
-    Junctions made = {.after = pair_random(twins, ROLE_F32, rows, width, NAN),
-                      .normed = pair_random(twins, ROLE_ACTIVATION, rows, width, NAN)};
+    AddNorms made = {.after = pair_random(twins, ROLE_F32, rows, width, NAN),
+                     .normed = pair_random(twins, ROLE_ACTIVATION, rows, width, NAN)};
     EACH_SIDE (side)
-        made.on[side] = (Junction){partial.on[side],
-                                   before.on[side],
-                                   made.after.on[side],
-                                   made.normed.on[side],
-                                   {weight.on[side].data, 0.01f},
-                                   mode};
+        made.on[side] = (AddNorm){partial.on[side],
+                                  before.on[side],
+                                  made.after.on[side],
+                                  made.normed.on[side],
+                                  {weight.on[side].data, 0.01f},
+                                  mode};
     return made;
 }
 
-int write_step(Step *step, const Extent *extents, int count, int single_count) {
+int write_step(Step *step, const Extent *extents, int count, int decode_count) {
     int total = 0;
     for (int i = 0; i < count; i++)
         total += (int)divide_up(extents[i].length, PAGE_TOKENS);
     step->token_count = step->page_count = step->sample_count = 0;
     step->sequence_count = count;
-    step->single_count = single_count;
+    step->decode_count = decode_count;
     for (int i = 0; i < count; i++) {
         step->sequences[i] = (StepSequence){step->token_count, extents[i].rows, extents[i].length,
                                             step->page_count,  NO_STATE,        i};
@@ -36,7 +36,7 @@ int write_step(Step *step, const Extent *extents, int count, int single_count) {
             step->tokens[step->token_count++] =
                 (StepToken){.slot = i,
                             .position = at,
-                            .kv_index = pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS};
+                            .kv_index = {pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS}};
     }
     return total;
 }
@@ -47,7 +47,7 @@ Pair make_cache(Twins *twins, int page_count, float beyond) {
     for (const StepSequence *sequence = twins->step->sequences;
          sequence < twins->step->sequences + twins->step->sequence_count; sequence++) {
         for (int first = 0; first < sequence->length; first += PAGE_TOKENS) {
-            size_t page = twins->step->pages[sequence->first_page + first / PAGE_TOKENS];
+            size_t page = twins->step->pages[sequence->first_page[0] + first / PAGE_TOKENS];
             for (int i = 0; i < page_rows * size; i++)
                 values[page * page_rows * size + i] =
                     first + i / size % PAGE_TOKENS < sequence->length ? random_value() * 2 : beyond;

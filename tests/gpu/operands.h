@@ -8,19 +8,19 @@ enum {
     SPARE_ROWS = 3
 };
 
-typedef struct Junctions {
-    Junction on[SIDE_COUNT];
+typedef struct AddNorms {
+    AddNorm on[SIDE_COUNT];
     Pair after, normed;
-} Junctions;
+} AddNorms;
 
-Junctions make_junctions(Twins *twins, int rows, int width, ResidualMode mode);
+AddNorms make_add_norms(Twins *twins, int rows, int width, ResidualMode mode);
 
 typedef struct Extent {
     int rows, length;
 } Extent;
 
 /* Lays the sequences out over pages in a scattered order, and returns how many pages that takes. */
-int write_step(Step *step, const Extent *extents, int count, int single_count);
+int write_step(Step *step, const Extent *extents, int count, int decode_count);
 /* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
 Pair make_cache(Twins *twins, int page_count, float beyond);
 

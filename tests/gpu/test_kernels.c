@@ -38,7 +38,7 @@ static void products_agree(void **state) {
             Pair wide = pair_random(twins, ROLE_F32, rows, outputs, NAN);
             ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
             ON_BOTH(twins, matmul, wide.on[side], in.on[side], weight.on[side], NULL);
-            ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
+            ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side]);
             assert_twins_agree(twins, biased, rows, 2);
             assert_twins_agree(twins, wide, rows, 1);
             assert_twins_agree(twins, gated, rows, 3);
@@ -55,10 +55,10 @@ static void norms_agree_and_count_as_collectives(void **state) {
             limits.hidden = widths[w];
             Twins *twins = twins_open(types[t], limits);
             for (ResidualMode mode = RESIDUAL_START; mode <= RESIDUAL_ADD; mode++) {
-                Junctions junctions = make_junctions(twins, 5, widths[w], mode);
-                ON_BOTH(twins, reduce_norm, &junctions.on[side]);
-                assert_twins_agree(twins, junctions.normed, 5, 1.01f);
-                assert_twins_agree(twins, junctions.after, 5, 0);
+                AddNorms add_norms = make_add_norms(twins, 5, widths[w], mode);
+                ON_BOTH(twins, reduce_add_norm, &add_norms.on[side]);
+                assert_twins_agree(twins, add_norms.normed, 5, 1.01f);
+                assert_twins_agree(twins, add_norms.after, 5, 0);
             }
             Pair values = pair_random(twins, ROLE_F32, 1, widths[w], 2);
             ON_BOTH(twins, all_reduce, values.on[side]);
@@ -152,17 +152,17 @@ static void fused_products_agree_with_their_parts(void **state) {
         Pair vectors = pair_random(twins, ROLE_F32, 1, outputs, 1);
         Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs / 2, NAN);
-        Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
-        Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
+        AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
+        AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
         twins_begin_step(twins);
         EACH_SIDE (side) {
             Device *device = twins->devices[side];
             attention.frequencies = attention.query_norm = attention.key_norm = vectors.on[side].data;
             attention.normalizes = a == 4;
             attention.cache = cache.on[side].data;
-            device->ops->enter_attention(device, qkv.on[side], &first.on[side], weight.on[side],
-                                         vectors.on[side].data, &attention);
-            device->ops->enter_feed_forward(device, gated.on[side], &second.on[side], weight.on[side]);
+            device->ops->norm_qkv(device, qkv.on[side], &first.on[side], weight.on[side],
+                                  vectors.on[side].data, &attention);
+            device->ops->norm_glu(device, gated.on[side], &second.on[side], weight.on[side]);
         }
         twins_finish_step(twins);
         assert_twins_agree(twins, first.after, rows, 0);
@@ -179,7 +179,7 @@ static void attention_agrees_and_ignores_stale_slots(void **state) {
     for (size_t a = 0; a < COUNT_OF(attentions); a++) {
         Attention attention;
         Twins *twins = open_for_attention(a, &attention);
-        for (StepKind kind = STEP_SINGLES; kind <= STEP_MIXED; kind++) {
+        for (StepKind kind = STEP_DECODE; kind <= STEP_MIXED; kind++) {
             int count = kind == STEP_MIXED ? COUNT_OF(extents) : SINGLES;
             Pair cache = make_cache(twins, write_step(twins->step, extents, count, SINGLES), NAN);
             int rows = twins->step->token_count, size = attention.head_size;
@@ -224,22 +224,22 @@ static Pair make_logits(Twins *twins) {
 }
 
 /* Every other row has changes, and every fourth a mask too. */
-static Steering *make_steering(Step *step) {
-    Steering *steering = allocate(1, steering_size(steering_capacity(SAMPLES, VOCABULARY)));
+static LogitEdits *make_edits(Step *step) {
+    LogitEdits *edits = allocate(1, logit_edits_size(logit_edits_capacity(SAMPLES, VOCABULARY)));
     for (int i = 1; i < SAMPLES; i += 2) {
-        SteeringRow *row = &steering->rows[i];
-        *row = (SteeringRow){steering->word_count, 1500, NO_MASK};
-        for (int n = 0; n < row->change_count; n++, steering->word_count += CHANGE_WORDS)
-            memcpy(steering->words + steering->word_count,
-                   &(LogitChange){n * 31 + i, 1.3f, random_value() * 9}, sizeof(LogitChange));
+        LogitEditRow *row = &edits->rows[i];
+        *row = (LogitEditRow){edits->word_count, 1500, NO_MASK};
+        for (int n = 0; n < row->change_count; n++, edits->word_count += CHANGE_WORDS)
+            memcpy(edits->words + edits->word_count, &(LogitChange){n * 31 + i, 1.3f, random_value() * 9},
+                   sizeof(LogitChange));
         if (i % 4 == 1) {
-            row->mask = steering->word_count;
+            row->mask = edits->word_count;
             for (size_t n = 0; n < mask_words(VOCABULARY); n++)
-                steering->words[steering->word_count++] = n % 5 ? 0 : (uint32_t)n * 2654435761u;
+                edits->words[edits->word_count++] = n % 5 ? 0 : (uint32_t)n * 2654435761u;
         }
-        step->steered_count += step->samples[i].steered = true;
+        step->edited_count += step->samples[i].edited = true;
     }
-    return steering;
+    return edits;
 }
 
 static void assert_scored_alike(ScoredToken expected, ScoredToken actual) {
@@ -256,9 +256,9 @@ static void check_draws(int graph_rows) {
         step->samples[i] =
             (StepSample){samplings[i % COUNT_OF(samplings)], .slot = SAMPLES - 1 - i, .position = i,
                          .given = i == GIVEN_ROW ? 31 : NO_TOKEN, .top_count = i % 3 ? 0 : i % 21 + 2};
-    AUTO_FREE Steering *steering = make_steering(step);
+    AUTO_FREE LogitEdits *edits = make_edits(step);
     twins_begin_step(twins);
-    ON_BOTH(twins, steer, steering);
+    ON_BOTH(twins, edit_logits, edits);
     logits.on[SIDE_GPU].rows = graph_rows;
     ON_BOTH(twins, sample, logits.on[side], VOCABULARY);
     twins_finish_step(twins);

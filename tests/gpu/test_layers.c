@@ -68,11 +68,11 @@ static void attention_agrees(void **state) {
 
     /* A lone row's product may end in RoPE only where that is the plain one. */
     made = make_attentions(twins, attention, extents + 1, 1, 1, 0);
-    Junctions junctions = make_junctions(twins, 1, 64, RESIDUAL_ADD);
+    AddNorms add_norms = make_add_norms(twins, 1, 64, RESIDUAL_ADD);
     Pair weight = make_weights(twins, (Format){TYPE_F32, 0}, made.qkv_columns, 64);
     qkv.on[SIDE_CPU].rows = qkv.on[SIDE_GPU].rows = 1;
     twins_begin_step(twins);
-    ON_BOTH(twins, enter_attention, qkv.on[side], &junctions.on[side], weight.on[side], NULL, &made.on[side]);
+    ON_BOTH(twins, norm_qkv, qkv.on[side], &add_norms.on[side], weight.on[side], NULL, &made.on[side]);
     twins_finish_step(twins);
     expect_stored_alike(twins, &made, qkv, 3, "entering attention", a);
     twins_close(twins);
@@ -115,7 +115,7 @@ static void check_mixture(Twins *twins, const Experts *experts, int graph_rows, 
     Pair out = pair_random(twins, ROLE_ACTIVATION, graph_rows, hidden, NAN);
     Pair scores = pair_random(twins, ROLE_F32, graph_rows, (int)round_up(experts->count + 1, 8), NAN);
     gpu->ops->capture_begin(gpu);
-    gpu->ops->mix_experts(gpu, out.on[SIDE_GPU], in.on[SIDE_GPU], scores.on[SIDE_GPU], &experts[SIDE_GPU]);
+    gpu->ops->moe(gpu, out.on[SIDE_GPU], in.on[SIDE_GPU], scores.on[SIDE_GPU], &experts[SIDE_GPU]);
     int graph = gpu->ops->capture_end(gpu);
 
     const int counts[] = {graph_rows, graph_rows / 3 + 1};
@@ -126,8 +126,8 @@ static void check_mixture(Twins *twins, const Experts *experts, int graph_rows, 
         pair_refill(twins, out, experts->has_shared ? rows : 0, 1);
         refill_scores(twins, scores, rows);
         twins_begin_step(twins);
-        cpu->ops->mix_experts(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
-                              first_rows(scores.on[SIDE_CPU], rows), &experts[SIDE_CPU]);
+        cpu->ops->moe(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
+                      first_rows(scores.on[SIDE_CPU], rows), &experts[SIDE_CPU]);
         gpu->ops->replay(gpu, graph);
         twins_finish_step(twins);
         expect_twins_agree(twins, out, rows, hidden, 6, "experts %zu, %d rows of %d", m, rows, graph_rows);
@@ -234,23 +234,23 @@ static void recurrence_agrees_from_step_to_step(void **state) {
     Pair rates = pair_random(twins, ROLE_F32, RECURRENT_ROWS, 16, NAN);
     Pair out = pair_random(twins, ROLE_ACTIVATION, RECURRENT_ROWS, values, NAN);
     int graphs[2];
-    for (StepKind kind = STEP_SINGLES; kind <= STEP_MIXED; kind++) {
+    for (StepKind kind = STEP_DECODE; kind <= STEP_MIXED; kind++) {
         int rows = kind == STEP_MIXED ? RECURRENT_ROWS : TURN_SEQUENCES;
         gpu->ops->capture_begin(gpu);
-        gpu->ops->recur(gpu, first_rows(out.on[SIDE_GPU], rows), first_rows(in.on[SIDE_GPU], rows),
-                        first_rows(rates.on[SIDE_GPU], rows), &layers[SIDE_GPU], kind);
+        gpu->ops->delta_net(gpu, first_rows(out.on[SIDE_GPU], rows), first_rows(in.on[SIDE_GPU], rows),
+                            first_rows(rates.on[SIDE_GPU], rows), &layers[SIDE_GPU], kind);
         graphs[kind] = gpu->ops->capture_end(gpu);
     }
 
     for (size_t turn = 0; turn < COUNT_OF(turns); turn++) {
         write_turn(twins->step, turn);
         int rows = twins->step->token_count;
-        StepKind kind = rows == turns[turn].singles ? STEP_SINGLES : STEP_MIXED;
+        StepKind kind = rows == turns[turn].singles ? STEP_DECODE : STEP_MIXED;
         pair_refill(twins, in, rows, 2);
         pair_refill(twins, rates, rows, 2);
         twins_begin_step(twins);
-        cpu->ops->recur(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
-                        first_rows(rates.on[SIDE_CPU], rows), &layers[SIDE_CPU], kind);
+        cpu->ops->delta_net(cpu, first_rows(out.on[SIDE_CPU], rows), first_rows(in.on[SIDE_CPU], rows),
+                            first_rows(rates.on[SIDE_CPU], rows), &layers[SIDE_CPU], kind);
         gpu->ops->replay(gpu, graphs[kind]);
         twins_finish_step(twins);
         /* Each operand of each of the rule's products is rounded on the GPU. */

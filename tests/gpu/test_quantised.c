@@ -65,7 +65,7 @@ static void check_products(Twins *twins, DataType type, const Product *products,
         Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
-        ON_BOTH(twins, gated_matmul, gated.on[side], in.on[side], both.on[side]);
+        ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side]);
         expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
         expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
     }
@@ -79,16 +79,16 @@ static void check_fused_products(Twins *twins, DataType type, int rows, int widt
     Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
     Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
     Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns / 2, NAN);
-    Junctions first = make_junctions(twins, rows, width, RESIDUAL_START);
-    Junctions second = make_junctions(twins, rows, width, RESIDUAL_ADD);
-    Junctions third = make_junctions(twins, rows, width, RESIDUAL_ADD);
+    AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
+    AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
+    AddNorms third = make_add_norms(twins, rows, width, RESIDUAL_ADD);
     Pair plain = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
     uint64_t left = twins->progress[SIDE_GPU]->left;
     twins_begin_step(twins);
-    ON_BOTH(twins, enter_attention, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
+    ON_BOTH(twins, norm_qkv, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
             &made.on[side]);
-    ON_BOTH(twins, enter_feed_forward, gated.on[side], &second.on[side], weight.on[side]);
-    ON_BOTH(twins, enter_matmul, plain.on[side], &third.on[side], weight.on[side]);
+    ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side]);
+    ON_BOTH(twins, norm_matmul, plain.on[side], &third.on[side], weight.on[side]);
     twins_finish_step(twins);
     expect_stored_alike(twins, &made, qkv, 4, "quantised entry, rows:", rows);
     expect_twins_agree(twins, gated, rows, made.qkv_columns / 2, 6, "%s feed-forward, %d rows",
@@ -122,13 +122,13 @@ static void prompt_entries_agree(void **state) {
             make_weights(twins, (Format){i % 2 ? TYPE_INT4 : TYPE_FP8, 32}, made.qkv_columns, width);
         Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
         Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.qkv_columns, NAN);
-        Junctions junctions = make_junctions(twins, rows + SPARE_ROWS, width, RESIDUAL_ADD);
-        Junction *exact = &junctions.on[SIDE_CPU];
+        AddNorms add_norms = make_add_norms(twins, rows + SPARE_ROWS, width, RESIDUAL_ADD);
+        AddNorm *exact = &add_norms.on[SIDE_CPU];
         qkv.on[SIDE_CPU].rows = exact->partial.rows = exact->before.rows = exact->after.rows =
             exact->normed.rows = rows;
         twins_begin_step(twins);
-        ON_BOTH(twins, enter_attention, qkv.on[side], &junctions.on[side], weight.on[side],
-                bias.on[side].data, &made.on[side]);
+        ON_BOTH(twins, norm_qkv, qkv.on[side], &add_norms.on[side], weight.on[side], bias.on[side].data,
+                &made.on[side]);
         twins_finish_step(twins);
         expect_stored_alike(twins, &made, qkv, 4, "quantised entry of many rows", i);
         twins_close(twins);

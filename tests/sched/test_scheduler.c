@@ -67,7 +67,7 @@ static Totals run_worlds(bool has_states, bool may_overflow) {
             .states = has_states ? 2 + seed % 11 * (seed % 11) / 4 : 0,
             .prefix_cache = seed % 3 > 0,
             .vocabulary = VOCABULARY,
-            .steering_words = 160 + seed % 5 * 200,
+            .edit_words = 160 + seed % 5 * 200,
         };
         World *world = world_new(limits, seed);
         while (world->client_count < MAX_JOBS)

@@ -61,7 +61,7 @@ typedef struct World {
     Step *step; /* the last one planned */
     Step *steps[STEPS_IN_FLIGHT];
     uint64_t sampled_ids[STEPS_IN_FLIGHT][STEP_MAX_SEQUENCES];
-    Steering *steering;
+    LogitEdits *edits;
     uint64_t ids[STEP_MAX_SEQUENCES];
     int32_t cache[MAX_PAGES * PAGE_TOKENS];
     int32_t last_tokens[STEP_MAX_SEQUENCES];
@@ -90,7 +90,7 @@ static inline World *world_new(SchedulerLimits limits, unsigned seed) {
     world->scheduler = scheduler_new(limits);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         world->steps[i] = allocate(1, step_size((size_t)MAX_JOBS * MAX_LENGTH));
-    world->steering = allocate(1, steering_size(limits.steering_words));
+    world->edits = allocate(1, logit_edits_size(limits.edit_words));
     world->seed = seed;
     return world;
 }
@@ -99,7 +99,7 @@ static inline void world_free(World *world) {
     scheduler_free(world->scheduler);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         free(world->steps[i]);
-    free(world->steering);
+    free(world->edits);
     free(world);
 }
 
@@ -129,7 +129,7 @@ static inline Client *submit(World *world, Job job) {
 }
 
 static inline int32_t *cached_at(World *world, const StepSequence *sequence, int position) {
-    int32_t page = world->step->pages[sequence->first_page + position / PAGE_TOKENS];
+    int32_t page = world->step->pages[sequence->first_page[0] + position / PAGE_TOKENS];
     return &world->cache[page * PAGE_TOKENS + position % PAGE_TOKENS];
 }
 
@@ -146,9 +146,9 @@ static inline void store_rows(World *world, const StepSequence *sequence) {
     for (int row = 0; row < sequence->row_count; row++)
         overflows |= tokens[row].id == OVERFLOWING;
     for (const StepToken *token = tokens; token < tokens + sequence->row_count; token++) {
-        assert_in_range(token->kv_index, 0, world->limits.pages * PAGE_TOKENS - 1);
+        assert_in_range(token->kv_index[0], 0, world->limits.pages * PAGE_TOKENS - 1);
         int32_t id = token->id == NO_TOKEN ? world->last_tokens[token->slot] : token->id;
-        world->cache[token->kv_index] = overflows ? SPOILT : id;
+        world->cache[token->kv_index[0]] = overflows ? SPOILT : id;
     }
 }
 
@@ -204,9 +204,9 @@ static inline bool plan(World *world) {
     assert_in_range(step->token_count, 1, world->limits.tokens);
     assert_in_range(step->sample_count, 0, world->limits.samples);
     assert_in_range(step->sequence_count, 1, world->limits.sequences);
-    assert_in_range(step->sequence_count - step->single_count, 0, STEP_MAX_CHUNKS);
+    assert_in_range(step->sequence_count - step->decode_count, 0, STEP_MAX_PREFILLS);
     for (int i = 0; i < step->sequence_count; i++)
-        assert_in_range(step->sequences[i].row_count, 1, i < step->single_count ? 1 : world->limits.tokens);
+        assert_in_range(step->sequences[i].row_count, 1, i < step->decode_count ? 1 : world->limits.tokens);
     for (int i = 0; i < step->sequence_count; i++)
         store_rows(world, &step->sequences[i]);
     for (int i = 0; i < step->sequence_count && world->limits.states > 0; i++)
@@ -240,13 +240,13 @@ static inline void hear(Client *client, const Event *event) {
 }
 
 /* Works out from the client's tokens what must happen to each logit. */
-static inline void check_steering(const Client *client, const Steering *steering, SteeringRow row) {
+static inline void check_edits(const Client *client, const LogitEdits *edits, LogitEditRow row) {
     int prompt = client->job.token_count - client->job.generated_count;
-    assert_int_equal(steering->words[row.mask], 1u << (client->length - prompt) % 32);
+    assert_int_equal(edits->words[row.mask], 1u << (client->length - prompt) % 32);
     LogitChange actual[VOCABULARY] = {0};
     for (int i = 0; i < row.change_count; i++) {
         LogitChange change;
-        memcpy(&change, &steering->words[row.changes + i * CHANGE_WORDS], sizeof change);
+        memcpy(&change, &edits->words[row.changes + i * CHANGE_WORDS], sizeof change);
         assert_true(actual[change.id].divisor == 0);
         actual[change.id] = change;
     }
@@ -263,23 +263,23 @@ static inline void check_steering(const Client *client, const Steering *steering
     }
 }
 
-static inline void steer(World *world) {
+static inline void edit_logits(World *world) {
     const Step *step = world->steps[world->finished % STEPS_IN_FLIGHT];
-    scheduler_steer(world->scheduler, step, world->steering, &(Progress){0});
-    assert_in_range(world->steering->word_count, 0, world->limits.steering_words);
+    scheduler_edit_logits(world->scheduler, step, world->edits, &(Progress){0});
+    assert_in_range(world->edits->word_count, 0, world->limits.edit_words);
     for (int i = 0; i < step->sample_count; i++) {
         const Client *client = &world->clients[world->sampled_ids[world->finished % STEPS_IN_FLIGHT][i]];
-        assert_int_equal(step->samples[i].steered,
+        assert_int_equal(step->samples[i].edited,
                          client->job.bias_count && step->samples[i].given == NO_TOKEN);
-        if (step->samples[i].steered && !client->over)
-            check_steering(client, world->steering, world->steering->rows[i]);
+        if (step->samples[i].edited && !client->over)
+            check_edits(client, world->edits, world->edits->rows[i]);
     }
 }
 
 static inline bool finish(World *world) {
     if (world->finished == world->planned)
         return false;
-    steer(world);
+    edit_logits(world);
     EventList list = {0};
     scheduler_finish(world->scheduler, world->results[world->finished++ % STEPS_IN_FLIGHT], &list);
     for (size_t i = 0; i < list.count; i++)
@@ -304,7 +304,7 @@ static const SchedulerLimits roomy = {.tokens = 16,
                                       .idle_pages = 12,
                                       .prefix_cache = true,
                                       .vocabulary = VOCABULARY,
-                                      .steering_words = 2000};
+                                      .edit_words = 2000};
 
 static inline int cached_of(World *world, const int32_t *tokens, int count) {
     Client *client = submit(world, (Job){.tokens = tokens, .token_count = count, .max_length = count + 20});

@@ -20,8 +20,9 @@ typedef struct AttentionJob {
 
 /* [head_size], followed by the page's later positions. */
 static float *cache_entry(const Attention *attention, int page, int kv_head, CacheHalf half, int offset) {
-    size_t block = ((size_t)page * attention->kv_heads + kv_head) * 2 + half;
-    return (float *)attention->cache + (block * PAGE_TOKENS + offset) * attention->head_size;
+    float *start = (float *)((char *)attention->cache + page * attention->page_stride);
+    size_t block = (size_t)kv_head * 2 + half;
+    return start + (block * PAGE_TOKENS + offset) * attention->head_size;
 }
 
 static void rotate_and_store(void *context, int row, int thread) {
@@ -48,7 +49,8 @@ static void rotate_and_store(void *context, int row, int thread) {
         }
     }
 
-    int page = token->kv_index / PAGE_TOKENS, offset = token->kv_index % PAGE_TOKENS;
+    int kv_index = token->kv_index[attention->group];
+    int page = kv_index / PAGE_TOKENS, offset = kv_index % PAGE_TOKENS;
     for (int head = 0; head < attention->kv_heads; head++) {
         const float *key = qkv + (attention->heads + head) * size,
                     *value = qkv + (turned_heads + head) * size;
@@ -80,7 +82,7 @@ static View view_of(const Step *step, const Attention *attention, int row, int h
     int count = attention->window > 0 ? MIN(end, attention->window) : end;
     return (View){
         .attention = attention,
-        .pages = step->pages + sequence->first_page,
+        .pages = step->pages + sequence->first_page[attention->group],
         .kv_head = head / (attention->heads / attention->kv_heads),
         .first = end - count,
         .count = count,

@@ -126,8 +126,8 @@ static void begin_step(Device *device, const Step *step) {
     cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT].count = 0;
 }
 
-static void steer(Device *device, const Steering *steering) {
-    cpu_of(device)->steering = steering;
+static void edit_logits(Device *device, const LogitEdits *edits) {
+    cpu_of(device)->edits = edits;
 }
 
 static void end_step(Device *device) {
@@ -165,22 +165,22 @@ static const DeviceOps operations = {
     .upload_end = do_nothing,
     .download = download,
     .begin_step = begin_step,
-    .steer = steer,
+    .edit_logits = edit_logits,
     .end_step = end_step,
     .poll_step = poll_step,
-    .gather = cpu_gather,
+    .embed = cpu_embed,
     .reorder = cpu_reorder,
     .matmul = cpu_matmul,
-    .gated_matmul = cpu_gated_matmul,
+    .matmul_glu = cpu_matmul_glu,
     .all_reduce = all_reduce,
-    .reduce_norm = cpu_reduce_norm,
+    .reduce_add_norm = cpu_reduce_add_norm,
     .rope_store = cpu_rope_store,
-    .enter_matmul = device_enter_matmul,
-    .enter_attention = device_enter_attention,
-    .enter_feed_forward = device_enter_feed_forward,
+    .norm_matmul = device_norm_matmul,
+    .norm_qkv = device_norm_qkv,
+    .norm_glu = device_norm_glu,
     .attend = cpu_attend,
-    .recur = cpu_recur,
-    .mix_experts = cpu_mix_experts,
+    .delta_net = cpu_delta_net,
+    .moe = cpu_moe,
     .select = cpu_select,
     .sample = cpu_sample,
     .destroy_graphs = do_nothing,

@@ -109,7 +109,7 @@ static void combine(void *context, int row, int thread) {
     }
 }
 
-void cpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
+void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Cpu *cpu = cpu_of(device);
     int places = out.rows * experts->chosen;
     MixJob job = {

@@ -39,7 +39,7 @@ typedef struct Choice {
     int place; /* among all choices, sorted by expert */
 } Choice;
 
-/* What mix_experts() works in. */
+/* What moe() works in. */
 typedef struct Mixer {
     Choice *choices;  /* [tokens][chosen_experts] */
     int *ends;        /* [experts]: the place after each one's last */
@@ -64,7 +64,7 @@ typedef struct Cpu {
     Mixer mixer;
 
     const Step *step;
-    const Steering *steering;
+    const LogitEdits *edits;
     int32_t *last_tokens; /* [limits.sequences]: what was last drawn for each slot */
     StepResults results[STEPS_IN_FLIGHT];
     uint64_t steps_ended;
@@ -122,8 +122,8 @@ void cpu_keep_release(Device *device);
 /* ---- rows.c */
 
 void cpu_normalize(float *out, const float *in, int count, Norm norm);
-void cpu_gather(Device *device, Tensor out, Tensor table, int first_id);
-void cpu_reduce_norm(Device *device, const Junction *junction);
+void cpu_embed(Device *device, Tensor out, Tensor table, int first_id);
+void cpu_reduce_add_norm(Device *device, const AddNorm *add_norm);
 void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order);
 void cpu_select(Device *device, Tensor out, Tensor in);
 
@@ -132,7 +132,7 @@ void cpu_select(Device *device, Tensor out, Tensor in);
 /* Several products in one run of the pool. */
 void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count);
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
-void cpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);
+void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
 
 /* ---- attention.c */
 
@@ -141,11 +141,12 @@ void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
 
 /* ---- recurrence.c */
 
-void cpu_recur(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer, StepKind kind);
+void cpu_delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,
+                   StepKind kind);
 
 /* ---- experts.c */
 
-void cpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
+void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
 /* ---- sample.c */
 

@@ -158,7 +158,7 @@ void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
     cpu_multiply_all(cpu_of(device), MATMUL_PLAIN, &product, 1);
 }
 
-void cpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
+void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight) {
     Matmul product = {.out = out, .in = in, .weight = weight};
     cpu_multiply_all(cpu_of(device), MATMUL_GATED, &product, 1);
 }

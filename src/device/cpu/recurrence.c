@@ -24,7 +24,7 @@ static size_t matrix_floats(const Recurrence *layer) {
 
 /* Brings a part of the state that the sequence reads into the one that it writes, and returns it there. */
 static float *take_up(const Recurrence *layer, const StepSequence *sequence, size_t first, size_t count) {
-    size_t stride = recurrence_state_floats(layer);
+    size_t stride = layer->state_stride / sizeof(float);
     float *part = layer->states + sequence->state_after * stride + first;
     if (sequence->state_before == NO_STATE)
         memset(part, 0, count * sizeof(float));
@@ -128,7 +128,8 @@ static void run_head(void *context, int index, int thread) {
         advance_head(job, row, head, matrix, cpu_scratch(job->cpu, thread));
 }
 
-void cpu_recur(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer, StepKind kind) {
+void cpu_delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,
+                   StepKind kind) {
     (void)kind;
     Cpu *cpu = cpu_of(device);
     RecurrenceJob job = {.cpu = cpu, .layer = layer, .out = out, .in = in, .rates = rates};

@@ -13,7 +13,7 @@ void cpu_normalize(float *out, const float *in, int count, Norm norm) {
         out[i] = in[i] * scale * norm.weight[i];
 }
 
-void cpu_gather(Device *device, Tensor out, Tensor table, int first_id) {
+void cpu_embed(Device *device, Tensor out, Tensor table, int first_id) {
     Cpu *cpu = cpu_of(device);
     if (!cpu_is_working(cpu))
         return;
@@ -31,17 +31,17 @@ void cpu_gather(Device *device, Tensor out, Tensor table, int first_id) {
 
 static void add_and_normalize(void *context, int row, int thread) {
     (void)thread;
-    const Junction *junction = context;
-    const float *before = row_of(junction->before, row), *sum = row_of(junction->partial, row);
-    float *after = row_of(junction->after, row);
-    for (int i = 0; i < junction->after.columns; i++)
-        after[i] = junction->mode == RESIDUAL_ADD ? before[i] + sum[i] : sum[i];
-    cpu_normalize(row_of(junction->normed, row), after, junction->after.columns, junction->norm);
+    const AddNorm *add_norm = context;
+    const float *before = row_of(add_norm->before, row), *sum = row_of(add_norm->partial, row);
+    float *after = row_of(add_norm->after, row);
+    for (int i = 0; i < add_norm->after.columns; i++)
+        after[i] = add_norm->mode == RESIDUAL_ADD ? before[i] + sum[i] : sum[i];
+    cpu_normalize(row_of(add_norm->normed, row), after, add_norm->after.columns, add_norm->norm);
 }
 
-void cpu_reduce_norm(Device *device, const Junction *junction) {
-    if (cpu_sum_over_ranks(cpu_of(device), junction->partial))
-        cpu_run(cpu_of(device), add_and_normalize, (void *)junction, junction->after.rows);
+void cpu_reduce_add_norm(Device *device, const AddNorm *add_norm) {
+    if (cpu_sum_over_ranks(cpu_of(device), add_norm->partial))
+        cpu_run(cpu_of(device), add_and_normalize, (void *)add_norm, add_norm->after.rows);
 }
 
 void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order) {

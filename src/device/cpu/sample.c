@@ -122,20 +122,20 @@ static void find_top(const Logits *logits, ScoredToken *top, int count) {
     }
 }
 
-/* Writes the steered logits to `steered`, and returns the likeliest id among them. */
-static int32_t steer(const Logits *logits, const Steering *steering, SteeringRow row, float *steered) {
+/* Writes the edited logits to `edited`, and returns the likeliest id among them. */
+static int32_t edit_logits(const Logits *logits, const LogitEdits *edits, LogitEditRow row, float *edited) {
     for (int id = 0; id < logits->count; id++) {
-        bool allowed = row.mask == NO_MASK || steering->words[row.mask + id / 32] >> id % 32 & 1;
-        steered[id] = allowed ? logits->values[id] : -INFINITY;
+        bool allowed = row.mask == NO_MASK || edits->words[row.mask + id / 32] >> id % 32 & 1;
+        edited[id] = allowed ? logits->values[id] : -INFINITY;
     }
     for (int i = 0; i < row.change_count; i++) {
         LogitChange change;
-        memcpy(&change, &steering->words[row.changes + i * CHANGE_WORDS], sizeof change);
-        steered[change.id] = sampling_change(steered[change.id], change);
+        memcpy(&change, &edits->words[row.changes + i * CHANGE_WORDS], sizeof change);
+        edited[change.id] = sampling_change(edited[change.id], change);
     }
     int32_t likeliest = 0;
     for (int id = 1; id < logits->count; id++)
-        if (steered[id] > steered[likeliest])
+        if (edited[id] > edited[likeliest])
             likeliest = id;
     return likeliest;
 }
@@ -144,8 +144,8 @@ static int32_t choose(const Cpu *cpu, int index, Logits logits, int32_t likelies
     const StepSample *request = &cpu->step->samples[index];
     if (request->given != NO_TOKEN)
         return request->given;
-    if (request->steered) {
-        likeliest = steer(&logits, cpu->steering, cpu->steering->rows[index], spare);
+    if (request->edited) {
+        likeliest = edit_logits(&logits, cpu->edits, cpu->edits->rows[index], spare);
         logits.values = spare;
         logits.largest = spare[likeliest];
     }

@@ -186,7 +186,7 @@ void gpu_close(Device *device) {
             gpu_staging_free(&gpu->transfers[i]);
         for (size_t i = 0; i < COUNT_OF(gpu->steps); i++) {
             gpu_staging_free(&gpu->steps[i]);
-            cudaFreeHost(gpu->steerings[i]);
+            cudaFreeHost(gpu->edits[i]);
         }
         cudaFreeHost((void *)gpu->link.give_up);
         if (gpu->counters.entered)

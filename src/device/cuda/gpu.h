@@ -67,7 +67,7 @@ typedef struct KeptBlock {
 typedef struct PeerLink {
     Peers peers;
     volatile unsigned *give_up; /* pinned */
-    Junction trial;
+    AddNorm trial;
     int graphs[2]; /* of the trial: by the communicator, and by peer memory */
 } PeerLink;
 
@@ -104,8 +104,8 @@ typedef struct Gpu {
     void *upload_destination;
     size_t upload_bytes;
 
-    Staging steps[STEPS_IN_FLIGHT];   /* each: results, then work lists, then the Step */
-    void *steerings[STEPS_IN_FLIGHT]; /* pinned, and free again with the step of the same turn */
+    Staging steps[STEPS_IN_FLIGHT]; /* each: results, then work lists, then the Step */
+    void *edits[STEPS_IN_FLIGHT];   /* pinned, and free again with the step of the same turn */
     int sample_counts[STEPS_IN_FLIGHT];
     uint64_t steps_begun, steps_done;
     WorkLayout work;
@@ -171,7 +171,7 @@ bool gpu_steps_open(Gpu *gpu);
 int gpu_split_count(const Gpu *gpu, int rows);
 int gpu_tile_count(const Gpu *gpu, int rows);
 void gpu_begin_step(Device *device, const Step *step);
-void gpu_steer(Device *device, const Steering *steering);
+void gpu_edit_logits(Device *device, const LogitEdits *edits);
 void gpu_end_step(Device *device);
 StepState gpu_poll_step(Device *device, Sampled *results);
 void gpu_capture_begin(Device *device);
@@ -200,8 +200,8 @@ bool gpu_uses_wide(const Gpu *gpu, Tensor out, Tensor weight);
 /* A product that our own kernels do. */
 void gpu_multiply_thin(Gpu *gpu, Thin thin);
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
-void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight);
-void gpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
+void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
+void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
 /* ---- operations.c */
 

@@ -20,31 +20,31 @@ static void reorder(Device *device, Tensor out, Tensor in, const int32_t *order)
 }
 
 /* Sums over the ranks. Returns what the next kernel must report to complete the count of this collective. */
-static Crossing sum_over_ranks(Gpu *gpu, Tensor values) {
+static CollectiveMark sum_over_ranks(Gpu *gpu, Tensor values) {
     if (!has_peers(gpu))
-        return CROSSING_BOTH;
+        return MARK_BOTH;
     Error error;
-    LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
+    LAUNCH(gpu, cross, gpu->counters, MARK_ENTER);
     if (!gpu->device.failed && !comm_all_reduce(gpu->options.comm, values.data, element_count(values),
                                                 values.type, gpu_stream(gpu), &error))
         device_fail_in_comm(&gpu->device, &error);
-    return CROSSING_LEAVE;
+    return MARK_LEAVE;
 }
 
 static void all_reduce(Device *device, Tensor values) {
     Gpu *gpu = gpu_of(device);
-    Crossing crossing = sum_over_ranks(gpu, values);
-    LAUNCH(gpu, cross, gpu->counters, crossing);
+    CollectiveMark mark = sum_over_ranks(gpu, values);
+    LAUNCH(gpu, cross, gpu->counters, mark);
 }
 
-static void reduce_norm(Device *device, const Junction *junction) {
+static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
     Gpu *gpu = gpu_of(device);
-    if (device->uses_peers && junction->partial.rows <= PEER_MAX_ROWS) {
-        LAUNCH(gpu, peer_norm, *junction, gpu->counters, gpu->link.peers);
+    if (device->uses_peers && add_norm->partial.rows <= PEER_MAX_ROWS) {
+        LAUNCH(gpu, peer_norm, *add_norm, gpu->counters, gpu->link.peers);
         return;
     }
-    Crossing crossing = sum_over_ranks(gpu, junction->partial);
-    LAUNCH(gpu, norm, *junction, gpu->counters, crossing);
+    CollectiveMark mark = sum_over_ranks(gpu, add_norm->partial);
+    LAUNCH(gpu, norm, *add_norm, gpu->counters, mark);
 }
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
@@ -52,61 +52,61 @@ static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     LAUNCH(gpu, rope_store, qkv, *attention);
 }
 
-static bool can_normalize(const Gpu *gpu, const Junction *junction, Tensor weight) {
-    if (gpu_uses_ring(gpu, junction->normed))
-        return junction->normed.columns <= THIN_MAX_NORM_COLUMNS;
-    return type_is_quantised(weight.type) ? narrow_can_normalize(junction->normed)
-                                          : thin_can_normalize(gpu->hardware, junction->normed);
+static bool can_normalize(const Gpu *gpu, const AddNorm *add_norm, Tensor weight) {
+    if (gpu_uses_ring(gpu, add_norm->normed))
+        return add_norm->normed.columns <= THIN_MAX_NORM_COLUMNS;
+    return type_is_quantised(weight.type) ? narrow_can_normalize(add_norm->normed)
+                                          : thin_can_normalize(gpu->hardware, add_norm->normed);
 }
 
-/* A thin product that begins at a junction. It has the norm inside, unless the sum over peer memory does. */
-static void join_and_multiply(Gpu *gpu, const Junction *junction, Thin thin) {
-    thin.in = junction->normed;
+/* A thin product that begins at a add_norm. It has the norm inside, unless the sum over peer memory does. */
+static void join_and_multiply(Gpu *gpu, const AddNorm *add_norm, Thin thin) {
+    thin.in = add_norm->normed;
     thin.normalizes = !gpu->device.uses_peers;
-    thin.junction = *junction;
+    thin.add_norm = *add_norm;
     thin.counters = gpu->counters;
     if (thin.normalizes)
-        thin.crossing = sum_over_ranks(gpu, junction->partial);
+        thin.mark = sum_over_ranks(gpu, add_norm->partial);
     else
-        reduce_norm(&gpu->device, junction);
+        reduce_add_norm(&gpu->device, add_norm);
     gpu_multiply_thin(gpu, thin);
 }
 
 /* Only the ring writes `normed` too. */
-static void enter_matmul(Device *device, Tensor out, const Junction *junction, Tensor weight) {
+static void norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight) {
     Gpu *gpu = gpu_of(device);
-    if (gpu_uses_ring(gpu, junction->normed) && can_normalize(gpu, junction, weight))
-        join_and_multiply(gpu, junction, (Thin){.out = out, .weight = weight});
+    if (gpu_uses_ring(gpu, add_norm->normed) && can_normalize(gpu, add_norm, weight))
+        join_and_multiply(gpu, add_norm, (Thin){.out = out, .weight = weight});
     else
-        device_enter_matmul(device, out, junction, weight);
+        device_norm_matmul(device, out, add_norm, weight);
 }
 
-static void enter_attention(Device *device, Tensor qkv, const Junction *junction, Tensor weight,
-                            const float *bias, const Attention *attention) {
+static void norm_qkv(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
+                     const Attention *attention) {
     Gpu *gpu = gpu_of(device);
-    Thin thin = {.out = qkv, .in = junction->normed, .weight = weight, .bias = bias, .attention = *attention};
-    if (can_normalize(gpu, junction, weight)) {
+    Thin thin = {.out = qkv, .in = add_norm->normed, .weight = weight, .bias = bias, .attention = *attention};
+    if (can_normalize(gpu, add_norm, weight)) {
         /* A norm of the heads needs a whole head, and a block of the product has only part of one. */
         thin.ending = rope_is_plain(attention) && !attention->normalizes ? ENDING_WITH_ROPE : ENDING_PLAINLY;
-        join_and_multiply(gpu, junction, thin);
+        join_and_multiply(gpu, add_norm, thin);
         if (thin.ending == ENDING_PLAINLY)
             rope_store(device, qkv, attention);
     } else if (gpu_uses_wide(gpu, qkv, weight) && rope_is_plain(attention) &&
                attention->head_size == TILE_WEIGHT_ROWS) {
         thin.ending = ENDING_WITH_ROPE;
-        reduce_norm(device, junction);
+        reduce_add_norm(device, add_norm);
         gpu_multiply_thin(gpu, thin);
     } else {
-        device_enter_attention(device, qkv, junction, weight, bias, attention);
+        device_norm_qkv(device, qkv, add_norm, weight, bias, attention);
     }
 }
 
-static void enter_feed_forward(Device *device, Tensor gated, const Junction *junction, Tensor weight) {
+static void norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight) {
     Gpu *gpu = gpu_of(device);
-    if (can_normalize(gpu, junction, weight))
-        join_and_multiply(gpu, junction, (Thin){.out = gated, .weight = weight, .ending = ENDING_WITH_GATE});
+    if (can_normalize(gpu, add_norm, weight))
+        join_and_multiply(gpu, add_norm, (Thin){.out = gated, .weight = weight, .ending = ENDING_WITH_GATE});
     else
-        device_enter_feed_forward(device, gated, junction, weight);
+        device_norm_glu(device, gated, add_norm, weight);
 }
 
 static void attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
@@ -150,11 +150,11 @@ static void sample(Device *device, Tensor logits, int vocabulary) {
     if (has_peers(gpu)) {
         Error error;
         all.values = gpu->all_logits;
-        LAUNCH(gpu, cross, gpu->counters, CROSSING_ENTER);
+        LAUNCH(gpu, cross, gpu->counters, MARK_ENTER);
         if (!device->failed && !comm_all_gather(gpu->options.comm, logits.data, gpu->all_logits,
                                                 element_count(logits), TYPE_F32, gpu_stream(gpu), &error))
             device_fail_in_comm(device, &error);
-        LAUNCH(gpu, cross, gpu->counters, CROSSING_LEAVE);
+        LAUNCH(gpu, cross, gpu->counters, MARK_LEAVE);
     }
     LAUNCH(gpu, sample, all, gpu->sampler);
 }
@@ -171,22 +171,22 @@ const DeviceOps gpu_operations = {
     .upload_end = gpu_upload_end,
     .download = gpu_download,
     .begin_step = gpu_begin_step,
-    .steer = gpu_steer,
+    .edit_logits = gpu_edit_logits,
     .end_step = gpu_end_step,
     .poll_step = gpu_poll_step,
-    .gather = gather,
+    .embed = gather,
     .reorder = reorder,
     .matmul = gpu_matmul,
-    .gated_matmul = gpu_gated_matmul,
+    .matmul_glu = gpu_matmul_glu,
     .all_reduce = all_reduce,
-    .reduce_norm = reduce_norm,
+    .reduce_add_norm = reduce_add_norm,
     .rope_store = rope_store,
-    .enter_matmul = enter_matmul,
-    .enter_attention = enter_attention,
-    .enter_feed_forward = enter_feed_forward,
+    .norm_matmul = norm_matmul,
+    .norm_qkv = norm_qkv,
+    .norm_glu = norm_glu,
     .attend = attend,
-    .recur = recur,
-    .mix_experts = gpu_mix_experts,
+    .delta_net = recur,
+    .moe = gpu_moe,
     .select = select_rows,
     .sample = sample,
     .capture_begin = gpu_capture_begin,

@@ -30,9 +30,9 @@ bool gpu_peers_open(Gpu *gpu) {
     link->peers.mailboxes[link->peers.rank] =
         gpu_allocate(device, sizeof(Mailbox) + row_bytes * 2 * PEER_MAX_ROWS * link->peers.count);
     Tensor residual = trial_tensor(gpu, TYPE_F32);
-    link->trial = (Junction){
+    link->trial = (AddNorm){
         .before = residual,
-        .after = residual, /* reduce_norm() by itself allows that */
+        .after = residual, /* reduce_add_norm() by itself allows that */
         .normed = trial_tensor(gpu, device->activation_type),
         .partial = trial_tensor(gpu, device->activation_type),
         .norm = {.weight = trial_tensor(gpu, TYPE_F32).data, .epsilon = 1},
@@ -55,12 +55,12 @@ static bool reach(int ordinal, int peer) {
 
 static int capture_trial(Gpu *gpu, bool uses_peers) {
     Device *device = &gpu->device;
-    Junction trial = gpu->link.trial;
+    AddNorm trial = gpu->link.trial;
     device->uses_peers = uses_peers;
     gpu_capture_begin(device);
     for (int i = 0; i < TRIAL_SUMS; i++) {
         trial.mode = i == 0 ? RESIDUAL_START : RESIDUAL_ADD;
-        device->ops->reduce_norm(device, &trial);
+        device->ops->reduce_add_norm(device, &trial);
     }
     device->uses_peers = false;
     return gpu_capture_end(device);

@@ -98,7 +98,7 @@ void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
         LAUNCH(gpu, add_bias, out, bias);
 }
 
-void gpu_gated_matmul(Device *device, Tensor out, Tensor in, Tensor weight) {
+void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight) {
     Gpu *gpu = gpu_of(device);
     if (is_ours(gpu, out, weight)) {
         gpu_multiply_thin(gpu, (Thin){.out = out, .in = in, .weight = weight, .ending = ENDING_WITH_GATE});
@@ -121,7 +121,7 @@ static void multiply_by_experts(Gpu *gpu, Thin thin, const Experts *experts) {
         LAUNCH(gpu, tiled, thin, grouping, (SplitScratch){0});
 }
 
-void gpu_mix_experts(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
+void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Gpu *gpu = gpu_of(device);
     const ProductScratch *scratch = &gpu->products;
     int choices = out.rows * experts->chosen;

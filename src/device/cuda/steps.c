@@ -16,7 +16,7 @@ int gpu_split_count(const Gpu *gpu, int rows) {
 
 int gpu_tile_count(const Gpu *gpu, int rows) {
     return (int)((int64_t)rows * query_group(&gpu->options.limits) / TILE_QUERIES) +
-           MIN(rows, STEP_MAX_CHUNKS);
+           MIN(rows, STEP_MAX_PREFILLS);
 }
 
 static size_t work_bytes(const Gpu *gpu) {
@@ -42,18 +42,18 @@ bool gpu_steps_open(Gpu *gpu) {
         gpu_allocate(device, blocks * SPLIT_QUERIES * (limits->head_size + 2) * sizeof(float));
     gpu->split_scratch.arrivals = gpu_allocate(device, blocks * sizeof(unsigned));
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
-    size_t steering_bytes = steering_size(steering_capacity(limits->samples, vocabulary));
+    size_t edit_bytes = logit_edits_size(logit_edits_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
         .scratch = gpu_allocate(device, limits->samples * sizeof(SampleScratch)),
-        .steering = gpu_allocate(device, steering_bytes),
-        .steered = gpu_allocate(device, (size_t)limits->samples * vocabulary * sizeof(float)),
+        .edits = gpu_allocate(device, edit_bytes),
+        .edited = gpu_allocate(device, (size_t)limits->samples * vocabulary * sizeof(float)),
         .results = gpu_allocate(device, result_bytes(gpu)),
         .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
     };
     gpu->splits = gpu_allocate(device, bytes);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
         if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
-            !gpu_check(gpu, cudaMallocHost(&gpu->steerings[i], steering_bytes), "pinning host memory"))
+            !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory"))
             return false;
     gpu->tiles = gpu->splits + gpu->work.split_capacity;
     gpu->step = (Step *)(gpu->tiles + gpu->work.tile_capacity);
@@ -63,10 +63,10 @@ bool gpu_steps_open(Gpu *gpu) {
 /* Cuts the single rows' contexts into splits of about one size, so that a long one holds up no others. */
 static void divide_singles(const Gpu *gpu, const Step *step, AttentionWork *work) {
     int64_t pages = 0;
-    for (int i = 0; i < step->single_count; i++)
+    for (int i = 0; i < step->decode_count; i++)
         pages += divide_up(step->sequences[i].length, PAGE_TOKENS);
     int64_t split_pages = MAX(divide_up(pages, gpu->work.spare_splits), SPLIT_WARPS);
-    for (int i = 0; i < step->single_count; i++) {
+    for (int i = 0; i < step->decode_count; i++) {
         int parts = (int)MIN(divide_up(step->sequences[i].length, split_pages * PAGE_TOKENS), MAX_SPLITS);
         for (int part = 0; part < parts; part++)
             *work++ = (AttentionWork){.sequence = step->sequences[i], .part = part, .part_count = parts};
@@ -75,7 +75,7 @@ static void divide_singles(const Gpu *gpu, const Step *step, AttentionWork *work
 
 /* A chunk's later queries see more keys, so they go first and the short ones fill the gaps. */
 static void divide_chunks(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    for (int i = step->single_count; i < step->sequence_count; i++) {
+    for (int i = step->decode_count; i < step->sequence_count; i++) {
         int64_t queries = (int64_t)step->sequences[i].row_count * query_group(&gpu->options.limits);
         int parts = (int)divide_up(queries, TILE_QUERIES);
         for (int part = parts - 1; part >= 0; part--)
@@ -99,15 +99,15 @@ void gpu_begin_step(Device *device, const Step *step) {
                   "sending a step");
 }
 
-void gpu_steer(Device *device, const Steering *steering) {
+void gpu_edit_logits(Device *device, const LogitEdits *edits) {
     Gpu *gpu = gpu_of(device);
-    size_t bytes = steering_size(steering->word_count);
-    void *staging = memcpy(gpu->steerings[gpu->steps_begun % STEPS_IN_FLIGHT], steering, bytes);
+    size_t bytes = logit_edits_size(edits->word_count);
+    void *staging = memcpy(gpu->edits[gpu->steps_begun % STEPS_IN_FLIGHT], edits, bytes);
     if (!device->failed)
         gpu_check(gpu,
-                  cudaMemcpyAsync((void *)gpu->sampler.steering, staging, bytes, cudaMemcpyHostToDevice,
+                  cudaMemcpyAsync((void *)gpu->sampler.edits, staging, bytes, cudaMemcpyHostToDevice,
                                   gpu_stream(gpu)),
-                  "steering a step");
+                  "sending logit edits");
 }
 
 void gpu_end_step(Device *device) {

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS) attend_chunks(Operands<T, MAY_G
         constexpr int WORKERS = CHUNK_THREADS / CHUNK_PAGES;
         int key = threadIdx.x / WORKERS * PAGE_TOKENS;
         if (start < end) {
-            int page = operands.step->pages[sequence.first_page + min(start + key, end - 1) / PAGE_TOKENS];
+            int page = operands.step->pages[sequence.first_page[0] + min(start + key, end - 1) / PAGE_TOKENS];
             fetch_page<WORKERS>(runs[start / CHUNK_KEYS % 2], key, operands.attention, page, kv_head,
                                 end - start - key, threadIdx.x % WORKERS);
         }
@@ -188,7 +188,7 @@ __device__ void attend_split(const Operands<T, MAY_GATE> &operands, const Attent
     int first_page = span.begin / PAGE_TOKENS, page_count = blocks_for(length, PAGE_TOKENS) - first_page;
     int begin = first_page + page_count * work.part / work.part_count + threadIdx.x / WARP;
     int end = first_page + page_count * (work.part + 1) / work.part_count;
-    const int32_t *pages = operands.step->pages + work.sequence.first_page;
+    const int32_t *pages = operands.step->pages + work.sequence.first_page[0];
 
     /* Each page's number is read a turn before its copy starts. */
     int next_page = begin < end ? pages[begin] : 0;

@@ -18,7 +18,7 @@ template <typename T> struct History {
 
     __device__ History(const Delta &operands, const DeltaSizes &all, const Step *step)
         : delta(operands), sizes(all) {
-        int index = min((int)blockIdx.x, step->single_count);
+        int index = min((int)blockIdx.x, step->decode_count);
         while (index + 1 < step->sequence_count && step->sequences[index + 1].first_row <= (int)blockIdx.x)
             index++;
         sequence = step->sequences[min(index, STEP_MAX_SEQUENCES - 1)];
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(RULE_THREADS)
     delta_singles(const __grid_constant__ Delta delta, const __grid_constant__ DeltaSizes sizes,
                   const Step *step) {
     let_next_start();
-    if ((int)blockIdx.z >= step->single_count)
+    if ((int)blockIdx.z >= step->decode_count)
         return wait_for_previous();
     DeltaHead<T> head = {delta, sizes, step->sequences[blockIdx.z], (int)blockIdx.y};
     int own = blockIdx.x * BLOCK_VALUES + threadIdx.x / TEAM * 2;

@@ -17,7 +17,7 @@ constexpr int THREADS = WARPS * WARP;
 
 /* Where a chunk's runs begin in the scratch. */
 __device__ int first_run(const Step *step, int sequence) {
-    return step->sequences[sequence].first_row / RUN_TOKENS + sequence - step->single_count;
+    return step->sequences[sequence].first_row / RUN_TOKENS + sequence - step->decode_count;
 }
 
 /* A lane's share of a 16 by 16 matrix of sums, as common.cuh lays it out. */
@@ -101,10 +101,10 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ float systems[WARPS][RUN_TOKENS][RUN_TOKENS];
     let_next_start();
     int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, index = step->sequence_count - 1;
-    while (index >= step->single_count && first_run(step, index) > (int)blockIdx.x)
+    while (index >= step->decode_count && first_run(step, index) > (int)blockIdx.x)
         index--;
     wait_for_previous();
-    if (index < step->single_count)
+    if (index < step->decode_count)
         return;
     DeltaHead<T> head = {delta, sizes, step->sequences[index], (int)blockIdx.y * WARPS + warp};
     int start = (blockIdx.x - first_run(step, index)) * RUN_TOKENS;
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(THREADS)
     delta_chunks(const __grid_constant__ Delta delta, const __grid_constant__ DeltaSizes sizes,
                  const Step *step) {
     __shared__ Stage<T> stages[STAGES];
-    int index = step->single_count + blockIdx.z, own = blockIdx.x * BLOCK_VALUES + threadIdx.x / WARP * 16;
+    int index = step->decode_count + blockIdx.z, own = blockIdx.x * BLOCK_VALUES + threadIdx.x / WARP * 16;
     wait_for_previous();
     if (index >= step->sequence_count)
         return;
@@ -265,7 +265,7 @@ cudaError_t launch_solve_runs(Launch launch, Delta delta) {
 }
 
 cudaError_t launch_delta_chunks(Launch launch, Delta delta) {
-    dim3 grid(blocks_for(delta.layer.value_size, BLOCK_VALUES), delta.layer.value_heads, STEP_MAX_CHUNKS);
+    dim3 grid(blocks_for(delta.layer.value_size, BLOCK_VALUES), delta.layer.value_heads, STEP_MAX_PREFILLS);
     return with_type(delta.in.type, [&](auto element) {
         return enqueue(launch, {grid, THREADS}, delta_chunks<decltype(element)>, delta, sizes_of(delta.layer),
                        launch.step);

@@ -50,17 +50,17 @@ typedef struct Counters {
 } Counters;
 
 /* Flags: which side of a collective a kernel reports. */
-typedef enum Crossing {
-    CROSSING_ENTER = 1,
-    CROSSING_LEAVE = 2,
-    CROSSING_BOTH = 3,
-} Crossing;
+typedef enum CollectiveMark {
+    MARK_ENTER = 1,
+    MARK_LEAVE = 2,
+    MARK_BOTH = 3,
+} CollectiveMark;
 
-cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing);
+cudaError_t launch_cross(Launch launch, Counters counters, CollectiveMark mark);
 
 /* ---- Rows */
 
-cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
+cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens);
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
 cudaError_t launch_reorder(Launch launch, Tensor out, Tensor in, const int32_t *order);
 
@@ -79,7 +79,7 @@ cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 /* ---- The residual and its norm */
 
 /* `partial` has been summed over the ranks. */
-cudaError_t launch_norm(Launch launch, Junction junction, Counters counters, Crossing crossing);
+cudaError_t launch_norm(Launch launch, AddNorm add_norm, Counters counters, CollectiveMark mark);
 
 enum {
     PEER_MAX_ROWS = 16
@@ -99,7 +99,7 @@ typedef struct Peers {
 } Peers;
 
 /* Sums `partial` over the ranks too. */
-cudaError_t launch_peer_norm(Launch launch, Junction junction, Counters counters, Peers peers);
+cudaError_t launch_peer_norm(Launch launch, AddNorm add_norm, Counters counters, Peers peers);
 
 /* ---- Products. With 16-bit weights, cuBLASLt does those of more than THIN_MAX_ROWS rows. */
 
@@ -132,9 +132,9 @@ typedef struct Thin {
     Attention attention;
     /* Instead of reading `in`, does what launch_norm() would with these. */
     bool normalizes;
-    Junction junction;
+    AddNorm add_norm;
     Counters counters;
-    Crossing crossing;
+    CollectiveMark mark;
 } Thin;
 
 bool thin_can_normalize(Hardware hardware, Tensor in);
@@ -242,7 +242,7 @@ typedef struct DeltaRun {
 
 /* Each chunk may leave its last run partly empty. */
 static inline int delta_run_count(int rows) {
-    return rows / RUN_TOKENS + STEP_MAX_CHUNKS;
+    return rows / RUN_TOKENS + STEP_MAX_PREFILLS;
 }
 
 typedef struct Delta {
@@ -308,8 +308,8 @@ typedef struct SampleScratch {
 
 typedef struct Sampler {
     SampleScratch *scratch; /* [rows] */
-    const Steering *steering;
-    float *steered;       /* scratch: [rows][vocabulary, rounded up to 4] */
+    const LogitEdits *edits;
+    float *edited;        /* scratch: [rows][vocabulary, rounded up to 4] */
     Sampled *results;     /* [rows] */
     int32_t *last_tokens; /* [slots] */
 } Sampler;

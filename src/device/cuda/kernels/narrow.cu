@@ -67,24 +67,24 @@ template <typename T, int BITS> struct Stream {
 };
 
 /* Every block works the norm out for itself. The row is read twice, since the weights fill the registers. */
-template <typename T> __device__ void stage_normed(const Junction &junction, Pack<T> *staged) {
-    int packs = junction.partial.columns / PACK;
+template <typename T> __device__ void stage_normed(const AddNorm &add_norm, Pack<T> *staged) {
+    int packs = add_norm.partial.columns / PACK;
     auto residual = [&](int index) {
-        Pack<float> values = residual_before(junction, index);
-        return add(values, static_cast<const Pack<T> *>(junction.partial.data)[index]);
+        Pack<float> values = residual_before(add_norm, index);
+        return add(values, static_cast<const Pack<T> *>(add_norm.partial.data)[index]);
     };
     float squares = 0;
 #pragma unroll 2
     for (int index = threadIdx.x; index < packs; index += THREADS)
         squares += square_sum(residual(index));
-    float scale = rsqrtf(block_sum(squares) / (float)junction.partial.columns + junction.norm.epsilon);
+    float scale = rsqrtf(block_sum(squares) / (float)add_norm.partial.columns + add_norm.norm.epsilon);
 #pragma unroll 1
     for (int index = threadIdx.x; index < packs; index += THREADS) {
         Pack<float> values = residual(index);
         staged[index] =
-            normalize<T>(values, scale, reinterpret_cast<const Pack<float> *>(junction.norm.weight)[index]);
+            normalize<T>(values, scale, reinterpret_cast<const Pack<float> *>(add_norm.norm.weight)[index]);
         if (blockIdx.x == 0)
-            static_cast<Pack<float> *>(junction.after.data)[index] = values;
+            static_cast<Pack<float> *>(add_norm.after.data)[index] = values;
     }
 }
 
@@ -96,7 +96,7 @@ __device__ const uint4 *activations(const Thin &thin, int first_row, int rows, b
     if (!staged)
         return in + min((int)threadIdx.x % WARP / 4, rows - 1) * packs;
     if (thin.normalizes)
-        stage_normed(thin.junction, (Pack<T> *)shared_memory);
+        stage_normed(thin.add_norm, (Pack<T> *)shared_memory);
 #pragma unroll 4
     for (int index = threadIdx.x; !thin.normalizes && index < packs; index += THREADS)
         shared_memory[index] = in[index];
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
             rotation_of(thin.attention, step, 0, blockIdx.x * 8 % distance + threadIdx.x);
     wait_for_previous();
     if (thin.normalizes && is_first_thread())
-        cross(thin.counters, thin.crossing);
+        cross(thin.counters, thin.mark);
 
     const uint4 *in = activations<T>(thin, in_row, rows, staged);
     int tiles = pair_count(thin) / 8, depth = thin.weight.columns;

@@ -7,29 +7,29 @@ namespace {
 constexpr int THREADS = 512;
 
 /* It does not let the next kernel start early: that one may be a collective. */
-__global__ void cross_only(Counters counters, Crossing crossing) {
+__global__ void cross_only(Counters counters, CollectiveMark mark) {
     wait_for_previous();
-    cross(counters, crossing);
+    cross(counters, mark);
 }
 
 /* A thread's first pack stays in registers, which is all of them up to a hidden size of 4,096. */
 template <typename T> struct RowNorm {
-    const Junction &junction;
-    const int packs = junction.normed.columns / PACK;
+    const AddNorm &add_norm;
+    const int packs = add_norm.normed.columns / PACK;
     const size_t row = (size_t)blockIdx.x * packs;
-    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(junction.norm.weight);
+    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(add_norm.norm.weight);
     Pack<float> weight = weights[min((int)threadIdx.x, packs - 1)];
 
     __device__ Pack<T> partial(int index) const {
-        return static_cast<const Pack<T> *>(junction.partial.data)[row + index];
+        return static_cast<const Pack<T> *>(add_norm.partial.data)[row + index];
     }
 
     /* add_sum(index, values) adds the ranks' sum to one pack. */
     template <typename AddSum> __device__ void run(AddSum add_sum) {
-        Pack<float> *after = static_cast<Pack<float> *>(junction.after.data) + row, kept = {};
+        Pack<float> *after = static_cast<Pack<float> *>(add_norm.after.data) + row, kept = {};
         float squares = 0;
         for (int index = threadIdx.x; index < packs; index += THREADS) {
-            Pack<float> values = residual_before(junction, row + index);
+            Pack<float> values = residual_before(add_norm, row + index);
             add_sum(index, values);
             squares += square_sum(values);
             after[index] = values;
@@ -37,28 +37,28 @@ template <typename T> struct RowNorm {
                 kept = values;
         }
 
-        float scale = rsqrtf(block_sum(squares) / (float)junction.normed.columns + junction.norm.epsilon);
+        float scale = rsqrtf(block_sum(squares) / (float)add_norm.normed.columns + add_norm.norm.epsilon);
         for (int index = threadIdx.x; index < packs; index += THREADS) {
             if (index >= THREADS) {
                 kept = after[index];
                 weight = weights[index];
             }
-            static_cast<Pack<T> *>(junction.normed.data)[row + index] = normalize<T>(kept, scale, weight);
+            static_cast<Pack<T> *>(add_norm.normed.data)[row + index] = normalize<T>(kept, scale, weight);
         }
     }
 };
 
-/* One more block reports the crossing, so that no row waits for that. */
+/* One more block reports the mark, so that no row waits for that. */
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    add_and_norm(const __grid_constant__ Junction junction, Counters counters, Crossing crossing) {
+    add_and_norm(const __grid_constant__ AddNorm add_norm, Counters counters, CollectiveMark mark) {
     let_next_start();
-    RowNorm<T> norm = {junction};
+    RowNorm<T> norm = {add_norm};
     wait_for_previous();
-    if ((int)blockIdx.x < junction.normed.rows)
+    if ((int)blockIdx.x < add_norm.normed.rows)
         norm.run([&](int index, Pack<float> &values) { add(values, norm.partial(index)); });
     else if (threadIdx.x == 0)
-        cross(counters, crossing);
+        cross(counters, mark);
 }
 
 /* ---- The one-shot all-reduce. Each rank writes its row into every mailbox, its own too, and then says so.
@@ -80,11 +80,11 @@ __device__ void await(const unsigned *flag, unsigned value, const volatile unsig
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    sum_and_norm(const __grid_constant__ Junction junction, Counters counters,
+    sum_and_norm(const __grid_constant__ AddNorm add_norm, Counters counters,
                  const __grid_constant__ Peers peers) {
     if (is_first_thread()) /* may come early: the sum before this one let no kernel start until it had left */
-        cross(counters, CROSSING_ENTER);
-    RowNorm<T> norm = {junction};
+        cross(counters, MARK_ENTER);
+    RowNorm<T> norm = {add_norm};
     wait_for_previous();
     Mailbox *own = peers.mailboxes[peers.rank];
     unsigned turn = own->sent[blockIdx.x] + 1;
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0)
         own->sent[blockIdx.x] = turn;
     if (is_first_thread())
-        cross(counters, CROSSING_LEAVE);
+        cross(counters, MARK_LEAVE);
     __syncthreads();
     let_next_start();
     norm.run([&](int index, Pack<float> &values) {
@@ -122,24 +122,24 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-cudaError_t launch_cross(Launch launch, Counters counters, Crossing crossing) {
-    return enqueue(launch, {dim3(1), 1}, cross_only, counters, crossing);
+cudaError_t launch_cross(Launch launch, Counters counters, CollectiveMark mark) {
+    return enqueue(launch, {dim3(1), 1}, cross_only, counters, mark);
 }
 
 cudaError_t prepare_cross(void) {
     return load_now(cross_only);
 }
 
-cudaError_t launch_norm(Launch launch, Junction junction, Counters counters, Crossing crossing) {
-    return with_type(junction.normed.type, [&](auto element) {
-        return enqueue(launch, {dim3(junction.normed.rows + 1), THREADS}, add_and_norm<decltype(element)>,
-                       junction, counters, crossing);
+cudaError_t launch_norm(Launch launch, AddNorm add_norm, Counters counters, CollectiveMark mark) {
+    return with_type(add_norm.normed.type, [&](auto element) {
+        return enqueue(launch, {dim3(add_norm.normed.rows + 1), THREADS}, add_and_norm<decltype(element)>,
+                       add_norm, counters, mark);
     });
 }
 
-cudaError_t launch_peer_norm(Launch launch, Junction junction, Counters counters, Peers peers) {
-    return with_type(junction.normed.type, [&](auto element) {
-        return enqueue(launch, {dim3(junction.normed.rows), THREADS}, sum_and_norm<decltype(element)>,
-                       junction, counters, peers);
+cudaError_t launch_peer_norm(Launch launch, AddNorm add_norm, Counters counters, Peers peers) {
+    return with_type(add_norm.normed.type, [&](auto element) {
+        return enqueue(launch, {dim3(add_norm.normed.rows), THREADS}, sum_and_norm<decltype(element)>,
+                       add_norm, counters, peers);
     });
 }

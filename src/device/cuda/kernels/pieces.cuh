@@ -9,16 +9,16 @@ __device__ inline bool is_first_thread() {
 
 /* Tells the watchdog that the rank has entered or left a collective. Two overlapping kernels' reports could
  * reach the host in the wrong order, so this comes after wait_for_previous(). */
-__device__ inline void cross(Counters counters, Crossing crossing) {
-    unsigned long long added = crossing & CROSSING_ENTER, count = atomicAdd(counters.count, added) + added;
-    if (crossing & CROSSING_ENTER)
+__device__ inline void cross(Counters counters, CollectiveMark mark) {
+    unsigned long long added = mark & MARK_ENTER, count = atomicAdd(counters.count, added) + added;
+    if (mark & MARK_ENTER)
         *(volatile unsigned long long *)counters.entered = count;
-    if (crossing & CROSSING_LEAVE)
+    if (mark & MARK_LEAVE)
         *(volatile unsigned long long *)counters.left = count;
 }
 
-__device__ inline Pack<float> residual_before(const Junction &junction, size_t index) {
-    return junction.mode == RESIDUAL_ADD ? static_cast<const Pack<float> *>(junction.before.data)[index]
+__device__ inline Pack<float> residual_before(const AddNorm &add_norm, size_t index) {
+    return add_norm.mode == RESIDUAL_ADD ? static_cast<const Pack<float> *>(add_norm.before.data)[index]
                                          : Pack<float>{};
 }
 

@@ -47,7 +47,7 @@ struct Rotation {
 __device__ inline Rotation rotation_of(const Attention &attention, const Step *step, int row, int index) {
     StepToken token = step->tokens[row];
     return {turn_of((float)token.position * attention.frequencies[index]),
-            row < step->token_count ? token.kv_index : -1};
+            row < step->token_count ? token.kv_index[0] : -1};
 }
 
 template <typename T> __device__ void store(Tensor out, int row, int column, float value) {

@@ -73,7 +73,7 @@ template <typename T> __global__ void rope_store(T *qkv, Attention attention, co
     float scale = rsqrtf(warp_sum(squares) / (float)attention.head_size + attention.epsilon);
     const float *weight = is_query ? attention.query_norm : attention.key_norm;
 
-    T *target = head_target(attention, qkv, blockIdx.x, head, token.kv_index);
+    T *target = head_target(attention, qkv, blockIdx.x, head, token.kv_index[0]);
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
         int i = lane + turn * WARP;
@@ -132,7 +132,7 @@ template <typename T> __global__ void rope_store_any(T *qkv, Attention attention
     }
     float scale = rsqrtf(warp_sum(squares) / (float)attention.head_size + attention.epsilon);
     __syncwarp(); /* a query is written where it was read */
-    T *target = is_query ? source : head_target(attention, qkv, blockIdx.x, head, token.kv_index);
+    T *target = is_query ? source : head_target(attention, qkv, blockIdx.x, head, token.kv_index[0]);
 #pragma unroll
     for (int own = 0; own < OWN; own++)
         if (int i = lane + own * WARP; i < attention.head_size)
@@ -141,7 +141,7 @@ template <typename T> __global__ void rope_store_any(T *qkv, Attention attention
 
 } // namespace
 
-cudaError_t launch_gather(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens) {
+cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens) {
     return enqueue(launch, {dim3(out.rows), COPY_THREADS}, gather, (uint4 *)out.data,
                    (const uint4 *)table.data, table.rows, out.columns / PACK, first_id, launch.step,
                    last_tokens);

@@ -255,30 +255,30 @@ __device__ int draw(const Row &row, const StepSample &sample, float largest) {
     return find_best(row, noisy).id;
 }
 
-/* Makes a steered copy of the row; log-probabilities still come from the original. */
-__device__ Row steer(const Row &row, const Sampler &sampler) {
+/* Makes a edited copy of the row; log-probabilities still come from the original. */
+__device__ Row edit_logits(const Row &row, const Sampler &sampler) {
     int vocabulary = row.logits.vocabulary, columns = blocks_for(vocabulary, 4) * 4;
-    float *steered = sampler.steered + (size_t)row.index * columns;
-    const uint32_t *words = sampler.steering->words;
-    const SteeringRow plan = sampler.steering->rows[row.index];
+    float *edited = sampler.edited + (size_t)row.index * columns;
+    const uint32_t *words = sampler.edits->words;
+    const LogitEditRow plan = sampler.edits->rows[row.index];
     row.for_each([&](int id, float logit) {
-        steered[id] =
+        edited[id] =
             plan.mask == NO_MASK || __ldg(&words[plan.mask + id / 32]) >> id % 32 & 1 ? logit : -INFINITY;
     });
     row.crew.meet();
     for (int i = Crew::thread(); i < plan.change_count; i += Crew::threads()) {
         LogitChange change = reinterpret_cast<const LogitChange *>(words + plan.changes)[i];
-        steered[change.id] = sampling_change(__ldcg(&steered[change.id]), change);
+        edited[change.id] = sampling_change(__ldcg(&edited[change.id]), change);
     }
     row.crew.meet();
-    return {row.crew, {sampler.steered, row.logits.rows, columns, vocabulary}, row.index};
+    return {row.crew, {sampler.edited, row.logits.rows, columns, vocabulary}, row.index};
 }
 
 __device__ int choose(const Row &original, Candidate best, const StepSample &sample, const Sampler &sampler) {
     if (sample.given != NO_TOKEN)
         return sample.given;
-    const Row row = sample.steered ? steer(original, sampler) : original;
-    if (sample.steered)
+    const Row row = sample.edited ? edit_logits(original, sampler) : original;
+    if (sample.edited)
         best = find_best(row, [](int, float logit) { return logit; });
     return sampling_is_greedy(&sample.sampling) ? best.id : draw(row, sample, best.value);
 }

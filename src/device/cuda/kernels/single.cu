@@ -26,13 +26,13 @@ __device__ Pack<float> activations(const Thin &thin, int index, float *squares) 
     Pack<float> values = {};
     if (!NORMALIZES)
         return add(values, static_cast<const Pack<T> *>(thin.in.data)[index]);
-    const Junction &junction = thin.junction;
-    Pack<float> weights = reinterpret_cast<const Pack<float> *>(junction.norm.weight)[index];
-    Pack<T> partial = static_cast<const Pack<T> *>(junction.partial.data)[index];
-    values = residual_before(junction, index);
+    const AddNorm &add_norm = thin.add_norm;
+    Pack<float> weights = reinterpret_cast<const Pack<float> *>(add_norm.norm.weight)[index];
+    Pack<T> partial = static_cast<const Pack<T> *>(add_norm.partial.data)[index];
+    values = residual_before(add_norm, index);
     *squares += square_sum(add(values, partial));
     if (blockIdx.x == 0)
-        static_cast<Pack<float> *>(junction.after.data)[index] = values;
+        static_cast<Pack<float> *>(add_norm.after.data)[index] = values;
     return normalize<float>(values, 1, weights);
 }
 
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(THREADS, NORMALIZES ? 3 : 4)
         rotations[threadIdx.x] = rotation_of(thin.attention, step, 0, upper % distance + threadIdx.x);
     wait_for_previous();
     if (NORMALIZES && is_first_thread())
-        cross(thin.counters, thin.crossing);
+        cross(thin.counters, thin.mark);
 
     float sums[ROWS + 1] = {}; /* the last is of the squares */
 #pragma unroll 1
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(THREADS, NORMALIZES ? 3 : 4)
     for (const auto &partial : partials)
         total = {total.x + partial[2 * threadIdx.x], total.y + partial[2 * threadIdx.x + 1],
                  NORMALIZES ? total.z + partial[ROWS] : 0};
-    float scale = NORMALIZES ? rsqrtf(total.z / (float)thin.weight.columns + thin.junction.norm.epsilon) : 1;
+    float scale = NORMALIZES ? rsqrtf(total.z / (float)thin.weight.columns + thin.add_norm.norm.epsilon) : 1;
     end_pair<T>(thin, 0, upper + threadIdx.x, distance, {total.x * scale, total.y * scale},
                 rotations[threadIdx.x]);
 }

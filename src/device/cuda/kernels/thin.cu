@@ -125,23 +125,23 @@ __device__ void stage_plainly(Tensor in, uint4 *staged, bool wanted) {
 }
 
 /* Every block works the norm out for itself, which is quicker than waiting for a kernel that does it once. */
-template <typename T> __device__ void stage_normed(const Junction &junction, Pack<T> *staged) {
-    int packs = junction.partial.columns / PACK;
+template <typename T> __device__ void stage_normed(const AddNorm &add_norm, Pack<T> *staged) {
+    int packs = add_norm.partial.columns / PACK;
     Pack<float> weights[NORM_PACKS], values[NORM_PACKS];
 #pragma unroll
     for (int i = 0; i < NORM_PACKS; i++)
         if (int index = threadIdx.x + i * THREADS; index < packs)
-            weights[i] = reinterpret_cast<const Pack<float> *>(junction.norm.weight)[index];
+            weights[i] = reinterpret_cast<const Pack<float> *>(add_norm.norm.weight)[index];
     wait_for_previous();
 
-    for (int first = 0; first < junction.partial.rows * packs; first += packs) {
+    for (int first = 0; first < add_norm.partial.rows * packs; first += packs) {
         Pack<T> added[NORM_PACKS];
 #pragma unroll
         for (int i = 0; i < NORM_PACKS; i++) {
             int index = first + min((int)threadIdx.x + i * THREADS, packs - 1);
             if (i * THREADS < packs) {
-                added[i] = static_cast<const Pack<T> *>(junction.partial.data)[index];
-                values[i] = residual_before(junction, index);
+                added[i] = static_cast<const Pack<T> *>(add_norm.partial.data)[index];
+                values[i] = residual_before(add_norm, index);
             }
         }
         float squares = 0;
@@ -149,13 +149,13 @@ template <typename T> __device__ void stage_normed(const Junction &junction, Pac
         for (int i = 0; i < NORM_PACKS; i++)
             if ((int)threadIdx.x + i * THREADS < packs)
                 squares += square_sum(add(values[i], added[i]));
-        float scale = rsqrtf(block_sum(squares) / (float)junction.partial.columns + junction.norm.epsilon);
+        float scale = rsqrtf(block_sum(squares) / (float)add_norm.partial.columns + add_norm.norm.epsilon);
 #pragma unroll
         for (int i = 0; i < NORM_PACKS; i++) {
             if (int index = threadIdx.x + i * THREADS; index < packs) {
                 staged[first + index] = normalize<T>(values[i], scale, weights[i]);
                 if (blockIdx.x == 0)
-                    static_cast<Pack<float> *>(junction.after.data)[first + index] = values[i];
+                    static_cast<Pack<float> *>(add_norm.after.data)[first + index] = values[i];
             }
         }
     }
@@ -222,12 +222,12 @@ __global__ void __launch_bounds__(THREADS, 2)
         thin.ending == ENDING_WITH_ROPE && row < thin.out.rows && index < layout.pair_distance)
         shared.rotations[row][index] = rotation_of(thin.attention, step, row, index);
     if (TILES == 1 && thin.normalizes)
-        stage_normed(thin.junction, (Pack<T> *)(&shared + 1));
+        stage_normed(thin.add_norm, (Pack<T> *)(&shared + 1));
     else
         stage_plainly(thin.in, (uint4 *)(&shared + 1), layout.staged);
     __syncthreads();
     if (thin.normalizes && is_first_thread())
-        cross(thin.counters, thin.crossing);
+        cross(thin.counters, thin.mark);
 
     const T *in = (const T *)(layout.staged ? (void *)(&shared + 1) : thin.in.data);
     for (int group = first, turn = 0; group < end; group += GROUP) {

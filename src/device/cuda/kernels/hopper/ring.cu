@@ -176,21 +176,21 @@ __device__ float sum_over_warps(float value, Shared &shared) {
 
 /* Every block works the norm out for itself, which is quicker than waiting for a kernel that does it once. */
 template <typename T, int BITS>
-__device__ void stage_normed(const Junction &junction, Shared &shared, LoneRow<T, BITS> row) {
+__device__ void stage_normed(const AddNorm &add_norm, Shared &shared, LoneRow<T, BITS> row) {
     constexpr int OWN = THIN_MAX_NORM_COLUMNS / PACK / THREADS;
-    int packs = junction.partial.columns / PACK;
+    int packs = add_norm.partial.columns / PACK;
     Pack<float> weights[OWN], values[OWN] = {};
     Pack<T> added[OWN] = {};
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         weights[i] = reinterpret_cast<const Pack<float> *>(
-            junction.norm.weight)[min((int)threadIdx.x + i * THREADS, packs - 1)];
+            add_norm.norm.weight)[min((int)threadIdx.x + i * THREADS, packs - 1)];
     wait_for_previous();
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
         if (int index = threadIdx.x + i * THREADS; index < packs) {
-            added[i] = static_cast<const Pack<T> *>(junction.partial.data)[index];
-            values[i] = residual_before(junction, index);
+            added[i] = static_cast<const Pack<T> *>(add_norm.partial.data)[index];
+            values[i] = residual_before(add_norm, index);
         }
     }
     float squares = 0;
@@ -198,17 +198,17 @@ __device__ void stage_normed(const Junction &junction, Shared &shared, LoneRow<T
     for (int i = 0; i < OWN; i++)
         squares += square_sum(add(values[i], added[i]));
     float scale =
-        rsqrtf(sum_over_warps(squares, shared) / (float)junction.partial.columns + junction.norm.epsilon);
+        rsqrtf(sum_over_warps(squares, shared) / (float)add_norm.partial.columns + add_norm.norm.epsilon);
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
         int index = threadIdx.x + i * THREADS;
-        if (index >= padded_packs(junction.partial.columns))
+        if (index >= padded_packs(add_norm.partial.columns))
             break;
         Pack<T> normed = normalize<T>(values[i], scale, weights[i]);
         row.put(index, reinterpret_cast<uint4 &>(normed));
         if (index < packs && is_last_block()) {
-            static_cast<Pack<float> *>(junction.after.data)[index] = values[i];
-            static_cast<Pack<T> *>(junction.normed.data)[index] = normed;
+            static_cast<Pack<float> *>(add_norm.after.data)[index] = values[i];
+            static_cast<Pack<T> *>(add_norm.normed.data)[index] = normed;
         }
     }
 }
@@ -243,12 +243,12 @@ __device__ void multiply(const Thin &thin, const Layout &layout, Shared &shared,
     int padded = padded_packs(thin.in.columns), pair = threadIdx.x % WARP / 4;
     LoneRow<T, BITS> rows(slot_at(shared, layout, layout.slots), thin.in.rows * padded);
     if (thin.normalizes)
-        stage_normed(thin.junction, shared, rows);
+        stage_normed(thin.add_norm, shared, rows);
     else
         stage_plainly(thin.in, rows);
     meet(THREADS);
     if (thin.normalizes && is_last_block() && threadIdx.x == THREADS - 1)
-        cross(thin.counters, thin.crossing);
+        cross(thin.counters, thin.mark);
     __syncwarp();
 
     Cursor at;

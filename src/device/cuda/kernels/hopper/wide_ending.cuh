@@ -102,7 +102,7 @@ __device__ void store_head(const Thin &thin, const Step *step, int row, int head
     if (head < attention.heads + attention.kv_heads)
         halves.turn(attention, attention.normalizes ? weights : nullptr, pack * PACK, token.position);
     auto target =
-        reinterpret_cast<Pack<T> *>(head_target(attention, (T *)thin.out.data, row, head, token.kv_index));
+        reinterpret_cast<Pack<T> *>(head_target(attention, (T *)thin.out.data, row, head, token.kv_index[0]));
     target[pack] = halves.upper;
     target[pack + PAIRS / PACK] = halves.lower;
 }
