@@ -10,6 +10,8 @@ VENV ?= $(BUILD)/venv
 # What `make run` serves, and where.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 LISTEN ?= 127.0.0.1:8000
+# 1 prints whole commands.
+V ?=
 
 MAKEFLAGS += --no-print-directory
 ifeq ($(MAKELEVEL),0)
@@ -17,7 +19,7 @@ MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # These goals install packages or remove files, so `make clean test` takes them in turn. Each does its work
 # in a second make, which is parallel, and finds the packages in place when it starts.
-ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan lint fuzz install deb,$(MAKECMDGOALS)),)
+ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan test-gpu lint fuzz install deb,$(MAKECMDGOALS)),)
 .NOTPARALLEL:
 endif
 NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
@@ -34,6 +36,20 @@ TPD_CFLAGS = -std=c11 -pthread -ffp-contract=off $(WARNINGS) $(SANITIZER_FLAGS) 
 # libtpd-cuda.so calls back into the program for errors and the communicator's gate.
 TPD_LDFLAGS = -pthread -rdynamic -Wl,--as-needed $(SANITIZER_FLAGS) $(LDFLAGS)
 LIBRARIES = $(call package_flags,--libs) -lev -lhttp_parser -ldl -lm
+LINK = $(call step,LINK)$(CC) $(TPD_LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -o $@
+
+# Goes before a command: $(call step,CC)$(CC) ... Makes the target's folder and prints one short line.
+step = $(if $(filter 1,$(V)),,@printf '  %-5s %s\n' $1 $@ && )mkdir -p $(@D) && $(empty)
+
+# $(call track_flags,NAME,TEXT) defines $(BUILD)/flags/NAME, a prerequisite that changes whenever TEXT does.
+track_flags = $(eval flags_$1 := $$(strip $$2))$(eval $(call flags_rule,$1))
+define flags_rule
+ifneq ($$(file <$(BUILD)/flags/$1),$$(flags_$1))
+.PHONY: $(BUILD)/flags/$1
+endif
+$(BUILD)/flags/$1:
+	@mkdir -p $$(@D) && printf '%s\n' '$$(subst ','\'',$$(flags_$1))' >$$@
+endef
 
 CUDA_SOURCES := $(wildcard src/device/cuda/*.c src/device/cuda/*.cu src/comm/nccl.c)
 HOST_SOURCES := $(filter-out $(CUDA_SOURCES) src/cli/main.c,$(shell find src -name '*.c' | sort))
@@ -45,16 +61,17 @@ HOST_OBJECTS := $(HOST_SOURCES:%=$(BUILD)/%.o)
 
 all: $(BUILD)/tpd
 
-$(BUILD)/%.c.o: %.c
-	@mkdir -p $(@D)
-	$(CC) $(TPD_CPPFLAGS) $(TPD_CFLAGS) -MMD -MP -c $< -o $@
+$(call track_flags,compile,$(CC) $(CPPFLAGS) $(TPD_CFLAGS))
+$(call track_flags,link,$(TPD_LDFLAGS))
+
+$(BUILD)/%.c.o: %.c $(BUILD)/flags/compile
+	$(call step,CC)$(CC) $(TPD_CPPFLAGS) $(TPD_CFLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/libtpd.a: $(HOST_OBJECTS)
-	rm -f $@
-	$(AR) rcsT $@ $^
+	$(call step,AR)rm -f $@ && $(AR) rcsT $@ $^
 
-$(BUILD)/tpd: $(BUILD)/src/cli/main.c.o $(HOST_OBJECTS)
-	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -o $@
+$(BUILD)/tpd: $(BUILD)/src/cli/main.c.o $(HOST_OBJECTS) $(BUILD)/flags/link
+	$(LINK)
 
 run:
 	@$(NEED)

@@ -38,9 +38,7 @@ lint-shell:
 lint-tidy: $(LINT_STAMPS)
 
 $(BUILD)/lint/%.tidy: % .clang-tidy
-	@echo "clang-tidy $<"
-	@mkdir -p $(@D)
-	@$(CC) $(TPD_CPPFLAGS) $(LINT_INCLUDES) -MM -MP -MT $@ -MF $@.d $<
+	$(call step,TIDY)$(CC) $(TPD_CPPFLAGS) $(LINT_INCLUDES) -MM -MP -MT $@ -MF $@.d $<
 	@clang-tidy --quiet $< -- -std=c11 -fno-caret-diagnostics $(TPD_CPPFLAGS) $(LINT_INCLUDES)
 	@touch $@
 

@@ -23,19 +23,21 @@ suite: venv
 $(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
 $(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
 
-$(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a
-	$(CC) $(TPD_LDFLAGS) $(filter %.o,$^) $(BUILD)/libtpd.a $(LIBRARIES) -lcmocka -o $@
+$(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a $(BUILD)/flags/link
+	$(LINK) -lcmocka
 
 unit-tests: $(UNIT_TESTS)
 	@set -e; for test in $^; do echo "$$test"; $$test; done
 
+# $(call install_python,FOLDER,REQUIREMENTS)
 # The copy records what was installed. Contents decide, not times, so that checkouts can share one VENV.
+install_python = cmp -s $2 $1/requirements.txt || { \
+	echo "tpd: installing the Python packages of $2 in $1" && \
+	{ test -x $1/bin/pip || python3 -m venv $1; } && \
+	$1/bin/pip install --quiet --disable-pip-version-check --requirement $2 && cp $2 $1/requirements.txt; }
+
 venv:
-	@cmp -s tests/requirements.txt $(VENV)/requirements.txt || { \
-		echo "tpd: installing the tests' Python packages in $(VENV)" && \
-		{ test -x $(VENV)/bin/pip || python3 -m venv $(VENV); } && \
-		$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt && \
-		cp tests/requirements.txt $(VENV); }
+	@$(call install_python,$(VENV),tests/requirements.txt)
 
 test-sanitizers: test-asan test-tsan
 

@@ -39,6 +39,7 @@ typedef struct HeadFields {
     Span credential;
     Span origin;
     bool expects_continue;
+    bool has_coding;
     bool has_other_coding;
 } HeadFields;
 
@@ -63,6 +64,7 @@ static int on_target(http_parser *parser, const char *start, size_t length) {
 static int on_name(http_parser *parser, const char *start, size_t length) {
     HeadFields *fields = parser->data;
     fields->name = (Span){start, length};
+    fields->has_coding |= span_is(fields->name, "Transfer-Encoding");
     return 0;
 }
 
@@ -124,7 +126,7 @@ Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer 
         return malformed("the head does not end in an empty line", error);
     if (parser.http_major != 1)
         return malformed("unsupported protocol version", error);
-    if (fields.has_other_coding || (parser.uses_transfer_encoding && !(parser.flags & F_CHUNKED)))
+    if (fields.has_other_coding || (fields.has_coding && !(parser.flags & F_CHUNKED)))
         return malformed("the only supported Transfer-Encoding is chunked", error);
     if (!copy_path(fields.target, head))
         return malformed("invalid URL", error);

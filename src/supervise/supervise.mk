@@ -8,10 +8,6 @@ NVML_CPPFLAGS = $(addprefix -idirafter ,$(NVML_INCLUDE))
 LINT_INCLUDES += $(NVML_CPPFLAGS)
 
 $(BUILD)/src/supervise/gpu_state.c.o: TPD_CPPFLAGS += $(NVML_CPPFLAGS)
-$(BUILD)/src/supervise/gpu_state.c.o: $(BUILD)/nvml-include
-
-# Changes only when the folder does, so that a header that is installed later is noticed.
-.PHONY: look-for-nvml
-$(BUILD)/nvml-include: look-for-nvml
-	@mkdir -p $(@D)
-	@echo '$(NVML_INCLUDE)' | cmp -s - $@ || echo '$(NVML_INCLUDE)' >$@
+# A header that is installed later is noticed.
+$(call track_flags,nvml,-I$(NVML_INCLUDE))
+$(BUILD)/src/supervise/gpu_state.c.o: $(BUILD)/flags/nvml

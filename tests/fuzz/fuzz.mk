@@ -19,5 +19,5 @@ fuzz:
 
 fuzzers: $(FUZZERS)
 
-$(FUZZERS): %: %.c.o $(BUILD)/libtpd.a
-	$(CC) $(TPD_LDFLAGS) -fsanitize=fuzzer $^ $(LIBRARIES) -o $@
+$(FUZZERS): %: %.c.o $(BUILD)/libtpd.a $(BUILD)/flags/link
+	$(LINK) -fsanitize=fuzzer

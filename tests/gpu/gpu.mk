@@ -1,11 +1,18 @@
 # `make test-gpu`: the kernels, whole models and the fault matrix on a real GPU. docs/development.md says what
 # it needs.
-GPU_PYTHON ?= python3
+
+# The system's Python where it has the packages, which are large; else an environment that test-gpu makes.
+GPU_VENV := $(BUILD)/gpu-venv
+HAS_GPU_PACKAGES = $(shell python3 -c 'import importlib.util as u; \
+	print(all(map(u.find_spec, ["pytest", "torch", "transformers"])))' 2>/dev/null)
+GPU_PYTHON ?= $(if $(filter True,$(HAS_GPU_PACKAGES)),python3,$(GPU_VENV)/bin/python)
 
 .PHONY: test-gpu gpu-programs gpu-suite
 
 test-gpu:
 	@test -n '$(NVCC)' || { echo 'make test-gpu needs the CUDA Toolkit: nvcc was not found' >&2; exit 1; }
+	@$(NEED) test
+	@$(if $(filter $(GPU_VENV)/%,$(GPU_PYTHON)),$(call install_python,$(GPU_VENV),tests/gpu/requirements.txt))
 	@$(MAKE) gpu-programs
 	@$(MAKE) gpu-suite
 
@@ -14,11 +21,11 @@ gpu-programs: all $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step
 
 # These sit beside libtpd-cuda.so, and have every symbol that the library calls back into.
 $(TWIN_TESTS): $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
-		$(BUILD)/tests/gpu/twins.c.o $(BUILD)/tests/gpu/operands.c.o $(HOST_OBJECTS)
-	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -lcmocka -o $@
+		$(BUILD)/tests/gpu/twins.c.o $(BUILD)/tests/gpu/operands.c.o $(HOST_OBJECTS) $(BUILD)/flags/link
+	$(LINK) -lcmocka
 
-$(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS)
-	$(CC) $(TPD_LDFLAGS) $^ $(LIBRARIES) -o $@
+$(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS) $(BUILD)/flags/link
+	$(LINK)
 
 # Builds nothing, so the programs may come from another machine.
 gpu-suite:

@@ -109,6 +109,7 @@ BROKEN = {
     "two lengths": (request_bytes("POST", "/tokenize", BODY, {"content-length": 3}), 400),
     "negative length": (request_bytes("POST", "/tokenize", b"", {"Content-Length": -1}), 400),
     "other coding": (request_bytes("POST", "/tokenize", b"", CHUNKED | {"Transfer-Encoding": "gzip"}), 400),
+    "empty coding": (request_bytes("POST", "/tokenize", b"", CHUNKED | {"Transfer-Encoding": ""}), 400),
     "bad chunk": (request_bytes("POST", "/tokenize", b"zz\r\n", CHUNKED), 400),
     "huge head": (request_bytes("GET", "/health", b"", {"Cookie": "c" * 40000}), 431),
     "huge length": (request_bytes("POST", "/tokenize", b"", {"Content-Length": 1 << 40}), 413),

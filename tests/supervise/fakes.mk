@@ -12,15 +12,13 @@ $(BUILD)/tests/comm/libfake-nccl.so: tests/comm/fake_nccl.c
 $(BUILD)/tests/comm/libnccl-transport.so: src/comm/nccl.c src/comm/transport.h $(wildcard include/tpd/*.h)
 $(FAKE_NVML): tests/supervise/fake_nvml.c
 
-$(FAKE_NCCL) $(FAKE_NVML):
-	@mkdir -p $(@D)
-	$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(NVML_CPPFLAGS) $(TPD_CFLAGS) -fPIC -shared $(filter %.c,$^) -o $@
+$(FAKE_NCCL) $(FAKE_NVML): $(BUILD)/flags/compile
+	$(call step,CC)$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(NVML_CPPFLAGS) $(TPD_CFLAGS) \
+		-fPIC -shared $(filter %.c,$^) -o $@
 
-$(BUILD)/tests/comm/misuse_nccl: tests/comm/misuse_nccl.c tests/comm/fake_nccl.c
-	@mkdir -p $(@D)
-	$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(TPD_CFLAGS) $^ -o $@
+$(BUILD)/tests/comm/misuse_nccl: tests/comm/misuse_nccl.c tests/comm/fake_nccl.c $(BUILD)/flags/compile
+	$(call step,CC)$(CC) $(TPD_CPPFLAGS) $(FAKE_NCCL_CPPFLAGS) $(TPD_CFLAGS) $(filter %.c,$^) -o $@
 
 $(BUILD)/tests/supervise/tool_ranks: $(BUILD)/tests/supervise/libslow-disk.so
 $(BUILD)/tests/supervise/libslow-disk.so: tests/supervise/slow_disk.c
-	@mkdir -p $(@D)
-	$(CC) -D_GNU_SOURCE $(WARNINGS) -O2 -fPIC -shared $< -o $@
+	$(call step,CC)$(CC) -D_GNU_SOURCE $(WARNINGS) -O2 -fPIC -shared $< -o $@

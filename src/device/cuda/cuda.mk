@@ -10,16 +10,19 @@ NVCC_FLAGS = -std=c++17 -O3 -lineinfo -Werror all-warnings -Xcompiler -fPIC,-Wal
 	-Xfatbin -compress-all $(CUDA_TARGETS) $(NVCCFLAGS)
 CUDA_TARGETS = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)
-$(BUILD)/src/device/cuda/kernels/hopper/%: CUDA_TARGETS = -gencode arch=compute_90a,code=sm_90a
 
 CUDA_C_OBJECTS := $(patsubst %,$(BUILD)/%.pic.o,$(filter %.c,$(CUDA_SOURCES)))
-KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(wildcard src/device/cuda/kernels/*.cu src/device/cuda/kernels/*/*.cu))
+KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(shell find src/device/cuda/kernels -name '*.cu' | sort))
+# What lies in a folder named sm90 uses instructions that only Hopper has.
+SM90_OBJECTS := $(foreach object,$(KERNEL_OBJECTS),$(if $(findstring /sm90/,$(object))$(findstring /hopper/,$(object)),$(object)))
+$(SM90_OBJECTS): CUDA_TARGETS = -gencode arch=compute_90a,code=sm_90a
+
+$(call track_flags,cuda,$(realpath $(NVCC)) $(NVCC_FLAGS))
 
 all: $(BUILD)/libtpd-cuda.so
 
-$(BUILD)/%.c.pic.o: %.c
-	@mkdir -p $(@D)
-	$(CC) $(TPD_CPPFLAGS) $(CUDA_CPPFLAGS) $(TPD_CFLAGS) -fPIC -MMD -MP -c $< -o $@
+$(BUILD)/%.c.pic.o: %.c $(BUILD)/flags/compile $(BUILD)/flags/cuda
+	$(call step,CC)$(CC) $(TPD_CPPFLAGS) $(CUDA_CPPFLAGS) $(TPD_CFLAGS) -fPIC -MMD -MP -c $< -o $@
 
 # NCCL does not come with the toolkit. Say so before the compiler does, and before the kernels take their time.
 .PHONY: nccl-header
@@ -29,15 +32,14 @@ nccl-header:
 		echo "tpd: nccl.h is missing. Install NCCL (docs/operations.md), or build for the CPU alone with NVCC=" >&2; \
 		exit 1; }
 
-$(BUILD)/%.cu.o: %.cu
-	@mkdir -p $(@D)
-	$(NVCC) -Iinclude -Isrc $(NVCC_FLAGS) -MMD -MP -c $< -o $@
+$(BUILD)/%.cu.o: %.cu $(BUILD)/flags/cuda
+	$(call step,NVCC)$(NVCC) -Iinclude -Isrc $(NVCC_FLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/libtpd-cuda.so: $(CUDA_C_OBJECTS) $(KERNEL_OBJECTS)
-	$(CXX) -shared $(TPD_LDFLAGS) $^ -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib -Wl,-rpath,$(CUDA_ROOT)/lib64 \
-		-lcublasLt -lcudart_static -ldl -lrt -o $@
+$(BUILD)/libtpd-cuda.so: $(CUDA_C_OBJECTS) $(KERNEL_OBJECTS) $(BUILD)/flags/link
+	$(call step,LINK)$(CXX) -shared $(TPD_LDFLAGS) $(filter %.o,$^) -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib \
+		-Wl,-rpath,$(CUDA_ROOT)/lib64 -lcublasLt -lcudart_static -ldl -lrt -o $@
 
-$(BUILD)/read-bandwidth: scripts/read_bandwidth.cu
-	$(NVCC) $(NVCC_FLAGS) $< -o $@
+$(BUILD)/read-bandwidth: scripts/read_bandwidth.cu $(BUILD)/flags/cuda
+	$(call step,NVCC)$(NVCC) $(NVCC_FLAGS) $< -o $@
 
 endif
