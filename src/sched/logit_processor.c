@@ -2,7 +2,7 @@
  *
  * The repetition penalty scales the logit of every token so far, the prompt's too, as in transformers. The
  * presence and frequency penalties count generated tokens only, as in OpenAI's API. */
-#include "edits.h"
+#include "logit_processor.h"
 
 #include <stdlib.h>
 #include <string.h>

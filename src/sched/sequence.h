@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "edits.h"
+#include "logit_processor.h"
 #include "pages.h"
 
 typedef enum SequenceState {
