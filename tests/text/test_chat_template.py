@@ -201,7 +201,24 @@ def test_what_jinja2_refuses_is_an_error(render, expression, message):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{% if false %}{{ 1 | shout }}{% endif %}", "the filter 'shout' is not supported"),
+        ("{% if taken %}{{ 1 | shout(2) | trim }}{% endif %}", "the filter 'shout'"),
+        ("{% if not taken %}a{% elif 1 is prime %}b{% endif %}", "the test 'prime'"),
+        ("{% if taken and 1 is not prime 3 %}a{% endif %}", "the test 'prime'"),
+        ("{% if taken %}{{ [1] | map('shout') | list }}{% endif %}", "the filter 'shout'"),
+        ("{{ 1 | shout if taken }}", "the filter 'shout'"),
+        ("{{ 'a' if not taken else 1 | shout }}", "the filter 'shout'"),
+    ],
+)
+def test_an_unknown_filter_or_test_under_a_condition_is_an_error_only_when_reached(render, source, message):
+    untaken = {"taken": False}
+    assert render(source, variables=untaken)["prompt"] == reference(source, [], variables=untaken)
+    assert f"{message} is not supported" in render(source, variables={"taken": True})["render_error"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% if false %}{% endif %}{{ 1 | shout }}\n{{ 1 if 2 }}", "the filter 'shout' is not supported"),
         ("{{ [] | map('shout') }}", "the filter 'shout' is not supported"),
         ("{{ 1 is prime }}", "the test 'prime' is not supported"),
         ("{{ [] | selectattr('a', 'prime') }}", "the test 'prime' is not supported"),

@@ -8,21 +8,22 @@ static const Builtin *find(const Builtin *table, Text name) {
     return NULL;
 }
 
-const Builtin *jinja_filter(Run *run, Text name) {
+const Builtin *jinja_find_applied(AppliedKind kind, Text name) {
+    if (kind == APPLIED_TEST)
+        return find(jinja_tests, name);
     const Builtin *const tables[] = {jinja_text_filters, jinja_number_filters, jinja_collection_filters};
-    for (size_t i = 0; i < COUNT_OF(tables); i++) {
-        const Builtin *filter = find(tables[i], name);
-        if (filter)
-            return filter;
-    }
-    jinja_raise(run, "the filter '%.*s' is not supported", SHOW(name));
+    const Builtin *filter = NULL;
+    for (size_t i = 0; i < COUNT_OF(tables) && !filter; i++)
+        filter = find(tables[i], name);
+    return filter;
 }
 
-const Builtin *jinja_test(Run *run, Text name) {
-    const Builtin *test = find(jinja_tests, name);
-    if (!test)
-        jinja_raise(run, "the test '%.*s' is not supported", SHOW(name));
-    return test;
+const Builtin *jinja_applied(Run *run, AppliedKind kind, Text name) {
+    const Builtin *builtin = jinja_find_applied(kind, name);
+    if (!builtin)
+        jinja_raise(run, "the %s '%.*s' is not supported", kind == APPLIED_TEST ? "test" : "filter",
+                    SHOW(name));
+    return builtin;
 }
 
 const Builtin *jinja_find_function(Text name) {

@@ -34,10 +34,16 @@ extern const Builtin jinja_text_filters[], jinja_number_filters[], jinja_collect
 extern const Builtin jinja_tests[], jinja_functions[];
 extern const Builtin jinja_string_methods[], jinja_list_methods[], jinja_dict_methods[], jinja_loop_methods[];
 
-/* These two raise an error for an unknown name. */
-const Builtin *jinja_filter(Run *run, Text name);
-const Builtin *jinja_test(Run *run, Text name);
-/* These two return NULL. */
+/* The builtins that are applied to a value, with `|` or with `is`. */
+typedef enum AppliedKind {
+    APPLIED_FILTER,
+    APPLIED_TEST,
+} AppliedKind;
+
+/* Raises an error for an unknown name. */
+const Builtin *jinja_applied(Run *run, AppliedKind kind, Text name);
+/* These return NULL. */
+const Builtin *jinja_find_applied(AppliedKind kind, Text name);
 const Builtin *jinja_find_function(Text name);
 const Builtin *jinja_find_method(ValueKind kind, Text name);
 

@@ -179,10 +179,11 @@ static Value filter_map(const Call *call) {
     List list = lenient_items(call);
     Value result = value_empty(VALUE_GENERATOR);
     for (size_t i = 0; i < list.count; i++) {
-        Value item = name.kind == VALUE_ABSENT
-                         ? follow(run, list.items[i], path, fallback)
-                         : jinja_call_builtin(run, jinja_filter(run, jinja_string(run, name)), list.items[i],
-                                              arguments);
+        Value item =
+            name.kind == VALUE_ABSENT
+                ? follow(run, list.items[i], path, fallback)
+                : jinja_call_builtin(run, jinja_applied(run, APPLIED_FILTER, jinja_string(run, name)),
+                                     list.items[i], arguments);
         jinja_append(run, &result, item);
     }
     return result;
@@ -192,7 +193,8 @@ static Value filter_map(const Call *call) {
 static Value select_by(const Call *call, Value path, Arguments arguments) {
     Run *run = call->run;
     Value name = shift(&arguments);
-    const Builtin *test = name.kind == VALUE_ABSENT ? NULL : jinja_test(run, jinja_string(run, name));
+    const Builtin *test =
+        name.kind == VALUE_ABSENT ? NULL : jinja_applied(run, APPLIED_TEST, jinja_string(run, name));
     List list = lenient_items(call);
     Value result = value_empty(VALUE_GENERATOR);
     jinja_spend(run, list.count);

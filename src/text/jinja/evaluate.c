@@ -82,9 +82,11 @@ static Value apply(Run *run, Scope *scope, const Expression *node) {
     }
     case EXPRESSION_CALL:
         return jinja_call(run, left, jinja_evaluate_arguments(run, scope, node->items));
-    case EXPRESSION_BUILTIN:
-        return jinja_call_builtin(run, node->builtin, left,
-                                  jinja_evaluate_arguments(run, scope, node->items));
+    case EXPRESSION_BUILTIN: {
+        const Builtin *builtin =
+            node->builtin ? node->builtin : jinja_applied(run, node->applied, node->name);
+        return jinja_call_builtin(run, builtin, left, jinja_evaluate_arguments(run, scope, node->items));
+    }
     case EXPRESSION_SIGN:
         if (!value_is_number(left))
             jinja_raise_type(run, "a number after a sign", left);

@@ -204,28 +204,42 @@ static Expression *parse_postfix(Parser *parser, Expression *node) {
     }
 }
 
+static const Builtin *find_applied(Parser *parser, AppliedKind kind, Text name) {
+    const Builtin *builtin = jinja_find_applied(kind, name);
+    if (!builtin && !parser->unknown)
+        parser->unknown =
+            NEW(parser->run, UnknownBuiltin, .kind = kind, .name = name, .line = parser->run->line);
+    return builtin;
+}
+
+static Expression *parse_applied(Parser *parser, AppliedKind kind, Expression *subject) {
+    Expression *node = jinja_new_expression(parser, EXPRESSION_BUILTIN, subject);
+    node->applied = kind;
+    node->name = jinja_expect_name(parser);
+    node->builtin = find_applied(parser, kind, node->name);
+    return node;
+}
+
 /* map and select name another filter or test in a string, which can be checked now if it is a constant. */
 static void check_named_builtin(Parser *parser, const Expression *filter) {
     static const struct {
         const char *filter;
         int position;
-        const Builtin *(*find)(Run *, Text);
+        AppliedKind kind;
     } users[] = {
-        {"map", 0, jinja_filter},      {"select", 0, jinja_test},     {"reject", 0, jinja_test},
-        {"selectattr", 1, jinja_test}, {"rejectattr", 1, jinja_test},
+        {"map", 0, APPLIED_FILTER},      {"select", 0, APPLIED_TEST},     {"reject", 0, APPLIED_TEST},
+        {"selectattr", 1, APPLIED_TEST}, {"rejectattr", 1, APPLIED_TEST},
     };
     for (size_t i = 0; i < COUNT_OF(users); i++) {
         const Expression *name =
             users[i].position == 1 && filter->items ? filter->items->next : filter->items;
-        if (strcmp(filter->builtin->name, users[i].filter) == 0 && name &&
-            name->constant.kind == VALUE_STRING)
-            users[i].find(parser->run, name->constant.text);
+        if (text_is(filter->name, users[i].filter) && name && name->constant.kind == VALUE_STRING)
+            find_applied(parser, users[i].kind, name->constant.text);
     }
 }
 
 Expression *jinja_parse_filter(Parser *parser, Expression *subject) {
-    Expression *node = jinja_new_expression(parser, EXPRESSION_BUILTIN, subject);
-    node->builtin = jinja_filter(parser->run, jinja_expect_name(parser));
+    Expression *node = parse_applied(parser, APPLIED_FILTER, subject);
     if (jinja_accept(parser, "("))
         check_named_builtin(parser, parse_arguments(parser, node));
     return node;
@@ -241,8 +255,7 @@ static bool at_bare_argument(const Parser *parser) {
 
 static Expression *parse_test(Parser *parser, Expression *subject) {
     bool negated = jinja_accept(parser, "not");
-    Expression *node = jinja_new_expression(parser, EXPRESSION_BUILTIN, subject);
-    node->builtin = jinja_test(parser->run, jinja_expect_name(parser));
+    Expression *node = parse_applied(parser, APPLIED_TEST, subject);
     if (jinja_accept(parser, "("))
         parse_arguments(parser, node);
     else if (at_bare_argument(parser))
@@ -354,6 +367,7 @@ Expression *jinja_parse_unconditional(Parser *parser) {
 
 Expression *jinja_parse_expression(Parser *parser) {
     jinja_descend(parser->run);
+    const UnknownBuiltin *unknown = parser->unknown;
     Expression *node = jinja_parse_unconditional(parser);
     while (jinja_accept(parser, "if")) {
         node = jinja_new_expression(parser, EXPRESSION_CONDITIONAL, node);
@@ -361,6 +375,7 @@ Expression *jinja_parse_expression(Parser *parser) {
         node->right = jinja_accept(parser, "else")
                           ? jinja_parse_expression(parser)
                           : jinja_new_constant(parser, value_undefined(text_of("else")));
+        parser->unknown = unknown;
     }
     jinja_ascend(parser->run);
     return node;

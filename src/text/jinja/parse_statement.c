@@ -63,6 +63,7 @@ static Expression *parse_target(Parser *parser) {
 }
 
 static void parse_if(Parser *parser, Statement *statement) {
+    const UnknownBuiltin *unknown = parser->unknown;
     for (Statement *branch = statement;; branch = branch->otherwise) {
         branch->condition = jinja_parse_tuple(parser, jinja_parse_unconditional);
         branch->body = parse_body(parser);
@@ -72,6 +73,7 @@ static void parse_if(Parser *parser, Statement *statement) {
         }
         branch->otherwise = new_statement(parser, STATEMENT_IF);
     }
+    parser->unknown = unknown;
     expect_end(parser, statement, "endif");
 }
 
@@ -253,5 +255,9 @@ Statement *jinja_parse_template(Run *run, const Token *tokens) {
     Statement *body = parse_statements(&parser);
     if (jinja_accept(&parser, "{%"))
         jinja_raise(run, "'%.*s' belongs to no block", SHOW(parser.token->text));
+    if (parser.unknown) {
+        run->line = parser.unknown->line;
+        jinja_applied(run, parser.unknown->kind, parser.unknown->name); /* raises */
+    }
     return body;
 }

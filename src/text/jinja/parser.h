@@ -21,11 +21,20 @@ typedef struct Token {
 /* Returns tokens up to a TOKEN_END. They point into `source`, whose lines must end in \n alone. */
 const Token *jinja_tokenize(Run *run, Text source);
 
+typedef struct UnknownBuiltin {
+    AppliedKind kind;
+    Text name;
+    int line;
+} UnknownBuiltin;
+
 typedef struct Parser {
     Run *run;
     const Token *token; /* the next one */
     Statement *macro;   /* the innermost one being parsed, or NULL */
     bool in_loop;
+    /* The first one outside every condition, which refuses the template, or NULL. As in Jinja, one under a
+     * condition is an error only when it is reached. */
+    const UnknownBuiltin *unknown;
 } Parser;
 
 static inline bool token_is(const Token *token, const char *word) {

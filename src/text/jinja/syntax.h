@@ -36,7 +36,8 @@ struct Expression {
     Operator operation;
     Text name;
     Value constant;
-    const Builtin *builtin;
+    AppliedKind applied;
+    const Builtin *builtin; /* NULL if the filter or test `name` is unknown */
     Expression *left;
     Expression *right;
     Expression *condition;
