@@ -28,12 +28,12 @@ PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libssl l
 package_flags = $(shell pkg-config $1 $(PACKAGES))$(if $(filter 0,$(.SHELLSTATUS)),,$(error run "$(NEED)" first))
 # Warnings are errors with the compiler that CI uses. What a later one newly warns of must not stop a user.
 WERROR := $(if $(filter 12,$(shell $(CC) -dumpversion 2>/dev/null)),-Werror)
-WARNINGS := -Wall -Wextra $(WERROR) -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+WARNINGS := -Wall -Wextra $(WERROR) -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wswitch-enum
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 TPD_CPPFLAGS = -D_GNU_SOURCE -Iinclude -Isrc $(call package_flags,--cflags) $(CPPFLAGS)
 # No contraction: the CPU backend's results must not depend on what the compiler chose to fuse.
 TPD_CFLAGS = -std=c11 -pthread -ffp-contract=off $(WARNINGS) $(SANITIZER_FLAGS) $(CFLAGS)
-# libtpd-cuda.so calls back into the program for errors and the communicator's gate.
+# libtpd-cuda.so calls back into the program for errors and the communicator's lock.
 TPD_LDFLAGS = -pthread -rdynamic -Wl,--as-needed $(SANITIZER_FLAGS) $(LDFLAGS)
 LIBRARIES = $(call package_flags,--libs) -lev -lhttp_parser -ldl -lm
 LINK = $(call step,LINK)$(CC) $(TPD_LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -o $@

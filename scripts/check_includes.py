@@ -32,6 +32,7 @@ MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 # Public headers that are not named after their module.
 HEADER_OWNERS = {
     "answer": "text",
+    "net": "base",
     "step": "base",
     "tensor": "device",
     "journal": "supervise",

@@ -167,6 +167,18 @@ void buffer_append_json(Buffer *buffer, const json_t *value); /* compact */
 /* Appends `bytes`, with U+FFFD for each maximal run that is not UTF-8, as Python and Rust do. */
 void buffer_append_utf8(Buffer *buffer, const char *bytes, size_t length);
 
+/* Typed members. Each leaves `*value` alone when the member is absent or null. */
+bool json_read_boolean(const json_t *object, const char *key, bool *value, Error *error);
+bool json_read_integer(const json_t *object, const char *key, int low, int high, int *value, Error *error);
+bool json_read_number(const json_t *object, const char *key, double low, double high, float *value,
+                      Error *error);
+bool json_read_object(const json_t *object, const char *key, json_t **value, Error *error);
+/* One of `choices`, by its index. */
+bool json_read_choice(const json_t *object, const char *key, const char *const *choices, size_t count,
+                      int *value, Error *error);
+/* 16.0 counts: some languages have no other way to write it. */
+bool json_is_integer_within(const json_t *value, int low, int high);
+
 /* ---- Progress: how a thread shows the watchdog that it is idle or advancing.
  *
  * Work is outstanding while `begun` differs from `finished`. A stall is outstanding work during which no

@@ -1,7 +1,7 @@
-/* Collectives between ranks, behind a gate.
+/* Collectives between ranks, behind a lock.
  *
- * A Comm belongs to one rank, which holds the gate for each call into the transport and never while it
- * waits. The watchdog only tries the gate. An abort takes the gate and takes the link out, so it happens
+ * A Comm belongs to one rank, which holds the lock for each call into the transport and never while it
+ * waits. The watchdog only tries the lock. An abort takes the lock and takes the link out, so it happens
  * exactly once, with no thread inside the transport. Every wait here ends when the fault flag is raised. */
 #pragma once
 
@@ -53,9 +53,9 @@ void comm_free(Comm *comm);
 
 /* ---- The watchdog's side */
 
-/* False when the transport reports an asynchronous error. Never waits: a busy gate counts as no news. */
+/* False when the transport reports an asynchronous error. Never waits: a busy lock counts as no news. */
 bool comm_poll(Comm *comm, Error *error);
-/* The transport's latest complaint in this process, or "". Needs no gate, and works after an abort. */
+/* The transport's latest complaint in this process, or "". Needs no lock, and works after an abort. */
 const char *comm_last_error(const Comm *comm);
 
 typedef enum AbortOutcome {

@@ -14,18 +14,36 @@ typedef enum DataType {
     TYPE_INT4,
 } DataType;
 
+/* For a switch that is given a type which its caller must not pass: crashing beats misreading memory. */
+#define wrong_type() __builtin_trap()
+
+static inline size_t type_bits(DataType type) {
+    switch (type) {
+    case TYPE_F32:
+        return 32;
+    case TYPE_F16:
+    case TYPE_BF16:
+        return 16;
+    case TYPE_FP8:
+        return 8;
+    case TYPE_INT4:
+        return 4;
+    }
+    wrong_type();
+}
+
 static inline int type_is_quantised(DataType type) {
-    return type == TYPE_FP8 || type == TYPE_INT4;
+    return type_bits(type) < 16;
 }
 
 /* Of a type that is not quantised. */
 static inline size_t type_size(DataType type) {
-    return type == TYPE_F32 ? 4 : 2;
+    return type_bits(type) / 8;
 }
 
 /* Of any type, without the scales. */
 static inline size_t elements_size(DataType type, size_t count) {
-    return type == TYPE_INT4 ? count / 2 : type == TYPE_FP8 ? count : count * type_size(type);
+    return count * type_bits(type) / 8;
 }
 
 enum {

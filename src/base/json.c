@@ -2,21 +2,15 @@
  * numbers survive it, so jansson's messages still point at the right place. */
 #include <ctype.h>
 #include <errno.h>
+#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "tpd/base.h"
 
 enum {
-    REPLACEMENT_CHARACTER = 0xFFFD,
     MAX_FILE_BYTES = 256 << 20
 };
-
-static void append_code_point(Buffer *buffer, int32_t code_point) {
-    utf8proc_uint8_t bytes[4];
-    buffer_append(buffer, bytes, utf8proc_encode_char(code_point, bytes));
-}
 
 /* The length of the longest prefix that is, or could grow into, one character. At least 1. */
 static size_t scan_character(const uint8_t *bytes, size_t length, bool *valid) {
@@ -46,7 +40,7 @@ void buffer_append_utf8(Buffer *buffer, const char *bytes, size_t length) {
         size_t seen = scan_character((const uint8_t *)bytes + at, length - at, &valid);
         if (!valid) {
             buffer_append(buffer, bytes + copied, at - copied);
-            append_code_point(buffer, REPLACEMENT_CHARACTER);
+            buffer_append_string(buffer, "\uFFFD");
             copied = at + seen;
         }
         at += seen;
@@ -62,20 +56,23 @@ static bool is_surrogate_pair(int32_t first, int32_t second) {
     return (first & ~0x3FF) == 0xD800 && (second & ~0x3FF) == 0xDC00;
 }
 
-static int32_t utf16_unit(const uint8_t *bytes, bool big_endian) {
-    return big_endian ? bytes[0] << 8 | bytes[1] : bytes[1] << 8 | bytes[0];
-}
-
-static void decode_utf16(const uint8_t *bytes, size_t length, bool big_endian, Buffer *text) {
-    for (size_t at = 0; at + 2 <= length; at += 2) {
-        int32_t unit = utf16_unit(bytes + at, big_endian);
-        int32_t next = at + 4 <= length ? utf16_unit(bytes + at + 2, big_endian) : 0;
-        if (is_surrogate_pair(unit, next)) {
-            unit = 0x10000 + ((unit & 0x3FF) << 10 | (next & 0x3FF));
-            at += 2;
-        }
-        append_code_point(text, is_surrogate(unit) ? REPLACEMENT_CHARACTER : unit);
+/* From text that starts with a byte-order mark. Half a character at the end is dropped. */
+static bool decode_utf16(const char *bytes, size_t length, Buffer *text, Error *error) {
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if (converter == (iconv_t)-1)
+        return fail(error, ERROR_INVALID, "cannot read UTF-16 here: %m; save the text as UTF-8");
+    size_t room = length / 2 * 3;
+    text->data = allocate(text->capacity = room + 1, 1);
+    char *in = (char *)bytes, *out = text->data;
+    while (iconv(converter, &in, &length, &out, &room) == (size_t)-1 && errno == EILSEQ) {
+        out = stpcpy(out, "\uFFFD"); /* for a lone surrogate */
+        room -= 3;
+        in += 2;
+        length -= 2;
     }
+    text->length = (size_t)(out - text->data);
+    iconv_close(converter);
+    return true;
 }
 
 typedef struct Rewriter {
@@ -189,7 +186,8 @@ json_t *json_parse(const char *text, size_t length, JsonLimits limits, Error *er
     AUTO_BUFFER rewritten = {0};
     Rewriter rewriter = {.at = text, .end = text + length, .output = &rewritten};
     if (looking_at(&rewriter, "\xFF\xFE") || looking_at(&rewriter, "\xFE\xFF")) {
-        decode_utf16((const uint8_t *)text, length, text[0] == '\xFE', &decoded);
+        if (!decode_utf16(text, length, &decoded, error))
+            return NULL;
         rewriter.at = decoded.data;
         rewriter.end = decoded.data + decoded.length;
     }

@@ -2,8 +2,8 @@
 #include <limits.h>
 #include <string.h>
 
+#include "checkpoint/bounds.h"
 #include "checkpoint/description.h"
-#include "checkpoint/settings.h"
 
 typedef enum BiasRule {
     BIAS_NONE,
@@ -114,7 +114,7 @@ typedef struct SizeKey {
 
 static bool read_size_keys(const json_t *config, const SizeKey *keys, size_t count, Error *error) {
     for (size_t i = 0; i < count; i++)
-        if (!setting_integer(config, keys[i].key, 1, keys[i].most, keys[i].value, error))
+        if (!json_read_integer(config, keys[i].key, 1, keys[i].most, keys[i].value, error))
             return false;
     return true;
 }
@@ -181,13 +181,13 @@ static bool read_windows(const json_t *config, WindowRule rule, Architecture *mo
         return true;
     bool enabled = rule == WINDOW_EVERYWHERE;
     int first_layer = rule == WINDOW_SWITCHED_LATE ? 28 : 0;
-    if (!enabled && !setting_flag(config, "use_sliding_window", &enabled, error))
+    if (!enabled && !json_read_boolean(config, "use_sliding_window", &enabled, error))
         return false;
     if (rule == WINDOW_SWITCHED_LATE &&
-        !setting_integer(config, "max_window_layers", 0, INT_MAX, &first_layer, error))
+        !json_read_integer(config, "max_window_layers", 0, INT_MAX, &first_layer, error))
         return false;
     int window = enabled ? default_unless_null(config, "sliding_window", 4096) : 0;
-    if (enabled && !setting_integer(config, "sliding_window", 1, MAX_POSITIONS, &window, error))
+    if (enabled && !json_read_integer(config, "sliding_window", 1, MAX_POSITIONS, &window, error))
         return false;
 
     bool slides[MAX_LAYERS];
@@ -239,7 +239,7 @@ static bool read_recurrence(const json_t *config, Architecture *model, Error *er
 
 static bool read_dense_layers(const json_t *config, Architecture *model, Error *error) {
     int step = 1;
-    if (!setting_integer(config, "decoder_sparse_step", 1, INT_MAX, &step, error))
+    if (!json_read_integer(config, "decoder_sparse_step", 1, INT_MAX, &step, error))
         return false;
     for (int layer = 0; layer < model->layers; layer++)
         model->has_experts[layer] &= (layer + 1) % step == 0;
@@ -271,7 +271,7 @@ static bool read_experts(const json_t *config, ExpertSizes sizes, Architecture *
     for (int layer = 0; layer < model->layers; layer++)
         model->has_experts[layer] = true;
     /* The family with a shared expert heeds none of these keys. */
-    if (!sizes.has_shared && !(setting_flag(config, "norm_topk_prob", &sizes.renormalizes, error) &&
+    if (!sizes.has_shared && !(json_read_boolean(config, "norm_topk_prob", &sizes.renormalizes, error) &&
                                read_dense_layers(config, model, error)))
         return false;
     int count = count_marked(model->has_experts, model->layers);
@@ -284,13 +284,14 @@ static bool read_experts(const json_t *config, ExpertSizes sizes, Architecture *
 
 static bool read_decoder(const json_t *config, const Family *family, Architecture *model, Error *error) {
     bool attention_bias = false;
-    if (!check_features(config, error) || !setting_flag(config, "attention_bias", &attention_bias, error))
+    if (!check_features(config, error) ||
+        !json_read_boolean(config, "attention_bias", &attention_bias, error))
         return false;
     model->output_bias = attention_bias && family->bias == BIAS_CONFIGURED;
     model->qkv_bias = model->output_bias || family->bias == BIAS_QKV;
     return read_sizes(config, family, model, error) &&
-           setting_real(config, "rms_norm_eps", 0, 1, &model->epsilon, error) &&
-           setting_flag(config, "tie_word_embeddings", &model->tied, error) &&
+           json_read_number(config, "rms_norm_eps", 0, 1, &model->epsilon, error) &&
+           json_read_boolean(config, "tie_word_embeddings", &model->tied, error) &&
            read_windows(config, family->window, model, error) &&
            (!family->is_hybrid || read_recurrence(config, model, error)) &&
            (family->experts.count == 0 || read_experts(config, family->experts, model, error)) &&
@@ -311,7 +312,7 @@ bool description_architecture(const json_t *config, Architecture *architecture, 
     const json_t *text = family->is_hybrid ? description_text(config) : config;
     /* Where both levels have a key, the outer one counts. */
     return read_decoder(text, family, architecture, error) &&
-           setting_flag(config, "tie_word_embeddings", &architecture->tied, error) &&
+           json_read_boolean(config, "tie_word_embeddings", &architecture->tied, error) &&
            description_quantisation(config, &architecture->quantisation, error);
 }
 
@@ -348,11 +349,11 @@ bool description_generation(const json_t *config, const json_t *generation, int 
     Sampling *sampling = &defaults->sampling;
     int top_k = 0;
     bool valid =
-        setting_real(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
-        setting_real(generation, "top_p", 0, 1, &sampling->top_p, error) &&
-        setting_real(generation, "min_p", 0, 1, &sampling->min_p, error) &&
-        setting_real(generation, "repetition_penalty", 0.01, 100, &defaults->repetition_penalty, error) &&
-        setting_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
+        json_read_number(generation, "temperature", 0, 1e6, &sampling->temperature, error) &&
+        json_read_number(generation, "top_p", 0, 1, &sampling->top_p, error) &&
+        json_read_number(generation, "min_p", 0, 1, &sampling->min_p, error) &&
+        json_read_number(generation, "repetition_penalty", 0.01, 100, &defaults->repetition_penalty, error) &&
+        json_read_integer(generation, "top_k", -1, INT_MAX, &top_k, error) &&
         add_end_tokens(generation, vocabulary, defaults, error);
     if (!valid)
         return fail_in(error, "generation_config.json");

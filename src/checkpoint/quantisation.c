@@ -3,8 +3,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "checkpoint/bounds.h"
 #include "checkpoint/description.h"
-#include "checkpoint/settings.h"
 
 enum {
     SCALE_MULTIPLE = 32 /* of the columns that share a scale */
@@ -26,13 +26,13 @@ static bool is(const char *text, const char *other) {
 
 static bool check_four_bits(const json_t *settings, const char *key, Error *error) {
     int bits = 4;
-    return setting_integer(settings, key, 1, 64, &bits, error) &&
+    return json_read_integer(settings, key, 1, 64, &bits, error) &&
            (bits == 4 ||
             fail(error, ERROR_INVALID, "%d-bit integers are not supported; only 4-bit ones are", bits));
 }
 
 static bool read_group(const json_t *settings, const char *key, int *group, Error *error) {
-    if (!setting_integer(settings, key, -1, MAX_WIDTH, group, error))
+    if (!json_read_integer(settings, key, -1, MAX_WIDTH, group, error))
         return false;
     *group = MAX(*group, 0);
     return *group % SCALE_MULTIPLE == 0 ||

@@ -2,13 +2,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "checkpoint/bounds.h"
 #include "checkpoint/description.h"
-#include "checkpoint/settings.h"
 
 static bool read_factor(const json_t *rope, const char *key, float *value, Error *error) {
     if (!json_member(rope, key))
         return fail(error, ERROR_INVALID, "RoPE scaling lacks %s", key);
-    return setting_real(rope, key, 1e-6, 1e9, value, error);
+    return json_read_number(rope, key, 1e-6, 1e9, value, error);
 }
 
 static bool scale_linearly(const json_t *rope, Architecture *model, Error *error) {
@@ -27,7 +27,7 @@ static bool scale_as_llama3(const json_t *rope, Architecture *model, Error *erro
     int original = model->max_positions;
     if (!read_factor(rope, "factor", &factor, error) || !read_factor(rope, "low_freq_factor", &low, error) ||
         !read_factor(rope, "high_freq_factor", &high, error) ||
-        !setting_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error))
+        !json_read_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error))
         return false;
     for (int i = 0; i < model->rotary / 2; i++) {
         double frequency = model->frequencies[i];
@@ -44,15 +44,15 @@ static double yarn_growth(double factor, double weight) {
 
 static bool read_yarn_amplitude(const json_t *rope, float factor, Architecture *model, Error *error) {
     float weight = 0, divisor_weight = 0;
-    if (!setting_real(rope, "mscale", 0, 1e3, &weight, error) ||
-        !setting_real(rope, "mscale_all_dim", 0, 1e3, &divisor_weight, error))
+    if (!json_read_number(rope, "mscale", 0, 1e3, &weight, error) ||
+        !json_read_number(rope, "mscale_all_dim", 0, 1e3, &divisor_weight, error))
         return false;
     if (weight == 0 || divisor_weight == 0) {
         weight = 1;
         divisor_weight = 0;
     }
     model->amplitude = (float)(yarn_growth(factor, weight) / yarn_growth(factor, divisor_weight));
-    return setting_real(rope, "attention_factor", 1e-3, 1e3, &model->amplitude, error);
+    return json_read_number(rope, "attention_factor", 1e-3, 1e3, &model->amplitude, error);
 }
 
 /* The index, with a fraction, of the pair that turns so many times over so many positions. */
@@ -65,10 +65,10 @@ static bool scale_as_yarn(const json_t *rope, float base, Architecture *model, E
     int original = model->max_positions;
     float fast = 0, slow = 0;
     bool truncates = true;
-    if (!setting_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error) ||
-        !setting_real(rope, "beta_fast", 0, 1e9, &fast, error) ||
-        !setting_real(rope, "beta_slow", 0, 1e9, &slow, error) ||
-        !setting_flag(rope, "truncate", &truncates, error))
+    if (!json_read_integer(rope, "original_max_position_embeddings", 1, MAX_POSITIONS, &original, error) ||
+        !json_read_number(rope, "beta_fast", 0, 1e9, &fast, error) ||
+        !json_read_number(rope, "beta_slow", 0, 1e9, &slow, error) ||
+        !json_read_boolean(rope, "truncate", &truncates, error))
         return false;
     float factor = (float)model->max_positions / (float)original;
     if (!json_is_null(json_object_get(rope, "factor")) && !read_factor(rope, "factor", &factor, error))
@@ -111,8 +111,8 @@ bool description_rope(const json_t *config, double usual_share, Architecture *mo
         return fail(error, ERROR_INVALID, "rope_parameters for each layer type are not supported");
 
     float base = 10000;
-    if (!setting_real(config, "rope_theta", 1, 1e30, &base, error) ||
-        !setting_real(rope, "rope_theta", 1, 1e30, &base, error) ||
+    if (!json_read_number(config, "rope_theta", 1, 1e30, &base, error) ||
+        !json_read_number(rope, "rope_theta", 1, 1e30, &base, error) ||
         !read_rotary(json_member(rope, "partial_rotary_factor") ? rope : config, usual_share, model, error))
         return false;
     model->amplitude = 1;

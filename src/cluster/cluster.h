@@ -36,7 +36,7 @@ struct Cluster {
 
 typedef struct Forming {
     Cluster *cluster;
-    json_t *hello; /* this host's; see terms.h */
+    json_t *hello; /* this host's; see compatibility.h */
     const atomic_bool *cancelled;
     Buffer status; /* as it was last shown */
     bool is_logged;
@@ -53,5 +53,5 @@ void forming_show(Forming *forming, int joined, const char *status);
 bool forming_goes_on(const Forming *forming);
 
 /* Each returns false only when forming_goes_on() has. */
-bool forming_gather(Forming *forming); /* on the leader */
-bool forming_join(Forming *forming);   /* on a follower */
+bool forming_lead(Forming *forming);   /* on the leader */
+bool forming_follow(Forming *forming); /* on a follower */

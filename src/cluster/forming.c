@@ -86,7 +86,7 @@ bool cluster_form(Cluster *cluster, json_t *terms, DeviceList *devices, const at
     cluster->group.state = CLUSTER_WAITING;
     pthread_mutex_unlock(&cluster->mutex);
 
-    bool has_formed = config->cluster.host == LEADER ? forming_gather(&forming) : forming_join(&forming);
+    bool has_formed = config->cluster.host == LEADER ? forming_lead(&forming) : forming_follow(&forming);
     buffer_free(&forming.status);
     if (!has_formed)
         return fail(error, ERROR_UNAVAILABLE, "asked to stop while waiting for the other hosts");

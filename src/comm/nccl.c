@@ -1,9 +1,9 @@
 /* The NCCL transport: nonblocking communicators from a library that is loaded by name.
  *
  * NCCL runs each call on a thread of its own and answers ncclInProgress. Nothing else may touch the
- * communicator or its stream until ncclCommGetAsyncError() says otherwise, during graph capture too; the gate
+ * communicator or its stream until ncclCommGetAsyncError() says otherwise, during graph capture too; the lock
  * polls for that. That function also joins and frees the finished job without a lock, which is why even the
- * watchdog's poll needs the gate. */
+ * watchdog's poll needs the lock. */
 
 /* Older headers offer ncclBfloat16 only when this is defined, which CUDA's headers do for C++ alone. */
 #define __CUDA_BF16_TYPES_EXIST__ /* NOLINT: the name is CUDA's */
@@ -109,14 +109,24 @@ static LinkStatus nccl_connect(CommGroup *group, int rank, Link **link, Error *e
     return status == LINK_FAILED ? LINK_FAILED : LINK_PENDING;
 }
 
+static ncclDataType_t nccl_type(DataType type) {
+    switch (type) {
+    case TYPE_F32:
+        return ncclFloat32;
+    case TYPE_F16:
+        return ncclFloat16;
+    case TYPE_BF16:
+        return ncclBfloat16;
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
+}
+
 static LinkStatus nccl_start(Link *link, const Collective *collective, Error *error) {
-    static const ncclDataType_t types[] = {
-        [TYPE_F32] = ncclFloat32,
-        [TYPE_F16] = ncclFloat16,
-        [TYPE_BF16] = ncclBfloat16,
-    };
-    ncclDataType_t type = types[collective->type];
-    if (collective->kind == COLLECTIVE_SUM) {
+    ncclDataType_t type = nccl_type(collective->type);
+    if (collective->kind == COLLECTIVE_ALL_REDUCE) {
         ncclResult_t result =
             link->nccl->ncclAllReduce(collective->input, collective->output, collective->count, type, ncclSum,
                                       link->handle, collective->stream);

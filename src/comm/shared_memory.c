@@ -83,7 +83,7 @@ static LinkStatus shared_advance(Link *link, Error *error) {
         }
         if (collective->count == 0)
             continue;
-        if (collective->kind == COLLECTIVE_GATHER || rank == 0)
+        if (collective->kind == COLLECTIVE_ALL_GATHER || rank == 0)
             memcpy((char *)collective->output + rank * part->length, bytes_of(link, rank), part->length);
         else
             add(collective->output, (const float *)bytes_of(link, rank), collective->count);
@@ -99,7 +99,7 @@ static LinkStatus shared_start(Link *link, const Collective *collective, Error *
             memmove(collective->output, collective->input, length);
         return LINK_DONE;
     }
-    if (collective->kind == COLLECTIVE_SUM && collective->type != TYPE_F32) {
+    if (collective->kind == COLLECTIVE_ALL_REDUCE && collective->type != TYPE_F32) {
         error_set(error, ERROR_FAULT, "the shared-memory transport sums only f32 values");
         return LINK_FAILED;
     }
@@ -124,7 +124,7 @@ static LinkStatus shared_start(Link *link, const Collective *collective, Error *
 static LinkStatus shared_connect(CommGroup *group, int rank, Link **link, Error *error) {
     *link = allocate(1, sizeof **link);
     **link = (Link){.group = (SharedGroup *)group, .rank = rank};
-    return shared_start(*link, &(Collective){.kind = COLLECTIVE_GATHER}, error);
+    return shared_start(*link, &(Collective){.kind = COLLECTIVE_ALL_GATHER}, error);
 }
 
 static LinkStatus shared_finalize(Link *link, Error *error) {

@@ -1,5 +1,5 @@
-/* What the gate needs of a transport. No operation waits for another rank: one that cannot finish yet says
- * LINK_PENDING, and advance() is then called until it says otherwise. The gate lets one thread at a time into
+/* What a Comm needs of a transport. No operation waits for another rank: one that cannot finish yet says
+ * LINK_PENDING, and advance() is then called until it says otherwise. Its lock lets one thread at a time into
  * a link. */
 #pragma once
 
@@ -15,8 +15,8 @@ typedef enum LinkStatus {
 } LinkStatus;
 
 typedef enum CollectiveKind {
-    COLLECTIVE_SUM,
-    COLLECTIVE_GATHER,
+    COLLECTIVE_ALL_REDUCE,
+    COLLECTIVE_ALL_GATHER,
 } CollectiveKind;
 
 typedef struct Collective {

@@ -57,32 +57,47 @@ static inline uint16_t narrow_bf16(uint32_t bits) {
 /* Sources and destinations go through memcpy() because they may have any alignment. */
 static inline void widen_block(uint32_t *wide, const void *source, DataType from) {
     uint16_t narrow[BLOCK];
-    if (from == TYPE_F32) {
+    memcpy(narrow, source, sizeof narrow);
+    switch (from) {
+    case TYPE_F32:
         memcpy(wide, source, BLOCK * sizeof *wide);
         return;
-    }
-    memcpy(narrow, source, sizeof narrow);
-    if (from == TYPE_BF16)
+    case TYPE_BF16:
         for (int i = 0; i < BLOCK; i++)
             wide[i] = (uint32_t)narrow[i] << 16;
-    else
+        return;
+    case TYPE_F16:
         for (int i = 0; i < BLOCK; i++)
             wide[i] = widen_f16(narrow[i]);
+        return;
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
 }
 
 static inline void narrow_block(void *destination, DataType to, const uint32_t *wide) {
     uint16_t narrow[BLOCK];
-    if (to == TYPE_F32) {
+    switch (to) {
+    case TYPE_F32:
         memcpy(destination, wide, BLOCK * sizeof *wide);
         return;
-    }
-    if (to == TYPE_BF16)
+    case TYPE_BF16:
         for (int i = 0; i < BLOCK; i++)
             narrow[i] = narrow_bf16(wide[i]);
-    else
+        memcpy(destination, narrow, sizeof narrow);
+        return;
+    case TYPE_F16:
         for (int i = 0; i < BLOCK; i++)
             narrow[i] = narrow_f16(wide[i]);
-    memcpy(destination, narrow, sizeof narrow);
+        memcpy(destination, narrow, sizeof narrow);
+        return;
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
 }
 
 static inline void convert_block(void *destination, DataType to, const void *source, DataType from) {

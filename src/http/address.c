@@ -1,8 +1,6 @@
 /* Listening sockets, and the addresses that name them. */
 #include <errno.h>
-#include <netdb.h>
 #include <netinet/in.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -10,6 +8,7 @@
 #include <unistd.h>
 
 #include "tpd/http.h"
+#include "tpd/net.h"
 
 typedef struct Address {
     union {
@@ -33,19 +32,16 @@ static bool resolve_path(const char *path, Address *address, Error *error) {
     return true;
 }
 
-static bool resolve_host(const char *host, const char *port, Address *address, Error *error) {
-    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE | AI_NUMERICSERV};
-    struct addrinfo *found;
-    int status = getaddrinfo(*host ? host : NULL, port, &hints, &found);
-    if (status != 0)
-        return fail(error, ERROR_UNAVAILABLE, "%s", gai_strerror(status));
+static bool resolve_host(const HostPort *host, Address *address, Error *error) {
+    AUTO_ADDRESSES *found = net_look_up(host, AI_PASSIVE, error);
+    if (!found)
+        return false;
     /* Of a name's addresses, IPv4 is the one that every client tries. */
     const struct addrinfo *chosen = found;
     while (chosen->ai_family != AF_INET && chosen->ai_next)
         chosen = chosen->ai_next;
     memcpy(&address->room, chosen->ai_addr, chosen->ai_addrlen);
     address->length = chosen->ai_addrlen;
-    freeaddrinfo(found);
     return true;
 }
 
@@ -54,13 +50,10 @@ static bool resolve(const char *text, Address *address, Error *error) {
     if (strncmp(text, "unix:", 5) == 0)
         return resolve_path(text + 5, address, error);
 
-    const char *colon = strrchr(text, ':');
-    const char *port = colon ? colon + 1 : "";
-    if (!*port || port[strspn(port, "0123456789")] || strtoul(port, NULL, 10) > UINT16_MAX)
+    HostPort host;
+    if (!net_parse(text, &host))
         return fail(error, ERROR_INVALID, "expected HOST:PORT, [IPV6]:PORT or unix:PATH");
-    int brackets = text[0] == '[' && colon[-1] == ']';
-    AUTO_FREE char *host = string_format("%.*s", (int)(colon - text) - 2 * brackets, text + brackets);
-    return resolve_host(host, port, address, error);
+    return resolve_host(&host, address, error);
 }
 
 /* A socket's file outlives its server. Only one that nobody listens on may be replaced. */
@@ -74,24 +67,12 @@ static void remove_stale_socket(const Address *address) {
 }
 
 static int open_listener(const Address *address, Error *error) {
-    const int on = 1, off = 0;
-    int listener = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (listener < 0) {
-        error_set(error, ERROR_UNAVAILABLE, "%m");
-        return -1;
-    }
     if (address->any.sa_family == AF_UNIX)
         remove_stale_socket(address);
-    else
-        setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (address->any.sa_family == AF_INET6)
-        setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-
-    if (bind(listener, &address->any, address->length) < 0 || listen(listener, SOMAXCONN) < 0) {
+    int listener = net_listen(&address->any, address->length, 0);
+    if (listener < 0)
         error_set(error, ERROR_UNAVAILABLE, "%m%s",
                   errno == EADDRINUSE ? "; stop the other server, or change \"listen\"" : "");
-        descriptor_close(&listener);
-    }
     return listener;
 }
 

@@ -109,9 +109,11 @@ Share share_of(const Architecture *architecture, Axis axis, int rank, int rank_c
         return repeat(split(experts.width, GROUP_MULTIPLE, rank, rank_count), 2 * experts.count);
     case AXIS_ALL_DOWNS:
         return whole(experts.count * architecture->hidden);
-    default:
-        return whole(1);
+    case AXIS_ONE:
+    case AXIS_COUNT:
+        break;
     }
+    return whole(1);
 }
 
 /* `shared` heads each serve several of `heads`. */

@@ -141,9 +141,10 @@ static bool read_quantised(const StoredMatrix *matrix, Rectangle area, void *out
     case PACKING_COMPRESSED:
         return checkpoint_read(matrix->elements, area.rows, blocks_of(area.columns, WORD_ELEMENTS), out,
                                stride, error);
-    default:
-        return checkpoint_read(matrix->elements, area.rows, area.columns, out, row_bytes, error);
+    case PACKING_NONE:
+        break;
     }
+    return checkpoint_read(matrix->elements, area.rows, area.columns, out, row_bytes, error);
 }
 
 static inline uint32_t element_at(const uint8_t *elements, size_t index) {

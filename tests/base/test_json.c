@@ -30,6 +30,8 @@ static void reads_byte_order_marks_and_utf16(void **state) {
     assert_reads_as("\xEF\xBB\xBF[1]", 0, "[1]");
     assert_reads_as("\xFF\xFE\"\0\xE9\0\x3D\xD8\x00\xDE\"\0", 12, "\"é😀\"");
     assert_reads_as("\xFE\xFF\0[\0]", 6, "[]");
+    /* Lone surrogates, and the single byte that `echo >>` adds. */
+    assert_reads_as("\xFF\xFE\"\0\x3D\xD8x\0\x00\xDE\"\0\n", 13, "\"\uFFFDx\uFFFD\"");
 }
 
 static void names_the_line_and_the_mistake(void **state) {
@@ -52,6 +54,20 @@ static void repairs_utf8_as_python_does(void **state) {
     assert_string_equal(text.data, "a\uFFFD \uFFFD\uFFFD\uFFFDé\uFFFD");
 }
 
+static void typed_members_keep_their_defaults_or_name_their_range(void **state) {
+    json_auto_t *object = json_pack("{sf sf sn}", "whole", 16.0, "part", 0.5, "null");
+    Error error;
+    int value = 7;
+    assert_true(json_read_integer(object, "null", 1, 9, &value, &error));
+    assert_true(json_read_integer(object, "absent", 1, 9, &value, &error));
+    assert_false(json_read_integer(object, "part", 0, 9, &value, &error));
+    assert_false(json_read_integer(object, "whole", 1, 9, &value, &error));
+    assert_string_equal(error.message, "whole must be an integer from 1 to 9");
+    assert_int_equal(value, 7);
+    assert_true(json_read_integer(object, "whole", 1, 16, &value, &error));
+    assert_int_equal(value, 16);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reads_numbers_that_python_writes),
@@ -60,6 +76,7 @@ int main(void) {
         cmocka_unit_test(names_the_line_and_the_mistake),
         cmocka_unit_test(enforces_limits_outside_strings_only),
         cmocka_unit_test(repairs_utf8_as_python_does),
+        cmocka_unit_test(typed_members_keep_their_defaults_or_name_their_range),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

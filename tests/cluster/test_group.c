@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
+#include "cluster/compatibility.h"
 #include "cluster/group.h"
-#include "cluster/terms.h"
 
 enum {
     HOSTS = 3,
@@ -186,7 +186,7 @@ static const char *refusal_of(const char *hello) {
         json_loads("{\"terms\": {\"version\": \"1\", \"model\": {\"layers\": 2}}}", 0, NULL);
     json_auto_t *follower = json_loads(hello, 0, NULL);
     assert_non_null(follower);
-    return terms_accept(leader, follower, HOSTS, &error) ? NULL : error.message;
+    return compatibility_check(leader, follower, HOSTS, &error) ? NULL : error.message;
 }
 
 static void only_equal_terms_and_a_followers_index_are_accepted(void **state) {

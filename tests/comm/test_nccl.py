@@ -1,4 +1,4 @@
-"""The real NCCL wrapper, gate and watchdog, against a library that fails on misuse and can be spoilt."""
+"""The real NCCL wrapper, lock and watchdog, against a library that fails on misuse and can be spoilt."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-/* The gate over the shared-memory transport, with a thread for each rank. */
+/* The lock over the shared-memory transport, with a thread for each rank. */
 #include "unit.h"
 
 #include "tpd/comm.h"

@@ -1,4 +1,4 @@
-/* The real watchdog, gate and transports around ranks that only exchange numbers, and check them.
+/* The real watchdog, lock and transports around ranks that only exchange numbers, and check them.
  *
  *   tool_ranks KEY=VALUE...
  *

@@ -22,15 +22,22 @@ enum {
 /* ---- Products */
 
 PART __m256 load_weights(const char *source, DataType type) {
-    if (type == TYPE_F32)
-        return _mm256_loadu_ps((const float *)source);
-    __m128i halves = _mm_loadu_si128((const __m128i *)source);
-    if (type == TYPE_F16)
-        return _mm256_cvtph_ps(halves);
     /* A bf16 is the upper half of an f32. The load does the broadcast, which leaves one shuffle. */
     const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1,
                                              0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
-    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
+    __m128i halves = _mm_loadu_si128((const __m128i *)source);
+    switch (type) {
+    case TYPE_F32:
+        return _mm256_loadu_ps((const float *)source);
+    case TYPE_F16:
+        return _mm256_cvtph_ps(halves);
+    case TYPE_BF16:
+        return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
 }
 
 /* The sum of each vector's lanes. All four are added in the same order. */
@@ -103,14 +110,25 @@ PART void multiply_as(const Product *product, DataType type) {
 }
 
 KERNEL void multiply(const Product *product) {
-    if (product->depth % LANES != 0)
+    if (product->depth % LANES != 0) {
         kernels_portable.multiply(product);
-    else if (product->weight_type == TYPE_BF16)
-        multiply_as(product, TYPE_BF16);
-    else if (product->weight_type == TYPE_F16)
-        multiply_as(product, TYPE_F16);
-    else
+        return;
+    }
+    switch (product->weight_type) {
+    case TYPE_F32:
         multiply_as(product, TYPE_F32);
+        return;
+    case TYPE_F16:
+        multiply_as(product, TYPE_F16);
+        return;
+    case TYPE_BF16:
+        multiply_as(product, TYPE_BF16);
+        return;
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
 }
 
 /* ---- Quantised weights */
@@ -134,16 +152,25 @@ PART __m256 load_int4(const uint8_t *elements, int zero_point) {
 }
 
 KERNEL void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
-    if (type == TYPE_FP8) {
+    switch (type) {
+    case TYPE_FP8:
         for (int at = 0; at < count; at += LANES)
             _mm256_storeu_ps(out + at, _mm256_mul_ps(load_fp8(elements + at), _mm256_set1_ps(scale)));
         return;
+    case TYPE_INT4: {
+        GroupScale group = group_scale_of(scale);
+        for (int at = 0; at < count; at += LANES) {
+            __m256 levels = load_int4(elements + at / 2, group.zero_point);
+            _mm256_storeu_ps(out + at, _mm256_mul_ps(levels, _mm256_set1_ps(group.scale)));
+        }
+        return;
     }
-    GroupScale group = group_scale_of(scale);
-    for (int at = 0; at < count; at += LANES) {
-        __m256 levels = load_int4(elements + at / 2, group.zero_point);
-        _mm256_storeu_ps(out + at, _mm256_mul_ps(levels, _mm256_set1_ps(group.scale)));
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16:
+        break;
     }
+    wrong_type();
 }
 
 /* ---- Exponentials */

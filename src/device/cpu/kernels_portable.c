@@ -48,16 +48,25 @@ static float widen_fp8(uint8_t element) {
 }
 
 static void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
-    if (type == TYPE_FP8) {
+    switch (type) {
+    case TYPE_FP8:
         for (int i = 0; i < count; i++)
             out[i] = widen_fp8(elements[i]) * scale;
         return;
+    case TYPE_INT4: {
+        GroupScale group = group_scale_of(scale);
+        for (int i = 0; i < count; i += 2) {
+            out[i] = (float)((elements[i / 2] & 15) - group.zero_point) * group.scale;
+            out[i + 1] = (float)((elements[i / 2] >> 4) - group.zero_point) * group.scale;
+        }
+        return;
     }
-    GroupScale group = group_scale_of(scale);
-    for (int i = 0; i < count; i += 2) {
-        out[i] = (float)((elements[i / 2] & 15) - group.zero_point) * group.scale;
-        out[i + 1] = (float)((elements[i / 2] >> 4) - group.zero_point) * group.scale;
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16:
+        break;
     }
+    wrong_type();
 }
 
 static void gate(float *out, const float *gates, const float *ups, int count) {

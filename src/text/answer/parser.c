@@ -50,9 +50,11 @@ static Buffer *destination(Answer *answer, DeltaKind kind, size_t call) {
         return &answer->content;
     case DELTA_CALL_BEGIN:
         return &answer->calls[call].name;
-    default:
-        return &answer->calls[call].arguments;
+    case DELTA_ARGUMENTS:
+    case DELTA_CALL_END:
+        break;
     }
+    return &answer->calls[call].arguments;
 }
 
 const char *answer_delta_text(const Answer *answer, const AnswerDelta *delta, size_t *length) {

@@ -149,9 +149,17 @@ static Scanned scan_verbatim(Scanner *scanner, char byte) {
         if (extend_number(scanner, byte))
             return SCANNED_PART;
         return end_value(scanner) == SCANNED_LAST ? SCANNED_PAST : scan_structure(scanner, byte);
-    default:
-        return scan_structure(scanner, byte);
+    case SCAN_VALUE:
+    case SCAN_FIRST_ITEM:
+    case SCAN_FIRST_KEY:
+    case SCAN_KEY:
+    case SCAN_COLON:
+    case SCAN_AFTER_VALUE:
+    case SCAN_STRING:
+    case SCAN_ESCAPE:
+        break;
     }
+    return scan_structure(scanner, byte);
 }
 
 Scanned scanner_push(Scanner *scanner, char byte, Buffer *copy) {

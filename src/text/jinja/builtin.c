@@ -41,9 +41,20 @@ const Builtin *jinja_find_method(ValueKind kind, Text name) {
         return find(jinja_dict_methods, name);
     case VALUE_LOOP:
         return find(jinja_loop_methods, name);
-    default:
-        return NULL;
+    case VALUE_ABSENT:
+    case VALUE_UNDEFINED:
+    case VALUE_NONE:
+    case VALUE_BOOLEAN:
+    case VALUE_INTEGER:
+    case VALUE_REAL:
+    case VALUE_VIEW:
+    case VALUE_GENERATOR:
+    case VALUE_NAMESPACE:
+    case VALUE_MACRO:
+    case VALUE_BUILTIN:
+        break;
     }
+    return NULL;
 }
 
 static void bind_keyword(Call *call, const Entry *keyword) {

@@ -55,9 +55,19 @@ bool jinja_equal(Run *run, Value a, Value b) {
         return a.macro.definition == b.macro.definition;
     case VALUE_BUILTIN:
         return a.builtin.function == b.builtin.function;
-    default:
-        return true;
+    case VALUE_ABSENT:
+    case VALUE_UNDEFINED:
+    case VALUE_NONE:
+    case VALUE_BOOLEAN:
+    case VALUE_INTEGER:
+    case VALUE_REAL:
+    case VALUE_LIST:
+    case VALUE_TUPLE:
+    case VALUE_VIEW:
+    case VALUE_GENERATOR:
+        break;
     }
+    return true;
 }
 
 Order jinja_order(Run *run, Value a, Value b) {

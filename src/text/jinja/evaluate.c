@@ -99,9 +99,20 @@ static Value apply(Run *run, Scope *scope, const Expression *node) {
         return jinja_is_true(left) ? left : jinja_evaluate(run, scope, node->right);
     case EXPRESSION_COMPARISON:
         return evaluate_comparison(run, scope, left, node->items);
-    default:
-        return jinja_operate(run, node->operation, left, jinja_evaluate(run, scope, node->right));
+    case EXPRESSION_CONSTANT:
+    case EXPRESSION_NAME:
+    case EXPRESSION_LIST:
+    case EXPRESSION_TUPLE:
+    case EXPRESSION_DICT:
+    case EXPRESSION_CAPTURED:
+    case EXPRESSION_BINARY:
+    case EXPRESSION_CONDITIONAL:
+    case EXPRESSION_KEYWORD:
+    case EXPRESSION_SPREAD:
+    case EXPRESSION_SPREAD_KEYWORDS:
+        break;
     }
+    return jinja_operate(run, node->operation, left, jinja_evaluate(run, scope, node->right));
 }
 
 static Value evaluate(Run *run, Scope *scope, const Expression *node) {
@@ -122,9 +133,23 @@ static Value evaluate(Run *run, Scope *scope, const Expression *node) {
         bool holds = jinja_is_true(jinja_evaluate(run, scope, node->condition));
         return jinja_evaluate(run, scope, holds ? node->left : node->right);
     }
-    default:
-        return apply(run, scope, node);
+    case EXPRESSION_ATTRIBUTE:
+    case EXPRESSION_SUBSCRIPT:
+    case EXPRESSION_SLICE:
+    case EXPRESSION_CALL:
+    case EXPRESSION_BUILTIN:
+    case EXPRESSION_SIGN:
+    case EXPRESSION_NOT:
+    case EXPRESSION_AND:
+    case EXPRESSION_OR:
+    case EXPRESSION_BINARY:
+    case EXPRESSION_COMPARISON:
+    case EXPRESSION_KEYWORD:
+    case EXPRESSION_SPREAD:
+    case EXPRESSION_SPREAD_KEYWORDS:
+        break;
     }
+    return apply(run, scope, node);
 }
 
 Value jinja_evaluate(Run *run, Scope *scope, const Expression *expression) {

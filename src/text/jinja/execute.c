@@ -165,9 +165,22 @@ Value jinja_call(Run *run, Value callee, Arguments arguments) {
         return call_macro(run, callee.macro.definition, callee.macro.scope, arguments);
     case VALUE_LOOP:
         return call_loop(run, callee.loop, arguments);
-    default:
-        jinja_raise_type(run, "something to call", callee);
+    case VALUE_ABSENT:
+    case VALUE_UNDEFINED:
+    case VALUE_NONE:
+    case VALUE_BOOLEAN:
+    case VALUE_INTEGER:
+    case VALUE_REAL:
+    case VALUE_STRING:
+    case VALUE_LIST:
+    case VALUE_TUPLE:
+    case VALUE_VIEW:
+    case VALUE_GENERATOR:
+    case VALUE_DICT:
+    case VALUE_NAMESPACE:
+        break;
     }
+    jinja_raise_type(run, "something to call", callee);
 }
 
 static Value call_with_body(Run *run, Scope *scope, const Statement *block) {

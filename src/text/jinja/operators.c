@@ -67,9 +67,20 @@ static double real_arithmetic(Operator operation, double a, double b) {
         return round((a - real_remainder(a, b)) / b);
     case OPERATOR_MODULO:
         return real_remainder(a, b);
-    default:
-        return pow(a, b);
+    case OPERATOR_POWER:
+    case OPERATOR_CONCATENATE:
+    case OPERATOR_EQUAL:
+    case OPERATOR_NOT_EQUAL:
+    case OPERATOR_LESS:
+    case OPERATOR_LESS_OR_EQUAL:
+    case OPERATOR_GREATER:
+    case OPERATOR_GREATER_OR_EQUAL:
+    case OPERATOR_IN:
+    case OPERATOR_NOT_IN:
+    case OPERATOR_COUNT:
+        break;
     }
+    return pow(a, b);
 }
 
 static Value number_arithmetic(Run *run, Operator operation, Value left, Value right) {
@@ -163,7 +174,15 @@ Value jinja_operate(Run *run, Operator operation, Value left, Value right) {
     case OPERATOR_IN:
     case OPERATOR_NOT_IN:
         return value_boolean(jinja_contains(run, right, left) == (operation == OPERATOR_IN));
-    default:
-        return arithmetic(run, operation, left, right);
+    case OPERATOR_ADD:
+    case OPERATOR_SUBTRACT:
+    case OPERATOR_MULTIPLY:
+    case OPERATOR_DIVIDE:
+    case OPERATOR_FLOOR_DIVIDE:
+    case OPERATOR_MODULO:
+    case OPERATOR_POWER:
+    case OPERATOR_COUNT:
+        break;
     }
+    return arithmetic(run, operation, left, right);
 }

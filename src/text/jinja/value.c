@@ -160,9 +160,14 @@ bool jinja_is_true(Value value) {
         return value.list.count > 0;
     case VALUE_DICT:
         return value.dict->count > 0;
-    default:
-        return true;
+    case VALUE_GENERATOR:
+    case VALUE_NAMESPACE:
+    case VALUE_LOOP:
+    case VALUE_MACRO:
+    case VALUE_BUILTIN:
+        break;
     }
+    return true;
 }
 
 size_t jinja_length(Run *run, Value value) {
@@ -179,9 +184,18 @@ size_t jinja_length(Run *run, Value value) {
         return value.dict->count;
     case VALUE_LOOP:
         return value.loop->items.count;
-    default:
-        jinja_raise(run, "%s has no length", jinja_type_name(value));
+    case VALUE_ABSENT:
+    case VALUE_NONE:
+    case VALUE_BOOLEAN:
+    case VALUE_INTEGER:
+    case VALUE_REAL:
+    case VALUE_GENERATOR:
+    case VALUE_NAMESPACE:
+    case VALUE_MACRO:
+    case VALUE_BUILTIN:
+        break;
     }
+    jinja_raise(run, "%s has no length", jinja_type_name(value));
 }
 
 List jinja_items(Run *run, Value value) {

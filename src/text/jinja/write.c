@@ -111,7 +111,13 @@ void jinja_emit_repr(Run *run, Value value) {
     case VALUE_NAMESPACE:
         emit_dict_repr(run, value.dict, "<Namespace {", "}>");
         break;
-    default: /* Python names the type, mostly with an address, which no prompt can depend on */
+    case VALUE_ABSENT:
+    case VALUE_VIEW:
+    case VALUE_GENERATOR:
+    case VALUE_LOOP:
+    case VALUE_MACRO:
+    case VALUE_BUILTIN:
+        /* Python names the type, mostly with an address, which no prompt can depend on */
         jinja_emit_format(run, "<%s>", jinja_type_name(value));
     }
     jinja_ascend(run);
@@ -235,7 +241,14 @@ static void emit_json(Run *run, Value value, const JsonStyle *style, int level) 
     case VALUE_DICT:
         emit_json_container(run, value, style, level);
         break;
-    default:
+    case VALUE_ABSENT:
+    case VALUE_UNDEFINED:
+    case VALUE_VIEW:
+    case VALUE_GENERATOR:
+    case VALUE_NAMESPACE:
+    case VALUE_LOOP:
+    case VALUE_MACRO:
+    case VALUE_BUILTIN:
         jinja_raise_type(run, "a value that JSON can hold", value);
     }
     jinja_ascend(run);

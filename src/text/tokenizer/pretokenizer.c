@@ -166,9 +166,11 @@ static bool stays_together(Behavior behavior, bool previous_matches, bool next_m
         return previous_matches && !next_matches;
     case CONTIGUOUS:
         return previous_matches == next_matches;
-    default:
-        return false;
+    case ISOLATED:
+    case REMOVED:
+        break;
     }
+    return false;
 }
 
 static bool end_piece(Pass *pass, Split *split) {

@@ -1,4 +1,4 @@
-/* The gate: who may be inside a transport, and how a rank waits outside it. */
+/* A communicator's lock: who may be inside a transport, and how a rank waits outside it. */
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -22,7 +22,7 @@ struct Comm {
     atomic_bool drill_async_error;
     atomic_bool drill_abort_hang;
 
-    pthread_mutex_t gate;
+    pthread_mutex_t lock;
     CommState state;
     Link *link;
 };
@@ -57,7 +57,7 @@ Comm *comm_new(CommGroup *group, int rank, const Fault *fault) {
     comm->group = group;
     comm->rank = rank;
     comm->fault = fault;
-    pthread_mutex_init(&comm->gate, NULL);
+    pthread_mutex_init(&comm->lock, NULL);
     return comm;
 }
 
@@ -66,7 +66,7 @@ void comm_free(Comm *comm) {
         return;
     if (comm->link)
         comm->group->transport->abort(comm->link);
-    pthread_mutex_destroy(&comm->gate);
+    pthread_mutex_destroy(&comm->lock);
     free(comm);
 }
 
@@ -80,26 +80,26 @@ int comm_rank_count(const Comm *comm) {
 
 /* ---- The rank's side */
 
-/* The watchdog holds the gate for a moment at a time, unless the transport hangs under it. So even this wait
+/* The watchdog holds the lock for a moment at a time, unless the transport hangs under it. So even this wait
  * watches the fault flag. */
 static bool enter(Comm *comm, CommState expected, Error *error) {
     for (unsigned attempts = 0;; back_off(&attempts)) {
         if (fault_is_raised(comm->fault))
             return fail(error, ERROR_FAULT, "rank %d gave up waiting after a fault", comm->rank);
-        if (pthread_mutex_trylock(&comm->gate) == 0)
+        if (pthread_mutex_trylock(&comm->lock) == 0)
             break;
     }
     if (comm->state == expected)
         return true;
-    pthread_mutex_unlock(&comm->gate);
+    pthread_mutex_unlock(&comm->lock);
     return fail(error, ERROR_FAULT, "the communicator of rank %d is not open", comm->rank);
 }
 
 static void leave(Comm *comm) {
-    pthread_mutex_unlock(&comm->gate);
+    pthread_mutex_unlock(&comm->lock);
 }
 
-/* Advances the operation that answered `status` to its end, leaving the gate between polls. */
+/* Advances the operation that answered `status` to its end, leaving the lock between polls. */
 static bool finish(Comm *comm, CommState state, LinkStatus status, double deadline, Error *error) {
     for (unsigned attempts = 0; status == LINK_PENDING;) {
         back_off(&attempts);
@@ -150,15 +150,15 @@ static bool run(Comm *comm, const Collective *collective, Error *error) {
 }
 
 bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void *stream, Error *error) {
-    return run(comm, &(Collective){COLLECTIVE_SUM, values, values, count, type, stream}, error);
+    return run(comm, &(Collective){COLLECTIVE_ALL_REDUCE, values, values, count, type, stream}, error);
 }
 
 bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
                      void *stream, Error *error) {
-    return run(comm, &(Collective){COLLECTIVE_GATHER, values, gathered, count, type, stream}, error);
+    return run(comm, &(Collective){COLLECTIVE_ALL_GATHER, values, gathered, count, type, stream}, error);
 }
 
-/* Leaves the gate for good. Whoever gets the link is the only one who can still reach it. */
+/* Leaves the lock for good. Whoever gets the link is the only one who can still reach it. */
 static Link *leave_with_link(Comm *comm) {
     Link *link = comm->link;
     comm->link = NULL;
@@ -182,7 +182,7 @@ void comm_disconnect(Comm *comm) {
     for (unsigned attempts = 0;; back_off(&attempts)) {
         if (fault_is_raised(comm->fault))
             return; /* the link is the watchdog's to abort */
-        if (pthread_mutex_trylock(&comm->gate) == 0)
+        if (pthread_mutex_trylock(&comm->lock) == 0)
             break;
     }
     Link *link = leave_with_link(comm);
@@ -197,7 +197,7 @@ void comm_disconnect(Comm *comm) {
 bool comm_poll(Comm *comm, Error *error) {
     if (atomic_load(&comm->drill_async_error))
         return fail(error, ERROR_FAULT, "%s reports an asynchronous error (a drill)", comm->group->version);
-    if (pthread_mutex_trylock(&comm->gate) != 0)
+    if (pthread_mutex_trylock(&comm->lock) != 0)
         return true;
     bool is_sound = comm->state != COMM_OPEN || comm->group->transport->check(comm->link, error);
     leave(comm);
@@ -210,7 +210,7 @@ const char *comm_last_error(const Comm *comm) {
 
 AbortOutcome comm_abort(Comm *comm, double patience_s) {
     double deadline = clock_seconds() + patience_s;
-    while (pthread_mutex_trylock(&comm->gate) != 0) {
+    while (pthread_mutex_trylock(&comm->lock) != 0) {
         if (clock_seconds() > deadline)
             return ABORT_GATE_BUSY;
         sleep_seconds(200e-6);

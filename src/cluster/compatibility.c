@@ -1,5 +1,5 @@
 /* Names what two hosts disagree about. */
-#include "cluster/terms.h"
+#include "cluster/compatibility.h"
 
 enum {
     MAX_NAMED = 4
@@ -39,7 +39,7 @@ static void compare(Differences *found, const char *name, json_t *leader, json_t
     }
 }
 
-bool terms_accept(json_t *leader, json_t *follower, int hosts, Error *error) {
+bool compatibility_check(json_t *leader, json_t *follower, int hosts, Error *error) {
     Differences found = {.host = json_integer_value(json_member(follower, "host"))};
     compare(&found, "", json_member(leader, "terms"), json_member(follower, "terms"));
     if (found.count > MAX_NAMED)

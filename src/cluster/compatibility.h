@@ -5,4 +5,4 @@
 
 /* Each is a MESSAGE_HELLO: {"host": index, "name": text, "devices": [ordinal], "terms": {...}}. The error
  * names the first few terms that differ, with both values. */
-bool terms_accept(json_t *leader, json_t *follower, int hosts, Error *error);
+bool compatibility_check(json_t *leader, json_t *follower, int hosts, Error *error);

@@ -50,7 +50,7 @@ static bool call(Forming *forming, unsigned attempt, Error *error) {
     return true;
 }
 
-bool forming_join(Forming *forming) {
+bool forming_follow(Forming *forming) {
     AUTO_FREE char *waiting =
         string_format("Waiting for the leader at %s", forming->cluster->config->cluster.leader);
     forming_show(forming, 1, waiting);
