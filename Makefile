@@ -22,6 +22,8 @@ endif
 ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan test-gpu lint fuzz install deb,$(MAKECMDGOALS)),)
 .NOTPARALLEL:
 endif
+# What `make` and `make install` make for GPUs. The tests that need no GPU do without it.
+CUDA_LIBRARY ?= $(if $(NVCC),$(BUILD)/libtpd-cuda.so)
 NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
 
 PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libssl libcrypto
@@ -59,7 +61,7 @@ HOST_OBJECTS := $(HOST_SOURCES:%=$(BUILD)/%.o)
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-all: $(BUILD)/tpd
+all: $(BUILD)/tpd $(CUDA_LIBRARY)
 
 $(call track_flags,compile,$(CC) $(CPPFLAGS) $(TPD_CFLAGS))
 $(call track_flags,link,$(TPD_LDFLAGS))

@@ -20,7 +20,7 @@ install:
 	@$(NEED)
 	@$(MAKE) all
 	install -D -m 755 -t '$(INSTALLED)/bin' $(BUILD)/tpd
-	$(if $(NVCC),install -D -m 644 -t '$(INSTALLED)/lib/tpd' $(BUILD)/libtpd-cuda.so)
+	$(if $(CUDA_LIBRARY),install -D -m 644 -t '$(INSTALLED)/lib/tpd' $(CUDA_LIBRARY))
 	$(call install_with_paths,systemd/tpd.service,$(INSTALLED_UNITS)/tpd.service)
 	$(call install_with_paths,systemd/tpd.service,$(INSTALLED_UNITS)/tpd@.service)
 	install -D -m 644 -t '$(INSTALLED_UNITS)' systemd/tpd.socket

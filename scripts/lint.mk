@@ -13,6 +13,8 @@ LINT_SHELL = $(shell grep -lE '^.!/.*\b(ba)?sh$$' /dev/null $(filter .ci/% scrip
 LINT_INCLUDES = $(if $(NVCC),-isystem $(dir $(NVCC))../include) -Itests
 LINT_NEEDS_CUDA = $(CUDA_SOURCES) tests/gpu/% $(shell grep -rlE 'include <(cuda|cublas|nccl)' tests)
 LINT_TIDY := $(filter-out $(if $(NVCC),,$(LINT_NEEDS_CUDA)),$(filter %.c,$(LINT_FILES)))
+# The analyser follows the paths of a function up to this bound. Its default, three times as high, doubles the run.
+ANALYSER_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=75000
 LINT_STAMPS := $(LINT_TIDY:%=$(BUILD)/lint/%.tidy)
 
 .PHONY: lint lint-format lint-includes lint-python lint-shell lint-tidy
@@ -39,7 +41,7 @@ lint-tidy: $(LINT_STAMPS)
 
 $(BUILD)/lint/%.tidy: % .clang-tidy
 	$(call step,TIDY)$(CC) $(TPD_CPPFLAGS) $(LINT_INCLUDES) -MM -MP -MT $@ -MF $@.d $<
-	@clang-tidy --quiet $< -- -std=c11 -fno-caret-diagnostics $(TPD_CPPFLAGS) $(LINT_INCLUDES)
+	@clang-tidy --quiet $< -- -std=c11 -fno-caret-diagnostics $(ANALYSER_FLAGS) $(TPD_CPPFLAGS) $(LINT_INCLUDES)
 	@touch $@
 
 -include $(wildcard $(LINT_STAMPS:=.d))

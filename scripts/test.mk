@@ -1,5 +1,8 @@
 # `make test`, and the same suite under the sanitizers. PYTEST_ADDOPTS="-k wedge" picks tests.
 
+# How many tests run at once.
+TEST_JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores : 8)))
+
 # Each tests/MODULE/test_*.c is a cmocka program. Each tests/MODULE/tool_*.c is a program for pytest to drive.
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(filter-out tests/gpu/%,$(wildcard tests/*/test_*.c)))
 TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
@@ -8,17 +11,23 @@ TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
 
 test:
 	@$(NEED) test
-	@$(MAKE) all venv
+	@$(MAKE) $(BUILD)/tpd venv
 	@$(MAKE) suite
 
 # A module's own *.mk may add further prerequisites.
 test-programs: $(BUILD)/tpd $(UNIT_TESTS) $(TEST_TOOLS)
 
+# Tests with short timeouts mostly wait, so they run twice as many at a time, but never beside those that compute.
+# Status 5 says that PYTEST_ADDOPTS left one of the two runs without a test.
+run_pytest = TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu -m '$1$(SELECTION)' \
+	--numprocesses=$2 --dist=worksteal --durations=10 || test $$? = 5
+
 # The environment comes first: it may hold the only nvml.h.
 suite: venv
 	@$(MAKE) test-programs
-	@$(MAKE) unit-tests
-	TPD_BUILD=$(BUILD) $(VENV)/bin/pytest --ignore=tests/gpu $(SELECTION)
+	@$(MAKE) --output-sync unit-tests
+	@$(call run_pytest,not timed,$(TEST_JOBS))
+	@$(call run_pytest,timed,$$((2 * $(TEST_JOBS))))
 
 $(BUILD)/tests/%.c.o: TPD_CPPFLAGS += -Itests
 $(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
@@ -26,8 +35,10 @@ $(BUILD)/tests/%.c.o: WARNINGS += -Wno-unused-parameter
 $(UNIT_TESTS) $(TEST_TOOLS): %: %.c.o $(BUILD)/libtpd.a $(BUILD)/flags/link
 	$(LINK) -lcmocka
 
-unit-tests: $(UNIT_TESTS)
-	@set -e; for test in $^; do echo "$$test"; $$test; done
+.PHONY: $(UNIT_TESTS:=.run)
+unit-tests: $(UNIT_TESTS:=.run)
+$(UNIT_TESTS:=.run): %.run: %
+	@echo $< && $<
 
 # $(call install_python,FOLDER,REQUIREMENTS)
 # The copy records what was installed. Contents decide, not times, so that checkouts can share one VENV.
@@ -51,7 +62,7 @@ test-asan test-tsan: test-%:
 # memory from the same threads, and the tests that ask for them are watched in full.
 ifeq ($(SANITIZE),thread)
 $(BUILD)/src/device/cpu/kernels_avx2.c.o: SANITIZER_FLAGS :=
-SELECTION := -m 'several_threads or not one_thread'
+SELECTION := $(empty) and (several_threads or not one_thread)
 endif
 
 # Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.

@@ -57,7 +57,7 @@ class Network:
 
     def __enter__(self):
         if not shutil.which("ip"):
-            raise unittest.SkipTest("iproute2 is not installed")  # pytest honours it
+            harness.lack("iproute2 is not installed")
         probe = ["unshare", "--net", "sh", "-c", "ip link add type veth && ip link add type bridge"]
         if subprocess.run(probe, capture_output=True).returncode:
             raise unittest.SkipTest("this process may not make network namespaces with a veth and a bridge")

@@ -1,4 +1,7 @@
-"""The models that tests share. Each is made or fetched once in a session, and must not be changed."""
+"""The models that tests share. Each is made or fetched once in a session, and must not be changed.
+
+Also, which tests are `timed`.
+"""
 
 import os
 import pathlib
@@ -10,6 +13,15 @@ import harness
 import tiny
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Where the tests of faults live. They are timed unless they compute with the trained model.
+TIMED_FOLDERS = {"cluster", "comm", "daemon", "engine", "supervise"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in TIMED_FOLDERS and "trained_model" not in item.fixturenames:
+            item.add_marker("timed")
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +41,6 @@ def trained_model():
     """SmolLM2's folder in the Hugging Face cache, which splits over 1, 3 and 9 ranks."""
     pull = subprocess.run([harness.TPD, "pull", TRAINED_MODEL], capture_output=True, text=True, timeout=900)
     if pull.returncode in (os.EX_UNAVAILABLE, os.EX_CONFIG):
-        pytest.skip(f"cannot get {TRAINED_MODEL}: {pull.stderr.strip()[-400:]}")
+        harness.lack(f"cannot get {TRAINED_MODEL}: {pull.stderr.strip()[-400:]}")
     assert pull.returncode == 0, pull.stderr
     return pathlib.Path(pull.stdout.strip())

@@ -10,7 +10,10 @@ import time
 
 import harness
 
-STALL_S = 0.5
+# The process is promised to be gone a second after its timeouts. The plain build is held to that. Under a
+# sanitizer, whose own work takes time, a bound only tells an exit from a hang.
+EXIT_S = 5 if harness.is_sanitized() else 1
+STALL_S = 1 if harness.is_sanitized() else 0.5
 ABORT_S = 0.3
 WATCHDOG = {"stall_timeout_s": STALL_S, "abort_timeout_s": ABORT_S}
 EX_UNAVAILABLE = 69
@@ -44,7 +47,7 @@ class Drill:
 
     def bound(self, watchdog):
         """Seconds from the fault until the process is gone."""
-        return self.waits_for_stall * watchdog["stall_timeout_s"] + watchdog["abort_timeout_s"] + 1
+        return self.waits_for_stall * watchdog["stall_timeout_s"] + watchdog["abort_timeout_s"] + EXIT_S
 
 
 DRILLS = {

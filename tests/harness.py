@@ -1,24 +1,47 @@
 """Runs the daemon for a test and talks to it. Needs only the standard library."""
 
+import collections
+import functools
 import http.client
 import json
 import os
 import pathlib
+import re
 import socket
 import subprocess
 import time
+import unittest
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("TPD_BUILD", "build")
 TPD = BUILD / "tpd"
 REFERENCE_DATA = pathlib.Path(os.environ.get("TPD_REFERENCE_DATA", ROOT.parent / "shared" / "data"))
 ADMIN_KEY = "test-admin-key"
+MAX_RESERVATIONS = 200  # each is a descriptor
+
+_reservations = collections.deque()
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that the kernel gives to nobody else, and on which a server with SO_REUSEADDR may listen."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    _reservations.append(holder)
+    if len(_reservations) > MAX_RESERVATIONS:
+        _reservations.popleft().close()
+    return holder.getsockname()[1]
+
+
+@functools.cache
+def is_sanitized():
+    return TPD.exists() and bool(re.search(rb"__[at]san_init", TPD.read_bytes()))
+
+
+def lack(reason):
+    """For want of something that CI installs or fetches: skips the test, or with TPD_TEST_STRICT fails it."""
+    assert os.environ.get("TPD_TEST_STRICT") != "1", reason
+    raise unittest.SkipTest(reason)  # pytest honours it
 
 
 def wait_for(condition, what, timeout=60):

@@ -396,7 +396,7 @@ class Service(harness.Client):
         }
         if not self.manager.journal:
             settings["StandardOutput"] = "append:/var/log/tpd"
-        if is_sanitized() and not self.manager.user:
+        if harness.is_sanitized() and not self.manager.user:
             # LeakSanitizer traces the process's threads; ThreadSanitizer may turn address randomisation off.
             settings |= {"SystemCallFilter": "ptrace", "LockPersonality": "no"}
         return settings
@@ -491,7 +491,3 @@ class Service(harness.Client):
             return "".join(f"{entry['MESSAGE']}\n" for entry in entries)
         path = self.manager.path("/var/log/tpd")
         return path.read_text(errors="replace") if path.exists() else ""
-
-
-def is_sanitized():
-    return harness.TPD.exists() and bool(re.search(rb"__[at]san_init", harness.TPD.read_bytes()))

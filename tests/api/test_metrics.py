@@ -9,7 +9,11 @@ import pytest
 import harness
 
 ALERTS = harness.ROOT / "config/alerts.yml"
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+
+
+@pytest.fixture
+def promtool():
+    return shutil.which("promtool") or harness.lack("promtool is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +58,13 @@ def test_every_metric_is_documented_and_alerts_use_only_those(daemon):
     assert used and used <= types.keys()
 
 
-@needs_promtool
-def test_promtool_objects_only_to_the_colons_in_vllms_names(daemon):
+def test_promtool_objects_only_to_the_colons_in_vllms_names(daemon, promtool):
     check = subprocess.run(
-        ["promtool", "check", "metrics"], input=daemon.get("/metrics"), capture_output=True, text=True
+        [promtool, "check", "metrics"], input=daemon.get("/metrics"), capture_output=True, text=True
     )
     remarks = (check.stdout + check.stderr).splitlines()
     assert [line for line in remarks if not re.fullmatch(r"vllm:\w+ .* should not contain ':'", line)] == []
 
 
-@needs_promtool
-def test_promtool_accepts_the_alert_rules():
-    subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
+def test_promtool_accepts_the_alert_rules(promtool):
+    subprocess.run([promtool, "check", "rules", ALERTS], check=True)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import harness
-from fault_harness import ABORT_S, EX_SOFTWARE, EX_UNAVAILABLE, FAKE_NCCL, STALL_S, Ranks
+from fault_harness import ABORT_S, EX_SOFTWARE, EX_UNAVAILABLE, EXIT_S, FAKE_NCCL, STALL_S, Ranks
 
 pytestmark = pytest.mark.skipif(not FAKE_NCCL.exists(), reason="the build found no nccl.h")
 
@@ -58,7 +58,7 @@ def test_a_wedge_aborts_each_communicator_once_whatever_the_abort_does(tmp_path,
         ranks.serve()
         start = ranks.send("wedge 1")
         assert ranks.wait() == EX_SOFTWARE
-        assert STALL_S < time.monotonic() - start < STALL_S + ABORT_S + 1
+        assert STALL_S < time.monotonic() - start < STALL_S + ABORT_S + EXIT_S
         assert ranks_ended_by("ncclCommAbort", ranks) == ALL_RANKS
         incident = ranks.incident()
         assert (incident["cause"], incident["rank"], incident["device"]) == ("stall", 1, "cuda:1")
@@ -71,7 +71,7 @@ def test_an_error_is_a_fault_with_nccls_words(tmp_path, call, action):
     with spoilt_while_serving(tmp_path, f"{call} 2 {action}") as ranks:
         start = wait_until_spoilt(ranks)
         assert ranks.wait() == EX_SOFTWARE
-        assert time.monotonic() - start < ABORT_S + 1
+        assert time.monotonic() - start < ABORT_S + EXIT_S
         assert ranks_ended_by("ncclCommAbort", ranks) == ALL_RANKS
         incident = ranks.incident()
         assert (incident["cause"], incident["rank"]) == ("comm_error", 2)
@@ -92,7 +92,7 @@ def test_a_communicator_with_a_thread_stuck_inside_is_not_aborted(tmp_path, scri
     with spoilt_while_serving(tmp_path, script) as ranks:
         start = wait_until_spoilt(ranks)
         assert ranks.wait() == EX_SOFTWARE
-        assert time.monotonic() - start < STALL_S + ABORT_S + 1
+        assert time.monotonic() - start < STALL_S + ABORT_S + EXIT_S
         assert ranks_ended_by("ncclCommAbort", ranks) == [0, 2]
         assert [rank["abort"] for rank in ranks.incident()["ranks"]] == ["returned", "gate_busy", "returned"]
 
@@ -129,7 +129,7 @@ def test_a_set_up_that_hangs_ends_at_the_start_timeout(tmp_path, script):
         ranks.send("start-ranks")
         start = wait_until_spoilt(ranks)
         assert ranks.wait() == EX_SOFTWARE
-        assert time.monotonic() - start < 0.6 + ABORT_S + 1
+        assert time.monotonic() - start < 0.6 + ABORT_S + EXIT_S
         assert ranks.incident()["stage"] == "starting"
 
 

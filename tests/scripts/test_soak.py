@@ -20,6 +20,7 @@ def soak(model, *arguments):
     return result.stdout
 
 
+@pytest.mark.timed
 def test_random_faults_never_hang(tiny_model):
     figures = soak(tiny_model, "faults", "--count=12", "--seed=1", "--stall-timeout=0.5")
     assert re.match(r"12 faults in \d+ s with seed 1: no hang", figures)
@@ -27,8 +28,7 @@ def test_random_faults_never_hang(tiny_model):
 
 def test_overload_raises_no_alarm_and_leaks_nothing(tiny_model):
     # A sanitizer holds on to freed memory, and finds leaks by itself.
-    is_sanitized = re.search(rb"__[at]san_init", harness.TPD.read_bytes())
     figures = soak(
-        tiny_model, "overload", "--seconds=3", "--rounds=2", *["--max-growth=inf"] * bool(is_sanitized)
+        tiny_model, "overload", "--seconds=3", "--rounds=2", *["--max-growth=inf"] * harness.is_sanitized()
     )
     assert "no false alarm" in figures

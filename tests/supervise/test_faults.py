@@ -145,13 +145,12 @@ def test_a_slow_disk_at_start_is_no_fault(tmp_path, tiny_model):
 
 
 def test_a_step_that_outlasts_the_stall_timeout_is_no_fault(tmp_path, tiny_model):
-    stall_s = 0.3
-    with start(tmp_path, tiny_model, {"stall_timeout_s": stall_s}, max_step_tokens=4096) as daemon:
+    with start(tmp_path, tiny_model, max_step_tokens=4096) as daemon:
         # The machine's speed is unknown, so the one step that holds the prompt grows until it is long enough.
         for token, length in enumerate([500, 1000, 2000, 4000]):
             began = time.monotonic()
             assert complete(daemon, [token] * length, max_tokens=1).ending == "finished"
-            if time.monotonic() - began > 1.5 * stall_s:
+            if time.monotonic() - began > 1.5 * STALL_S:
                 assert_undisturbed(daemon)
                 return
     pytest.skip("this machine takes the longest prompt too quickly")

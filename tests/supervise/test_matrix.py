@@ -13,7 +13,7 @@ import time
 import pytest
 
 import harness
-from fault_harness import DRILLS, EX_SOFTWARE, PROMPT_EXIT, WATCHDOG, assert_blamed, complete
+from fault_harness import DRILLS, EX_SOFTWARE, EXIT_S, PROMPT_EXIT, STALL_S, WATCHDOG, assert_blamed, complete
 from systemd_harness import NO_START_LIMIT, Service
 
 DEVICES = os.environ.get("TPD_TEST_DEVICES", "cpu,cpu").split(",")
@@ -23,7 +23,7 @@ DEFAULT_WATCHDOG = {"stall_timeout_s": 3, "abort_timeout_s": 1}
 SHORT_WATCHDOG = {"stall_timeout_s": 1, "abort_timeout_s": 1} if ON_GPUS else WATCHDOG
 # Few graphs to capture and little memory to clear, so that a restart is quick.
 SMALL = {"max_sequences": 2, "max_step_tokens": 64, "kv_cache_tokens": 4096}
-WATCHDOG_SEC = 4 if ON_GPUS else 1.6
+WATCHDOG_SEC = 4 if ON_GPUS else 2 * STALL_S + 0.6
 
 
 def ask(service):
@@ -76,8 +76,7 @@ def rehearse(service, name, rank, phase):
     answer = ask(service)
     ending = service.wait_for_exit(earlier_exits)
     assert ending.pid == before["pid"]
-    assert answer == service.undisturbed or answer.ending == "error"
-    assert service.undisturbed.text.startswith(answer.text)
+    assert answer == service.undisturbed
 
     service.wait_until_ready()
     assert ask(service) == service.undisturbed
@@ -114,7 +113,7 @@ def test_matrix(service, name, rank, phase):
     print(f"gone after {seconds:.2f} s: {json.dumps(incident)}")
     if name == "watchdog-hang":
         assert (ending.code, ending.status, ending.result) == ("killed", signal.SIGKILL, "watchdog")
-        assert seconds < WATCHDOG_SEC + 1
+        assert seconds < WATCHDOG_SEC + EXIT_S
         return
 
     assert (ending.code, ending.status) == ("exited", EX_SOFTWARE)

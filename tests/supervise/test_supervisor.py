@@ -10,7 +10,7 @@ import time
 import pytest
 
 import harness
-from fault_harness import ABORT_S, EX_SOFTWARE, FAKE_NCCL, FAKE_NVML, STALL_S, Ranks, incidents
+from fault_harness import ABORT_S, EX_SOFTWARE, EXIT_S, FAKE_NCCL, FAKE_NVML, STALL_S, Ranks, incidents
 
 needs_nccl = pytest.mark.skipif(not FAKE_NCCL.exists(), reason="the build found no nccl.h")
 needs_nvml = pytest.mark.skipif(not FAKE_NVML.exists(), reason="the build found no nvml.h")
@@ -63,7 +63,8 @@ def test_a_fault_leaves_one_log_entry_one_file_and_a_count(tmp_path):
         (entry,) = ranks.log().splitlines()
         incident = ranks.incident()
 
-    assert "stall (rank 2, cpu): no rank has advanced for 0.5 s; rank 2 has not entered collective" in entry
+    stall = f"stall (rank 2, cpu): no rank has advanced for {STALL_S:g} s"
+    assert f"{stall}; rank 2 has not entered collective" in entry
     assert json.loads(pathlib.Path(entry.split("; see ")[1]).read_text()) == incident
     expected = {"version": 1, "pid": ranks.process.pid, "blame": "rank", "stage": "serving", "gpus": None}
     assert incident | expected == incident
@@ -137,7 +138,7 @@ def test_a_damaged_marker_is_replaced(tmp_path, contents):
 def assert_exits_in_time(ranks, command):
     start = ranks.send(command)
     assert ranks.wait() == EX_SOFTWARE
-    assert time.monotonic() - start < STALL_S + ABORT_S + 1
+    assert time.monotonic() - start < STALL_S + ABORT_S + EXIT_S
 
 
 @pytest.mark.parametrize("obstacle", ["spoil-wake 0", "spoil-wake 1", "hang-watchdog", "spoil-abort 0"])
@@ -197,7 +198,7 @@ def test_a_hung_shutdown_ends_with_the_code_that_was_asked_for(tmp_path, exit_co
         ranks.serve()
         start = ranks.send(f"hang-in-shutdown {exit_code}")
         assert ranks.wait() == exit_code
-        assert time.monotonic() - start < 0.5 + 1
+        assert time.monotonic() - start < 0.5 + EXIT_S
         assert "the shutdown did not finish in time" in ranks.log()
     assert next_report(tmp_path)["previous_ending"] == "clean"
 

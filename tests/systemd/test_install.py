@@ -10,17 +10,18 @@ import pytest
 import harness
 import systemd_harness
 
-pytestmark = pytest.mark.skipif(systemd_harness.is_sanitized(), reason="a sanitizer's build is not installed")
+pytestmark = pytest.mark.skipif(harness.is_sanitized(), reason="a sanitizer's build is not installed")
 needs_debian = pytest.mark.skipif(
     not shutil.which("dpkg-shlibdeps") or bool(systemd_harness.CARRIED), reason="needs dpkg-dev and systemd"
 )
 
 
 def make(*arguments):
-    subprocess.run(
-        ["make", "-C", harness.ROOT, f"BUILD={os.path.relpath(harness.BUILD, harness.ROOT)}", *arguments],
-        check=True,
-    )
+    """Installs the CUDA library where it has been built, which takes minutes."""
+    variables = [f"BUILD={os.path.relpath(harness.BUILD, harness.ROOT)}"]
+    if not (harness.BUILD / "libtpd-cuda.so").exists():
+        variables.append("CUDA_LIBRARY=")
+    subprocess.run(["make", "-C", harness.ROOT, *variables, *arguments], check=True)
 
 
 def files_in(folder):
@@ -108,14 +109,15 @@ def test_installation_from_a_clone_serves_once_the_clone_is_gone(tmp_path, tiny_
     subprocess.run(["git", "clone", "--quiet", harness.ROOT, clone], check=True)
     # Where the sources are those that were just compiled, compiling them again would show nothing.
     if not subprocess.check_output(["git", "-C", harness.ROOT, "status", "--porcelain", "src", "include"]):
-        shutil.copytree(
-            harness.BUILD / "src",
-            clone / "build/src",
-            copy_function=shutil.copy,
-            ignore=shutil.ignore_patterns("*.d"),
-        )
+        for name in ("flags", "src"):
+            shutil.copytree(
+                harness.BUILD / name,
+                clone / "build" / name,
+                copy_function=shutil.copy,
+                ignore=shutil.ignore_patterns("*.d"),
+            )
 
     with manager:
-        manager.run("make", "-C", "/clone", "install", "NVCC=", "CFLAGS=-O0")
+        manager.run("make", "-C", "/clone", "install", "NVCC=")
         shutil.rmtree(clone)
         start_serving(manager, tiny_model)

@@ -4,9 +4,15 @@ ifneq ($(NVCC),)
 # Code for 8.0 runs on every 8.x card. Later cards than the last one named compile its PTX when tpd starts.
 CUDA_ARCHS ?= $(filter 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
 CUDA_ROOT := $(abspath $(dir $(realpath $(NVCC)))..)
-CUDA_CPPFLAGS := $(if $(filter-out /usr,$(CUDA_ROOT)),-isystem $(CUDA_ROOT)/include)
+# Conda keeps the headers only under targets/.
+CUDA_CPPFLAGS := $(if $(filter-out /usr,$(CUDA_ROOT)),$(addprefix -isystem ,$(CUDA_ROOT)/include \
+	$(wildcard $(CUDA_ROOT)/targets/$(shell uname -m)-linux/include)))
 CUDA_NEWEST = $(lastword $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n))
-NVCC_FLAGS = -std=c++17 -O3 -lineinfo -Werror all-warnings -Xcompiler -fPIC,-Wall,-Wextra,-Werror \
+# As with WERROR, warnings are errors only with the toolkit that CI uses. Early CUDA 12 takes a variable for unused
+# (177) when a template names it only inside braces.
+NVCC_WARNINGS := $(if $(findstring release 13.0,$(shell $(NVCC) --version)), \
+	-Werror all-warnings -Xcompiler -Werror,-diag-suppress 177)
+NVCC_FLAGS = -std=c++17 -O3 -lineinfo $(NVCC_WARNINGS) -Xcompiler -fPIC,-Wall,-Wextra,-Wno-psabi \
 	-Xfatbin -compress-all $(CUDA_TARGETS) $(NVCCFLAGS)
 CUDA_TARGETS = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)
@@ -18,8 +24,6 @@ SM90_OBJECTS := $(foreach object,$(KERNEL_OBJECTS),$(if $(findstring /sm90/,$(ob
 $(SM90_OBJECTS): CUDA_TARGETS = -gencode arch=compute_90a,code=sm_90a
 
 $(call track_flags,cuda,$(realpath $(NVCC)) $(NVCC_FLAGS))
-
-all: $(BUILD)/libtpd-cuda.so
 
 $(BUILD)/%.c.pic.o: %.c $(BUILD)/flags/compile $(BUILD)/flags/cuda
 	$(call step,CC)$(CC) $(TPD_CPPFLAGS) $(CUDA_CPPFLAGS) $(TPD_CFLAGS) -fPIC -MMD -MP -c $< -o $@
