@@ -39,11 +39,12 @@ typedef enum ToolChoice {
 /* Everything is borrowed, and outlives the parser. With all zeroes, the whole answer is content. */
 typedef struct AnswerRules {
     AnswerStyle style;
-    const json_t *tools; /* [{"type": "function", "function": {"name", "parameters"}}], or NULL */
+    const json_t *tools; /* [{"type": "function", "function": {"name", "parameters", "strict"}}], or NULL */
     ToolChoice choice;
     const char *function; /* for TOOLS_NAMED */
     bool single_call;
     const json_t *schema; /* what the content must match, or NULL */
+    const char *pattern;  /* or a regular expression that all of it must match, or NULL */
 } AnswerRules;
 
 /* The functions below take only rules that have passed. The message starts with the parameter at fault. */
@@ -54,7 +55,8 @@ bool answer_rules_check(const AnswerRules *rules, Error *error);
  * parallel calls take a form that the format's templates accept. */
 bool answer_prepare_messages(json_t *messages, CallFormat format, Error *error);
 
-/* The rules force a call or give a schema, so generation needs answer_constraint(). */
+/* The rules force a call, or have a schema, a pattern or a strict tool, so generation needs
+ * answer_constraint(). */
 bool answer_is_constrained(const AnswerRules *rules);
 /* Allows reasoning, if the model and the prompt do, and then only valid calls or content. */
 Constraint *answer_constraint(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
@@ -131,5 +133,6 @@ const Answer *answer_parser_result(const AnswerParser *parser);
 bool answer_parser_needs(const AnswerParser *parser, int32_t token);
 /* Takes whole UTF-8 characters, and adds any number of deltas. */
 void answer_parser_push(AnswerParser *parser, const char *text, size_t length);
-/* Ends the text: releases what was held back, and ends an open call as broken. */
-void answer_parser_finish(AnswerParser *parser);
+/* Ends the text: releases what was held back, and ends an open call. A text that `is_cut_off`, and not ended
+ * by the model, may have been about to go on, so what is unfinished or doubtful at its end is no call. */
+void answer_parser_finish(AnswerParser *parser, bool is_cut_off);

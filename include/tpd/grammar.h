@@ -33,6 +33,8 @@ Rule grammar_literal(Grammar *grammar, const char *text);
 Rule grammar_until(Grammar *grammar, const char *terminator);
 /* Any UTF-8 text without special tokens, even none. */
 Rule grammar_any_text(Grammar *grammar);
+/* The texts that an ECMA-262 regular expression matches as a whole. */
+bool grammar_regex(Grammar *grammar, const char *regex, Rule *rule, Error *error);
 /* Nothing, or a little white space: what may come between the parts of a JSON text. */
 Rule grammar_space(Grammar *grammar);
 

@@ -102,7 +102,7 @@ static void parse_released(Reply *reply, size_t start) {
     bool is_over = reply->answer->is_over;
     if (reply->end == END_NONE && !is_over)
         return;
-    answer_parser_finish(reply->parser);
+    answer_parser_finish(reply->parser, reply->end != END_TOKEN);
     if (is_over || (reply->answer->complete_count > 0 && reply->end != END_LENGTH))
         reply->end = END_CALLS;
 }

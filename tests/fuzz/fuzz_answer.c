@@ -9,6 +9,7 @@ enum {
     FLAG_SINGLE = 2,
     FLAG_REQUIRED = 4,
     FLAG_REASONING_OPEN = 8,
+    FLAG_CUT_OFF = 16,
 };
 
 static void check_call(const json_t *call) {
@@ -22,9 +23,11 @@ static void check_call(const json_t *call) {
         REQUIRE(json_is_object(arguments) == json_is_true(json_member(call, "complete")));
 }
 
-static void check_text(const AnswerRules *rules, const TokenList *prompt, const Buffer *text) {
-    json_auto_t *whole = parse_in_pieces(rules, model_tokenizer(), prompt, text, SIZE_MAX, SIZE_MAX);
-    json_auto_t *pieces = parse_in_pieces(rules, model_tokenizer(), prompt, text, 1, 1);
+static void check_text(const AnswerRules *rules, const TokenList *prompt, const Buffer *text,
+                       bool is_cut_off) {
+    json_auto_t *whole =
+        parse_in_pieces(rules, model_tokenizer(), prompt, text, SIZE_MAX, SIZE_MAX, is_cut_off);
+    json_auto_t *pieces = parse_in_pieces(rules, model_tokenizer(), prompt, text, 1, 1, is_cut_off);
     REQUIRE(json_equal(whole, pieces));
     const json_t *calls = json_member(whole, "calls");
     for (size_t i = 0; i < json_array_size(calls); i++)
@@ -58,6 +61,6 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size) {
     } else {
         buffer_append_utf8(&text, input.data, input.length);
     }
-    check_text(&rules, &prompt, &text);
+    check_text(&rules, &prompt, &text, flags & FLAG_CUT_OFF);
     return 0;
 }

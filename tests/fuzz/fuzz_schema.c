@@ -17,9 +17,9 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size) {
 
     AUTO_BUFFER text = {0};
     AUTO_BUFFER copy = {0};
-    /* Not jansson, which refuses valid numbers that no double holds. A mended copy would be longer. */
+    /* Not jansson, which refuses valid numbers that no double holds. A mended copy would differ. */
     if (constraint && walk(constraint, input, &text))
         REQUIRE(is_utf8(&text) && scanner_copy_value(span_of_buffer(&text), &copy) &&
-                copy.length == text.length);
+                strcmp(buffer_string(&copy), buffer_string(&text)) == 0);
     return 0;
 }

@@ -183,11 +183,12 @@ def answer():
         f"[TOOL_CALLS][{call}, {call}]",
         call.replace("arguments", "parameters"),
     ]
-    setting = {"tools": TOOLS, "messages": TOOL_TURNS}
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    settings = {0: {"tools": strict}, 1: {"tools": TOOLS, "messages": TOOL_TURNS}}
     return [
-        f"{form:c}{flags:c}" + parts(setting if flags == 1 else {"tools": TOOLS}, reasoning + text)
+        f"{form:c}{flags:c}" + parts(settings.get(flags, {"tools": TOOLS}), reasoning + text)
         for form, text in enumerate(texts, 1)
-        for flags, reasoning in [(0, ""), (1, "<think>a</think>\n"), (4, ""), (13, "a</think>")]
+        for flags, reasoning in [(0, ""), (1, "<think>a</think>\n"), (4, ""), (9, "a\n"), (13, "a</think>")]
     ]
 
 

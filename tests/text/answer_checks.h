@@ -52,8 +52,8 @@ static inline json_t *describe_answer(const Answer *answer) {
 
 /* Pushes `first` bytes and then `step` at a time, each piece rounded up to whole characters. */
 static inline json_t *parse_in_pieces(const AnswerRules *rules, const Tokenizer *tokenizer,
-                                      const TokenList *prompt, const Buffer *text, size_t first,
-                                      size_t step) {
+                                      const TokenList *prompt, const Buffer *text, size_t first, size_t step,
+                                      bool is_cut_off) {
     AnswerParser *parser = answer_parser_new(rules, tokenizer, prompt, ANSWER_SEED);
     for (size_t start = 0, length = first; start < text->length; length = step) {
         size_t end = start + MIN(length, text->length - start);
@@ -62,7 +62,7 @@ static inline json_t *parse_in_pieces(const AnswerRules *rules, const Tokenizer 
         answer_parser_push(parser, text->data + start, end - start);
         start = end;
     }
-    answer_parser_finish(parser);
+    answer_parser_finish(parser, is_cut_off);
     json_t *result = describe_answer(answer_parser_result(parser));
     answer_parser_free(parser);
     return result;

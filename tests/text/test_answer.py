@@ -4,133 +4,14 @@ import json
 import lzma
 import re
 import shutil
-import subprocess
 
 import jsonschema
 import pytest
 
 import harness
-import tiny
+from answer_driver import FORMATS, NOW, STRING, TOOLS, TUNE, WRITE, Tool, calls_of, function, spell, validate
 
 pytestmark = pytest.mark.one_thread
-
-
-def function(name, required=(), /, **properties):
-    parameters = {"type": "object", "properties": properties, "required": list(required)}
-    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
-
-
-STRING = {"type": "string"}
-TOOLS = [
-    function("write", ["path", "text"], path=STRING, text=STRING),
-    function(
-        "tune",
-        ["count", "unit"],
-        count={"type": "integer"},
-        ratio={"type": "number"},
-        fast={"type": "boolean"},
-        unit={"$ref": "#/$defs/Unit"},
-        note={"anyOf": [STRING, {"type": "null"}]},
-        code={"type": "string", "maxLength": 3},
-        tags={"type": "array", "items": STRING},
-        extra={"type": "object", "properties": {"a": {"type": "integer"}}, "additionalProperties": False},
-    ),
-    {"type": "function", "function": {"name": "now", "description": "", "parameters": {}}},
-]
-TOOLS[1]["function"]["parameters"]["$defs"] = {"Unit": {"type": "string", "enum": ["1", "km"]}}
-
-WRITE = ("write", {"path": "12", "text": '\n  é😀 "q" \\ } </tool_call> </parameter> [TOOL_CALLS]\n'})
-TUNE = (
-    "tune",
-    {"count": -3, "ratio": 1.5e-7, "fast": True, "unit": "1", "note": None, "tags": ["a"], "extra": {"a": 1}},
-)
-NOW = ("now", {})
-
-# Only what tells the formats apart; test_real_templates has whole ones.
-SOURCES = {
-    "hermes": "<think> <tool_call> arguments",
-    "qwen-xml": "<think> <tool_call> <parameter= arguments",
-    "mistral-list": "[TOOL_CALLS] tool_calls",
-    "mistral-named": "[TOOL_CALLS] tool_calls [ARGS]",
-    "llama3": 'ipython "parameters"',
-    "unknown": "<tool_call> <arg_key> arguments",
-}
-FORMATS = [name for name in SOURCES if name != "unknown"]
-MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<tool_call>", "</tool_call>", "</think>"]
-
-
-def spell(form, calls):
-    """Calls as a model of that format writes them."""
-
-    def objects(key):
-        return [json.dumps({"name": name, key: values}, ensure_ascii=False) for name, values in calls]
-
-    def xml(name, values):
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
-        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-        return f"<function={name}>\n{parameters}</function>"
-
-    def tagged(bodies):
-        return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
-
-    return {
-        "hermes": tagged(objects("arguments")),
-        "qwen-xml": tagged(xml(*call) for call in calls),
-        "mistral-list": f"[TOOL_CALLS][{', '.join(objects('arguments'))}]",
-        "mistral-named": "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values)}" for name, values in calls),
-        "llama3": "; ".join(objects("parameters")),
-    }[form]
-
-
-class Tool:
-    def __init__(self, tokenizer, scratch):
-        self.scratch = scratch
-        command = [harness.BUILD / "tests/text/tool_answer", tokenizer]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.communicate()
-        assert self.process.returncode == 0
-
-    def ask(self, template, tools=TOOLS, **request):
-        """`template` is a format's name or a template's source."""
-        config = {
-            "chat_template": SOURCES.get(template, template),
-            "bos_token": "",
-            "eos_token": "<|im_end|>",
-        }
-        (self.scratch / "tokenizer_config.json").write_text(json.dumps(config))
-        request |= {"template": str(self.scratch), "tools": tools}
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-    def parse(self, template, text, **request):
-        """Returns the reasoning, the content and the complete calls."""
-        answer = self.ask(template, text=text, **request)
-        return answer["reasoning"], answer["content"], calls_of(answer)
-
-
-def calls_of(answer):
-    return [(call["name"], json.loads(call["arguments"])) for call in answer["calls"] if call["complete"]]
-
-
-@pytest.fixture(scope="module")
-def tool(tiny_model, tmp_path_factory):
-    """Its tokenizer has a token for each byte, and the markers as special tokens."""
-    folder = tmp_path_factory.mktemp("markers")
-    shutil.copy(tiny_model / "tokenizer_config.json", folder)
-    tokenizer = json.loads((tiny_model / "tokenizer.json").read_text())
-    added = tokenizer["added_tokens"]
-    added += [added[0] | {"id": tiny.VOCABULARY + i, "content": text} for i, text in enumerate(MARKERS)]
-    # Inside arguments, these would be the model's ordinary tokens.
-    for token in added:
-        token["special"] = token["content"] != "</tool_call>"
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with Tool(folder, tmp_path_factory.mktemp("template")) as running:
-        yield running
 
 
 def plain(call):
@@ -155,7 +36,7 @@ def test_a_call_cut_off_anywhere_is_complete_or_content(tool, form):
     call = ("write", {"path": "a", "text": "é\n"})
     text = ("<|python_tag|>" if form == "llama3" else "") + spell(form, [call])
     for end in range(len(text)):
-        answer = tool.ask(form, text=text[:end])
+        answer = tool.ask(form, text=text[:end], cut=True)
         assert calls_of(answer) == [call] or answer["content"] == text[:end]
         for broken in (each for each in answer["calls"] if not each["complete"]):
             with pytest.raises(json.JSONDecodeError):
@@ -229,7 +110,7 @@ def test_variations_and_slips_are_understood(tool, form, text, calls):
     ("form", "text"),
     [
         ("hermes", "Use <tool_call> tags.\n"),
-        ("hermes", "<tool_call>{'name': 'now'}</tool_call>"),
+        ("hermes", "<tool_call>{name: now}</tool_call>"),
         ("hermes", '<tool_call>{"name": "", "arguments": {}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "write", "path": "a"}</tool_call>'),
         ("hermes", '<tool_call>{"name": "now", "arguments": [1]}</tool_call>'),
@@ -244,7 +125,7 @@ def test_variations_and_slips_are_understood(tool, form, text, calls):
         ("mistral-list", "[TOOL_CALLS][]"),
         ("mistral-named", "[TOOL_CALLS]now[ARGS]none"),
         ("qwen-xml", "<tool_call>\n<function=write>\npath\n</function>\n</tool_call>"),
-        ("qwen-xml", "<tool_call>\n<function=write>\n<parameter=path>\na\n</function>\n</tool_call>"),
+        ("qwen-xml", "<tool_call>\n<function=write>\n<parameter=path>\na\n"),
     ],
 )
 def test_what_is_no_call_is_content(tool, form, text):
@@ -273,6 +154,18 @@ def test_a_call_may_follow_a_broken_one(tool):
         ({"oneOf": [{"const": 1}, {"type": "array"}]}, "[1]", [1]),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({}, "[1] and more", "[1] and more"),
+        ({"type": "array"}, """['a"', "b'", '\\'\\n\\x41', None]""", ['a"', "b'", "'\nA", None]),
+        ({"type": "object"}, "{'k': True, 'l': [False, 1.5]}", {"k": True, "l": [False, 1.5]}),
+        ({"type": "object"}, "{'k': Truth}", "{'k': Truth}"),
+        (STRING, "['a']", "['a']"),
+        ({"type": ["string", "array"]}, "'a'", "'a'"),
+        ({"type": ["integer", "null"]}, "", None),
+        ({"type": ["string", "null"]}, "", ""),
+        ({"type": "array"}, "", []),
+        ({"type": "object"}, " ", {}),
+        ({"allOf": [{"description": "a"}, STRING]}, "1", "1"),
+        ({"allOf": [{"type": ["string", "integer"]}, STRING]}, "1", "1"),
+        ({"anyOf": [{"oneOf": [STRING, {"enum": ["a"]}]}, {"type": "null"}]}, "[1]", "[1]"),
     ],
 )
 def test_xml_values_take_their_type_from_the_schema(tool, schema, text, value):
@@ -280,13 +173,30 @@ def test_xml_values_take_their_type_from_the_schema(tool, schema, text, value):
     assert answer == ("", "", [("f", {"a": value})])
 
 
+def having(**properties):
+    return {"properties": properties}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"oneOf": [having(text=STRING), having(count={"type": "integer"})]},
+        {"anyOf": [{"$ref": "#/$defs/A"}, having(count={"$ref": "#/$defs/Count"})]},
+        {"allOf": [{"$ref": "#/$defs/A"}, {"$ref": "#"}], "properties": {"count": {"minimum": 0}}},
+        {"$ref": "#/$defs/A", "type": "object", "anyOf": [having(text={"description": "a"})]},
+        having(count={"type": "integer"}) | {"additionalProperties": STRING},
+    ],
+)
+def test_xml_parameters_are_found_in_every_branch(tool, parameters):
+    definitions = {
+        "$defs": {"A": having(text={"$ref": "#/$defs/Text"}), "Text": STRING, "Count": {"type": "integer"}}
+    }
+    tools = [{"function": {"name": "f", "parameters": parameters | definitions}}]
+    call = ("f", {"text": "12", "count": 12})
+    assert tool.parse("qwen-xml", spell("qwen-xml", [call]), tools=tools) == ("", "", [call])
+
+
 # ---- Constraints
-
-
-def validate(calls):
-    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
-    for name, arguments in calls:
-        jsonschema.validate(arguments, schemas[name])
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -331,6 +241,18 @@ def test_forcing_allows_what_the_model_would_write_anyway(tool, form):
         assert "is not allowed" in tool.ask(form, text=text, choice=choice)["error"]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "start", "reasoning"),
+    [("</think>", "", ""), ("", "", ""), ("<think>", "A\n</think>\n\n", "A")],
+)
+def test_all_the_content_matches_a_pattern(tool, prompt, start, reasoning):
+    request = {"pattern": "a|( é)+", "prompt": prompt, "tools": None}
+    for text in ["a", " é é"]:
+        assert tool.parse("hermes", start + text, **request) == (reasoning, text, [])
+    for text in ["", " a", "aa", "a é"]:
+        assert "is not allowed" in tool.ask("hermes", text=start + text, **request)["error"]
+
+
 def with_parameters(**parameters):
     return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "choice": "f", "walk": 0}
 
@@ -343,6 +265,7 @@ def with_parameters(**parameters):
         ("hermes", {"tools": [{"type": "web_search"}]}, 'tools[0]: only tools of type "function"'),
         ("hermes", {"tools": [function("a b")]}, "tools[0]: function.name"),
         ("hermes", {"tools": TOOLS * 2}, 'tools[3]: an earlier tool is also named "write"'),
+        ("hermes", {"pattern": "a)(b", "walk": 0}, "response_format: a parenthesis closes no group"),
         ("hermes", {"choice": "other"}, 'tool_choice names "other"'),
         ("hermes", {"tools": [], "choice": "required"}, "there are no tools"),
         ("hermes", with_parameters(type="array"), 'tools[0].function.parameters: type must be "object"'),

@@ -275,6 +275,12 @@ def test_numbers_at_the_edge(ask):
         r"^[\x61\u0062-]*$",
         "^(a*)*b",
         r"^(?P<name>.)\W$",
+        "a(?=b)",
+        "^((?!ab).)*$",
+        "^(?=a)ab|1(?!-)",
+        "(?!^a)(?=.(?!b|$))[a1]",
+        "^(?:(?=a|$)a?|b)+1?$",
+        r"^(?!^[-.]*$)-?1*(?:a{0,1}$|(?=[a.]{1,2}1*$)a{0,2}\.a{0,2}1*$)",
     ],
 )
 def test_patterns_agree_with_python(ask, pattern):
@@ -398,7 +404,7 @@ REFUSALS = [
     (record(a=3), "#/properties/a must be an object"),
     *(
         ({"pattern": text}, '"pattern" at #/pattern')
-        for text in [r"(a)\1", r"\bx", "a(?=b)", "(?i)a", "[", "(", ")", "*"]
+        for text in [r"(a)\1", r"\bx", "(?<=a)b", "(?i)a", "[", "(", ")", "*"]
     ),
     ({"pattern": "a.{40}$"}, '"pattern" at #/pattern: the schema is too large'),
     ({"pattern": "((a{999}){999}){999}"}, '"pattern" at #/pattern: the schema is too large'),

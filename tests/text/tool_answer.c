@@ -1,11 +1,11 @@
 /* Drives the answer's parser, constraint and conversation for pytest. The argument is a folder with a
  * tokenizer. Each line of input is a JSON object, and so is each line of output, or {"error"}.
  *
- * Every request has "template" (a folder) and optionally "tools", "choice", "single", "schema" and "prompt".
- *   with "messages": prepares and renders them
- *   with "text":     parses it token by token, and checks that every other way to cut it gives the same;
- *                    under a constraint, also that each token is allowed
- *   with "walk":     parses the tokens of a random walk, with that seed, under the constraint */
+ * Every request has "template" (a folder) and optionally "tools", "choice", "single", "schema", "pattern" and
+ * "prompt". with "messages": prepares and renders them with "text":     parses it token by token, and checks
+ * that every other way to cut it gives the same; under a constraint, also that each token is allowed. With
+ * "cut", the model did not end it. with "walk":     parses the tokens of a random walk, with that seed, under
+ * the constraint. It often tries to spell one of the "wishes". */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,6 +13,7 @@
 
 enum {
     MAX_WALK_TOKENS = 20000,
+    ENOUGH_TOKENS = 300,  /* of free text */
     MAX_CUT_BYTES = 2000, /* trying every cut takes quadratic time */
 };
 
@@ -29,7 +30,8 @@ static AnswerRules rules_of(const json_t *request, const ChatTemplate *chat) {
                                                                      : TOOLS_NAMED,
                          .function = choice,
                          .single_call = json_is_true(json_member(request, "single")),
-                         .schema = json_member(request, "schema")};
+                         .schema = json_member(request, "schema"),
+                         .pattern = json_member_string(request, "pattern")};
 }
 
 static bool encode(const json_t *text, TokenList *tokens, Error *error) {
@@ -54,7 +56,8 @@ static json_t *render(json_t *request, const ChatTemplate *chat, const AnswerRul
 }
 
 /* As a reply does it. */
-static json_t *parse_tokens(const AnswerRules *rules, const TokenList *prompt, const TokenList *tokens) {
+static json_t *parse_tokens(const AnswerRules *rules, const TokenList *prompt, const TokenList *tokens,
+                            bool is_cut_off) {
     AnswerParser *parser = answer_parser_new(rules, tokenizer, prompt, ANSWER_SEED);
     Detokenizer detokenizer = {.tokenizer = tokenizer};
     AUTO_BUFFER text = {0};
@@ -66,11 +69,11 @@ static json_t *parse_tokens(const AnswerRules *rules, const TokenList *prompt, c
     }
     const Answer *answer = answer_parser_result(parser);
     size_t early = answer->delta_count;
-    answer_parser_finish(parser);
+    answer_parser_finish(parser, is_cut_off);
 
     json_t *result = describe_answer(answer);
     for (size_t cut = 0; text.length < MAX_CUT_BYTES && cut <= text.length; cut++) {
-        json_auto_t *other = parse_in_pieces(rules, tokenizer, prompt, &text, cut, SIZE_MAX);
+        json_auto_t *other = parse_in_pieces(rules, tokenizer, prompt, &text, cut, SIZE_MAX, is_cut_off);
         REQUIRE(json_equal(result, other));
     }
     json_object_set_new(result, "text", text_of(&text));
@@ -85,12 +88,16 @@ static bool is_allowed(const uint32_t *allowed, int32_t id) {
 
 typedef struct Walker {
     unsigned seed;
+    const json_t *wishes;
     const char *wish; /* what is left of the text that it is trying to spell, a byte to a token */
 } Walker;
 
 /* Any allowed token; but often a text that ends things, or free text would go on for ever. */
 static int32_t draw(Walker *walker, const uint32_t *allowed) {
     static const char *const enders[] = {"</think>", "</parameter>", "\"", "}", "]"};
+    size_t wish_count = json_array_size(walker->wishes);
+    if (!*walker->wish && wish_count > 0 && rand_r(&walker->seed) % 2)
+        walker->wish = json_string_value(json_array_get(walker->wishes, rand_r(&walker->seed) % wish_count));
     if (!*walker->wish && rand_r(&walker->seed) % 2)
         walker->wish = enders[rand_r(&walker->seed) % COUNT_OF(enders)];
     int32_t size = tokenizer_size(tokenizer);
@@ -100,12 +107,16 @@ static int32_t draw(Walker *walker, const uint32_t *allowed) {
     return id;
 }
 
-static bool walk(Constraint *constraint, uint32_t *allowed, unsigned seed, TokenList *tokens, Error *error) {
-    Walker walker = {seed, ""};
+static bool walk(Constraint *constraint, uint32_t *allowed, const json_t *request, TokenList *tokens,
+                 Error *error) {
+    Walker walker = {json_integer_value(json_member(request, "walk")), json_member(request, "wishes"), ""};
     while (tokens->count < MAX_WALK_TOKENS) {
         constraint->write_mask(constraint, allowed);
-        int32_t id = draw(&walker, allowed);
-        if (id == tokenizer_end_token(tokenizer))
+        int32_t end = tokenizer_end_token(tokenizer);
+        bool has_had_enough =
+            walker.wishes && tokens->count > ENOUGH_TOKENS && !*walker.wish && is_allowed(allowed, end);
+        int32_t id = has_had_enough ? end : draw(&walker, allowed);
+        if (id == end)
             return true;
         constraint->advance(constraint, id);
         token_list_append(tokens, id);
@@ -125,7 +136,7 @@ static bool follow(Constraint *constraint, uint32_t *allowed, const TokenList *t
     return true;
 }
 
-static bool constrain(const AnswerRules *rules, const TokenList *prompt, const json_t *seed,
+static bool constrain(const AnswerRules *rules, const TokenList *prompt, const json_t *request,
                       TokenList *tokens, Error *error) {
     int32_t end = tokenizer_end_token(tokenizer);
     if (!token_index)
@@ -134,8 +145,8 @@ static bool constrain(const AnswerRules *rules, const TokenList *prompt, const j
     if (!constraint)
         return false;
     AUTO_FREE uint32_t *allowed = allocate(divide_up(tokenizer_size(tokenizer), 32), sizeof *allowed);
-    bool ended = seed ? walk(constraint, allowed, json_integer_value(seed), tokens, error)
-                      : follow(constraint, allowed, tokens, error);
+    bool ended = json_member(request, "walk") ? walk(constraint, allowed, request, tokens, error)
+                                              : follow(constraint, allowed, tokens, error);
     constraint->free(constraint);
     return ended;
 }
@@ -149,10 +160,9 @@ static json_t *respond(json_t *request, const ChatTemplate *chat, Error *error) 
         return NULL;
     if (json_member(request, "messages"))
         return render(request, chat, &rules, error);
-    if (answer_is_constrained(&rules) &&
-        !constrain(&rules, &prompt, json_member(request, "walk"), &tokens, error))
+    if (answer_is_constrained(&rules) && !constrain(&rules, &prompt, request, &tokens, error))
         return NULL;
-    return parse_tokens(&rules, &prompt, &tokens);
+    return parse_tokens(&rules, &prompt, &tokens, json_is_true(json_member(request, "cut")));
 }
 
 int main(int count, char **arguments) {

@@ -1,7 +1,8 @@
 /* The grammar of an answer that must be tool calls or follow a schema. It allows only what the parser reads
  * back as such. */
-#include "text/answer/format.h"
+#include "text/answer/strict.h"
 #include "text/answer/values.h"
+#include "text/grammar/schema.h"
 
 typedef struct RuleList {
     Rule *rules;
@@ -31,11 +32,26 @@ PRINTF(2) static Rule formatted(Grammar *grammar, const char *format, ...) {
 
 /* ---- Arguments in XML */
 
+/* Any text but the tags that end a value, and the header of another call. A model that goes straight on to
+ * the next tag has ended the value too; otherwise that parameter would be swallowed. */
+static Rule xml_text(Grammar *grammar) {
+    if (grammar->common[COMMON_XML_TEXT] == NEVER) {
+        AUTO_AUTOMATON texts =
+            automaton_of_known_regex(XML_PARAMETER_CLOSE "|(^|\\n)(" XML_PARAMETER_OPEN "|" XML_FUNCTION_CLOSE
+                                                         ")|" XML_FUNCTION_OPEN "[^>\\n]*>(\\n|$)",
+                                     &grammar->budget);
+        automaton_complement(&texts, &grammar->budget);
+        Rule close = grammar_optional(grammar, grammar_literal(grammar, XML_PARAMETER_CLOSE));
+        grammar->common[COMMON_XML_TEXT] = GRAMMAR_SEQUENCE(grammar, grammar_text(grammar, &texts), close);
+    }
+    return grammar->common[COMMON_XML_TEXT];
+}
+
 /* With the closing tag. */
 static bool xml_value(Grammar *grammar, const json_t *root, const json_t *schema, Rule *rule, Error *error) {
-    Spelling spelling = value_form(root, schema, true).spelling;
+    Spelling spelling = value_constrained_form(root, schema).spelling;
     if (spelling == SPELLING_TEXT) {
-        *rule = grammar_until(grammar, XML_PARAMETER_CLOSE);
+        *rule = xml_text(grammar);
         return true;
     }
     if (spelling == SPELLING_CHOICE) {
@@ -77,7 +93,7 @@ static bool xml_arguments(Grammar *grammar, const json_t *root, Rule *rule, Erro
     const char *key;
     json_t *schema;
     json_object_foreach (json_member(object, "properties"), key, schema) {
-        if (strpbrk(key, ">\n"))
+        if (strpbrk(key, ">\n") || strlen(key) > MAX_NAME_BYTES)
             return fail(error, ERROR_INVALID, "this model's calls cannot name the property \"%.200s\"", key);
         Rule value;
         if (!xml_value(grammar, root, schema, &value, error))
@@ -104,15 +120,26 @@ static bool json_arguments(Grammar *grammar, const json_t *root, Rule *rule, Err
     return grammar_schema(grammar, object, object, rule, error);
 }
 
-static bool one_call(Grammar *grammar, const Format *format, const json_t *function, Rule *rule,
-                     Error *error) {
-    const char *name = json_member_string(function, "name");
-    const json_t *schema = json_member(function, "parameters");
+static const json_t *function_at(const AnswerRules *rules, size_t index) {
+    return json_member(json_array_get(rules->tools, index), "function");
+}
+
+static bool tool_arguments(Grammar *grammar, const AnswerRules *rules, size_t index, Rule *rule,
+                           Error *error) {
+    const json_t *schema = json_member(function_at(rules, index), "parameters");
     const json_t *type = json_member(value_resolve(schema, schema), "type");
-    if (type && !span_is(span_of_json(type), "object"))
-        return fail(error, ERROR_INVALID, "type must be \"object\"");
+    bool is_xml = answer_format(rules->style.calls)->body == BODY_XML;
+    bool is_made = type && !span_is(span_of_json(type), "object")
+                       ? fail(error, ERROR_INVALID, "type must be \"object\"")
+                       : (is_xml ? xml_arguments : json_arguments)(grammar, schema, rule, error);
+    return is_made || fail_in(error, "tools[%zu].function.parameters", index);
+}
+
+static bool one_call(Grammar *grammar, const AnswerRules *rules, size_t index, Rule *rule, Error *error) {
+    const Format *format = answer_format(rules->style.calls);
+    const char *name = json_member_string(function_at(rules, index), "name");
     Rule arguments;
-    if (!(format->body == BODY_XML ? xml_arguments : json_arguments)(grammar, schema, &arguments, error))
+    if (!tool_arguments(grammar, rules, index, &arguments, error))
         return false;
     switch (format->body) {
     case BODY_OBJECT:
@@ -134,13 +161,12 @@ static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Er
     const Format *format = answer_format(rules->style.calls);
     AUTO_RULES options = {0};
     for (size_t i = 0; i < json_array_size(rules->tools); i++) {
-        const json_t *function = json_member(json_array_get(rules->tools, i), "function");
         if (rules->choice == TOOLS_NAMED &&
-            strcmp(json_member_string(function, "name"), rules->function) != 0)
+            strcmp(json_member_string(function_at(rules, i), "name"), rules->function) != 0)
             continue;
         Rule option = 0;
-        if (!one_call(grammar, format, function, &option, error))
-            return fail_in(error, "tools[%zu].function.parameters", i);
+        if (!one_call(grammar, rules, i, &option, error))
+            return false;
         add_rule(&options, option);
     }
     Rule calls = grammar_choice(grammar, options.rules, options.count);
@@ -156,39 +182,66 @@ static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Er
 
 /* ---- The whole answer */
 
-/* With a schema and tools that the model is free to call, either will do. */
-static bool after_reasoning(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
-    Rule options[2];
+static bool text_with_strict_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
+    AUTO_FREE StrictTool *tools = allocate(json_array_size(rules->tools), sizeof *tools);
     size_t count = 0;
-    if (answer_allows_calls(rules) && !all_calls(grammar, rules, &options[count++], error))
-        return false;
-    if (!answer_forces_call(rules) &&
-        !grammar_schema(grammar, rules->schema, rules->schema, &options[count++], error))
-        return fail_in(error, "response_format");
-    *rule = grammar_choice(grammar, options, count);
+    for (size_t i = 0; i < json_array_size(rules->tools); i++) {
+        if (!strict_applies(rules, function_at(rules, i)))
+            continue;
+        if (count == MAX_ALTERNATIVES)
+            return fail(error, ERROR_INVALID, "tools[%zu]: at most %d tools can be strict", i,
+                        MAX_ALTERNATIVES);
+        tools[count].name = json_member_string(function_at(rules, i), "name");
+        if (!tool_arguments(grammar, rules, i, &tools[count++].arguments, error))
+            return false;
+    }
+    *rule = strict_text(grammar, rules, tools, count);
     return true;
 }
 
-/* With the blanks that follow it. */
-static Rule reasoning_rule(Grammar *grammar, Reasoning reasoning) {
-    Rule blanks = grammar_space(grammar);
+/* With a schema and tools that the model is free to call, either will do. */
+static bool after_reasoning(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
+    Rule options[2] = {NEVER, NEVER};
+    if (answer_allows_calls(rules) && !all_calls(grammar, rules, &options[0], error))
+        return false;
+    if (!answer_forces_call(rules) &&
+        !(rules->pattern ? grammar_regex(grammar, rules->pattern, &options[1], error)
+                         : grammar_schema(grammar, rules->schema, rules->schema, &options[1], error)))
+        return fail_in(error, "response_format");
+    *rule = grammar_choice(grammar, options, COUNT_OF(options));
+    return true;
+}
+
+/* With the blanks that follow it. A pattern has to match those too, unless they are the usual ones. */
+static Rule reasoning_rule(Grammar *grammar, const AnswerRules *rules, Reasoning reasoning) {
+    Rule blanks = rules->pattern ? NOTHING : grammar_space(grammar);
     if (reasoning == REASONING_NONE)
         return blanks;
-    Rule rest = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, THINK_CLOSE),
-                                 GRAMMAR_CHOICE(grammar, grammar_literal(grammar, "\n\n"), blanks));
+    Rule after =
+        GRAMMAR_CHOICE(grammar, grammar_literal(grammar, AFTER_THINK_CLOSE), rules->pattern ? NEVER : blanks);
+    Rule rest = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, THINK_CLOSE), after);
     if (reasoning == REASONING_OPEN)
         return rest;
     return GRAMMAR_CHOICE(grammar, GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, THINK_OPEN), rest),
                           blanks);
 }
 
+static bool whole_answer(Grammar *grammar, const AnswerRules *rules, Reasoning reasoning, Rule *rule,
+                         Error *error) {
+    if (!answer_is_wholly_constrained(rules))
+        return text_with_strict_calls(grammar, rules, rule, error);
+    if (!after_reasoning(grammar, rules, rule, error))
+        return false;
+    *rule = GRAMMAR_SEQUENCE(grammar, reasoning_rule(grammar, rules, reasoning), *rule);
+    return true;
+}
+
 bool answer_constraints(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
                         TokenIndex *index, Constraint **constraints, size_t count, Error *error) {
     Grammar *grammar = grammar_new();
-    Rule reasoning = reasoning_rule(grammar, answer_reasoning_after(rules->style, tokenizer, prompt));
-    Rule rest;
-    bool is_made = after_reasoning(grammar, rules, &rest, error);
-    Rule whole = is_made ? GRAMMAR_SEQUENCE(grammar, reasoning, rest) : 0;
+    Reasoning reasoning = answer_reasoning_after(rules->style, tokenizer, prompt);
+    Rule whole = NEVER;
+    bool is_made = whole_answer(grammar, rules, reasoning, &whole, error);
     for (size_t i = 0; is_made && i < count; i++) {
         constraints[i] = grammar_constraint(grammar, whole, index, error);
         is_made = constraints[i] != NULL;

@@ -3,6 +3,8 @@
 
 #include <xxhash.h>
 
+#include "text/answer/strict.h"
+
 enum {
     PROMPT_TAIL_TOKENS = 32 /* holds a marker and the blank lines after it, even at a byte a token */
 };
@@ -13,6 +15,7 @@ static const Format FORMATS[CALL_FORMAT_COUNT] = {
     [CALLS_QWEN_XML] = {.name = "qwen-xml",
                         .signs = {"<tool_call>", XML_PARAMETER_OPEN},
                         .body = BODY_XML,
+                        .unopened = XML_FUNCTION_OPEN,
                         .opener = "<tool_call>",
                         .closer = "</tool_call>",
                         .before_first = "<tool_call>\n",
@@ -21,6 +24,7 @@ static const Format FORMATS[CALL_FORMAT_COUNT] = {
     [CALLS_HERMES] = {.name = "hermes",
                       .signs = {"<tool_call>", "arguments"},
                       .countersign = "<arg_key>", /* GLM puts something else in the same tags */
+                      .unopened = "{\"name\"",
                       .body = BODY_OBJECT,
                       .opener = "<tool_call>",
                       .closer = "</tool_call>",
@@ -131,19 +135,38 @@ bool answer_allows_calls(const AnswerRules *rules) {
     return json_array_size(rules->tools) > 0 && rules->choice != TOOLS_NONE;
 }
 
-bool answer_is_constrained(const AnswerRules *rules) {
-    return answer_forces_call(rules) || rules->schema;
+bool answer_constrains_content(const AnswerRules *rules) {
+    return rules->schema || rules->pattern;
 }
 
-bool answer_is_marker(const AnswerRules *rules, Span text) {
+bool answer_is_wholly_constrained(const AnswerRules *rules) {
+    return answer_forces_call(rules) || answer_constrains_content(rules);
+}
+
+bool answer_is_constrained(const AnswerRules *rules) {
+    for (size_t i = 0; i < json_array_size(rules->tools); i++)
+        if (strict_applies(rules, json_member(json_array_get(rules->tools, i), "function")))
+            return true;
+    return answer_is_wholly_constrained(rules);
+}
+
+Markers answer_markers(const AnswerRules *rules) {
     const Format *format = &FORMATS[rules->style.calls];
-    if (rules->style.reasons && (span_is(text, THINK_OPEN) || span_is(text, THINK_CLOSE)))
-        return true;
+    Markers markers = {0};
+    const char **next = markers.texts;
+    if (rules->style.reasons) {
+        *next++ = THINK_OPEN;
+        *next++ = THINK_CLOSE;
+    }
     if (!answer_allows_calls(rules))
-        return false;
-    if (format->body == BODY_NAMED && (span_is(text, MISTRAL_CALL_ID) || span_is(text, MISTRAL_ARGUMENTS)))
-        return true;
-    return span_is(text, format->opener) || (format->closer && span_is(text, format->closer));
+        return markers;
+    if (format->body == BODY_NAMED) {
+        *next++ = MISTRAL_CALL_ID;
+        *next++ = MISTRAL_ARGUMENTS;
+    }
+    *next++ = format->opener;
+    *next = format->closer;
+    return markers;
 }
 
 /* Adds the tool's name to the set `names`. */

@@ -6,6 +6,7 @@
 
 #define THINK_OPEN "<think>"
 #define THINK_CLOSE "</think>"
+#define AFTER_THINK_CLOSE "\n\n"
 
 #define XML_FUNCTION_OPEN "<function="
 #define XML_FUNCTION_CLOSE "</function>"
@@ -16,7 +17,7 @@
 #define MISTRAL_ARGUMENTS "[ARGS]"
 
 enum {
-    MAX_NAME_BYTES = 256
+    MAX_NAME_BYTES = 256 /* of a function or an XML parameter */
 };
 
 /* What stands between a format's opener and closer. */
@@ -35,6 +36,9 @@ typedef struct Format {
     const char *opener;
     const char *closer; /* or NULL */
     bool is_bare;       /* at the start of the content, a call needs no opener */
+    /* For a format whose models quote, misplace and forget its markers: how a call without the opener begins.
+     */
+    const char *unopened;
 
     /* What the model was trained to write around its calls, which is what a forced call follows. */
     const char *before_first; /* not for a bare format */
@@ -58,8 +62,16 @@ Reasoning answer_reasoning_after(AnswerStyle style, const Tokenizer *tokenizer, 
 
 bool answer_allows_calls(const AnswerRules *rules);
 bool answer_forces_call(const AnswerRules *rules);
-/* The text is a marker that the parser looks for under these rules. */
-bool answer_is_marker(const AnswerRules *rules, Span text);
+bool answer_constrains_content(const AnswerRules *rules);
+/* Apart from the reasoning, a grammar allows nothing but valid calls and content. */
+bool answer_is_wholly_constrained(const AnswerRules *rules);
+
+typedef struct Markers {
+    const char *texts[7]; /* ends in NULL */
+} Markers;
+
+/* Those that the parser looks for under these rules. */
+Markers answer_markers(const AnswerRules *rules);
 
 /* A function's name has nothing that any format would have to escape. */
 bool answer_is_name_byte(char byte);

@@ -1,6 +1,7 @@
 /* The stages of calls whose arguments are JSON: an object that also holds the name, or a name and a marker.
  */
 #include "text/answer/parser.h"
+#include "text/answer/strict.h"
 
 static Stage read_key_start;
 static Stage read_after_member;
@@ -46,6 +47,16 @@ static bool stream_arguments(AnswerParser *parser) {
                      parser->format->body == BODY_OBJECT ? read_after_member : parser_read_after_call);
 }
 
+/* At the brace that opens the arguments. */
+static bool begin_call(AnswerParser *parser) {
+    const Draft *draft = &parser->draft;
+    if (parser_is_strict(parser) &&
+        !strict_has_header(parser->format, span_of_buffer(&draft->text), span_of_buffer(&draft->name)))
+        return parser_abandon_call(parser);
+    parser_begin_call(parser);
+    return start_scanning(parser, stream_arguments);
+}
+
 /* ---- {"name": ..., "arguments": ...}, in any order */
 
 /* Without an opener, only a tool's name tells a call from an answer in JSON. */
@@ -82,8 +93,7 @@ static bool read_value_start(AnswerParser *parser) {
         return parser_skip(parser);
     if (draft->member != MEMBER_ARGUMENTS || draft->name.length == 0 || next != '{')
         return start_scanning(parser, read_value);
-    parser_begin_call(parser);
-    return start_scanning(parser, stream_arguments);
+    return begin_call(parser);
 }
 
 static bool read_colon(AnswerParser *parser) {
@@ -122,7 +132,7 @@ static bool read_key(AnswerParser *parser) {
 
 static bool read_key_start(AnswerParser *parser) {
     char next = parser->rest.data[0];
-    if (next == '"')
+    if (next == '"' || next == '\'')
         return start_scanning(parser, read_key);
     return is_blank(next) ? parser_skip(parser) : parser_abandon_call(parser);
 }
@@ -136,6 +146,8 @@ static bool read_after_member(AnswerParser *parser) {
     if (draft->name.length == 0 || parser_accept(parser, "}") != MATCH_YES)
         return parser_abandon_call(parser);
     if (draft->phase == PHASE_HELD) {
+        if (parser_is_strict(parser)) /* it had no header */
+            return parser_abandon_call(parser);
         parser_begin_call(parser);
         parser_add_arguments(parser,
                              span_of_string(draft->arguments.length > 0 ? draft->arguments.data : "{}"));
@@ -161,8 +173,7 @@ static bool read_named_arguments(AnswerParser *parser) {
         return parser_skip(parser);
     if (next != '{' || !answer_is_name(span_of_buffer(&parser->draft.name)))
         return parser_abandon_call(parser);
-    parser_begin_call(parser);
-    return start_scanning(parser, stream_arguments);
+    return begin_call(parser);
 }
 
 /* The model's own id is passed over: it often repeats an earlier one. */

@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-static Stage read_content;
+#include "text/answer/strict.h"
+#include "text/answer/tags.h"
 
 /* ---- Reading */
 
@@ -15,11 +16,21 @@ Match parser_match_at(const AnswerParser *parser, size_t offset, const char *mar
     return there == length ? MATCH_YES : parser->is_finishing ? MATCH_NO : MATCH_PERHAPS;
 }
 
+static void move_place(Place *place, char byte) {
+    bool extends_fence = byte == '`' && (!place->is_mid_line || place->backticks > 0);
+    place->backticks = extends_fence ? place->backticks + 1 : 0;
+    place->is_fenced ^= place->backticks == strlen("```");
+    place->follows_backtick = byte == '`';
+    place->is_mid_line = byte != '\n' && (place->is_mid_line || !is_blank(byte));
+}
+
 Span parser_take(AnswerParser *parser, size_t length) {
     Span taken = span_slice(parser->rest, 0, length);
     parser->rest = span_slice(parser->rest, length, parser->rest.length);
     if (parser->draft.phase == PHASE_HELD || parser->draft.phase == PHASE_BEGUN)
         buffer_append_span(&parser->draft.text, taken);
+    for (size_t at = 0; at < length && parser->draft.phase == PHASE_OUTSIDE; at++)
+        move_place(&parser->place, taken.data[at]);
     return taken;
 }
 
@@ -89,7 +100,7 @@ static void emit(AnswerParser *parser, DeltaKind kind, Span text) {
 
 /* Blanks next to a marker belong to the format. They are kept only where they separate two stretches of text.
  */
-static void emit_after_gap(AnswerParser *parser, DeltaKind kind, Span text) {
+void parser_add_text(AnswerParser *parser, DeltaKind kind, Span text) {
     if (!parser->follows_block || destination(&parser->answer, kind, 0)->length > 0)
         emit(parser, kind, span_of_buffer(&parser->gap));
     buffer_truncate(&parser->gap, 0);
@@ -109,6 +120,8 @@ static void draft_reset(Draft *draft) {
     buffer_free(&draft->name);
     buffer_free(&draft->word);
     buffer_free(&draft->arguments);
+    buffer_free(&draft->key);
+    json_decref(draft->given);
     scanner_reset(&draft->scanner);
     *draft = (Draft){0};
 }
@@ -121,6 +134,10 @@ static bool enter_call(AnswerParser *parser) {
     parser->draft.phase = PHASE_HELD;
     parser_accept(parser, parser->format->opener);
     return parser_go(parser, first_stages[parser->format->body]);
+}
+
+bool parser_is_strict(const AnswerParser *parser) {
+    return strict_applies(&parser->rules, json_object_get(parser->functions, parser->draft.name.data));
 }
 
 void parser_begin_call(AnswerParser *parser) {
@@ -148,6 +165,7 @@ void parser_complete_call(AnswerParser *parser) {
     parser->answer.complete_count++;
     parser->answer.is_over = parser->rules.single_call;
     parser->draft.phase = PHASE_COMPLETE;
+    parser->place = (Place){0};
     parser->follows_block = true;
 }
 
@@ -157,17 +175,25 @@ bool parser_abandon_call(AnswerParser *parser) {
         return parser_go(parser, parser_read_after_call);
     if (draft->phase == PHASE_BEGUN)
         end_call(parser, CALL_BROKEN);
-    emit_after_gap(parser, DELTA_CONTENT, span_of_buffer(&draft->text));
+    parser_add_text(parser, DELTA_CONTENT, span_of_buffer(&draft->text));
     draft_reset(draft);
-    return parser_go(parser, read_content);
+    return parser_go(parser, parser_read_content);
 }
 
-/* Forgives a closer that is missing and a brace too many. Another call may come before the closer. */
+/* Forgives a closer that is missing or misspelt, and a brace too many. Another call may come before the
+ * closer. */
 bool parser_read_after_call(AnswerParser *parser) {
     const Format *format = parser->format;
     char next = parser->rest.data[0];
     if (is_blank(next) || next == '}' || next == ',' || next == ';')
         return parser_skip(parser);
+    Tag tag = format->unopened ? tag_at(parser, 0) : (Tag){0};
+    if (tag.kind == TAG_UNDECIDED)
+        return false;
+    if (tag.kind == TAG_CLOSE_FUNCTION || (tag.kind == TAG_CLOSE_CALL && !tag.is_exact)) {
+        parser_take(parser, tag.end);
+        return true;
+    }
     Match closer = format->closer ? parser_accept(parser, format->closer) : MATCH_NO;
     Match another = closer != MATCH_NO || format->body == BODY_NAMED
                         ? MATCH_NO
@@ -177,23 +203,43 @@ bool parser_read_after_call(AnswerParser *parser) {
     if (another == MATCH_YES)
         return enter_call(parser);
     draft_reset(&parser->draft);
-    return parser_go(parser, read_content);
+    return parser_go(parser, parser_read_content);
 }
 
 /* ---- Content and reasoning */
 
-static bool read_content(AnswerParser *parser) {
+/* Under a grammar for the whole answer, calls stand only where they belong. */
+static bool may_misplace_calls(const AnswerParser *parser) {
+    return answer_allows_calls(&parser->rules) && parser->format->unopened &&
+           !answer_is_wholly_constrained(&parser->rules);
+}
+
+/* `is_opened` tells whether the call begins with the opener. */
+static bool meet_call(AnswerParser *parser, bool is_opened) {
+    bool is_code = parser->place.is_fenced || parser->place.follows_backtick;
+    if (parser->is_trial || !may_misplace_calls(parser) || (is_opened && !is_code))
+        return enter_call(parser);
+    return parser_doubt(parser, is_code ? DOUBT_CODE : DOUBT_UNOPENED);
+}
+
+bool parser_read_content(AnswerParser *parser) {
     /* A marker inside content that follows a schema is part of a string. */
-    if (!answer_allows_calls(&parser->rules) || (parser->rules.schema && parser->answer.content.length > 0)) {
-        emit_after_gap(parser, DELTA_CONTENT, parser_take(parser, parser->rest.length));
+    if (!answer_allows_calls(&parser->rules) ||
+        (answer_constrains_content(&parser->rules) && parser->answer.content.length > 0)) {
+        parser_add_text(parser, DELTA_CONTENT, parser_take(parser, parser->rest.length));
         return true;
     }
     if (is_blank(parser->rest.data[0]))
         return hold_blank(parser);
     Match opener = parser_match_at(parser, 0, parser->format->opener);
-    if (opener != MATCH_NO)
-        return opener == MATCH_YES && enter_call(parser);
-    emit_after_gap(parser, DELTA_CONTENT, parser_take(parser, 1));
+    /* In code, JSON with a name is far more often just that. */
+    bool may_lack_opener = may_misplace_calls(parser) && !parser->place.is_mid_line &&
+                           (parser->format->body == BODY_XML || !parser->place.is_fenced);
+    Match call =
+        MAX(opener, may_lack_opener ? parser_match_at(parser, 0, parser->format->unopened) : MATCH_NO);
+    if (call != MATCH_NO)
+        return call == MATCH_YES && meet_call(parser, opener == MATCH_YES);
+    parser_add_text(parser, DELTA_CONTENT, parser_take(parser, 1));
     return true;
 }
 
@@ -203,20 +249,40 @@ static bool read_content_start(AnswerParser *parser) {
         return hold_blank(parser);
     if (allows_calls && parser->format->is_bare && parser->rest.data[0] == '{')
         return enter_call(parser);
-    return parser_go(parser, read_content);
+    return parser_go(parser, parser_read_content);
 }
 
-static bool read_reasoning(AnswerParser *parser) {
+/* A pattern may ask for blanks at the start, so only those that the grammar puts before it are dropped. */
+static bool read_pattern_start(AnswerParser *parser) {
+    buffer_truncate(&parser->gap, 0);
+    return parser_accept(parser, AFTER_THINK_CLOSE) != MATCH_PERHAPS && parser_go(parser, read_content_start);
+}
+
+bool parser_leave_reasoning(AnswerParser *parser) {
+    parser->place = (Place){0};
+    parser->follows_block = !parser->rules.pattern;
+    return parser_go(parser, parser->rules.pattern ? read_pattern_start : read_content_start);
+}
+
+static Match match_call_in_reasoning(const AnswerParser *parser) {
+    if (!may_misplace_calls(parser))
+        return MATCH_NO;
+    Match opener = parser_match_at(parser, 0, parser->format->opener);
+    bool may_lack_opener = parser->format->body == BODY_XML && !parser->place.is_mid_line;
+    return MAX(opener, may_lack_opener ? parser_match_at(parser, 0, parser->format->unopened) : MATCH_NO);
+}
+
+bool parser_read_reasoning(AnswerParser *parser) {
     if (is_blank(parser->rest.data[0]))
         return hold_blank(parser);
     Match close = parser_accept(parser, THINK_CLOSE);
-    if (close == MATCH_NO) {
-        emit_after_gap(parser, DELTA_REASONING, parser_take(parser, 1));
-    } else if (close == MATCH_YES) {
-        parser->follows_block = true;
-        parser_go(parser, read_content_start);
-    }
-    return close != MATCH_PERHAPS;
+    if (close != MATCH_NO)
+        return close == MATCH_YES && parser_leave_reasoning(parser);
+    Match call = match_call_in_reasoning(parser);
+    if (call != MATCH_NO)
+        return call == MATCH_YES && parser_doubt(parser, DOUBT_REASONING);
+    parser_add_text(parser, DELTA_REASONING, parser_take(parser, 1));
+    return true;
 }
 
 static bool read_start(AnswerParser *parser) {
@@ -226,7 +292,7 @@ static bool read_start(AnswerParser *parser) {
     if (open == MATCH_PERHAPS)
         return false;
     parser->follows_block = open == MATCH_YES;
-    return parser_go(parser, open == MATCH_YES ? read_reasoning : read_content_start);
+    return parser_go(parser, open == MATCH_YES ? parser_read_reasoning : read_content_start);
 }
 
 /* ---- The interface */
@@ -235,7 +301,7 @@ AnswerParser *answer_parser_new(const AnswerRules *rules, const Tokenizer *token
                                 uint64_t seed) {
     static Stage *const first_stages[] = {[REASONING_NONE] = read_content_start,
                                           [REASONING_OPTIONAL] = read_start,
-                                          [REASONING_OPEN] = read_reasoning};
+                                          [REASONING_OPEN] = parser_read_reasoning};
     Reasoning reasoning = answer_reasoning_after(rules->style, tokenizer, prompt);
     AnswerParser *parser = allocate(1, sizeof *parser);
     *parser = (AnswerParser){.rules = *rules,
@@ -252,6 +318,17 @@ AnswerParser *answer_parser_new(const AnswerRules *rules, const Tokenizer *token
     return parser;
 }
 
+AnswerParser *parser_new_trial(const AnswerParser *parser) {
+    AnswerParser *trial = allocate(1, sizeof *trial);
+    *trial = (AnswerParser){.rules = parser->rules,
+                            .format = parser->format,
+                            .functions = json_incref(parser->functions),
+                            .stage = parser_read_content,
+                            .is_trial = true};
+    trial->rules.single_call = false;
+    return trial;
+}
+
 void answer_parser_free(AnswerParser *parser) {
     if (!parser)
         return;
@@ -265,6 +342,7 @@ void answer_parser_free(AnswerParser *parser) {
     buffer_free(&answer->reasoning);
     buffer_free(&answer->content);
     draft_reset(&parser->draft);
+    parser_forget_doubt(parser);
     buffer_free(&parser->gap);
     buffer_free(&parser->pending);
     json_decref(parser->functions);
@@ -278,7 +356,11 @@ const Answer *answer_parser_result(const AnswerParser *parser) {
 bool answer_parser_needs(const AnswerParser *parser, int32_t token) {
     Span text;
     text.data = tokenizer_token_bytes(parser->tokenizer, token, &text.length);
-    return answer_is_marker(&parser->rules, text);
+    const Markers markers = answer_markers(&parser->rules);
+    for (const char *const *marker = markers.texts; *marker; marker++)
+        if (span_is(text, *marker))
+            return true;
+    return false;
 }
 
 void answer_parser_push(AnswerParser *parser, const char *text, size_t length) {
@@ -292,11 +374,16 @@ void answer_parser_push(AnswerParser *parser, const char *text, size_t length) {
     buffer_drop_front(&parser->pending, parser->pending.length - parser->rest.length);
 }
 
-void answer_parser_finish(AnswerParser *parser) {
+void answer_parser_finish(AnswerParser *parser, bool is_cut_off) {
     parser->is_finishing = true;
+    parser->is_cut_off = is_cut_off;
     answer_parser_push(parser, "", 0);
+    if (parser->doubt.trial)
+        parser_settle_doubt(parser);
+    if (!is_cut_off)
+        parser_end_xml_call(parser);
     if (parser->draft.phase != PHASE_OUTSIDE)
         parser_abandon_call(parser);
-    if (!parser->follows_block && parser->stage != read_reasoning)
-        emit_after_gap(parser, DELTA_CONTENT, span_of_string(""));
+    if (!parser->follows_block && parser->stage != parser_read_reasoning)
+        parser_add_text(parser, DELTA_CONTENT, span_of_string(""));
 }

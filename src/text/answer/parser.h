@@ -2,7 +2,7 @@
  *
  * A stage looks at the front of `rest`, and takes some of it or hands over to another stage. It never decides
  * on less text than the decision needs, which is why cuts do not matter. It never looks further ahead than
- * a few markers, and no byte is taken twice, which is why time is linear. */
+ * a few tags, and no byte is taken more than twice, which is why time is linear. */
 #pragma once
 
 #include "text/answer/format.h"
@@ -26,6 +26,15 @@ typedef enum CallPhase {
     PHASE_COMPLETE, /* only its wrapping is left */
 } CallPhase;
 
+/* What is known of the XML value being read. */
+typedef struct ValueNotes {
+    bool has_text;
+    bool is_inline; /* it began on the line of its tag */
+    bool is_streaming;
+    bool has_tags; /* it quotes a closing tag or a call */
+    bool is_in_quoted_call;
+} ValueNotes;
+
 typedef struct Draft {
     CallPhase phase;
     Buffer text; /* as the model wrote it, in case it is malformed */
@@ -34,9 +43,36 @@ typedef struct Draft {
     Buffer arguments; /* JSON: those that had to be read whole */
     Scanner scanner;
     Member member;
-    ValueForm form; /* XML: of the value being read */
-    bool is_streaming_value;
+
+    /* XML */
+    const json_t *schema; /* of the function's parameters, or NULL */
+    bool is_constrained;
+    bool lacks_a_tag; /* some value had no proper closing tag */
+    json_t *given;    /* the keys so far, as a set */
+    Buffer key;
+    ValueForm form;
+    ValueNotes value;
 } Draft;
+
+typedef enum DoubtKind {
+    DOUBT_REASONING,
+    DOUBT_CODE, /* in a fenced block, or after a backtick */
+    DOUBT_UNOPENED,
+} DoubtKind;
+
+typedef struct Doubt {
+    DoubtKind kind;
+    AnswerParser *trial; /* NULL while nothing is in doubt */
+    Buffer text;
+} Doubt;
+
+/* Where the next byte stands in the text outside calls. All zeroes is the start. */
+typedef struct Place {
+    bool is_mid_line; /* after something other than blanks */
+    bool follows_backtick;
+    bool is_fenced;
+    int backticks; /* with which the line begins, while it has nothing else */
+} Place;
 
 struct AnswerParser {
     AnswerRules rules;
@@ -54,10 +90,14 @@ struct AnswerParser {
     Buffer pending; /* pushed and not yet taken */
     Span rest;      /* of `pending`, while stages run */
     bool is_finishing;
+    bool is_cut_off;
+    bool is_trial; /* it tries the text of another parser's Doubt */
 
     Buffer gap;         /* blanks that are passed on only if more of the same text follows */
     bool follows_block; /* the last thing read was reasoning or a call */
+    Place place;
     Draft draft;
+    Doubt doubt;
 };
 
 typedef enum Match {
@@ -77,12 +117,44 @@ bool parser_skip(AnswerParser *parser); /* one byte */
 /* The text is no call after all, and becomes content. The byte at fault is read again. */
 bool parser_abandon_call(AnswerParser *parser);
 
-void parser_begin_call(AnswerParser *parser); /* named `draft.name` */
+void parser_add_text(AnswerParser *parser, DeltaKind kind, Span text); /* reasoning or content */
+bool parser_is_strict(const AnswerParser *parser);                     /* the function `draft.name` */
+void parser_begin_call(AnswerParser *parser);                          /* named `draft.name` */
 void parser_add_arguments(AnswerParser *parser, Span json);
 void parser_complete_call(AnswerParser *parser);
 
+/* One that reads the same calls, and knows no doubt. */
+AnswerParser *parser_new_trial(const AnswerParser *parser);
+
+bool parser_leave_reasoning(AnswerParser *parser);
+Stage parser_read_reasoning;
+Stage parser_read_content;
 Stage parser_read_after_call;
 /* The first stage of each CallBody. */
 Stage parser_read_object_call;
 Stage parser_read_named_call;
 Stage parser_read_xml_call;
+
+/* ---- doubt.c */
+
+bool parser_doubt(AnswerParser *parser, DoubtKind kind); /* about the text from here on */
+void parser_settle_doubt(AnswerParser *parser);          /* at the end of the text */
+void parser_forget_doubt(AnswerParser *parser);
+
+/* ---- xml_call.c and xml_value_end.c */
+
+/* At the end of the text, completes a call that lacks only the tags after its last parameter. */
+void parser_end_xml_call(AnswerParser *parser);
+
+typedef struct ValueEnd {
+    enum {
+        VALUE_GOES_ON,
+        VALUE_UNDECIDED,
+        VALUE_ENDS,
+        VALUE_AMBIGUOUS,
+    } kind;
+    size_t length; /* of what closes it */
+} ValueEnd;
+
+/* Whether the value ends at the front of `rest`. */
+ValueEnd parser_find_value_end(AnswerParser *parser);

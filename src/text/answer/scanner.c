@@ -37,13 +37,18 @@ static Scanned scan_string(Scanner *scanner, char byte, Buffer *copy) {
         scanner->hex_left = 4;
         return move_to(scanner, byte == 'u' ? SCAN_HEX : SCAN_STRING);
     }
+    if (scanner->state == SCAN_ESCAPE && byte == 'x' && scanner->quote == '\'') {
+        buffer_append_string(copy, "\\u00");
+        scanner->hex_left = 2;
+        return move_to(scanner, SCAN_HEX);
+    }
     /* \' means a quote; any other, as in a regular expression, means the backslash too. */
     if (scanner->state == SCAN_ESCAPE && byte != '\'')
         buffer_append_string(copy, "\\\\");
     if (byte == '\\')
         return move_to(scanner, SCAN_ESCAPE);
-    if (byte == '"') {
-        buffer_append_byte(copy, byte);
+    if (byte == scanner->quote && scanner->state == SCAN_STRING) {
+        buffer_append_byte(copy, '"');
         return scanner->in_key ? move_to(scanner, SCAN_COLON) : end_value(scanner);
     }
     scanner_escape((Span){&byte, 1}, copy);
@@ -84,18 +89,25 @@ static bool extend_number(Scanner *scanner, char byte) {
     return false;
 }
 
+static Scanned begin_string(Scanner *scanner, char byte, bool is_key) {
+    scanner->in_key = is_key;
+    scanner->quote = byte;
+    return is_among(byte, "\"'") ? move_to(scanner, SCAN_STRING) : SCANNED_INVALID;
+}
+
 static Scanned begin_value(Scanner *scanner, char byte) {
-    static const char *const words[] = {"true", "false", "null"};
-    scanner->in_key = false;
-    if (byte == '"')
-        return move_to(scanner, SCAN_STRING);
+    static const char *const words[][2] = {{"true", "true"}, {"false", "false"}, {"null", "null"},
+                                           {"True", "true"}, {"False", "false"}, {"None", "null"}};
+    if (is_among(byte, "\"'"))
+        return begin_string(scanner, byte, false);
     if (byte == '{' || byte == '[') {
         buffer_append_byte(&scanner->closers, byte == '{' ? '}' : ']');
         return move_to(scanner, byte == '{' ? SCAN_FIRST_KEY : SCAN_FIRST_ITEM);
     }
     for (size_t i = 0; i < COUNT_OF(words); i++) {
-        if (byte == words[i][0]) {
-            scanner->word_left = words[i] + 1;
+        if (byte == words[i][0][0]) {
+            scanner->word_left = words[i][0] + 1;
+            scanner->json_left = words[i][1];
             return move_to(scanner, SCAN_WORD);
         }
     }
@@ -122,12 +134,11 @@ static Scanned scan_structure(Scanner *scanner, char byte) {
         return byte == ',' ? move_to(scanner, closer == '}' ? SCAN_KEY : SCAN_VALUE) : SCANNED_INVALID;
     if (state == SCAN_FIRST_ITEM)
         return begin_value(scanner, byte);
-    scanner->in_key = true;
-    return byte == '"' ? move_to(scanner, SCAN_STRING) : SCANNED_INVALID;
+    return begin_string(scanner, byte, true);
 }
 
-/* A byte that is copied as it is. */
-static Scanned scan_verbatim(Scanner *scanner, char byte) {
+/* A byte that is copied as one byte. */
+static Scanned scan_simple(Scanner *scanner, char byte) {
     switch (scanner->state) {
     case SCAN_HEX:
         if (!isxdigit((unsigned char)byte))
@@ -165,9 +176,14 @@ static Scanned scan_verbatim(Scanner *scanner, char byte) {
 Scanned scanner_push(Scanner *scanner, char byte, Buffer *copy) {
     if (scanner->state == SCAN_STRING || scanner->state == SCAN_ESCAPE)
         return scan_string(scanner, byte, copy);
-    Scanned scanned = scan_verbatim(scanner, byte);
-    if (scanned == SCANNED_PART || scanned == SCANNED_LAST)
-        buffer_append_byte(copy, byte);
+    bool was_in_word = scanner->state == SCAN_WORD;
+    Scanned scanned = scan_simple(scanner, byte);
+    if (scanned != SCANNED_PART && scanned != SCANNED_LAST)
+        return scanned;
+    if (was_in_word || scanner->state == SCAN_WORD)
+        buffer_append_byte(copy, *scanner->json_left++);
+    else
+        buffer_append(copy, byte == '\'' ? "\"" : &byte, 1);
     return scanned;
 }
 

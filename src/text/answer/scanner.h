@@ -29,8 +29,10 @@ typedef struct Scanner {
     ScanState state;
     Buffer closers; /* of the open arrays and objects */
     bool in_key;
+    char quote; /* that began the string */
     int hex_left;
-    const char *word_left; /* of true, false or null */
+    const char *word_left; /* of true, false or null, as it is being written */
+    const char *json_left; /* and as it is copied */
 } Scanner;
 
 typedef enum Scanned {
@@ -41,7 +43,8 @@ typedef enum Scanned {
 } Scanned;
 
 /* Appends the byte's share of the value to `copy`, mending two slips that models make inside strings: a raw
- * control character, and a backslash that escapes nothing. */
+ * control character, and a backslash that escapes nothing. Python's literals become JSON's: True, False,
+ * None, and strings in single quotes. */
 Scanned scanner_push(Scanner *scanner, char byte, Buffer *copy);
 void scanner_reset(Scanner *scanner); /* also frees it */
 

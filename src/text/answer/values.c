@@ -8,7 +8,7 @@
 /* References may form a cycle, or lead many parameters to one large schema. */
 enum {
     MAX_HOPS = 4,      /* from one $ref straight to another */
-    MAX_VISITS = 64,   /* to parts of one parameter's schema */
+    MAX_VISITS = 512,  /* to parts of a schema, for one parameter */
     MAX_CHOICES = 256, /* values of an enum */
 };
 
@@ -48,8 +48,8 @@ const json_t *value_resolve(const json_t *root, const json_t *schema) {
     return schema;
 }
 
-const json_t *value_properties(const json_t *root) {
-    return json_member(value_resolve(root, root), "properties");
+const json_t *value_property(const json_t *root, Span key) {
+    return json_object_getn(json_member(value_resolve(root, root), "properties"), key.data, key.length);
 }
 
 /* ---- Types */
@@ -59,28 +59,87 @@ typedef struct Walk {
     int visits;
 } Walk;
 
-/* The types of which the schema may accept some value. */
-static int possible_types(Walk *walk, const json_t *schema) {
-    if (!schema || ++walk->visits > MAX_VISITS)
-        return TYPE_ANY;
-    if (json_member(schema, "type"))
-        return schema_declared_types(schema) |
-               (json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0);
-    if (json_member_string(schema, "$ref"))
-        return possible_types(walk, schema_resolve(walk->root, json_member_string(schema, "$ref")));
+static const json_t *target_of(const Walk *walk, const json_t *schema) {
+    const char *reference = json_member_string(schema, "$ref");
+    return reference ? schema_resolve(walk->root, reference) : NULL;
+}
+
+static int listed_types(const json_t *schema) {
     if (json_object_get(schema, "const"))
         return schema_type_of(json_object_get(schema, "const"));
-
-    int types = 0;
     const json_t *values = json_member(schema, "enum");
+    int types = values ? 0 : TYPE_ANY;
     for (size_t i = 0; i < MIN(json_array_size(values), MAX_CHOICES); i++)
         types |= schema_type_of(json_array_get(values, i));
-    for (const char *const *key = (const char *[]){"anyOf", "oneOf", "allOf", NULL}; *key; key++) {
+    return types;
+}
+
+/* The types of which the schema may accept some value. */
+static int possible_types(Walk *walk, const json_t *schema) {
+    if (!json_is_object(schema) || ++walk->visits > MAX_VISITS)
+        return TYPE_ANY;
+    int declared = schema_declared_types(schema); /* none for a name that is no type */
+    int types = (declared ? declared : TYPE_ANY) & listed_types(schema) &
+                possible_types(walk, target_of(walk, schema));
+    const json_t *parts = json_member(schema, "allOf");
+    for (size_t i = 0; i < MIN(json_array_size(parts), MAX_VISITS); i++)
+        types &= possible_types(walk, json_array_get(parts, i));
+    for (const char *const *key = (const char *[]){"anyOf", "oneOf", NULL}; *key; key++) {
         const json_t *options = json_member(schema, *key);
-        for (size_t i = 0; i < json_array_size(options) && types != TYPE_ANY; i++)
-            types |= possible_types(walk, json_array_get(options, i));
+        int some = options ? 0 : TYPE_ANY;
+        for (size_t i = 0; i < MIN(json_array_size(options), MAX_VISITS) && some != TYPE_ANY; i++)
+            some |= possible_types(walk, json_array_get(options, i));
+        types &= some;
     }
-    return types ? types : TYPE_ANY;
+    /* Where the parts contradict each other, "type" is the best guess. */
+    return (types ? types : declared) | (json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0);
+}
+
+/* What the branches of a function's schema say of one parameter. */
+typedef struct Search {
+    Walk walk;
+    Span key;
+    bool has_properties;
+    bool is_declared;
+    int types;       /* by the branches that declare it, and say something of its type */
+    int other_types; /* of undeclared parameters */
+} Search;
+
+static void search_branches(Search *search, const json_t *schema) {
+    if (!json_is_object(schema) || ++search->walk.visits > MAX_VISITS)
+        return;
+    const json_t *properties = json_member(schema, "properties");
+    const json_t *property = json_object_getn(properties, search->key.data, search->key.length);
+    search->has_properties |= json_object_size(properties) > 0;
+    search->is_declared |= property != NULL;
+    int types = possible_types(&search->walk, property);
+    search->types |= types == TYPE_ANY ? 0 : types;
+    if (json_is_object(json_member(schema, "additionalProperties")))
+        search->other_types |= possible_types(&search->walk, json_member(schema, "additionalProperties"));
+
+    search_branches(search, target_of(&search->walk, schema));
+    search_branches(search, json_member(schema, "then"));
+    search_branches(search, json_member(schema, "else"));
+    for (const char *const *key = (const char *[]){"allOf", "anyOf", "oneOf", NULL}; *key; key++)
+        for (size_t i = 0; i < MIN(json_array_size(json_member(schema, *key)), MAX_VISITS); i++)
+            search_branches(search, json_array_get(json_member(schema, *key), i));
+}
+
+static Search search_for(const json_t *root, Span key) {
+    Search search = {.walk.root = root, .key = key};
+    search_branches(&search, root);
+    return search;
+}
+
+ValueForm value_free_form(const json_t *root, Span key) {
+    Search search = search_for(root, key);
+    int types = search.is_declared ? search.types : search.other_types;
+    return (ValueForm){SPELLING_TEXT, types ? types : TYPE_ANY};
+}
+
+bool value_may_be_named(const json_t *root, Span key) {
+    Search search = search_for(root, key);
+    return search.is_declared || !search.has_properties;
 }
 
 /* The types of which the schema is sure to accept every value. */
@@ -112,10 +171,8 @@ static bool is_plain_choice(const json_t *schema) {
            has_only(schema, (const char *[]){"type", "enum", NULL});
 }
 
-ValueForm value_form(const json_t *root, const json_t *schema, bool is_constrained) {
+ValueForm value_constrained_form(const json_t *root, const json_t *schema) {
     Walk walk = {.root = root};
-    if (!is_constrained)
-        return (ValueForm){SPELLING_TEXT, possible_types(&walk, schema)};
     int types = certain_types(&walk, schema);
     if (types & TYPE_STRING)
         return (ValueForm){SPELLING_TEXT, types};
@@ -148,13 +205,16 @@ static int type_of_text(const char *json) {
     }
 }
 
+/* What an empty text stands for where it cannot be a string. A number or a boolean has no such value. */
+static const char *empty_value(int types) {
+    return types & TYPE_NULL ? "null" : types & TYPE_ARRAY ? "[]" : types & TYPE_OBJECT ? "{}" : "";
+}
+
 bool value_to_json(ValueForm form, Span text, Buffer *json) {
-    /* Qwen3-Coder's template prints values as Python does, and the model has learnt that. */
-    static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    text = span_without_blanks(text);
-    for (size_t i = 0; i < COUNT_OF(words); i++)
-        if (span_is(text, words[i][0]))
-            text = span_of_string(words[i][1]);
+    if (span_without_blanks(text).length == 0 && !(form.types & TYPE_STRING)) {
+        buffer_append_string(json, empty_value(form.types));
+        return true;
+    }
     if (!scanner_copy_value(text, json))
         return false;
     int type = type_of_text(json->data);

@@ -6,7 +6,6 @@
 enum {
     NODE_COST = 24,
     EDGE_COST = 8,
-    NO_NODE = -1,
 };
 
 static const Range everything = {0, LAST_CHARACTER};
@@ -53,6 +52,18 @@ void automaton_add_edge(Automaton *automaton, Edge edge) {
     automaton->edges[automaton->edge_count++] = edge;
 }
 
+int32_t automaton_append(Automaton *automaton, const Automaton *other) {
+    int32_t start = automaton->node_count;
+    for (size_t i = 0; i < other->node_count; i++) {
+        Node node = other->nodes[i];
+        node.first_edge += automaton->edge_count;
+        automaton_add_node(automaton, node);
+    }
+    for (size_t i = 0; i < other->edge_count; i++)
+        automaton_add_edge(automaton, (Edge){other->edges[i].range, other->edges[i].target + start});
+    return start;
+}
+
 const Edge *automaton_seek(const Automaton *automaton, int32_t node, int32_t character) {
     const Edge *first = automaton->edges + automaton->nodes[node].first_edge;
     const Edge *end = automaton_edges_end(automaton, node);
@@ -66,16 +77,17 @@ const Edge *automaton_seek(const Automaton *automaton, int32_t node, int32_t cha
     return first;
 }
 
+int32_t automaton_next(const Automaton *automaton, int32_t node, int32_t character) {
+    const Edge *edge = automaton_seek(automaton, node, character);
+    return edge < automaton_edges_end(automaton, node) && edge->range.low <= character ? edge->target
+                                                                                       : NO_NODE;
+}
+
 bool automaton_accepts(const Automaton *automaton, Span text) {
     int32_t node = 0;
-    for (size_t at = 0; at < text.length;) {
-        int32_t character = utf8_next(text, &at);
-        const Edge *edge = automaton_seek(automaton, node, character);
-        if (edge == automaton_edges_end(automaton, node) || edge->range.low > character)
-            return false;
-        node = edge->target;
-    }
-    return automaton->nodes[node].distance == 0;
+    for (size_t at = 0; at < text.length && node != NO_NODE;)
+        node = automaton_next(automaton, node, utf8_next(text, &at));
+    return node != NO_NODE && automaton->nodes[node].distance == 0;
 }
 
 /* ---- What follows from the edges: distances, dead ends and open nodes */
@@ -299,6 +311,12 @@ Automaton automaton_until(Span terminator, Budget *budget) {
     return explorer_finish(&explorer);
 }
 
+static void replace(Automaton *automaton, Automaton other) {
+    Automaton old = *automaton;
+    *automaton = other;
+    automaton_free(&old);
+}
+
 void automaton_complement(Automaton *automaton, Budget *budget) {
     const int32_t start = 0, outside = NO_NODE;
     Explorer explorer = explorer_start(&start, sizeof start, budget);
@@ -313,8 +331,7 @@ void automaton_complement(Automaton *automaton, Budget *budget) {
         }
         explorer_edge(&explorer, (Range){gap, LAST_CHARACTER}, &outside, sizeof outside);
     }
-    automaton_free(automaton);
-    *automaton = explorer_finish(&explorer);
+    replace(automaton, explorer_finish(&explorer));
 }
 
 void automaton_intersect(Automaton *automaton, Automaton other, Budget *budget) {
@@ -334,7 +351,17 @@ void automaton_intersect(Automaton *automaton, Automaton other, Budget *budget) 
                 b++;
         }
     }
-    automaton_free(automaton);
     automaton_free(&other);
-    *automaton = explorer_finish(&explorer);
+    replace(automaton, explorer_finish(&explorer));
+}
+
+void automaton_subtract(Automaton *automaton, Automaton other, Budget *budget) {
+    automaton_complement(&other, budget);
+    automaton_intersect(automaton, other, budget);
+}
+
+void automaton_unite(Automaton *automaton, Automaton other, Budget *budget) {
+    automaton_complement(automaton, budget);
+    automaton_subtract(automaton, other, budget);
+    automaton_complement(automaton, budget);
 }

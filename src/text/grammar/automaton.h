@@ -11,6 +11,7 @@ enum {
     LAST_SURROGATE = 0xDFFF,
     UNBOUNDED = INT32_MAX,
     MAX_AUTOMATON_NODES = 32768,
+    NO_NODE = -1,
 };
 
 /* The work that building may still do, in steps of some nanoseconds. Once it is spent, what is built is
@@ -66,8 +67,11 @@ void automaton_free(Automaton *automaton);
 
 void automaton_add_node(Automaton *automaton, Node node);
 void automaton_add_edge(Automaton *automaton, Edge edge);
+/* Copies `other` behind the nodes that are there, and returns its start. */
+int32_t automaton_append(Automaton *automaton, const Automaton *other);
 /* The node's first edge that ends at or after `character`; one past its last if there is none. */
 const Edge *automaton_seek(const Automaton *automaton, int32_t node, int32_t character);
+int32_t automaton_next(const Automaton *automaton, int32_t node, int32_t character); /* or NO_NODE */
 bool automaton_accepts(const Automaton *automaton, Span text);
 
 static inline const Edge *automaton_edges_end(const Automaton *automaton, int32_t node) {
@@ -102,12 +106,14 @@ Automaton automaton_of_words(Span *words, size_t count, Budget *budget); /* sort
 /* Texts that end with the first `terminator`. Node n has seen its first n bytes. */
 Automaton automaton_until(Span terminator, Budget *budget);
 void automaton_complement(Automaton *automaton, Budget *budget);
-/* Keeps what `other` accepts too, and frees that. */
+/* These three free `other`. */
 void automaton_intersect(Automaton *automaton, Automaton other, Budget *budget);
+void automaton_subtract(Automaton *automaton, Automaton other, Budget *budget);
+void automaton_unite(Automaton *automaton, Automaton other, Budget *budget);
 
-/* The texts in which an ECMA-262 regular expression finds a match. */
-bool automaton_of_regex(Span text, Automaton *automaton, Budget *budget, Error *error);
-/* The same, for an expression that is part of the program. */
+/* The texts in which an ECMA-262 regular expression finds a match, or with `is_whole` matches all. */
+bool automaton_of_regex(Span text, bool is_whole, Automaton *automaton, Budget *budget, Error *error);
+/* The first of these, for an expression that is part of the program. */
 Automaton automaton_of_known_regex(const char *regex, Budget *budget);
 
 typedef struct NumberBound {

@@ -68,6 +68,13 @@ int32_t interner_add(Interner *interner, const void *key, size_t size) {
     return *slot - 1;
 }
 
+IntList interner_list(const Interner *interner, int32_t number) {
+    size_t size;
+    const int32_t *items = interner_key(interner, number, &size);
+    size_t count = size / sizeof *items;
+    return count > 0 ? (IntList){duplicate(items, count, sizeof *items), count, count} : (IntList){0};
+}
+
 size_t interner_bytes(const Interner *interner) {
     return interner->keys.length + (interner->ends.count + interner->slot_count) * sizeof(int32_t);
 }

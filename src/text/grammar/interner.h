@@ -32,6 +32,7 @@ typedef struct Interner {
 int32_t interner_add(Interner *interner, const void *key, size_t size);
 /* Valid until the next interner_add(). */
 const void *interner_key(const Interner *interner, int32_t number, size_t *size);
+IntList interner_list(const Interner *interner, int32_t number); /* a copy of the key */
 size_t interner_bytes(const Interner *interner);
 void interner_free(Interner *interner);
 

@@ -163,7 +163,8 @@ static bool expand(Parser *parser, Frame frame) {
         may_read = !may_finish;
         break;
     case RULE_TEXT:
-    case RULE_UNTIL: {
+    case RULE_UNTIL:
+    case RULE_MARKED: {
         const Node *node = &parser->grammar->texts.nodes[frame.position];
         may_finish = is_between_characters(&frame) && node->distance == 0;
         may_read = !may_finish || node->edge_count > 0;
@@ -292,11 +293,26 @@ State parser_read(Parser *parser, State state, Span text) {
 
 /* ---- Special tokens */
 
+static bool allows_special(RuleKind kind) {
+    return kind == RULE_LITERAL || kind == RULE_UNTIL || kind == RULE_MARKED;
+}
+
+static bool has_line(Span lines, Span text) {
+    for (size_t start = 0, end; start < lines.length; start = end + 1) {
+        end = start + strcspn(lines.data + start, "\n");
+        if (end - start == text.length && memcmp(lines.data + start, text.data, text.length) == 0)
+            return true;
+    }
+    return false;
+}
+
 static bool takes_special(const Parser *parser, Frame frame, Span text) {
     const Definition *definition = definition_of(parser, &frame);
-    if (definition->kind != RULE_LITERAL && definition->kind != RULE_UNTIL)
+    if (!allows_special(definition->kind))
         return false;
     Span bytes = grammar_bytes_of(parser->grammar, definition);
+    if (definition->kind == RULE_MARKED)
+        return has_line(bytes, text);
     Span rest = span_slice(bytes, frame.position - definition->start, bytes.length);
     if (definition->kind == RULE_LITERAL)
         return span_starts_with(rest, text);
@@ -319,11 +335,9 @@ State parser_read_special(Parser *parser, State state, Span text) {
 bool parser_may_read_special(const Parser *parser, State state) {
     size_t count;
     const int32_t *threads = threads_of(parser, state, &count);
-    for (size_t i = 0; i < count; i++) {
-        RuleKind kind = parser->grammar->definitions[frame_at(parser, threads[i]).rule].kind;
-        if (kind == RULE_LITERAL || kind == RULE_UNTIL)
+    for (size_t i = 0; i < count; i++)
+        if (allows_special(parser->grammar->definitions[frame_at(parser, threads[i]).rule].kind))
             return true;
-    }
     return false;
 }
 

@@ -3,6 +3,10 @@
 
 #include "text/grammar/automaton.h"
 
+enum {
+    MAX_REGEX_BYTES = 4096 /* of a request's expression, which bounds the depth of its tree */
+};
+
 typedef enum TermKind {
     TERM_EMPTY,
     TERM_SET,    /* one character in the ranges from `first` up to `second` */
@@ -11,6 +15,7 @@ typedef enum TermKind {
     TERM_REPEAT, /* the term `first`, `times` times */
     TERM_BEGIN,
     TERM_END,
+    TERM_AHEAD, /* the term `first` matches from here, or with `second` does not */
 } TermKind;
 
 typedef struct Term {
@@ -28,10 +33,8 @@ typedef struct Regex {
     size_t range_count;
     size_t range_capacity;
     int32_t root;
-    IntList required;  /* terms that must match at the start of the text: ^(?=…) */
-    IntList forbidden; /* and those that must not: ^(?!…) */
 } Regex;
 
-/* `regex` starts as all zeroes, and must be freed after a failure too. */
-bool regex_parse(Span text, Regex *regex, Error *error);
+/* `regex` starts as all zeroes, and must be freed after a failure too. With `is_whole`, a $ follows it. */
+bool regex_parse(Span text, bool is_whole, Regex *regex, Error *error);
 void regex_free(Regex *regex);

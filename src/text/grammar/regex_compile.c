@@ -1,11 +1,16 @@
-/* From a regular expression to an automaton: Thompson's construction, then the subset construction. */
+/* From a regular expression to an automaton: Thompson's construction, then the subset construction.
+ *
+ * A lookahead gets an automaton of its own. A thread that passes it takes on a debt: a node of that
+ * automaton, which reads the rest of the text beside the thread, and must accept it. */
 #include <stdlib.h>
 
 #include "text/grammar/regex.h"
 
 enum {
     MATCH_STEP = 0,
+    NO_DEBTS = 0,
     STEP_COST = 16,
+    DEBT_COST = 8,
 };
 
 typedef enum StepKind {
@@ -14,30 +19,47 @@ typedef enum StepKind {
     STEP_FORK,
     STEP_BEGIN,
     STEP_END,
+    STEP_AHEAD,
 } StepKind;
 
 typedef struct Step {
     StepKind kind;
     int32_t next;
-    int32_t other;  /* a fork's second way, or the term whose set is read */
-    uint32_t visit; /* the last closure that came here */
+    int32_t other; /* a fork's second way, the term whose set is read, or the lookahead's term */
 } Step;
 
+/* What the programs of one expression share. */
+typedef struct Lookaheads {
+    Automaton all;   /* their automata, one after another */
+    int32_t *starts; /* [terms][2], by whether it is the start of the text: a node plus one, or 0 */
+} Lookaheads;
+
+typedef struct Thread {
+    int32_t step;
+    int32_t debts;
+} Thread;
+
+/* A thread's number is that of its step, or `step_count` plus its place among the `debtors`. */
 typedef struct Program {
     const Regex *regex;
+    Lookaheads *lookaheads;
     Budget *budget;
     Step *steps;
     size_t step_count;
     size_t step_capacity;
-    uint32_t visit;
+    Interner debts;   /* sorted lists of nodes */
+    Interner debtors; /* of Thread */
+    IntList visits;   /* [threads]: the last closure that came to each */
+    int32_t visit;
     IntList pending; /* where the next closure starts */
-    IntList reached; /* the key of a node: whether it is the start, then the steps that wait there */
+    IntList reached; /* the key of a node: whether it is the start, then the threads that wait there */
 } Program;
 
 static int32_t add_step(Program *program, StepKind kind, int32_t next, int32_t other) {
     program->steps =
         array_reserve(program->steps, &program->step_capacity, program->step_count + 1, sizeof(Step));
     program->steps[program->step_count] = (Step){.kind = kind, .next = next, .other = other};
+    int_list_append(&program->visits, 0);
     return program->step_count++;
 }
 
@@ -78,130 +100,244 @@ static int32_t emit(Program *program, int32_t index, int32_t next) {
         return add_step(program, STEP_BEGIN, next, 0);
     case TERM_END:
         return add_step(program, STEP_END, next, 0);
+    case TERM_AHEAD:
+        return add_step(program, STEP_AHEAD, next, index);
     case TERM_EMPTY:
         break;
     }
     return next;
 }
 
-/* Follows `pending` as far as it goes without reading, into `reached`. Returns whether it found a match;
- * no other step then matters, since any text may follow one. */
-static bool close_over(Program *program, bool at_start, bool at_end) {
+/* ---- Threads and their debts */
+
+static Thread thread_at(const Program *program, int32_t number) {
+    if ((size_t)number < program->step_count)
+        return (Thread){number, NO_DEBTS};
+    size_t size;
+    return *(const Thread *)interner_key(&program->debtors, number - program->step_count, &size);
+}
+
+static void go_to(Program *program, int32_t step, int32_t debts) {
+    size_t number = step;
+    if (debts != NO_DEBTS && budget_spend(program->budget, DEBT_COST))
+        number =
+            program->step_count + interner_add(&program->debtors, &(Thread){step, debts}, sizeof(Thread));
+    if (number == program->visits.count)
+        int_list_append(&program->visits, 0);
+    int_list_append(&program->pending, number);
+}
+
+static IntList debts_of(const Program *program, Thread thread) {
+    return interner_list(&program->debts, thread.debts);
+}
+
+static bool accepts_every_text(const Automaton *automaton, int32_t node) {
+    const Edge *edge = automaton_seek(automaton, node, 0);
+    return automaton->nodes[node].distance == 0 && automaton->nodes[node].edge_count == 1 &&
+           edge->target == node && edge->range.low == 0 && edge->range.high == LAST_CHARACTER;
+}
+
+/* Sorts the nodes, and leaves out those that are paid. */
+static int32_t add_debts(Program *program, IntList *nodes) {
+    size_t count = 0;
+    int_list_sort(nodes);
+    for (size_t i = 0; i < nodes->count; i++)
+        if (!accepts_every_text(&program->lookaheads->all, nodes->items[i]))
+            nodes->items[count++] = nodes->items[i];
+    budget_spend(program->budget, DEBT_COST * nodes->count);
+    return count == 0 ? NO_DEBTS : interner_add(&program->debts, nodes->items, count * sizeof(int32_t));
+}
+
+typedef enum Scope {
+    SCOPE_ANYWHERE,
+    SCOPE_START,
+    SCOPE_REST, /* at the start of what is left of a text */
+} Scope;
+
+static Automaton compile(const Regex *regex, int32_t term, Scope scope, Lookaheads *lookaheads,
+                         Budget *budget);
+
+static void pass_lookahead(Program *program, Thread thread, bool at_start) {
+    Step step = program->steps[thread.step];
+    int32_t *start = &program->lookaheads->starts[2 * step.other + at_start];
+    if (*start == 0) {
+        const Term *term = &program->regex->terms[step.other];
+        AUTO_AUTOMATON rest = compile(program->regex, term->first, at_start ? SCOPE_START : SCOPE_REST,
+                                      program->lookaheads, program->budget);
+        if (term->second)
+            automaton_complement(&rest, program->budget);
+        *start = automaton_append(&program->lookaheads->all, &rest) + 1;
+    }
+    AUTO_INTS nodes = debts_of(program, thread);
+    int_list_append(&nodes, *start - 1);
+    go_to(program, step.next, add_debts(program, &nodes));
+}
+
+/* ---- The subset construction */
+
+/* Follows `pending` as far as it goes without reading, into `reached`. After a match without debts no other
+ * thread matters, since any text may follow one. */
+static void close_over(Program *program, bool at_start, bool at_end) {
     program->visit++;
     program->reached.count = 0;
-    int_list_append(&program->reached, at_start ? -2 : -1); /* sorts before every step */
+    int_list_append(&program->reached, at_start ? -2 : -1); /* sorts before every thread */
     while (program->pending.count > 0) {
-        int32_t index = program->pending.items[--program->pending.count];
-        Step *step = &program->steps[index];
-        if (step->visit == program->visit)
+        int32_t number = program->pending.items[--program->pending.count];
+        if (program->visits.items[number] == program->visit || !budget_spend(program->budget, 2))
             continue;
-        step->visit = program->visit;
-        budget_spend(program->budget, 2);
+        program->visits.items[number] = program->visit;
+        Thread thread = thread_at(program, number);
+        const Step *step = &program->steps[thread.step];
         if (step->kind == STEP_FORK)
-            int_list_append(&program->pending, step->other);
+            go_to(program, step->other, thread.debts);
         if (step->kind == STEP_FORK || (step->kind == STEP_BEGIN && at_start) ||
             (step->kind == STEP_END && at_end))
-            int_list_append(&program->pending, step->next);
+            go_to(program, step->next, thread.debts);
+        else if (step->kind == STEP_AHEAD)
+            pass_lookahead(program, thread, at_start);
         else if (step->kind != STEP_BEGIN)
-            int_list_append(&program->reached, index);
+            int_list_append(&program->reached, number);
     }
-    bool matched = program->steps[MATCH_STEP].visit == program->visit;
-    if (matched) {
+    if (program->visits.items[MATCH_STEP] == program->visit) {
         program->reached.count = 1;
         int_list_append(&program->reached, MATCH_STEP);
     }
     int_list_sort(&program->reached);
-    return matched;
+}
+
+static bool matches_at_end(Program *program, const IntList *key, bool at_start) {
+    for (size_t i = 1; i < key->count; i++)
+        int_list_append(&program->pending, key->items[i]);
+    close_over(program, at_start, true);
+    for (size_t i = 1; i < program->reached.count; i++) {
+        Thread thread = thread_at(program, program->reached.items[i]);
+        AUTO_INTS nodes = debts_of(program, thread);
+        bool matches = thread.step == MATCH_STEP;
+        for (size_t j = 0; j < nodes.count; j++)
+            matches &= program->lookaheads->all.nodes[nodes.items[j]].distance == 0;
+        if (matches)
+            return true;
+    }
+    return false;
 }
 
 /* The ranges that a step reads. */
 static const Range *ranges_of(const Program *program, const Step *step, size_t *count) {
     static const Range everything = {0, LAST_CHARACTER};
-    const Term *set = &program->regex->terms[step->other];
+    const Term *set = &program->regex->terms[step->kind == STEP_READ ? step->other : 0];
     *count = step->kind == STEP_READ ? set->second - set->first : step->kind == STEP_MATCH;
     budget_spend(program->budget, *count + 1);
     return step->kind == STEP_READ && *count > 0 ? program->regex->ranges + set->first : &everything;
 }
 
-/* The characters at which some step of the node starts or stops reading. */
+static void add_borders(const Program *program, IntList *borders, Range range) {
+    budget_spend(program->budget, 8); /* for the sort */
+    int_list_append(borders, range.low);
+    int_list_append(borders, range.high + 1);
+}
+
+/* The characters at which some thread of the node, or one of its debts, starts or stops reading. */
 static IntList find_borders(const Program *program, const IntList *key) {
+    const Automaton *all = &program->lookaheads->all;
     IntList borders = {0};
     int_list_append(&borders, 0);
     int_list_append(&borders, LAST_CHARACTER + 1);
     for (size_t i = 1; i < key->count && !budget_is_spent(program->budget); i++) {
+        Thread thread = thread_at(program, key->items[i]);
         size_t count;
-        const Range *ranges = ranges_of(program, &program->steps[key->items[i]], &count);
-        budget_spend(program->budget, 8 * count); /* for the sort */
-        for (size_t j = 0; j < count; j++) {
-            int_list_append(&borders, ranges[j].low);
-            int_list_append(&borders, ranges[j].high + 1);
-        }
+        const Range *ranges = ranges_of(program, &program->steps[thread.step], &count);
+        for (size_t j = 0; j < count; j++)
+            add_borders(program, &borders, ranges[j]);
+        AUTO_INTS nodes = debts_of(program, thread);
+        for (size_t j = 0; j < nodes.count; j++)
+            for (const Edge *edge = automaton_seek(all, nodes.items[j], 0);
+                 edge < automaton_edges_end(all, nodes.items[j]); edge++)
+                add_borders(program, &borders, edge->range);
     }
     int_list_sort(&borders);
     return borders;
 }
 
+static void move_thread(Program *program, Thread thread, int32_t character) {
+    AUTO_INTS nodes = debts_of(program, thread);
+    for (size_t i = 0; i < nodes.count; i++) {
+        nodes.items[i] = automaton_next(&program->lookaheads->all, nodes.items[i], character);
+        if (nodes.items[i] == NO_NODE)
+            return;
+    }
+    go_to(program, program->steps[thread.step].next, add_debts(program, &nodes));
+}
+
 static void read_character(Program *program, const IntList *key, int32_t character) {
     for (size_t i = 1; i < key->count; i++) {
-        const Step *step = &program->steps[key->items[i]];
+        Thread thread = thread_at(program, key->items[i]);
         size_t count;
-        const Range *ranges = ranges_of(program, step, &count);
+        const Range *ranges = ranges_of(program, &program->steps[thread.step], &count);
         for (size_t j = 0; j < count && ranges[j].low <= character; j++)
             if (character <= ranges[j].high)
-                int_list_append(&program->pending, step->next);
+                move_thread(program, thread, character);
     }
 }
 
-/* The texts in which `term` matches: at their start, or with `anywhere` at any place. */
-static Automaton compile(const Regex *regex, int32_t term, bool anywhere, Budget *budget) {
-    Program program = {.regex = regex, .budget = budget};
+static void program_free(Program *program) {
+    free(program->steps);
+    interner_free(&program->debts);
+    interner_free(&program->debtors);
+    int_list_free(&program->visits);
+    int_list_free(&program->pending);
+    int_list_free(&program->reached);
+}
+
+/* The texts in which `term` matches. */
+static Automaton compile(const Regex *regex, int32_t term, Scope scope, Lookaheads *lookaheads,
+                         Budget *budget) {
+    CLEANUP(program_free) Program program = {.regex = regex, .lookaheads = lookaheads, .budget = budget};
+    interner_add(&program.debts, NULL, 0); /* NO_DEBTS */
     int32_t entry = emit(&program, term, add_step(&program, STEP_MATCH, MATCH_STEP, 0));
-    int_list_append(&program.pending, entry);
-    close_over(&program, true, false);
+    go_to(&program, entry, NO_DEBTS);
+    close_over(&program, scope != SCOPE_REST, false);
 
     IntList *reached = &program.reached;
     Explorer explorer = explorer_start(reached->items, reached->count * sizeof(int32_t), budget);
     while (explorer_next(&explorer)) {
-        for (size_t i = 1; i < explorer.key.count; i++)
-            int_list_append(&program.pending, explorer.key.items[i]);
-        explorer_accept(&explorer, close_over(&program, explorer.automaton.node_count == 1, true));
+        bool at_start = scope != SCOPE_REST && explorer.automaton.node_count == 1;
+        explorer_accept(&explorer, matches_at_end(&program, &explorer.key, at_start));
 
         AUTO_INTS borders = find_borders(&program, &explorer.key);
         for (size_t i = 0; i + 1 < borders.count && !budget_is_spent(budget); i++) {
-            read_character(&program, &explorer.key, borders.items[i]);
-            if (anywhere)
-                int_list_append(&program.pending, entry);
+            Range range = range_trim((Range){borders.items[i], borders.items[i + 1] - 1});
+            read_character(&program, &explorer.key, range.low);
+            if (scope == SCOPE_ANYWHERE)
+                go_to(&program, entry, NO_DEBTS);
             close_over(&program, false, false);
             if (reached->count > 1)
-                explorer_edge(&explorer, (Range){borders.items[i], borders.items[i + 1] - 1}, reached->items,
-                              reached->count * sizeof(int32_t));
+                explorer_edge(&explorer, range, reached->items, reached->count * sizeof(int32_t));
         }
     }
-    free(program.steps);
-    int_list_free(&program.pending);
-    int_list_free(reached);
     return explorer_finish(&explorer);
 }
 
-bool automaton_of_regex(Span text, Automaton *automaton, Budget *budget, Error *error) {
+static bool compile_text(Span text, bool is_whole, Automaton *automaton, Budget *budget, Error *error) {
     CLEANUP(regex_free) Regex regex = {0};
-    if (!regex_parse(text, &regex, error))
+    if (!regex_parse(text, is_whole, &regex, error))
         return false;
-    *automaton = compile(&regex, regex.root, regex.required.count + regex.forbidden.count == 0, budget);
-    for (size_t i = 0; i < regex.required.count; i++)
-        automaton_intersect(automaton, compile(&regex, regex.required.items[i], false, budget), budget);
-    for (size_t i = 0; i < regex.forbidden.count; i++) {
-        Automaton others = compile(&regex, regex.forbidden.items[i], false, budget);
-        automaton_complement(&others, budget);
-        automaton_intersect(automaton, others, budget);
-    }
+    Lookaheads lookaheads = {.starts = allocate(2 * regex.term_count, sizeof(int32_t))};
+    *automaton = compile(&regex, regex.root, is_whole ? SCOPE_START : SCOPE_ANYWHERE, &lookaheads, budget);
+    automaton_free(&lookaheads.all);
+    free(lookaheads.starts);
     return true;
+}
+
+bool automaton_of_regex(Span text, bool is_whole, Automaton *automaton, Budget *budget, Error *error) {
+    if (text.length > MAX_REGEX_BYTES)
+        return fail(error, ERROR_INVALID, "it is longer than %d bytes", MAX_REGEX_BYTES);
+    return compile_text(text, is_whole, automaton, budget, error);
 }
 
 Automaton automaton_of_known_regex(const char *regex, Budget *budget) {
     Automaton automaton;
     Error error;
-    if (!automaton_of_regex(span_of_string(regex), &automaton, budget, &error))
+    if (!compile_text(span_of_string(regex), false, &automaton, budget, &error))
         abort();
     return automaton;
 }

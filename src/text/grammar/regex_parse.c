@@ -5,7 +5,6 @@
 #include "text/grammar/regex.h"
 
 enum {
-    MAX_REGEX_BYTES = 4096,
     MAX_GROUP_DEPTH = 64,
     MAX_REPEAT = 1000000,
     WAS_CLASS = -1, /* in place of a character: an escape such as \d */
@@ -38,8 +37,6 @@ static const NamedClass line_ends = {'.', 3, {{'\n', '\n'}, {'\r', '\r'}, {0x202
 void regex_free(Regex *regex) {
     free(regex->terms);
     free(regex->ranges);
-    int_list_free(&regex->required);
-    int_list_free(&regex->forbidden);
 }
 
 static int32_t add_term(Regex *regex, Term term) {
@@ -228,8 +225,15 @@ static bool read_group_body(Reader *reader, int32_t *term) {
 }
 
 static bool read_group(Reader *reader, int32_t *term) {
-    if (sees(reader, "?=") || sees(reader, "?!") || sees(reader, "?<=") || sees(reader, "?<!"))
-        return refuse(reader, "lookaround is supported only as lookahead right after a leading ^");
+    if (sees(reader, "?<=") || sees(reader, "?<!"))
+        return refuse(reader, "lookbehind is not supported");
+    bool is_negative = skip(reader, "?!");
+    if (is_negative || skip(reader, "?=")) {
+        if (!read_group_body(reader, term))
+            return false;
+        *term = add_term(reader->regex, (Term){.kind = TERM_AHEAD, .first = *term, .second = is_negative});
+        return true;
+    }
     if (skip(reader, "?<") || skip(reader, "?P<")) {
         while (!at_end(reader) && !skip(reader, ">"))
             reader->at++;
@@ -306,22 +310,13 @@ static bool read_choice(Reader *reader, int32_t *term) {
     return true;
 }
 
-bool regex_parse(Span text, Regex *regex, Error *error) {
-    if (text.length > MAX_REGEX_BYTES)
-        return fail(error, ERROR_INVALID, "it is longer than %d bytes", MAX_REGEX_BYTES);
+bool regex_parse(Span text, bool is_whole, Regex *regex, Error *error) {
     Reader reader = {.text = text, .regex = regex, .error = error};
-    bool looks_ahead = (sees(&reader, "^(?=") || sees(&reader, "^(?!")) && skip(&reader, "^");
-    while (looks_ahead && (sees(&reader, "(?=") || sees(&reader, "(?!"))) {
-        IntList *list = sees(&reader, "(?=") ? &regex->required : &regex->forbidden;
-        reader.at += strlen("(?=");
-        int32_t term;
-        if (!read_group_body(&reader, &term))
-            return false;
-        int_list_append(list, term);
-    }
     if (!read_choice(&reader, &regex->root))
         return false;
-    if (looks_ahead && regex->terms[regex->root].kind == TERM_EITHER)
-        return refuse(&reader, "lookahead in only one alternative is not supported");
+    if (is_whole) {
+        int32_t end = add_term(regex, (Term){.kind = TERM_END});
+        regex->root = add_term(regex, (Term){.kind = TERM_BOTH, .first = regex->root, .second = end});
+    }
     return at_end(&reader) || refuse(&reader, "a parenthesis closes no group");
 }

@@ -11,7 +11,8 @@ enum {
 static bool is_productive(const Grammar *grammar, const Definition *definition) {
     if (definition->kind == RULE_BYTES || definition->kind == RULE_LITERAL)
         return true;
-    if (definition->kind == RULE_TEXT || definition->kind == RULE_UNTIL || definition->kind == RULE_STRING) {
+    if (definition->kind == RULE_TEXT || definition->kind == RULE_UNTIL || definition->kind == RULE_MARKED ||
+        definition->kind == RULE_STRING) {
         int32_t distance = grammar->texts.nodes[definition->start].distance;
         return distance != UNBOUNDED && distance <= definition->maximum;
     }
@@ -46,19 +47,11 @@ static Definition with_bytes(Grammar *grammar, RuleKind kind, const char *text) 
 }
 
 static Definition with_automaton(Grammar *grammar, Definition definition, const Automaton *automaton) {
-    Automaton *texts = &grammar->texts;
-    definition.start = texts->node_count;
+    definition.start = automaton_append(&grammar->texts, automaton);
     definition.maximum = UNBOUNDED;
-    for (size_t i = 0; i < automaton->node_count; i++) {
-        Node node = automaton->nodes[i];
-        node.first_edge += texts->edge_count;
-        automaton_add_node(texts, node);
-        if (node.distance != UNBOUNDED)
-            definition.farthest = MAX(definition.farthest, node.distance);
-    }
-    for (size_t i = 0; i < automaton->edge_count; i++)
-        automaton_add_edge(texts,
-                           (Edge){automaton->edges[i].range, automaton->edges[i].target + definition.start});
+    for (size_t i = 0; i < automaton->node_count; i++)
+        if (automaton->nodes[i].distance != UNBOUNDED)
+            definition.farthest = MAX(definition.farthest, automaton->nodes[i].distance);
     return definition;
 }
 
@@ -117,6 +110,22 @@ Rule grammar_literal(Grammar *grammar, const char *text) {
 
 Rule grammar_text(Grammar *grammar, const Automaton *automaton) {
     return add_rule(grammar, with_automaton(grammar, (Definition){.kind = RULE_TEXT}, automaton));
+}
+
+Rule grammar_marked_text(Grammar *grammar, const Automaton *automaton, const char *const *markers) {
+    AUTO_BUFFER lines = {0};
+    for (; *markers; markers++)
+        buffer_printf(&lines, "%s\n", *markers);
+    return add_rule(
+        grammar, with_automaton(grammar, with_bytes(grammar, RULE_MARKED, buffer_string(&lines)), automaton));
+}
+
+bool grammar_regex(Grammar *grammar, const char *regex, Rule *rule, Error *error) {
+    AUTO_AUTOMATON automaton = {0};
+    if (!automaton_of_regex(span_of_string(regex), true, &automaton, &grammar->budget, error))
+        return false;
+    *rule = grammar_text(grammar, &automaton);
+    return true;
 }
 
 Rule grammar_string_rest(Grammar *grammar, const Automaton *automaton, int32_t max_length,

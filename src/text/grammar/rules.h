@@ -13,6 +13,7 @@ typedef enum RuleKind {
     RULE_LITERAL, /* the same, but special tokens may spell them */
     RULE_TEXT,    /* what the automaton accepts, in UTF-8 */
     RULE_UNTIL,   /* the same, but a special token may end it; the bytes are the terminator */
+    RULE_MARKED,  /* the same, but the special tokens that the bytes list, a line each, may be part of it */
     RULE_STRING,  /* what the automaton accepts, with JSON's escapes, and then the closing quote */
 } RuleKind;
 
@@ -32,6 +33,7 @@ typedef struct Definition {
 typedef enum CommonRule {
     COMMON_SPACE,
     COMMON_VALUE,
+    COMMON_XML_TEXT,
     COMMON_COUNT,
 } CommonRule;
 
@@ -61,6 +63,8 @@ static inline Span grammar_bytes_of(const Grammar *grammar, const Definition *de
 Rule grammar_bytes(Grammar *grammar, const char *text);
 Rule grammar_counted(Grammar *grammar, Rule rule, Range times);
 Rule grammar_text(Grammar *grammar, const Automaton *automaton);
+/* Special tokens with these texts may spell parts of it. The list ends in NULL. */
+Rule grammar_marked_text(Grammar *grammar, const Automaton *automaton, const char *const *markers);
 /* The rest of a JSON string after its opening quote. */
 Rule grammar_string_rest(Grammar *grammar, const Automaton *automaton, int32_t max_length,
                          bool any_characters);

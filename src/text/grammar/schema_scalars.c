@@ -77,7 +77,7 @@ static bool read_strings(Compiler *compiler, const json_t *schema, Strings *stri
         return true;
     Automaton matches;
     Error problem;
-    if (!automaton_of_regex(span_of_json(pattern), &matches, budget, &problem))
+    if (!automaton_of_regex(span_of_json(pattern), false, &matches, budget, &problem))
         return refuse(compiler, "pattern", "%s", problem.message);
     narrow(strings, matches, budget);
     return schema_check_budget(compiler, "pattern");
