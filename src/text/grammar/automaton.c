@@ -311,13 +311,7 @@ Automaton automaton_until(Span terminator, Budget *budget) {
     return explorer_finish(&explorer);
 }
 
-static void replace(Automaton *automaton, Automaton other) {
-    Automaton old = *automaton;
-    *automaton = other;
-    automaton_free(&old);
-}
-
-void automaton_complement(Automaton *automaton, Budget *budget) {
+static Automaton complement_of(const Automaton *automaton, Budget *budget) {
     const int32_t start = 0, outside = NO_NODE;
     Explorer explorer = explorer_start(&start, sizeof start, budget);
     while (explorer_next(&explorer)) {
@@ -331,7 +325,13 @@ void automaton_complement(Automaton *automaton, Budget *budget) {
         }
         explorer_edge(&explorer, (Range){gap, LAST_CHARACTER}, &outside, sizeof outside);
     }
-    replace(automaton, explorer_finish(&explorer));
+    return explorer_finish(&explorer);
+}
+
+void automaton_complement(Automaton *automaton, Budget *budget) {
+    Automaton complement = complement_of(automaton, budget);
+    automaton_free(automaton);
+    *automaton = complement;
 }
 
 void automaton_intersect(Automaton *automaton, Automaton other, Budget *budget) {
@@ -352,7 +352,8 @@ void automaton_intersect(Automaton *automaton, Automaton other, Budget *budget) 
         }
     }
     automaton_free(&other);
-    replace(automaton, explorer_finish(&explorer));
+    automaton_free(automaton);
+    *automaton = explorer_finish(&explorer);
 }
 
 void automaton_subtract(Automaton *automaton, Automaton other, Budget *budget) {
@@ -361,7 +362,8 @@ void automaton_subtract(Automaton *automaton, Automaton other, Budget *budget) {
 }
 
 void automaton_unite(Automaton *automaton, Automaton other, Budget *budget) {
-    automaton_complement(automaton, budget);
-    automaton_subtract(automaton, other, budget);
-    automaton_complement(automaton, budget);
+    AUTO_AUTOMATON neither = complement_of(automaton, budget);
+    automaton_subtract(&neither, other, budget);
+    automaton_free(automaton);
+    *automaton = complement_of(&neither, budget);
 }
