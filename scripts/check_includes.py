@@ -2,6 +2,7 @@
 """Enforces which module may include which. usage: check_includes.py FILE...
 
 A module is a folder of src/ together with its headers in include/tpd/. Other modules see only those headers.
+`api` and `daemon` share some private ones, in layers.
 """
 
 import pathlib
@@ -24,15 +25,16 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "cluster": {"comm", "supervise"},
     "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise", "cluster"},
     # The engine's interface is written in the types of checkpoint and sched.
-    "api": {"http", "text", "engine", "supervise", "cluster", "checkpoint", "sched"},
+    "api": {"http", "text", "engine", "supervise", "checkpoint", "sched"},
 }
-MAY_INCLUDE["daemon"] = MAY_INCLUDE["api"] | {"api"}
+MAY_INCLUDE["daemon"] = MAY_INCLUDE["api"] | {"api", "cluster"}
 MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 
 # Public headers that are not named after their module.
 HEADER_OWNERS = {
     "answer": "text",
     "net": "base",
+    "record": "base",
     "step": "base",
     "tensor": "device",
     "journal": "supervise",
@@ -47,6 +49,20 @@ CONFINED = {
     r"openssl/ssl\.h": ("src/cluster/channel",),
     r"curl/.*": ("src/cli/",),
 }
+
+# The layers of api and daemon, lowest first: the files, and all the headers of the two that they may include.
+# A file is in the first layer that matches it.
+DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|problem|served_model|fields)"
+SERVICES = r"daemon/(worker_pool|quarantine)"
+LAYERS = [
+    (rf"{SERVICES}|daemon/connection_store", rf"{SERVICES}|daemon/connection_store"),
+    (DIALECT_HEADERS, DIALECT_HEADERS),
+    (r"api/call\w*", rf"api/(?!routes|api\b).*|{SERVICES}"),
+    (r"api/.*", r"api/.*"),
+    (r"daemon/.*", r"(api|daemon)/(?!call_).*"),
+]
+# Dialects do no I/O.
+NOT_FOR_DIALECTS = {"http", "engine", "supervise"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 
@@ -63,6 +79,14 @@ def check_foreign(path: str, header: str) -> str | None:
     return None
 
 
+def check_layers(path: str, header: str) -> str | None:
+    name = path.removeprefix("src/").rpartition(".")[0]
+    allowed = next(headers for files, headers in LAYERS if re.fullmatch(files, name))
+    if re.fullmatch(allowed, header.removesuffix(".h")):
+        return None
+    return f'"{header}" is not in a layer that {name} may include'
+
+
 def check_own(path: str, header: str) -> str | None:
     is_public = path.startswith("include/")
     module = header_owner(path) if is_public else path.split("/")[1]
@@ -72,13 +96,15 @@ def check_own(path: str, header: str) -> str | None:
     if header.startswith("tpd/"):
         shared = {"base"} if module == "base" else {"base", "config"}
         allowed = MAY_INCLUDE[module] | shared | {module}
+        if path.startswith("src/api/dialects/"):
+            module, allowed = "a dialect", allowed - NOT_FOR_DIALECTS
         owner = header_owner(header)
         return None if owner in allowed else f"{module} may not include {owner}"
     if is_public:
         return f'a public header may not include the private "{header}"'
     folder = header.split("/")[0]
-    if {module, folder} == {"api", "daemon"}:
-        return None
+    if module in ("api", "daemon") and (folder in ("api", "daemon") or folder not in MAY_INCLUDE):
+        return check_layers(path, header)
     if ".." in header or (folder in MAY_INCLUDE and folder != module):
         return f'"{header}" is private to another module'
     return None

@@ -115,8 +115,14 @@ void checkpoint_close(Checkpoint *checkpoint);
 const char *checkpoint_folder(const Checkpoint *checkpoint);
 const Architecture *checkpoint_architecture(const Checkpoint *checkpoint);
 const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint);
-/* Changes when config.json, the tokenizer's files or any weight file's identity, size or times change. */
+/* Follows what the model's files hold, and not where they are or when they were written. It covers the
+ * configuration's and the tokenizer's files, and the tensors as checkpoint_digest() does; but of more than
+ * 1,024 tensors it reads only so many. */
+uint64_t checkpoint_content(const Checkpoint *checkpoint);
+/* Changes with that, and when any of the files is replaced or written to. */
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint);
+/* As the request journal's version 1 has it: the files' identities and times, those of a chmod too. */
+uint64_t checkpoint_fingerprint_v1(const Checkpoint *checkpoint);
 /* The same for copies of a model on different hosts, however they are sharded. It covers each tensor's name,
  * type and size and up to 4 KiB from its middle, and ticks `progress` for each. */
 bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error);

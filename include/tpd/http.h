@@ -7,7 +7,7 @@
 
 #include <ev.h>
 
-#include "tpd/base.h"
+#include "tpd/record.h"
 
 typedef struct HttpServer HttpServer;
 typedef struct HttpConnection HttpConnection;
@@ -52,8 +52,8 @@ void http_observe(HttpConnection *connection, HttpObserver observer);
 
 /* ---- Answers. After http_respond() or http_stream_end() the connection must not be used again. */
 
-/* `headers` is any number of lines, each ending in CRLF. */
-void http_respond(HttpConnection *connection, int status, const char *headers, const Buffer *body);
+/* `headers` is any number of lines, each ending in CRLF. Takes over the body, and leaves it empty. */
+void http_respond(HttpConnection *connection, int status, const char *headers, Buffer *body);
 /* Status 200, and server-sent events. */
 void http_stream_begin(HttpConnection *connection);
 void http_stream_write(HttpConnection *connection, const Buffer *events);
@@ -68,14 +68,15 @@ bool http_is_congested(const HttpConnection *connection);
  * client are committed before they are taken out of the socket, and bytes for it before they are put in. */
 
 typedef enum HttpTrack {
-    TRACK_REQUEST, /* an HttpHead, then the body as it arrived */
+    TRACK_REQUEST, /* the head's record, then the body as it arrived */
     TRACK_NOTES,   /* whatever the handler needs to go on with its answer */
     TRACK_OUTPUT,  /* wire bytes that the socket may not have taken */
     TRACK_COUNT,
 } HttpTrack;
 
 enum {
-    HTTP_MARK_COUNT = 4
+    HTTP_MARK_COUNT = 4,
+    HTTP_STATE_BYTES = 40 + 8 * HTTP_MARK_COUNT, /* as a record */
 };
 
 typedef struct HttpState {
@@ -88,6 +89,12 @@ typedef struct HttpState {
     bool writing; /* the socket may have taken more */
     bool closing; /* no request follows this one */
 } HttpState;
+
+/* The structs may change from one build to the next, so they are kept as records. */
+void http_state_write(const HttpState *state, Buffer *bytes);
+bool http_state_read(Record bytes, HttpState *state);
+void http_head_write(const HttpHead *head, Buffer *bytes);
+bool http_head_read(Record *track, HttpHead *head);
 
 typedef struct HttpRecord HttpRecord; /* the keeper's own */
 

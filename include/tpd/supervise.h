@@ -54,7 +54,7 @@ bool supervisor_under_systemd(void);
  *   "restarts": count, "versions": {part: version}, "status": text */
 json_t *supervisor_report(Supervisor *supervisor);
 
-/* How the process before this one ended, as far as the state directory shows. */
+/* How the process before this one ended, as far as the state directory or kept memory shows. */
 typedef enum Ending {
     ENDING_CLEAN,        /* also when there was none, or it handed over */
     ENDING_KILLED,       /* from outside, or by systemd's watchdog */
@@ -63,6 +63,9 @@ typedef enum Ending {
     ENDING_DEVICE_FAULT, /* exit 70 after an error that casts doubt on the hardware */
 } Ending;
 
+/* Notes the ending in a word that outlives the process too, and believes what the last one noted there. That
+ * needs no disk. The word starts as 0, and must outlive supervisor_stop(). */
+void supervisor_keep_ending(Supervisor *supervisor, _Atomic uint64_t *word);
 Ending supervisor_previous_ending(const Supervisor *supervisor);
 
 void supervisor_drill_watchdog_hang(Supervisor *supervisor);

@@ -2,36 +2,62 @@
  * functions are for the loop. */
 #pragma once
 
-#include <sys/queue.h>
+#include "api/dialects/dialect.h"
+#include "api/metrics.h"
+#include "daemon/quarantine.h"
+#include "daemon/worker_pool.h"
+#include "tpd/http.h"
 
-#include "api/routes.h"
-
-typedef struct Call Call;
-
+/* What a call keeps in its connection's marks, for the next process. The values are stored. */
 enum {
-    JOB_BUCKETS = 1024
+    MARK_ID = 0,       /* random: the answer's id, and the seed of a request that has none */
+    MARK_STREAMED = 1, /* events of the replies that have become wire bytes */
+    MARK_ARRIVAL = 2,  /* quarantine_next_arrival() */
+    MARK_HAS_RUN = 3,  /* an engine has reported on it */
 };
 
-typedef struct Calls {
-    TAILQ_HEAD(, Call) all; /* oldest first */
-    size_t count;
-    size_t further_choices; /* beyond each call's first; they take room in the queue too */
-    size_t with_workers;
-    size_t being_written; /* of those */
-    size_t waiting;
-    bool is_trying_suspect;                /* one is with a worker, and nobody else may be */
-    LIST_HEAD(, Call) by_job[JOB_BUCKETS]; /* those that the engine has */
-} Calls;
+/* How a call is answered. One of the two is set. */
+typedef struct Handler {
+    const Dialect *dialect; /* by the engine */
+    /* On a worker, once the model is loaded. */
+    bool (*compute)(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);
+} Handler;
 
-void calls_init(Calls *calls);
-size_t calls_before_engine(const Calls *calls);
+/* All of these outlive the calls. */
+typedef struct CallsOptions {
+    const Config *config;
+    const ServedModel *model;
+    Metrics *metrics;
+    struct ev_loop *loop;
+    Progress *progress; /* the loop's */
+    WorkerPool *workers;
+    Engine *engine;
+    Quarantine *quarantine;
+    void (*reach_phase)(void *context, DrillPhase phase); /* a call has entered it */
+    void *context;
+} CallsOptions;
 
-void call_begin(Server *server, const Route *route, HttpConnection *connection);
-/* For a request that an earlier process had accepted. */
-void call_resume(Server *server, const Route *route, HttpConnection *connection, const Buffer *notes);
+typedef struct Calls Calls;
 
-/* Starts the calls that were waiting for the model. */
-void calls_admit(Server *server);
-void calls_deliver(Server *server, const Event *event);
+Calls *calls_new(const CallsOptions *options);
+/* After every connection has ended, and the workers have stopped. Accepts NULL. */
+void calls_free(Calls *calls);
+
+void call_begin(Calls *calls, const Handler *handler, HttpConnection *connection);
+/* For a request that an earlier process had accepted. Comes before calls_open(). */
+void call_resume(Calls *calls, const Handler *handler, HttpConnection *connection, const Buffer *notes);
+
+/* The model is loaded. Starts the calls that were waiting for it. */
+void calls_open(Calls *calls);
+/* New requests get 503 from now on. */
+void calls_drain(Calls *calls);
+/* The process is about to exit: no call is started any more, and new requests that the next process could
+ * not resume get 503. */
+void calls_close(Calls *calls);
+
+void calls_deliver(Calls *calls, const Event *event);
 /* Answers with an error the calls that the next process could not resume, or all of them. */
-void calls_fail(Server *server, bool kept_too, const char *reason);
+void calls_fail(Calls *calls, bool kept_too, const char *reason);
+
+size_t calls_count(const Calls *calls);
+size_t calls_before_engine(const Calls *calls);

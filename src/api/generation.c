@@ -1,38 +1,10 @@
-/* The notes are a Plan, each prompt's length and ids, and then each of the engine's events. Any change to
- * their layout needs a new JOURNAL_VERSION. */
+/* A request begun or resumed, its replies, and the jobs that remain. */
 #include "api/generation.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/fields.h"
-
-/* What cannot be derived from the body again: chance, the clock, and the model and context of the time. */
-typedef struct Plan {
-    uint64_t fingerprint;
-    uint64_t seed;
-    int64_t created;
-    int32_t max_tokens;
-    uint32_t prompt_count;
-} Plan;
-
-typedef struct NoteReader {
-    const char *at;
-    size_t left;
-} NoteReader;
-
-static bool take(NoteReader *reader, void *value, size_t size) {
-    if (size > reader->left)
-        return false;
-    memcpy(value, reader->at, size);
-    reader->at += size;
-    reader->left -= size;
-    return true;
-}
-
-size_t generation_note_size(const Event *event) {
-    return offsetof(Event, sampled.top) + event->sampled.top_count * sizeof(ScoredToken);
-}
+#include "tpd/journal.h"
 
 /* ---- The replies */
 
@@ -55,8 +27,8 @@ static void start_replies(Generation *generation, const ServedModel *model, uint
     }
 }
 
-void generation_push(Generation *generation, const Event *event) {
-    Reply *reply = &generation->replies[event->id - generation->replies->id];
+void generation_push(Generation *generation, size_t choice, const Event *event) {
+    Reply *reply = &generation->replies[choice];
     reply_push(reply, event);
     add_place(generation, reply->choice, reply->event_count - 1);
     generation->unfinished -= reply->end != END_NONE;
@@ -77,86 +49,101 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
     request->must_fit = true;
     if (!request_tokenize(request, model, now, problem) || !request_fit(request, model, problem))
         return false;
-    const Plan plan = {.fingerprint = model->fingerprint,
-                       .seed = request->sampling.seed,
-                       .created = now,
-                       .max_tokens = request->max_tokens,
-                       .prompt_count = (uint32_t)request->prompt_count};
-    buffer_append(notes, &plan, sizeof plan);
-    for (size_t i = 0; i < request->prompt_count; i++) {
-        const TokenList *prompt = &request->prompts[i];
-        buffer_append(notes, &prompt->count, sizeof prompt->count);
-        buffer_append(notes, prompt->ids, prompt->count * sizeof *prompt->ids);
-    }
+    generation->plan = (Plan){.version = JOURNAL_VERSION,
+                              .model = model->content,
+                              .created = now,
+                              .max_tokens = request->max_tokens,
+                              .prompt_count = request->prompt_count,
+                              .sampling = request->sampling,
+                              .penalties = request->penalties};
+    notes_write_plan(notes, &generation->plan);
+    for (size_t i = 0; i < request->prompt_count; i++)
+        notes_write_prompt(notes, &request->prompts[i]);
     start_replies(generation, model, id, now);
     return true;
 }
 
-/* ---- Replaying. The notes have passed their checksum, but the engine trusts what it is given. */
-
-static bool is_token(const ServedModel *model, int32_t id) {
-    return id >= 0 && id < model->vocabulary;
-}
-
-static bool take_prompt(NoteReader *reader, const ServedModel *model, TokenList *prompt) {
-    size_t count;
-    if (!take(reader, &count, sizeof count))
-        return false;
-    prompt->count = 0;
-    for (int32_t id; prompt->count < count; token_list_append(prompt, id))
-        if (!take(reader, &id, sizeof id) || !is_token(model, id))
-            return false;
-    return count > 0;
-}
-
-static bool take_event(NoteReader *reader, const ServedModel *model, Event *event) {
-    Sampled *sampled = &event->sampled;
-    return take(reader, event, offsetof(Event, sampled.top)) && is_token(model, sampled->token.id) &&
-           sampled->top_count >= 0 && sampled->top_count <= MAX_TOP_LOGPROBS &&
-           take(reader, sampled->top, sampled->top_count * sizeof *sampled->top);
-}
-
-static bool replay(NoteReader *reader, Generation *generation, const ServedModel *model, uint64_t id,
-                   const Plan *plan) {
-    Request *request = &generation->request;
-    if (plan->prompt_count != request->prompt_count)
-        return false;
-    for (size_t i = 0; i < request->prompt_count; i++)
-        if (!take_prompt(reader, model, &request->prompts[i]))
-            return false;
-    request->sampling.seed = plan->seed;
-    request->max_tokens = plan->max_tokens;
-    start_replies(generation, model, id, plan->created);
-
-    for (Event event; reader->left > 0; generation_push(generation, &event))
-        if (!take_event(reader, model, &event) || event.id - id >= generation->choice_count ||
-            generation->replies[event.id - id].end != END_NONE)
-            return false;
-    return true;
-}
+/* ---- Resuming */
 
 static bool cannot_resume(Problem *problem, const char *reason) {
     return reject(problem, PROBLEM_UNAVAILABLE, "", "the server restarted and %s; send the request again",
                   reason);
 }
 
-static bool resume(Generation *generation, const ServedModel *model, uint64_t id, const Buffer *notes,
+static bool is_damaged(Problem *problem) {
+    return cannot_resume(problem, "its record of this request is damaged");
+}
+
+static bool outgrows_context(Problem *problem) {
+    return cannot_resume(problem, "its context is now too short");
+}
+
+static bool take_plan(Record *notes, const ServedModel *model, Plan *plan, Problem *problem) {
+    NoteKind kind;
+    Record note;
+    if (!notes_next(notes, &kind, &note) || kind != NOTE_PLAN)
+        return is_damaged(problem);
+    *plan = notes_read_plan(note);
+    return plan->model == model->content || cannot_resume(problem, "its model has changed");
+}
+
+/* The defaults that it was read with may have changed. */
+static void follow_plan(Request *request, const Plan *plan) {
+    request->max_tokens = plan->max_tokens;
+    request->sampling.seed = plan->sampling.seed;
+    if (plan->version > 1) {
+        request->sampling = plan->sampling;
+        request->penalties = plan->penalties;
+    }
+}
+
+static bool replay_note(Generation *generation, const ServedModel *model, NoteKind kind, Record note) {
+    size_t choice;
+    Event event;
+    switch (kind) {
+    case NOTE_EVENT:
+        if (!notes_read_event(note, model->vocabulary, &choice, &event) ||
+            choice >= generation->choice_count || generation->replies[choice].end != END_NONE)
+            return false;
+        generation_push(generation, choice, &event);
+        return true;
+    case NOTE_PLAN:
+    case NOTE_PROMPT:
+        break;
+    }
+    return false;
+}
+
+static bool replay(Record notes, Generation *generation, const ServedModel *model, uint64_t id) {
+    Request *request = &generation->request;
+    NoteKind kind;
+    Record note;
+    if (generation->plan.prompt_count != request->prompt_count)
+        return false;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        if (!notes_next(&notes, &kind, &note) || kind != NOTE_PROMPT ||
+            !notes_read_prompt(note, model->vocabulary, &request->prompts[i]))
+            return false;
+    follow_plan(request, &generation->plan);
+    start_replies(generation, model, id, generation->plan.created);
+
+    while (notes_next(&notes, &kind, &note))
+        if (!replay_note(generation, model, kind, note))
+            return false;
+    return notes.left == 0;
+}
+
+static bool resume(Generation *generation, const ServedModel *model, uint64_t id, Record notes,
                    Problem *problem) {
-    NoteReader reader = {notes->data, notes->length};
-    Plan plan;
-    if (!take(&reader, &plan, sizeof plan))
-        return cannot_resume(problem, "its record of this request is damaged");
-    if (plan.fingerprint != model->fingerprint)
-        return cannot_resume(problem, "its model has changed");
     if (!request_check_rules(&generation->request, model, problem))
         return false;
-    if (!replay(&reader, generation, model, id, &plan))
-        return cannot_resume(problem, "its record of this request is damaged");
+    if (!replay(notes, generation, model, id))
+        return is_damaged(problem);
     for (size_t choice = 0; choice < generation->choice_count; choice++) {
         const Reply *reply = &generation->replies[choice];
-        size_t needed = reply->prompt->count + reply->generated.count + (plan.max_tokens > 0);
+        size_t needed = reply->prompt->count + reply->generated.count + (generation->plan.max_tokens > 0);
         if (reply->end == END_NONE && needed > (size_t)model->context)
-            return cannot_resume(problem, "its context is now too short");
+            return outgrows_context(problem);
     }
     return true;
 }
@@ -164,15 +151,28 @@ static bool resume(Generation *generation, const ServedModel *model, uint64_t id
 /* ---- The whole */
 
 bool generation_prepare(Generation *generation, const Dialect *dialect, const ServedModel *model, uint64_t id,
-                        const Buffer *body, Buffer *notes, Problem *problem) {
+                        const json_t *document, Buffer *notes, Problem *problem) {
+    Record earlier = {notes->data, notes->length};
+    bool is_new = notes->length == 0;
+    if (!is_new && !take_plan(&earlier, model, &generation->plan, problem))
+        return false;
     /* The id is random, so it serves as the seed of a request that has none. */
     request_init(&generation->request, model, id);
-    json_auto_t *document = fields_parse(body, problem);
-    bool has_replies = document && dialect->read(document, model, &generation->request, problem) &&
-                       (notes->length == 0 ? begin(generation, model, id, notes, problem)
-                                           : resume(generation, model, id, notes, problem));
+    bool has_replies = dialect->read(document, model, &generation->request, problem) &&
+                       (is_new ? begin(generation, model, id, notes, problem)
+                               : resume(generation, model, id, earlier, problem));
     request_release_chat(&generation->request);
     return has_replies && request_constrain(&generation->request, model, generation->constraints, problem);
+}
+
+bool generation_accepts(const Generation *generation, size_t choice, const Event *event, Problem *problem) {
+    if (event->finish == FINISH_NOT_FINITE)
+        return reject(problem, PROBLEM_NOT_FINITE, "", "the model's output for this request is not finite");
+    /* A resumed request goes on in a shorter context, since it may well end in time. This one did not. */
+    size_t generated = generation->replies[choice].generated.count + 1;
+    bool is_cut_short = event->kind == EVENT_TOKEN && event->finish == FINISH_LENGTH &&
+                        generated < (size_t)generation->request.max_tokens;
+    return !is_cut_short || outgrows_context(problem);
 }
 
 void generation_free(Generation *generation) {
@@ -203,7 +203,6 @@ Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
     append_tokens(tokens, reply->prompt);
     append_tokens(tokens, &reply->generated);
     Job job = {
-        .id = reply->id + choice,
         .tokens = tokens->ids,
         .token_count = (int)tokens->count,
         .generated_count = (int)reply->generated.count,
@@ -217,6 +216,7 @@ Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
         .constraint = generation->constraints[choice],
         .end_tokens = reply->model->end_tokens,
         .end_token_count = reply->model->end_token_count,
+        .resumed = reply->has_heard_engine,
     };
     generation->constraints[choice] = NULL;
     /* A long stride, so that requests with neighbouring seeds share no choice. */

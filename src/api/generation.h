@@ -3,6 +3,7 @@
 #pragma once
 
 #include "api/dialects/dialect.h"
+#include "api/notes.h"
 
 typedef struct EventPlace {
     uint32_t choice;
@@ -11,6 +12,7 @@ typedef struct EventPlace {
 
 /* All zeroes may be freed. Not to be moved once prepared. */
 typedef struct Generation {
+    Plan plan; /* a resumed request has it before it is read */
     Request request;
     size_t choice_count;
     size_t unfinished;
@@ -22,17 +24,18 @@ typedef struct Generation {
 } Generation;
 
 /* With no `notes`, reads a new request and writes its first note into them. With the notes of an earlier
- * process, reads the same request and replays its events. A choice's job has `id` plus its index. */
+ * process, reads the same request and replays its events. */
 bool generation_prepare(Generation *generation, const Dialect *dialect, const ServedModel *model, uint64_t id,
-                        const Buffer *body, Buffer *notes, Problem *problem);
+                        const json_t *document, Buffer *notes, Problem *problem);
 void generation_free(Generation *generation);
 
-/* Adds an event to the reply of its job, as reply_push() does. */
-void generation_push(Generation *generation, const Event *event);
-/* An event's note is its first so many bytes. */
-size_t generation_note_size(const Event *event);
+/* Whether the engine's event can be part of the answer. If not, the whole request has failed. */
+bool generation_accepts(const Generation *generation, size_t choice, const Event *event, Problem *problem);
+/* Adds an event to a choice's reply, as reply_push() does. */
+void generation_push(Generation *generation, size_t choice, const Event *event);
 /* Appends the event at this place in `order`, and after the last one the stream's ending. */
 void generation_write_event(const Generation *generation, const Dialect *dialect, size_t place,
                             Buffer *stream);
-/* What remains to be done for a choice that has not ended, once. The job points into `tokens`. */
+/* What remains to be done for a choice that has not ended, once. The job points into `tokens`, and has
+ * no id yet. */
 Job generation_job(Generation *generation, size_t choice, TokenList *tokens);

@@ -5,48 +5,48 @@
 
 #include "api/dialects/anthropic.h"
 #include "api/dialects/json_writer.h"
-#include "daemon/server.h"
+#include "api/respond.h"
+
+typedef enum Access {
+    ACCESS_OPEN,
+    ACCESS_API_KEY, /* if there are any */
+    ACCESS_ADMIN_KEY,
+} Access;
+
+typedef struct Route {
+    const char *method;
+    const char *path; /* one that ends in a slash matches everything under it */
+    Access access;
+    /* On the loop, whatever the daemon's state. Without it, the request becomes a call. */
+    void (*answer)(Api *api, HttpConnection *connection);
+    Handler call;
+} Route;
+
+static void route_drill(Api *api, HttpConnection *connection) {
+    api->daemon.drill(api->daemon.context, connection);
+}
 
 static const Route routes[] = {
-    {"POST", "/v1/chat/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_chat},
-    {"POST", "/v1/completions", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_completions},
-    {"POST", "/v1/responses", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &openai_responses},
-    {"POST", "/v1/messages", ACCESS_API_KEY, ROUTE_GENERATED, .dialect = &anthropic_messages},
-    {"POST", "/v1/messages/count_tokens", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_count_tokens},
-    {"POST", "/tokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_tokenize},
-    {"POST", "/detokenize", ACCESS_API_KEY, ROUTE_COMPUTED, .compute = route_detokenize},
-    {"GET", "/v1/models", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_models},
-    {"GET", "/v1/models/", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_model},
-    {"GET", "/status", ACCESS_API_KEY, ROUTE_IMMEDIATE, .answer = route_status},
-    {"GET", "/health", ACCESS_OPEN, ROUTE_IMMEDIATE, .answer = route_health},
-    {"GET", "/metrics", ACCESS_OPEN, ROUTE_IMMEDIATE, .answer = route_metrics},
-    {"POST", "/admin/drill", ACCESS_ADMIN_KEY, ROUTE_IMMEDIATE, .answer = route_drill},
+    {"POST", "/v1/chat/completions", ACCESS_API_KEY, .call.dialect = &openai_chat},
+    {"POST", "/v1/completions", ACCESS_API_KEY, .call.dialect = &openai_completions},
+    {"POST", "/v1/responses", ACCESS_API_KEY, .call.dialect = &openai_responses},
+    {"POST", "/v1/messages", ACCESS_API_KEY, .call.dialect = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", ACCESS_API_KEY, .call.compute = anthropic_count_tokens},
+    {"POST", "/tokenize", ACCESS_API_KEY, .call.compute = route_tokenize},
+    {"POST", "/detokenize", ACCESS_API_KEY, .call.compute = route_detokenize},
+    {"GET", "/v1/models", ACCESS_API_KEY, .answer = route_models},
+    {"GET", "/v1/models/", ACCESS_API_KEY, .answer = route_model},
+    {"GET", "/status", ACCESS_API_KEY, .answer = route_status},
+    {"GET", "/health", ACCESS_OPEN, .answer = route_health},
+    {"GET", "/metrics", ACCESS_OPEN, .answer = route_metrics},
+    {"POST", "/admin/drill", ACCESS_ADMIN_KEY, .answer = route_drill},
 };
 
-void route_respond_json(HttpConnection *connection, int status, const json_t *value) {
-    AUTO_BUFFER body = {0};
-    buffer_append_json(&body, value);
-    http_respond(connection, status, JSON_HEADERS, &body);
-}
-
-static void respond_problem(HttpConnection *connection, const Problem *problem, const char *headers) {
-    AUTO_BUFFER body = {0};
-    if (strncmp(http_head(connection)->path, "/v1/messages", strlen("/v1/messages")) == 0)
-        anthropic_write_problem(problem, &body);
-    else
-        problem_write(problem, &body);
-    http_respond(connection, problem_status(problem), headers, &body);
-}
-
-void route_respond_problem(HttpConnection *connection, const Problem *problem) {
-    respond_problem(connection, problem, problem_headers(problem));
-}
-
-static const Route *find_route(const Server *server, const char *path) {
+static const Route *find_route(const Api *api, const char *path) {
     for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t length = strlen(route->path);
         bool matches = strncmp(path, route->path, length) == 0 && (!path[length] || path[length - 1] == '/');
-        if (matches && (route->access != ACCESS_ADMIN_KEY || server->admin_keys.count > 0))
+        if (matches && (route->access != ACCESS_ADMIN_KEY || api->admin_keys.count > 0))
             return route;
     }
     return NULL;
@@ -60,11 +60,11 @@ static bool allows_method(const Route *route, const char *method) {
     return strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) == 0;
 }
 
-static bool may_use(const Server *server, const Route *route, const char *credential) {
+static bool may_use(const Api *api, const Route *route, const char *credential) {
     if (route->access == ACCESS_ADMIN_KEY)
-        return keys_accept(&server->admin_keys, credential);
-    return route->access == ACCESS_OPEN || server->api_keys.count == 0 ||
-           keys_accept(&server->api_keys, credential);
+        return keys_accept(&api->admin_keys, credential);
+    return route->access == ACCESS_OPEN || api->api_keys.count == 0 ||
+           keys_accept(&api->api_keys, credential);
 }
 
 /* A browser asks before it sends a key, so this needs none. The wildcard does not cover Authorization. */
@@ -77,19 +77,19 @@ static void answer_preflight(HttpConnection *connection, const Route *route) {
 }
 
 /* The request's route; or NULL, after answering a request that is not for one to handle. */
-static const Route *require_route(const Server *server, HttpConnection *connection) {
+static const Route *require_route(const Api *api, HttpConnection *connection) {
     const HttpHead *head = http_head(connection);
-    const Route *route = find_route(server, head->path);
+    const Route *route = find_route(api, head->path);
     Problem problem;
     if (!route) {
         problem_set(&problem, PROBLEM_NO_ROUTE, "", "there is no route %s", head->path);
-        route_respond_problem(connection, &problem);
-    } else if (server_follows(server) && !is_for_followers(route)) {
+        respond_problem(connection, &problem);
+    } else if (api->config->cluster.host > 0 && !is_for_followers(route)) {
         problem_set(
             &problem, PROBLEM_NO_ROUTE, "",
             "this is host %d of a group, which answers only /health, /status and /metrics; ask host 0",
-            server->config->cluster.host);
-        route_respond_problem(connection, &problem);
+            api->config->cluster.host);
+        respond_problem(connection, &problem);
         route = NULL;
     } else if (strcmp(head->method, "OPTIONS") == 0 && http_allows_origin(connection)) {
         answer_preflight(connection, route);
@@ -98,7 +98,7 @@ static const Route *require_route(const Server *server, HttpConnection *connecti
         AUTO_FREE char *headers = string_format(JSON_HEADERS "Allow: %s\r\n", route->method);
         problem_set(&problem, PROBLEM_METHOD, "", "%s takes %s, not %s", head->path, route->method,
                     head->method);
-        respond_problem(connection, &problem, headers);
+        respond_problem_with(connection, &problem, headers);
         route = NULL;
     }
     return route;
@@ -107,38 +107,40 @@ static const Route *require_route(const Server *server, HttpConnection *connecti
 /* ---- The HTTP server's handlers */
 
 static void screen(void *context, HttpConnection *connection, const char *credential) {
-    const Server *server = context;
+    const Api *api = context;
     /* No later process may see an operator's command, let alone carry it out again. */
     if (strncmp(http_head(connection)->path, "/admin", strlen("/admin")) == 0)
         http_forget(connection);
-    const Route *route = require_route(server, connection);
+    const Route *route = require_route(api, connection);
     if (!route)
         return;
     const HttpHead *head = http_head(connection);
     Problem problem;
-    if (!may_use(server, route, credential)) {
+    if (!may_use(api, route, credential)) {
         problem_set(&problem, PROBLEM_BAD_KEY, "", "%s; send it as \"Authorization: Bearer KEY\"",
                     *credential ? "the key is not valid" : "this route needs a key");
-        route_respond_problem(connection, &problem);
+        respond_problem(connection, &problem);
     } else if (strcmp(route->method, "GET") == 0 && (head->chunked || head->content_length > 0)) {
         /* Otherwise a client without a key could use up the room for bodies. */
         problem_set(&problem, PROBLEM_INVALID, "", "%s %s takes no body", head->method, head->path);
-        route_respond_problem(connection, &problem);
+        respond_problem(connection, &problem);
     }
 }
 
 static void handle(void *context, HttpConnection *connection) {
-    const Route *route = require_route(context, connection);
-    if (route && route->kind == ROUTE_IMMEDIATE)
-        route->answer(context, connection);
+    Api *api = context;
+    const Route *route = require_route(api, connection);
+    if (route && route->answer)
+        route->answer(api, connection);
     else if (route)
-        call_begin(context, route, connection);
+        call_begin(api->calls, &route->call, connection);
 }
 
 static void resume(void *context, HttpConnection *connection, const Buffer *notes) {
-    const Route *route = find_route(context, http_head(connection)->path);
-    if (route && route->kind != ROUTE_IMMEDIATE)
-        call_resume(context, route, connection, notes);
+    Api *api = context;
+    const Route *route = find_route(api, http_head(connection)->path);
+    if (route && !route->answer)
+        call_resume(api->calls, &route->call, connection, notes);
     else
         handle(context, connection);
 }
@@ -147,9 +149,9 @@ static void refuse(void *context, HttpConnection *connection, int status, const 
     (void)context;
     Problem problem;
     problem_set(&problem, problem_kind_for_status(status), "", "%s", reason);
-    route_respond_problem(connection, &problem);
+    respond_problem(connection, &problem);
 }
 
-HttpHandlers routes_handlers(Server *server) {
-    return (HttpHandlers){screen, handle, resume, refuse, server};
+HttpHandlers routes_handlers(Api *api) {
+    return (HttpHandlers){screen, handle, resume, refuse, api};
 }

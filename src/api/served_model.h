@@ -7,7 +7,7 @@
 
 typedef struct ServedModel {
     const char *name;
-    uint64_t fingerprint;
+    uint64_t content; /* checkpoint_content() */
     Tokenizer *tokenizer;
     ChatTemplate *chat;
     AnswerStyle style;

@@ -23,6 +23,7 @@ struct Checkpoint {
     json_t *places;           /* each tensor's name, and the index of the first file that has it */
     bool is_nested;           /* in a model that also sees, whose other tensors are never asked for */
     Assumptions *assumptions; /* in place of files, for planning */
+    uint64_t content;
     uint64_t fingerprint;
 };
 
@@ -200,30 +201,70 @@ static DataType prevailing_type(const Checkpoint *checkpoint) {
 
 /* ---- The checkpoint */
 
-static uint64_t hash_identity(uint64_t hash, const struct stat *status) {
+static const char *const described_files[] = {
+    "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
+    "chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
+};
+
+static uint64_t hash_identity(uint64_t hash, const struct stat *status, bool with_ctime) {
     const uint64_t facts[] = {
         status->st_dev,          status->st_ino,         status->st_size,         status->st_mtim.tv_sec,
         status->st_mtim.tv_nsec, status->st_ctim.tv_sec, status->st_ctim.tv_nsec,
     };
-    return XXH3_64bits_withSeed(facts, sizeof facts, hash);
+    return XXH3_64bits_withSeed(facts, sizeof facts - (with_ctime ? 0 : 2 * sizeof *facts), hash);
 }
 
-static uint64_t take_fingerprint(const Checkpoint *checkpoint) {
-    static const char *const names[] = {
-        "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
-        "chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
-    };
-    uint64_t hash = 0;
+static uint64_t hash_identities(const Checkpoint *checkpoint, uint64_t hash, bool with_ctime) {
     struct stat status;
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        AUTO_FREE char *path = path_of(checkpoint, names[i]);
+    for (size_t i = 0; i < COUNT_OF(described_files); i++) {
+        AUTO_FREE char *path = path_of(checkpoint, described_files[i]);
         if (stat(path, &status) == 0)
-            hash = hash_identity(hash, &status);
+            hash = hash_identity(hash, &status, with_ctime);
     }
     for (size_t i = 0; i < checkpoint->file_count; i++)
         if (fstat(checkpoint->files[i]->descriptor, &status) == 0)
-            hash = hash_identity(hash, &status);
+            hash = hash_identity(hash, &status, with_ctime);
     return hash;
+}
+
+/* Reads from about one tensor in `stride`, chosen by its name. */
+static bool digest_tensors(const Checkpoint *checkpoint, size_t stride, Progress *progress, uint64_t *digest,
+                           Error *error) {
+    *digest = 0;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
+            const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
+            uint64_t hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), tensor->bytes);
+            hash = XXH3_64bits_withSeed(tensor->type_name, strlen(tensor->type_name), hash);
+            char sample[4096];
+            int64_t bytes = hash % stride == 0 ? MIN(tensor->bytes, (int64_t)sizeof sample) : 0;
+            if (!safetensors_read(tensor->file, sample, bytes, tensor->offset + (tensor->bytes - bytes) / 2,
+                                  error))
+                return false;
+            *digest += XXH3_64bits_withSeed(sample, bytes, hash); /* a sum has no order */
+            progress_tick(progress);
+        }
+    }
+    return true;
+}
+
+/* The request journal stores the result, so a change to this rule ends the requests of an upgrade. */
+static bool hash_content(Checkpoint *checkpoint, Error *error) {
+    enum {
+        SAMPLED_TENSORS = 1024,
+        MAX_FILE_BYTES = 1 << 28
+    };
+    size_t stride = 1 + json_object_size(checkpoint->places) / (SAMPLED_TENSORS + 1);
+    if (!digest_tensors(checkpoint, stride, &(Progress){0}, &checkpoint->content, error))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(described_files); i++) {
+        AUTO_FREE char *path = path_of(checkpoint, described_files[i]);
+        AUTO_BUFFER text = {0};
+        /* One that is needed and cannot be read is reported by its own reader. */
+        if (file_read(path, MAX_FILE_BYTES, &text, &(Error){0}))
+            checkpoint->content = XXH3_64bits_withSeed(text.data, text.length, checkpoint->content);
+    }
+    return true;
 }
 
 static bool open_weights(Checkpoint *checkpoint, Error *error) {
@@ -235,7 +276,9 @@ static bool open_weights(Checkpoint *checkpoint, Error *error) {
      * used, as transformers uses them when they differ; to learn that they do not would take reading both. */
     if (checkpoint_has_matrix(checkpoint, EMBEDDING_TENSOR) && checkpoint_has_matrix(checkpoint, HEAD_TENSOR))
         checkpoint->architecture.tied = false;
-    checkpoint->fingerprint = take_fingerprint(checkpoint);
+    if (!hash_content(checkpoint, error))
+        return false;
+    checkpoint->fingerprint = hash_identities(checkpoint, checkpoint->content, false);
     return true;
 }
 
@@ -290,25 +333,18 @@ const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *check
     return &checkpoint->generation;
 }
 
+uint64_t checkpoint_content(const Checkpoint *checkpoint) {
+    return checkpoint->content;
+}
+
+uint64_t checkpoint_fingerprint_v1(const Checkpoint *checkpoint) {
+    return hash_identities(checkpoint, 0, true);
+}
+
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint) {
     return checkpoint->fingerprint;
 }
 
 bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error) {
-    *digest = 0;
-    for (size_t i = 0; i < checkpoint->file_count; i++) {
-        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
-            const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
-            char sample[4096];
-            int64_t bytes = MIN(tensor->bytes, (int64_t)sizeof sample);
-            if (!safetensors_read(tensor->file, sample, bytes, tensor->offset + (tensor->bytes - bytes) / 2,
-                                  error))
-                return false;
-            uint64_t hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), tensor->bytes);
-            hash = XXH3_64bits_withSeed(tensor->type_name, strlen(tensor->type_name), hash);
-            *digest += XXH3_64bits_withSeed(sample, bytes, hash); /* a sum has no order */
-            progress_tick(progress);
-        }
-    }
-    return true;
+    return digest_tensors(checkpoint, 1, progress, digest, error);
 }

@@ -11,7 +11,7 @@
 #define JOURNAL_NAME "journal"
 #define CLIENT_PREFIX "client-"
 
-_Static_assert(sizeof(HttpState) <= JOURNAL_STATE_BYTES && (int)TRACK_COUNT <= (int)JOURNAL_TRACKS,
+_Static_assert((int)HTTP_STATE_BYTES <= (int)JOURNAL_STATE_BYTES && (int)TRACK_COUNT <= (int)JOURNAL_TRACKS,
                "a connection fits an entry");
 
 static const double PATIENCE_S = 0.5, RETRY_S = 0.002;
@@ -76,6 +76,12 @@ static void remove_socket_soon(HttpRecord *record) {
 
 /* ---- For the HTTP server */
 
+static void commit_state(ConnectionStore *connections, JournalEntry *entry, const HttpState *state) {
+    buffer_truncate(&connections->state, 0);
+    http_state_write(state, &connections->state);
+    journal_commit(entry, connections->state.data, connections->state.length);
+}
+
 static HttpRecord *keep(void *context, int socket, const HttpState *state) {
     ConnectionStore *connections = context;
     if (!connections->is_keeping || connections->busy_since > 0)
@@ -84,7 +90,7 @@ static HttpRecord *keep(void *context, int socket, const HttpState *state) {
     JournalEntry *entry = journal_add(connections->journal, key);
     if (!entry)
         return NULL;
-    journal_commit(entry, state, sizeof *state);
+    commit_state(connections, entry, state);
     AUTO_FREE char *name = string_format(CLIENT_PREFIX "%ju", (uintmax_t)key);
     if (!store_put(connections->store, name, socket)) {
         journal_remove(entry);
@@ -102,7 +108,7 @@ static void clear(HttpRecord *record, HttpTrack track) {
 }
 
 static void commit(HttpRecord *record, const HttpState *state) {
-    journal_commit(record->entry, state, sizeof *state);
+    commit_state(record->connections, record->entry, state);
 }
 
 static void forget(HttpRecord *record) {
@@ -146,39 +152,48 @@ static Journal *start_journal(Store *store) {
     return NULL;
 }
 
-void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop, bool wanted) {
+void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop,
+                           bool wants_journal, bool keeps_requests) {
     *connections = (ConnectionStore){.store = store, .loop = loop};
     ev_timer_init(&connections->removal, remove_sockets, 0, RETRY_S);
     connections->removal.data = connections;
-    if (!wanted || !supervisor_under_systemd()) {
+    if (!wants_journal || !supervisor_under_systemd()) {
         store_drop_unclaimed(store, JOURNAL_NAME);
         return;
     }
     connections->journal = recover_journal(store);
     if (!connections->journal)
         connections->journal = start_journal(store);
-    connections->is_keeping = connections->journal != NULL;
+    connections->is_keeping = connections->journal && keeps_requests;
 }
 
 void connection_store_close(ConnectionStore *connections) {
     for (HttpRecord *record; (record = SLIST_FIRST(&connections->to_remove)); free(record))
         SLIST_REMOVE_HEAD(&connections->to_remove, link);
     journal_close(connections->journal);
+    buffer_free(&connections->state);
     *connections = (ConnectionStore){0};
+}
+
+static bool read_state(const JournalEntry *entry, HttpState *state) {
+    char bytes[JOURNAL_STATE_BYTES];
+    journal_read_state(entry, bytes, sizeof bytes);
+    return http_state_read((Record){bytes, sizeof bytes}, state);
 }
 
 static bool restore(ConnectionStore *connections, HttpServer *http, int socket, const char *name) {
     JournalEntry *entry =
-        connections->is_keeping ? journal_claim(connections->journal, socket_key(socket)) : NULL;
-    if (!entry) {
+        connections->journal ? journal_claim(connections->journal, socket_key(socket)) : NULL;
+    HttpState state;
+    if (!entry || !read_state(entry, &state)) {
+        if (entry)
+            journal_remove(entry);
         shutdown(socket, SHUT_RDWR);
         descriptor_close(&socket);
         remove_socket_soon(record_new(connections, NULL, name));
         return false;
     }
-    HttpState state;
     Buffer tracks[TRACK_COUNT] = {0};
-    journal_read_state(entry, &state, sizeof state);
     for (int i = 0; i < TRACK_COUNT; i++)
         journal_read_track(entry, i, &tracks[i]);
     bool adopted = http_server_adopt(http, socket, record_new(connections, entry, name), &state, tracks);
@@ -192,7 +207,7 @@ void connection_store_restore(ConnectionStore *connections, HttpServer *http) {
     size_t found = 0, adopted = 0;
     for (int socket; (socket = store_claim(connections->store, CLIENT_PREFIX, &name)) >= 0; found++)
         adopted += restore(connections, http, socket, name.data);
-    if (connections->is_keeping)
+    if (connections->journal)
         journal_drop_unclaimed(connections->journal);
     if (found > 0)
         log_info("took over %zu of the last process's %zu connections", adopted, found);

@@ -9,8 +9,9 @@
 
 typedef struct ConnectionStore {
     Store *store;
-    bool is_keeping; /* false without systemd, or when it is turned off; there is then no journal */
-    Journal *journal;
+    Journal *journal; /* NULL without systemd */
+    bool is_keeping;  /* new connections */
+    Buffer state;     /* scratch */
 
     /* The loop never waits for systemd, which may be slow or stuck. */
     struct ev_loop *loop;
@@ -19,8 +20,10 @@ typedef struct ConnectionStore {
     ev_timer removal;
 } ConnectionStore;
 
-/* Recovers the earlier process's journal, or starts one. Cannot fail: without one, nothing is kept. */
-void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop, bool wanted);
+/* Recovers the earlier process's journal, or starts one. Cannot fail: without one, nothing is kept. The
+ * connections that are in it go on, whether or not new ones are kept. */
+void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop,
+                           bool wants_journal, bool keeps_requests);
 void connection_store_close(ConnectionStore *connections); /* after the loop is destroyed */
 HttpKeeper connection_store_for_http(ConnectionStore *connections);
 /* Hands the earlier process's connections to the server, and ends those that cannot go on. Drops every entry

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "api/fields.h"
+#include "api/respond.h"
 #include "daemon/server.h"
 
 enum {
@@ -44,7 +45,7 @@ static bool read_order(Server *server, const Buffer *body, Order *order, Problem
         !field_choice(document, "fault", fault_names, COUNT_OF(fault_names), &order->fault, problem) ||
         !field_choice(document, "phase", phase_names, COUNT_OF(phase_names), &order->phase, problem) ||
         !field_integer(document, "rank", 0, last_rank, &order->rank, problem) ||
-        !field_integer(document, "token", 0, server->model.vocabulary - 1, &order->token, problem))
+        !field_integer(document, "token", 0, server->api.model.vocabulary - 1, &order->token, problem))
         return false;
     if (order->fault < 0)
         return reject(problem, PROBLEM_INVALID, "fault", "fault is required");
@@ -59,7 +60,8 @@ static void hang(struct ev_loop *loop, ev_timer *timer, int events) {
         pause();
 }
 
-void drill_reach_phase(Server *server, DrillPhase phase) {
+void drill_reach_phase(void *context, DrillPhase phase) {
+    Server *server = context;
     if (!server->own_drill.is_waiting || server->own_drill.phase != phase)
         return;
     server->own_drill.is_waiting = false;
@@ -81,22 +83,23 @@ static void carry_out(Server *server, const Order *order) {
     } else {
         const Drill drill = {(DrillKind)order->fault, (DrillPhase)order->phase, order->rank, order->token};
         if (drill.kind == DRILL_POISON)
-            quarantine_keep_drill(&server->quarantine, &drill);
+            quarantine_keep_drill(server->quarantine, &drill);
         engine_drill(server->engine, &drill);
     }
 }
 
-void route_drill(Server *server, HttpConnection *connection) {
+void drill_order(void *context, HttpConnection *connection) {
+    Server *server = context;
     AUTO_BUFFER body = http_take_body(connection);
     Order order;
     Problem problem;
     if (!read_order(server, &body, &order, &problem)) {
-        route_respond_problem(connection, &problem);
+        respond_problem(connection, &problem);
         return;
     }
     log_warning("drill: %s on rank %d", fault_names[order.fault], order.rank);
     json_auto_t *accepted = json_pack("{s:s, s:i, s:s}", "fault", fault_names[order.fault], "rank",
                                       order.rank, "phase", phase_names[order.phase]);
-    route_respond_json(connection, 202, accepted);
+    respond_json(connection, 202, accepted);
     carry_out(server, &order);
 }

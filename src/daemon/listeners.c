@@ -30,7 +30,7 @@ size_t listeners_connection_limit(void) {
 static void add_listener(Server *server, int listener) {
     AUTO_FREE char *url = http_listener_url(listener);
     buffer_printf(&server->urls, "%s%s", server->urls.length > 0 ? " and " : "", url);
-    if (server->api_keys.count == 0 && !http_listens_locally(listener))
+    if (server->api.api_keys.count == 0 && !http_listens_locally(listener))
         log_warning("%s is open to the network without a key; set api_key_file", url);
     http_server_listen(server->http, listener);
 }

@@ -1,48 +1,88 @@
-/* Finding the request that causes a fault, and keeping it out. These functions are for the loop.
+/* Finding the prompt that ends processes, and keeping it out. For the loop, unless a function says otherwise.
  *
- * Each sequence in the step at which a process failed gets a strike, and any progress wipes its strikes out.
- * A sequence with a strike runs in steps of its own, so only a culprit keeps collecting them.
- * The request that the loop was attending to when it crashed or hung gets a strike too. */
+ * Whatever the daemon does for a request, it does under a name: 32 bits of a hash of the content, 24 of the
+ * request's arrival number, and 8 for the choice. The engine's job ids are such names. The names at work are
+ * in the request journal, so the next process knows the content at which this one failed. It needs no disk
+ * for that, and the request may be long gone.
+ *
+ * Each of those names gets a strike, which only its own progress wipes out. Work on content with a strike is
+ * done alone, so only a culprit keeps collecting them. Content is convicted by the failures in which any
+ * request had a strike for it, so copies count as one. */
 #pragma once
 
-#include "daemon/connection_store.h"
 #include "tpd/engine.h"
+#include "tpd/journal.h"
 
 enum {
-    STRIKE_LIMIT = 3, /* so two unrelated faults in a row convict nobody */
+    STRIKE_LIMIT = 3, /* faults; so two unrelated ones in a row convict nobody */
     QUARANTINE_S = 600,
-    MAX_QUARANTINED = 16,
+    NAME_CHOICES = 256,
 };
 
-/* The part that is in the journal. */
-typedef struct QuarantineRecord {
-    struct {
-        uint64_t hash;
-        double until; /* on the monotonic clock, which all processes share */
-    } refused[MAX_QUARANTINED];
-    Drill poison;
-    bool has_poison;
-} QuarantineRecord;
+/* Of its entry in the request journal. No socket has this inode number. */
+#define QUARANTINE_KEY UINT64_MAX
 
-typedef struct Quarantine {
-    QuarantineRecord record;
-    JournalEntry *entry;         /* or NULL */
-    volatile uint64_t *attended; /* in the journal, or NULL */
-    Ending ending;
-    uint64_t blamed[STEP_MAX_SEQUENCES + 1]; /* jobs: a step's, and the loop's */
-    size_t blamed_count;
-} Quarantine;
+typedef struct Quarantine Quarantine;
 
-/* Reads the flight record and empties it, so this comes before the engine starts. */
-void quarantine_open(Quarantine *quarantine, const ConnectionStore *connections, Ending ending);
-/* Says which request the loop works on from now, by one of its jobs; 0 for none. It is a single store. */
-void quarantine_attend(Quarantine *quarantine, uint64_t job);
-/* Whether the last process failed at one of the `count` jobs from `first` on. */
-bool quarantine_blames(const Quarantine *quarantine, uint64_t first, size_t count);
+/* Gives the strikes for the last process's ending and empties the evidence, so this comes before the engine
+ * starts. Without a `journal` nobody is ever blamed. */
+Quarantine *quarantine_open(Journal *journal, Ending ending);
+void quarantine_close(Quarantine *quarantine);
+/* Requests are read from now on, so the time of a new conviction starts. */
+void quarantine_begin(Quarantine *quarantine, double now);
 
-/* `hash` is of a prompt's ids, or of a body that never got as far as a prompt. */
-void quarantine_add(Quarantine *quarantine, uint64_t hash, double now);
-bool quarantine_holds(const Quarantine *quarantine, uint64_t hash, double now);
-bool quarantine_is_empty(const Quarantine *quarantine, double now);
-/* Remembers the `poison` drill for later processes. */
+/* ---- Names. Those that take no quarantine are for any thread. */
+
+/* The next request's number. They rise over restarts too, and are not 0. */
+uint64_t quarantine_next_arrival(Quarantine *quarantine);
+uint64_t quarantine_name(uint64_t content, uint64_t arrival, size_t choice);
+/* The part of a name that all of a request's have in common. */
+uint32_t quarantine_request_of(uint64_t name);
+
+/* The content of a request that has not become token ids yet: its bytes, and the member that holds its prompt
+ * or its conversation, whatever the spacing and the other parameters. */
+uint64_t quarantine_content_of_body(const Buffer *body);
+uint64_t quarantine_content_of_document(const json_t *document);
+uint64_t quarantine_content_of_prompt(const TokenList *prompt);
+
+/* ---- Evidence */
+
+/* Says what the loop works on from now; 0 for nothing. It is a single store. */
+void quarantine_attend(Quarantine *quarantine, uint64_t name);
+/* The same for a worker, which may have two names at a time. Any thread. */
+void quarantine_enter(Quarantine *quarantine, uint64_t name);
+void quarantine_leave(Quarantine *quarantine, uint64_t name);
+
+/* ---- Verdicts */
+
+/* Whether the name's content is convicted. Any thread, after quarantine_begin(). */
+bool quarantine_refuses(const Quarantine *quarantine, uint64_t name, double now);
+/* Whether a job of this name must run alone. */
+bool quarantine_suspects(const Quarantine *quarantine, uint64_t name, double now);
+/* Whether this request was with a worker at a failure, and so must be again with no other. */
+bool quarantine_suspects_worker(const Quarantine *quarantine, uint64_t arrival);
+/* The work of this name has advanced. */
+void quarantine_acquit(Quarantine *quarantine, uint64_t name);
+
+/* ---- The `poison` drill, which stays armed in later processes */
+
 void quarantine_keep_drill(Quarantine *quarantine, const Drill *drill);
+bool quarantine_kept_drill(const Quarantine *quarantine, Drill *drill);
+
+/* ---- What it stores, for the migration of an older request journal */
+
+typedef struct Strike {
+    uint64_t name;
+    uint32_t failure; /* counted from 1, over restarts */
+    bool is_for_kill;
+    bool is_for_worker;
+} Strike;
+
+typedef struct Conviction {
+    uint32_t content;
+    double until; /* on the monotonic clock, which all processes share; 0 before quarantine_begin() */
+} Conviction;
+
+void quarantine_write_strike(Buffer *track, const Strike *strike);
+void quarantine_write_conviction(Buffer *track, const Conviction *conviction);
+void quarantine_write_drill(Buffer *track, const Drill *drill);

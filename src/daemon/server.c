@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <sysexits.h>
 
+#include "api/routes.h"
+#include "daemon/journal_v1.h"
 #include "tpd/daemon.h"
 
 /* How long the threads get to end, once no request is left. */
@@ -41,13 +43,13 @@ static void deliver_events(Server *server) {
     engine_take_events(server->engine, &server->events);
     for (size_t i = 0; i < server->events.count; i++) {
         progress_tick(supervisor_loop_progress(server->supervisor));
-        calls_deliver(server, &server->events.events[i]);
+        calls_deliver(server->api.calls, &server->events.events[i]);
     }
 }
 
 /* Sends an error to the clients that no later process will answer. */
 static void tell_clients(Server *server, bool kept_too, const char *reason) {
-    calls_fail(server, kept_too, reason);
+    calls_fail(server->api.calls, kept_too, reason);
     http_server_refuse_partial(server->http, kept_too, reason);
     http_server_flush(server->http);
 }
@@ -59,6 +61,7 @@ static void on_fault(struct ev_loop *loop, ev_async *watcher, int events) {
         return;
     /* A unit that is being stopped is not restarted. */
     server->state = SERVER_FAULTED;
+    calls_close(server->api.calls);
     ev_timer_stop(server->loop, &server->drain);
     if (server->connections.is_keeping)
         http_server_stop_accepting(server->http);
@@ -113,6 +116,7 @@ static void on_drain_check(struct ev_loop *loop, ev_timer *timer, int events) {
 static void begin_drain(Server *server, double timeout_s) {
     supervisor_set_status(server->supervisor, "draining");
     server->state = SERVER_DRAINING;
+    calls_drain(server->api.calls);
     server->drain_ends = clock_seconds() + timeout_s;
     ev_timer_start(server->loop, &server->drain);
 }
@@ -138,7 +142,8 @@ static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events)
         cluster_ask_to_drain(server->cluster);
         begin_drain(server, timeout_s + FOLLOWER_GRACE_S);
     } else {
-        log_info("stopping; %zu requests have up to %g s to finish", server->calls.count, timeout_s);
+        log_info("stopping; %zu requests have up to %g s to finish", calls_count(server->api.calls),
+                 timeout_s);
         supervisor_stopping(server->supervisor, timeout_s + TEARDOWN_S, EXIT_SUCCESS);
         begin_drain(server, timeout_s);
     }
@@ -153,7 +158,8 @@ static void check_group(Server *server) {
         leave_group(server);
     } else if (state == CLUSTER_DRAINING && server->state == SERVER_READY) {
         double timeout_s = server->config->drain_timeout_s;
-        log_info("%s; %zu requests have up to %g s to finish", why.message, server->calls.count, timeout_s);
+        log_info("%s; %zu requests have up to %g s to finish", why.message, calls_count(server->api.calls),
+                 timeout_s);
         begin_drain(server, timeout_s);
     }
 }
@@ -161,19 +167,20 @@ static void check_group(Server *server) {
 /* ---- Becoming ready */
 
 static void become_ready(Server *server) {
-    ServedModel *model = &server->model;
+    ServedModel *model = &server->api.model;
     EngineLoad load = engine_load(server->engine);
     model->context = load.context;
     if (!server_follows(server))
         served_model_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
 
-    Drill poison = server->quarantine.record.poison;
-    poison.rank %= load.rank_count;
-    if (server->quarantine.record.has_poison)
+    Drill poison;
+    if (quarantine_kept_drill(server->quarantine, &poison)) {
+        poison.rank %= load.rank_count;
         engine_drill(server->engine, &poison);
+    }
 
     server->state = SERVER_READY;
-    calls_admit(server);
+    calls_open(server->api.calls);
     AUTO_FREE char *status =
         server_follows(server)
             ? string_format("following the leader at %s with %s", server->config->cluster.leader, model->name)
@@ -204,15 +211,15 @@ static void on_engine_news(struct ev_loop *loop, ev_async *watcher, int events) 
 static void load_tokenizer(void *context) {
     Loader *loader = context;
     Server *server = loader->server;
-    server->model.tokenizer = tokenizer_load(checkpoint_folder(server->checkpoint), &loader->error);
-    loader->has_failed = !server->model.tokenizer;
+    server->api.model.tokenizer = tokenizer_load(checkpoint_folder(server->checkpoint), &loader->error);
+    loader->has_failed = !server->api.model.tokenizer;
 }
 
 static void load_template(void *context) {
     Loader *loader = context;
     Server *server = loader->server;
-    server->model.chat = chat_template_load(checkpoint_folder(server->checkpoint), &loader->error);
-    loader->has_failed = !server->model.chat;
+    server->api.model.chat = chat_template_load(checkpoint_folder(server->checkpoint), &loader->error);
+    loader->has_failed = !server->api.model.chat;
 }
 
 static void on_loaded(void *context) {
@@ -285,7 +292,7 @@ static bool start_http(Server *server, Error *error) {
                            .progress = supervisor_loop_progress(server->supervisor),
                            .limits = http_limits,
                            .cors_origins = server->config->cors_origins,
-                           .handlers = routes_handlers(server),
+                           .handlers = routes_handlers(&server->api),
                            .keeper = connection_store_for_http(&server->connections)};
     options.limits.connections = listeners_connection_limit();
     server->http = http_server_new(&options);
@@ -305,7 +312,7 @@ static bool start_engine(Server *server, Error *error) {
         .checkpoint = server->checkpoint,
         .supervisor = server->supervisor,
         .store = server->store,
-        .flight = server->connections.is_keeping ? journal_flight(server->connections.journal) : NULL,
+        .flight = server->connections.journal ? journal_flight(server->connections.journal) : NULL,
         .cluster = server->cluster,
         .wake = wake_for_engine,
         .wake_context = server,
@@ -314,10 +321,38 @@ static bool start_engine(Server *server, Error *error) {
     return server->engine != NULL;
 }
 
+/* A follower has no requests. A leader that keeps none still needs the request journal, for blame. */
+static void open_journal(Server *server) {
+    connection_store_open(&server->connections, server->store, server->loop, !server_follows(server),
+                          server->config->restart.keep_requests);
+    Journal *journal = server->connections.journal;
+    if (journal) {
+        journal_set_progress(journal, supervisor_loop_progress(server->supervisor));
+        journal_v1_migrate(journal, server->checkpoint);
+        supervisor_keep_ending(server->supervisor, &journal_evidence(journal)->ending);
+    }
+    server->quarantine = quarantine_open(journal, supervisor_previous_ending(server->supervisor));
+}
+
+static void start_calls(Server *server) {
+    server->api.calls = calls_new(&(CallsOptions){
+        .config = server->config,
+        .model = &server->api.model,
+        .metrics = &server->api.metrics,
+        .loop = server->loop,
+        .progress = supervisor_loop_progress(server->supervisor),
+        .workers = server->workers,
+        .engine = server->engine,
+        .quarantine = server->quarantine,
+        .reach_phase = drill_reach_phase,
+        .context = server,
+    });
+}
+
 static bool start(Server *server, Error *error) {
     const Config *config = server->config;
-    if (!keys_read(&server->api_keys, config->api_key_file, error) ||
-        !keys_read(&server->admin_keys, config->admin_key_file, error))
+    if (!keys_read(&server->api.api_keys, config->api_key_file, error) ||
+        !keys_read(&server->api.admin_keys, config->admin_key_file, error))
         return false;
     server->loop = ev_loop_new(EVFLAG_AUTO | EVFLAG_NOENV);
     if (!server->loop)
@@ -328,13 +363,11 @@ static bool start(Server *server, Error *error) {
         return false;
     supervisor_on_fault(server->supervisor, wake_for_fault, server);
 
-    connection_store_open(&server->connections, server->store, server->loop,
-                          config->restart.keep_requests && !server_follows(server));
-    quarantine_open(&server->quarantine, &server->connections,
-                    supervisor_previous_ending(server->supervisor));
+    open_journal(server);
     server->workers = worker_pool_start(server->loop, supervisor_loop_progress(server->supervisor), error);
     if (!server->workers || !start_engine(server, error))
         return false;
+    start_calls(server);
     if (!server_follows(server)) {
         start_loader(server, load_tokenizer);
         start_loader(server, load_template);
@@ -359,6 +392,8 @@ static void destroy_loop(Server *server) {
 /* Accepts a server that only partly started. */
 static void server_free(Server *server) {
     server->state = SERVER_STOPPED;
+    if (server->api.calls)
+        calls_close(server->api.calls);
     http_server_free(server->http);
     listeners_remove_file(server);
     if (server->engine)
@@ -372,10 +407,12 @@ static void server_free(Server *server) {
     if (server->loop)
         destroy_loop(server);
 
+    calls_free(server->api.calls);
+    quarantine_close(server->quarantine);
     connection_store_close(&server->connections);
-    served_model_free(&server->model);
-    keys_free(&server->api_keys);
-    keys_free(&server->admin_keys);
+    served_model_free(&server->api.model);
+    keys_free(&server->api.api_keys);
+    keys_free(&server->api.admin_keys);
     buffer_free(&server->urls);
     free(server->events.events);
     free(server);
@@ -386,15 +423,17 @@ bool daemon_serve(const Config *config, const Checkpoint *checkpoint, Store *sto
     server->config = config;
     server->checkpoint = checkpoint;
     server->store = store;
-    server->started = time(NULL);
-    server->model = (ServedModel){.name = config->served_name,
-                                  .fingerprint = checkpoint_fingerprint(checkpoint),
-                                  .vocabulary = checkpoint_architecture(checkpoint)->vocabulary};
-    calls_init(&server->calls);
+    server->api.config = config;
+    server->api.daemon = (DaemonHooks){report_state, report_status, drill_order, server};
+    server->api.started = time(NULL);
+    server->api.model = (ServedModel){.name = config->served_name,
+                                      .content = checkpoint_content(checkpoint),
+                                      .vocabulary = checkpoint_architecture(checkpoint)->vocabulary};
 
     bool served = start(server, error);
     if (served) {
         run_loop(server);
+        calls_close(server->api.calls);
         served = !server->has_failed;
         *error = server->error;
         /* The unit is started again after any exit but those for bad usage or a bad configuration. */

@@ -1,13 +1,10 @@
-/* The daemon as the loop sees it. Workers read `model` and nothing else. */
+/* The daemon's life, as its own files share it. It belongs to the loop. The routes see only `api`. */
 #pragma once
 
-#include "api/call.h"
-#include "api/keys.h"
-#include "api/metrics.h"
+#include "api/api.h"
 #include "daemon/connection_store.h"
-#include "daemon/quarantine.h"
-#include "daemon/worker_pool.h"
-#include "tpd/engine.h"
+
+typedef struct Server Server;
 
 typedef enum ServerState {
     SERVER_LOADING,
@@ -35,15 +32,10 @@ struct Server {
     WorkerPool *workers;
     HttpServer *http;
     ConnectionStore connections;
-    Quarantine quarantine;
-    Keys api_keys;
-    Keys admin_keys;
-    ServedModel model;
-    Calls calls;
-    Metrics metrics;
+    Quarantine *quarantine;
+    Api api;
 
     ServerState state;
-    time_t started;
     Buffer urls;
     bool owns_socket_file;
     Loader loaders[2];
@@ -72,8 +64,11 @@ static inline bool server_follows(const Server *server) {
     return server->config->cluster.host > 0;
 }
 
-/* drill.c: a request has entered this phase. */
-void drill_reach_phase(Server *server, DrillPhase phase);
+/* drill.c, report.c: for DaemonHooks and CallsOptions, whose context is the server. */
+void drill_order(void *context, HttpConnection *connection);
+void drill_reach_phase(void *context, DrillPhase phase);
+const char *report_state(void *context);
+json_t *report_status(void *context);
 
 /* listeners.c: adopts systemd's listeners, or binds the configured address. */
 bool listeners_open(Server *server, Error *error);

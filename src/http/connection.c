@@ -145,6 +145,7 @@ void connection_free(HttpConnection *connection) {
     ev_timer_stop(connection->server->options.loop, &connection->deadline);
     descriptor_close(&connection->socket);
     buffer_free(&connection->output);
+    buffer_free(&connection->large_body);
     LIST_REMOVE(connection, link);
     connection->server->connection_count--;
     free(connection);

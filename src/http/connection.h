@@ -10,7 +10,7 @@ enum {
     READ_BYTES = 64 << 10
 };
 
-/* The values are kept in HttpState.phase. */
+/* The values are stored, in HttpState.phase. Those up to STAGE_ANSWERED must not change. */
 typedef enum Stage {
     STAGE_HEAD,      /* idle, or a head is arriving; it stays in the socket until it is whole */
     STAGE_BODY,      /* a body is arriving */
@@ -29,7 +29,8 @@ struct HttpConnection {
     bool is_kept;
     HttpRecord *record;
     HttpState state;
-    Buffer output; /* what TRACK_OUTPUT holds */
+    Buffer output;     /* what TRACK_OUTPUT holds */
+    Buffer large_body; /* and after that */
 
     HttpHead head;
     size_t head_seen; /* bytes of an incomplete head at the last look */

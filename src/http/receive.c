@@ -137,7 +137,9 @@ static void begin_request(HttpConnection *connection, const char *credential, si
     if (connection->state.phase == STAGE_HEAD && body_fits(connection, head->content_length)) {
         connection->state.closing = !head->keep_alive;
         connection->state.phase = has_body ? STAGE_BODY : STAGE_HANDLING;
-        connection_keep(connection, TRACK_REQUEST, head, sizeof *head);
+        AUTO_BUFFER record = {0};
+        http_head_write(head, &record);
+        connection_keep(connection, TRACK_REQUEST, record.data, record.length);
         if (has_body && head->expects_continue)
             connection_queue(connection, go_on, sizeof go_on - 1);
     }
@@ -234,16 +236,15 @@ static bool finish_consuming(HttpConnection *connection) {
 }
 
 static bool restore_request(HttpConnection *connection, const Buffer *track) {
-    const size_t head_size = sizeof connection->head;
-    if (track->length < head_size)
+    Record rest = {track->data, track->length};
+    if (!http_head_read(&rest, &connection->head))
         return false;
-    memcpy(&connection->head, track->data, head_size);
-    count_body(connection, track->length - head_size);
+    count_body(connection, rest.left);
     begin_body(connection);
 
     size_t used;
     Error ignored;
-    Parsed parsed = http_parse_body(connection->body_parser, track->data + head_size, connection->body_bytes,
+    Parsed parsed = http_parse_body(connection->body_parser, rest.at, connection->body_bytes,
                                     &connection->body, &used, &ignored);
     return parsed == (connection->state.phase == STAGE_BODY ? PARSED_PART : PARSED_WHOLE);
 }

@@ -47,11 +47,23 @@ static void end_answer(HttpConnection *connection) {
     connection_flush_soon(connection);
 }
 
-void http_respond(HttpConnection *connection, int status, const char *headers, const Buffer *body) {
+/* A body can have hundreds of megabytes, so it is not copied into the output. */
+static void queue_body(HttpConnection *connection, Buffer *body) {
+    if (body->length < CONGESTED_BYTES) {
+        connection_queue(connection, body->data, body->length);
+        return;
+    }
+    connection_keep(connection, TRACK_OUTPUT, body->data, body->length);
+    connection->large_body = *body;
+    *body = (Buffer){0};
+}
+
+void http_respond(HttpConnection *connection, int status, const char *headers, Buffer *body) {
     AUTO_FREE char *framing = string_format("Content-Length: %zu\r\n", body->length);
     queue_head(connection, status, headers, framing);
     if (strcmp(connection->head.method, "HEAD") != 0)
-        connection_queue(connection, body->data, body->length);
+        queue_body(connection, body);
+    buffer_free(body);
     end_answer(connection);
 }
 
@@ -93,16 +105,23 @@ bool http_is_congested(const HttpConnection *connection) {
 
 /* ---- Writing */
 
+static size_t output_length(const HttpConnection *connection) {
+    return connection->output.length + connection->large_body.length;
+}
+
 /* Returns how many bytes the socket took, or -1 if the client is gone. */
 static ssize_t write_output(HttpConnection *connection) {
     HttpState *state = &connection->state;
-    size_t unsent = connection->output.length - state->output_sent;
-    if (unsent == 0)
+    if (state->output_sent == output_length(connection))
         return 0;
+    const Buffer *output = &connection->output;
+    bool is_in_body = state->output_sent >= output->length;
+    const Buffer *part = is_in_body ? &connection->large_body : output;
+    size_t start = state->output_sent - (is_in_body ? output->length : 0);
     state->writing = true;
     http_commit(connection);
-    ssize_t taken = send(connection->socket, connection->output.data + state->output_sent, unsent,
-                         MSG_NOSIGNAL | MSG_DONTWAIT);
+    ssize_t taken =
+        send(connection->socket, part->data + start, part->length - start, MSG_NOSIGNAL | MSG_DONTWAIT);
     state->writing = false;
     if (taken < 0)
         return errno == EAGAIN || errno == EINTR ? 0 : -1;
@@ -117,6 +136,7 @@ static void on_all_written(HttpConnection *connection) {
     state->output_start += state->output_sent;
     state->output_sent = 0;
     buffer_truncate(&connection->output, 0);
+    buffer_free(&connection->large_body);
     connection_clear(connection, TRACK_OUTPUT);
 
     if (state->phase == STAGE_ANSWERED && state->closing)
@@ -138,7 +158,7 @@ void connection_flush(HttpConnection *connection) {
     ssize_t taken = write_output(connection);
     if (taken < 0) {
         connection_close(connection);
-    } else if (connection->state.output_sent == connection->output.length) {
+    } else if (connection->state.output_sent == output_length(connection)) {
         on_all_written(connection);
     } else {
         http_commit(connection);

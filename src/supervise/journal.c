@@ -1,5 +1,5 @@
-/* The journal's memory: a table of slots, and a pool of blocks that tracks chain together. Nothing is ever
- * moved, so there is no compaction to interrupt. Three rules make a kill harmless:
+/* The request journal's memory: a table of slots, and a pool of blocks that tracks chain together. Nothing is
+ * ever moved, so there is no compaction to interrupt. Three rules make a kill harmless:
  *
  *  1. A slot has two copies of its Commit. The spare one is written, then one store makes it current.
  *  2. Appending writes only bytes and links that lie beyond the current commit's lengths.
@@ -41,6 +41,7 @@ typedef struct Commit {
     uint64_t key;
     Extent tracks[JOURNAL_TRACKS];
     char state[JOURNAL_STATE_BYTES];
+    uint8_t version;   /* 0 in version 1 */
     uint64_t checksum; /* of all the above */
 } Commit;
 
@@ -55,8 +56,13 @@ typedef struct Layout {
     _Alignas(64) FlightRecord flight;
     Slot slots[JOURNAL_MAX_ENTRIES];
     uint32_t next_block[JOURNAL_BLOCKS];
+    JournalEvidence evidence; /* in what version 1 left as padding */
     _Alignas(4096) char blocks[JOURNAL_BLOCKS][JOURNAL_BLOCK_BYTES];
 } Layout;
+
+_Static_assert(offsetof(Layout, slots) == 16480 && sizeof(Slot) == 328 &&
+                   offsetof(Layout, blocks) == 2838528 && sizeof(Layout) == 539709440,
+               "every version has this layout");
 
 /* ---- What this process knows besides */
 
@@ -78,6 +84,7 @@ struct JournalEntry {
     Slot *slot;
     uint64_t key;
     bool is_claimed;
+    bool may_use_reserve;
     Track tracks[JOURNAL_TRACKS];
 };
 
@@ -87,6 +94,7 @@ struct Journal {
     JournalEntry *entries[JOURNAL_MAX_ENTRIES]; /* by slot */
     uint32_t free_blocks[JOURNAL_BLOCKS];       /* a stack, so that the same few pages stay in use */
     size_t free_count;
+    Progress *progress; /* or NULL */
 };
 
 /* ---- Blocks */
@@ -95,9 +103,15 @@ static size_t blocks_for(size_t length) {
     return (size_t)divide_up((int64_t)length, JOURNAL_BLOCK_BYTES);
 }
 
+static void tick(const Journal *journal) {
+    if (journal->progress)
+        progress_tick(journal->progress);
+}
+
 static void release_chain(Journal *journal, Chain *chain) {
     uint32_t block = chain->first_block;
     for (size_t i = 0; i < blocks_for(chain->length); i++) {
+        tick(journal);
         if (i >= WARM_BLOCKS)
             fallocate(journal->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                       journal->memory->blocks[block] - (char *)journal->memory, JOURNAL_BLOCK_BYTES);
@@ -108,6 +122,7 @@ static void release_chain(Journal *journal, Chain *chain) {
 }
 
 static void extend_chain(Journal *journal, Track *track) {
+    tick(journal);
     uint32_t block = journal->free_blocks[--journal->free_count];
     if (track->chain.length == 0)
         track->chain.first_block = block;
@@ -159,10 +174,15 @@ void journal_remove(JournalEntry *entry) {
     entry_free(entry);
 }
 
+void journal_allow_reserve(JournalEntry *entry) {
+    entry->may_use_reserve = true;
+}
+
 bool journal_append(JournalEntry *entry, int track_index, const void *bytes, size_t length) {
     Journal *journal = entry->journal;
     Track *track = &entry->tracks[track_index];
-    if (blocks_for(track->chain.length + length) - blocks_for(track->chain.length) > journal->free_count)
+    size_t needed = blocks_for(track->chain.length + length) - blocks_for(track->chain.length);
+    if (needed > 0 && needed + (entry->may_use_reserve ? 0 : JOURNAL_RESERVED_BLOCKS) > journal->free_count)
         return false;
     for (size_t done = 0; done < length;) {
         size_t offset = track->chain.length % JOURNAL_BLOCK_BYTES;
@@ -194,8 +214,9 @@ static uint64_t commit_checksum(const Commit *commit) {
 }
 
 void journal_commit(JournalEntry *entry, const void *state, size_t size) {
-    Commit commit = {.key = entry->key};
-    memcpy(commit.state, state, size);
+    Commit commit = {.key = entry->key, .version = JOURNAL_VERSION};
+    if (size > 0)
+        memcpy(commit.state, state, size);
     for (int i = 0; i < JOURNAL_TRACKS; i++) {
         const Track *track = &entry->tracks[i];
         commit.tracks[i] =
@@ -218,8 +239,12 @@ void journal_commit(JournalEntry *entry, const void *state, size_t size) {
     }
 }
 
+static const Commit *current_commit(const JournalEntry *entry) {
+    return &entry->slot->copies[atomic_load(&entry->slot->current) - 1];
+}
+
 void journal_read_state(const JournalEntry *entry, void *state, size_t size) {
-    memcpy(state, entry->slot->copies[atomic_load(&entry->slot->current) - 1].state, size);
+    memcpy(state, current_commit(entry)->state, size);
 }
 
 void journal_read_track(const JournalEntry *entry, int track_index, Buffer *bytes) {
@@ -307,13 +332,52 @@ void journal_drop_unclaimed(Journal *journal) {
             journal_remove(journal->entries[index]);
 }
 
+/* ---- Migration */
+
+JournalEntry *journal_next_of_version(Journal *journal, int version, size_t *cursor) {
+    while (*cursor < JOURNAL_MAX_ENTRIES) {
+        JournalEntry *entry = journal->entries[(*cursor)++];
+        if (entry && MAX(current_commit(entry)->version, 1) == version)
+            return entry;
+    }
+    return NULL;
+}
+
+uint64_t journal_key(const JournalEntry *entry) {
+    return entry->key;
+}
+
+static bool replace_contents(JournalEntry *entry, const Buffer *state, const Buffer tracks[JOURNAL_TRACKS]) {
+    journal_allow_reserve(entry);
+    for (int i = 0; i < JOURNAL_TRACKS; i++) {
+        journal_clear(entry, i);
+        if (!journal_append(entry, i, tracks[i].data, tracks[i].length))
+            return false;
+    }
+    journal_commit(entry, state->data, state->length);
+    entry->is_claimed = entry->may_use_reserve = false;
+    return true;
+}
+
+void journal_rewrite(JournalEntry *entry, const Buffer *state, const Buffer tracks[JOURNAL_TRACKS]) {
+    if (replace_contents(entry, state, tracks))
+        return;
+    /* There is no room for both versions, so this one is lost to a kill in between. */
+    Journal *journal = entry->journal;
+    uint64_t key = entry->key;
+    journal_remove(entry);
+    entry = journal_add(journal, key);
+    if (!replace_contents(entry, state, tracks))
+        journal_remove(entry);
+}
+
 /* ---- The whole */
 
 /* Takes over the descriptor. */
 static Journal *map(int descriptor, Error *error) {
     Layout *memory = mmap(NULL, sizeof *memory, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (memory == MAP_FAILED) {
-        error_set(error, ERROR_UNAVAILABLE, "cannot map the journal: %m");
+        error_set(error, ERROR_UNAVAILABLE, "cannot map the request journal: %m");
         close(descriptor);
         return NULL;
     }
@@ -328,7 +392,7 @@ Journal *journal_create(Error *error) {
     int descriptor = memfd_create("tpd-journal", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (descriptor < 0 || ftruncate(descriptor, sizeof(Layout)) < 0 ||
         fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) < 0) {
-        error_set(error, ERROR_UNAVAILABLE, "cannot create the journal: %m");
+        error_set(error, ERROR_UNAVAILABLE, "cannot create the request journal: %m");
         descriptor_close(&descriptor);
         return NULL;
     }
@@ -345,14 +409,19 @@ Journal *journal_recover(int descriptor, size_t *damaged, Error *error) {
     Header header;
     if (fstat(descriptor, &status) < 0 || status.st_size != (off_t)sizeof(Layout) ||
         pread(descriptor, &header, sizeof header, 0) != sizeof header ||
-        memcmp(&header, &expected_header, sizeof header) != 0) {
-        error_set(error, ERROR_INVALID, "the journal is damaged, or not of version %d", JOURNAL_VERSION);
+        memcmp(header.magic, expected_header.magic, sizeof header.magic) != 0 || header.version < 1 ||
+        header.version > JOURNAL_VERSION) {
+        error_set(error, ERROR_INVALID, "the request journal is damaged, or not of version 1 to %d",
+                  JOURNAL_VERSION);
         close(descriptor);
         return NULL;
     }
     Journal *journal = map(descriptor, error);
-    if (journal)
+    if (journal) {
+        /* First, so that an older build never meets a newer entry. */
+        journal->memory->header.version = JOURNAL_VERSION;
         *damaged = recover_slots(journal);
+    }
     return journal;
 }
 
@@ -366,6 +435,10 @@ void journal_close(Journal *journal) {
     free(journal);
 }
 
+void journal_set_progress(Journal *journal, Progress *progress) {
+    journal->progress = progress;
+}
+
 int journal_descriptor(const Journal *journal) {
     return journal->descriptor;
 }
@@ -376,4 +449,8 @@ FlightRecord *journal_flight(Journal *journal) {
 
 volatile uint64_t *journal_attended(Journal *journal) {
     return &journal->memory->attended;
+}
+
+JournalEvidence *journal_evidence(Journal *journal) {
+    return &journal->memory->evidence;
 }

@@ -27,8 +27,26 @@ static void write_field(const Marker *marker, const void *bytes, size_t length, 
     (void)written; /* the next process then sees a kill, which is the safe guess */
 }
 
+/* In a mirror the state is counted from 1, above the detail. */
 void marker_set_outcome(const Marker *marker, RunState state, int detail) {
+    _Atomic uint64_t *mirror = atomic_load(&marker->mirror);
+    if (mirror)
+        atomic_store(mirror, (uint64_t)(state + 1) << 32 | (uint32_t)detail);
     write_field(marker, &(RunOutcome){state, detail}, sizeof(RunOutcome), offsetof(RunRecord, outcome));
+}
+
+static bool is_valid(RunOutcome outcome) {
+    return (uint32_t)outcome.state <= RUN_CRASH &&
+           (outcome.state != RUN_FAULT || (uint32_t)outcome.detail < FAULT_CAUSE_COUNT);
+}
+
+void marker_mirror(Marker *marker, _Atomic uint64_t *word) {
+    uint64_t found = atomic_load(word);
+    RunOutcome outcome = {(int32_t)((found >> 32) - 1), (int32_t)found};
+    if (is_valid(outcome))
+        marker->previous.outcome = outcome;
+    atomic_store(&marker->mirror, word);
+    marker_set_outcome(marker, RUN_RUNNING, 0);
 }
 
 void marker_set_watchdog_silent(const Marker *marker, bool is_silent) {
@@ -64,7 +82,7 @@ static void note_crash(int signal, siginfo_t *details, void *context) {
         raise(signal);
 }
 
-static void catch_crashes(const Marker *marker, const Fault *fault) {
+void marker_catch_crashes(const Marker *marker, const Fault *fault) {
     /* So that the handler runs after a stack overflow too. thread_start() gives the other threads theirs. */
     static char handler_stack[1 << 16];
     stack_t current;
@@ -107,9 +125,7 @@ static RunRecord read_record(int file) {
     if (pread(file, &record, sizeof record, 0) != sizeof record ||
         memcmp(record.magic, marker_magic, sizeof marker_magic) != 0)
         return (RunRecord){0};
-    RunOutcome outcome = record.outcome;
-    if ((uint32_t)outcome.state > RUN_CRASH ||
-        (outcome.state == RUN_FAULT && (uint32_t)outcome.detail >= FAULT_CAUSE_COUNT))
+    if (!is_valid(record.outcome))
         return (RunRecord){0};
     record.listen[sizeof record.listen - 1] = '\0';
     return record;
@@ -154,8 +170,7 @@ static RunRecord successor(const RunRecord *previous, const char *listen) {
     return record;
 }
 
-bool marker_open(Marker *marker, const char *state_dir, const char *listen, const Fault *fault,
-                 Error *error) {
+bool marker_open(Marker *marker, const char *state_dir, const char *listen, Error *error) {
     if (!directory_create(state_dir, error))
         return false;
     marker->file = lock_marker(state_dir, listen, SEARCH_OWN);
@@ -171,14 +186,14 @@ bool marker_open(Marker *marker, const char *state_dir, const char *listen, cons
         descriptor_close(&marker->file);
         return false;
     }
-    catch_crashes(marker, fault);
     return true;
 }
 
 void marker_close(Marker *marker) {
-    if (marker->file < 0)
+    if (crashes.marker != marker)
         return;
     marker_set_outcome(marker, RUN_CLEAN, 0);
     restore_handlers();
+    crashes.marker = NULL;
     descriptor_close(&marker->file);
 }

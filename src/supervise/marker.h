@@ -40,12 +40,17 @@ typedef struct RunRecord {
 /* All zeroes with `file` at -1 is a marker that keeps nothing. */
 typedef struct Marker {
     int file;
-    RunRecord previous; /* as it was found */
-    RunRecord current;  /* as it was first written, with the previous ending counted */
+    _Atomic uint64_t *_Atomic mirror; /* of the outcome, or NULL */
+    RunRecord previous;               /* as it was found */
+    RunRecord current;                /* as it was first written, with the previous ending counted */
 } Marker;
 
-/* Takes over a marker that no living process holds, and from then on notes crashes in it. */
-bool marker_open(Marker *marker, const char *state_dir, const char *listen, const Fault *fault, Error *error);
+/* Takes over a marker that no living process holds. */
+bool marker_open(Marker *marker, const char *state_dir, const char *listen, Error *error);
+/* Notes crashes from now until marker_close(), which a marker without a file needs too. */
+void marker_catch_crashes(const Marker *marker, const Fault *fault);
+/* Copies each outcome to `word`. One that is there already replaces the previous outcome. */
+void marker_mirror(Marker *marker, _Atomic uint64_t *word);
 void marker_close(Marker *marker);
 /* These two are async-signal-safe, but may block on the disk. */
 void marker_set_outcome(const Marker *marker, RunState state, int detail);

@@ -51,16 +51,21 @@ static void open_state(Supervisor *supervisor) {
     snprintf(marker->current.listen, sizeof marker->current.listen, "%s", listen);
 
     Error error;
-    if (config->state_dir && marker_open(marker, config->state_dir, listen, &supervisor->fault, &error))
+    if (config->state_dir && marker_open(marker, config->state_dir, listen, &error))
         supervisor->state_dir = config->state_dir;
     else if (config->state_dir)
         log_warning("%s; incidents will be only in the log", error.message);
+    marker_catch_crashes(marker, &supervisor->fault);
 
     Death death;
     if (supervisor->state_dir && marker_shows_death(&marker->previous, &death))
         record_death(supervisor->state_dir, &marker->previous, death);
     supervisor->incidents =
         supervisor->state_dir ? incident_load_latest(supervisor->state_dir) : json_array();
+}
+
+void supervisor_keep_ending(Supervisor *supervisor, _Atomic uint64_t *word) {
+    marker_mirror(&supervisor->marker, word);
 }
 
 Ending supervisor_previous_ending(const Supervisor *supervisor) {

@@ -1,4 +1,5 @@
 /* A request's body, through every dialect, to its prompt and an answer. Input: the body. */
+#include "api/fields.h"
 #include "api/generation.h"
 #include "fuzz.h"
 
@@ -29,11 +30,10 @@ static void generate(Generation *generation, const Reply *reply) {
         bool scores = reply->scored < prompt->count;
         size_t at = scores ? reply->scored : reply->generated.count;
         bool is_last = !scores && at + 1 == MIN(prompt->count, 8);
-        Event event = {.id = reply->id + reply->choice,
-                       .kind = scores ? EVENT_SCORE : EVENT_TOKEN,
+        Event event = {.kind = scores ? EVENT_SCORE : EVENT_TOKEN,
                        .finish = is_last ? FINISH_LENGTH : FINISH_NONE,
                        .sampled = {.token.id = prompt->ids[at], .top_count = reply->request->top_count}};
-        generation_push(generation, &event);
+        generation_push(generation, reply->choice, &event);
     }
 }
 
@@ -43,7 +43,8 @@ static void serve(const Dialect *dialect, const Buffer *body) {
     AUTO_BUFFER whole = {0};
     AUTO_BUFFER stream = {0};
     Problem problem;
-    if (generation_prepare(&generation, dialect, served_model(), 1, body, &notes, &problem)) {
+    json_auto_t *document = fields_parse(body, &problem);
+    if (document && generation_prepare(&generation, dialect, served_model(), 1, document, &notes, &problem)) {
         for (size_t i = 0; i < generation.choice_count; i++)
             generate(&generation, &generation.replies[i]);
         dialect->write_whole(generation.replies, &whole);

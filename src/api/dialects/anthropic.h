@@ -5,3 +5,5 @@
 
 bool anthropic_read(const json_t *document, const ServedModel *model, Request *request, Problem *problem);
 void anthropic_write_problem(const Problem *problem, Buffer *json);
+/* The answer to /v1/messages/count_tokens. */
+bool anthropic_count_tokens(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);

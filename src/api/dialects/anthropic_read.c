@@ -4,7 +4,6 @@
 #include "api/dialects/anthropic.h"
 #include "api/dialects/translate.h"
 #include "api/fields.h"
-#include "api/routes.h"
 
 /* ---- Messages */
 
@@ -133,7 +132,8 @@ bool anthropic_read(const json_t *document, const ServedModel *model, Request *r
            translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem);
 }
 
-bool route_count_tokens(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem) {
+bool anthropic_count_tokens(const ServedModel *model, const json_t *document, Buffer *json,
+                            Problem *problem) {
     AUTO_REQUEST request;
     request_init(&request, model, 0);
     if (!anthropic_read(document, model, &request, problem) ||

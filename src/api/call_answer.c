@@ -1,0 +1,221 @@
+/* A call from the engine to its client: jobs, their events, and the stream or the whole answer. */
+#include "api/call_parts.h"
+#include "api/dialects/json_writer.h"
+#include "api/respond.h"
+
+/* Each is about a millisecond's writing. */
+enum {
+    MAX_LOOP_LOGPROBS = 1024,
+    MAX_LOOP_TEXT_BYTES = 256 << 10,
+};
+
+/* ---- Endings */
+
+void call_end_with_answer(Call *call) {
+    http_respond(call->connection, 200, JSON_HEADERS, &call->answer);
+    call_end(call);
+}
+
+void call_end_with_problem(Call *call, const Problem *problem) {
+    call_count(call, COUNT_FAILED, problem_status(problem) >= 500);
+    call_count(call, COUNT_QUARANTINED, problem->kind == PROBLEM_POISON);
+    if (http_is_streaming(call->connection)) {
+        AUTO_BUFFER event = {0};
+        bool has_replies = (call->stage == CALL_RUNNING || call->stage == CALL_SENDING) && !call->has_failed;
+        call->handler->dialect->write_problem_event(has_replies ? call->generation.replies : NULL,
+                                                    has_replies ? call->marks[MARK_STREAMED] : 0, problem,
+                                                    &event);
+        http_stream_write(call->connection, &event);
+        http_stream_end(call->connection);
+    } else {
+        respond_problem(call->connection, problem);
+    }
+    call_end(call);
+}
+
+/* ---- Answering */
+
+/* A slow reader's backlog waits as the reply's events, which are far smaller than their wire bytes. */
+static void stream(Call *call) {
+    const Generation *generation = &call->generation;
+    if (call->stage != CALL_RUNNING && call->stage != CALL_SENDING)
+        return;
+    uint64_t *streamed = &call->marks[MARK_STREAMED];
+    while (*streamed < generation->event_count && !http_is_congested(call->connection)) {
+        progress_tick(call->calls->options.progress);
+        buffer_truncate(&call->answer, 0);
+        generation_write_event(generation, call->handler->dialect, (*streamed)++, &call->answer);
+        http_stream_write(call->connection, &call->answer);
+    }
+    if (call->stage == CALL_SENDING && *streamed >= generation->event_count) {
+        http_stream_end(call->connection);
+        call_end(call);
+    }
+}
+
+void call_on_drained(void *context) {
+    Call *call = context;
+    Quarantine *quarantine = call->calls->options.quarantine;
+    if (call->stage != CALL_RUNNING && call->stage != CALL_SENDING)
+        return;
+    quarantine_attend(quarantine, call->runs[0].name);
+    stream(call);
+    quarantine_attend(quarantine, 0);
+}
+
+static void on_written(void *context) {
+    Call *call = context;
+    Calls *calls = call->calls;
+    uint64_t name = call->runs[0].name;
+    calls->being_written--;
+    call_leave_workers(call);
+    if (call->is_over) {
+        call_free(call);
+    } else {
+        quarantine_attend(calls->options.quarantine, name);
+        call_end_with_answer(call);
+        quarantine_attend(calls->options.quarantine, 0);
+        quarantine_acquit(calls->options.quarantine, name);
+    }
+    calls_admit(calls);
+}
+
+static bool is_quick_to_write(const Generation *generation) {
+    const Request *request = &generation->request;
+    size_t logprobs = request->logprobs ? generation->event_count * (1 + request->top_count) : 0;
+    return generation->choice_count == 1 && logprobs <= MAX_LOOP_LOGPROBS &&
+           generation->replies->text.length <= MAX_LOOP_TEXT_BYTES;
+}
+
+/* Every reply has ended, and the engine no longer has the call. */
+static void conclude(Call *call) {
+    const CallsOptions *options = &call->calls->options;
+    const Generation *generation = &call->generation;
+    for (size_t choice = 0; choice < generation->choice_count; choice++)
+        call_count(call, generation->replies[choice].end == END_LENGTH ? COUNT_AT_LENGTH : COUNT_STOPPED, 1);
+    if (!call->is_resumed)
+        metrics_observe(options->metrics, LATENCY_REQUEST, ev_now(options->loop) - call->arrived);
+
+    call->stage = CALL_SENDING;
+    if (generation->request.stream) {
+        stream(call);
+    } else if (is_quick_to_write(generation)) {
+        call->handler->dialect->write_whole(generation->replies, &call->answer);
+        call_end_with_answer(call);
+    } else {
+        call->calls->being_written++;
+        call_give_to_workers(call, CALL_WRITING, call_write_whole, on_written);
+    }
+}
+
+/* ---- With the engine */
+
+static size_t bucket_of(uint64_t job) {
+    return quarantine_request_of(job) % JOB_BUCKETS;
+}
+
+static void set_suspect(Call *call, Run *run, bool is_suspect) {
+    if (call->is_resumed)
+        call->calls->resumed_suspects += (size_t)is_suspect - run->is_suspect;
+    run->is_suspect = is_suspect;
+}
+
+static void submit(Call *call, size_t choice) {
+    const CallsOptions *options = &call->calls->options;
+    Run *run = &call->runs[choice];
+    progress_tick(options->progress);
+    set_suspect(call, run, quarantine_suspects(options->quarantine, run->name, clock_seconds()));
+    AUTO_TOKENS tokens = {0};
+    Job job = generation_job(&call->generation, choice, &tokens);
+    job.id = run->name;
+    job.alone = run->is_suspect;
+    engine_submit(options->engine, &job);
+}
+
+void call_run(Call *call) {
+    Calls *calls = call->calls;
+    if (call->generation.unfinished == 0) {
+        conclude(call);
+        return;
+    }
+    call->stage = CALL_RUNNING;
+    LIST_INSERT_HEAD(&calls->by_job[bucket_of(call->runs[0].name)], call, job_link);
+    for (size_t choice = 0; choice < call->generation.choice_count; choice++)
+        if (call->generation.replies[choice].end == END_NONE)
+            submit(call, choice);
+    calls->options.reach_phase(calls->options.context, PHASE_PREFILL);
+    if (call->generation.request.stream)
+        stream(call);
+}
+
+void call_leave_engine(Call *call) {
+    LIST_REMOVE(call, job_link);
+    for (size_t choice = 0; choice < call->generation.choice_count; choice++) {
+        set_suspect(call, &call->runs[choice], false);
+        if (call->generation.replies[choice].end == END_NONE)
+            engine_cancel(call->calls->options.engine, call->runs[choice].name);
+    }
+}
+
+static void measure(Call *call, const Reply *reply, const Event *event) {
+    Metrics *metrics = call->calls->options.metrics;
+    Run *run = &call->runs[reply->choice];
+    double now = ev_now(call->calls->options.loop);
+    if (event->kind == EVENT_SCORE && event->finish == FINISH_NONE)
+        return;
+    call_count(call, COUNT_GENERATED_TOKENS, event->kind == EVENT_TOKEN);
+    if (run->last_token_at > 0) {
+        metrics_observe(metrics, LATENCY_BETWEEN_TOKENS, now - run->last_token_at);
+    } else if (!call->is_resumed) {
+        call_count(call, COUNT_PROMPT_TOKENS, reply->prompt->count);
+        metrics_observe(metrics, LATENCY_FIRST_TOKEN, now - call->arrived);
+    }
+    run->last_token_at = now;
+}
+
+static void deliver(Call *call, size_t choice, const Event *event) {
+    Calls *calls = call->calls;
+    Generation *generation = &call->generation;
+    if (!generation_accepts(generation, choice, event, &call->problem)) {
+        call_end_with_problem(call, &call->problem);
+        return;
+    }
+
+    const Reply *reply = &generation->replies[choice];
+    measure(call, reply, event);
+    calls->options.reach_phase(calls->options.context, PHASE_DECODE);
+    buffer_truncate(&calls->note, 0);
+    notes_write_event(&calls->note, choice, event);
+    http_note(call->connection, calls->note.data, calls->note.length);
+    call->marks[MARK_HAS_RUN] = true;
+    generation_push(generation, choice, event);
+    if (reply->end != END_NONE && event->finish == FINISH_NONE)
+        engine_cancel(calls->options.engine, event->id);
+    if (generation->unfinished == 0) {
+        call_leave_engine(call);
+        conclude(call);
+    } else if (reply->request->stream) {
+        stream(call);
+    }
+}
+
+void calls_deliver(Calls *calls, const Event *event) {
+    Quarantine *quarantine = calls->options.quarantine;
+    size_t choice = event->id % NAME_CHOICES;
+    Call *call = LIST_FIRST(&calls->by_job[bucket_of(event->id)]);
+    while (call && (choice >= call->generation.choice_count || call->runs[choice].name != event->id))
+        call = LIST_NEXT(call, job_link);
+    if (!call || call->generation.replies[choice].end != END_NONE)
+        return;
+
+    bool was_suspect = call->runs[choice].is_suspect;
+    set_suspect(call, &call->runs[choice], false);
+    quarantine_attend(quarantine, event->id);
+    deliver(call, choice, event);
+    quarantine_attend(quarantine, 0);
+    /* Only now, since it may be the delivery that ends each process. */
+    if (was_suspect) {
+        quarantine_acquit(quarantine, event->id);
+        calls_admit(calls);
+    }
+}
