@@ -145,7 +145,8 @@ static void test_blame_works_in_a_full_journal(void **state) {
     restart(ENDING_CLEAN);
     Drill drill;
     assert_true(quarantine_kept_drill(quarantine, &drill));
-    assert_true(drill.kind == DRILL_POISON && drill.phase == PHASE_DECODE && drill.rank == 1 && drill.token == 7);
+    assert_true(drill.kind == DRILL_POISON && drill.phase == PHASE_DECODE && drill.rank == 1 &&
+                drill.token == 7);
 }
 
 static uint64_t content_of(const char *body) {
@@ -155,7 +156,8 @@ static uint64_t content_of(const char *body) {
 
 static void test_a_document_is_known_by_its_prompt_alone(void **state) {
     uint64_t content = content_of("{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}]}");
-    assert_true(content == content_of("{\"seed\":1,\"messages\":[{\"content\":\"\\u0061\",\"role\":\"user\"}]}"));
+    assert_true(content ==
+                content_of("{\"seed\":1,\"messages\":[{\"content\":\"\\u0061\",\"role\":\"user\"}]}"));
     assert_true(content != content_of("{\"messages\": [{\"role\": \"user\", \"content\": \"b\"}]}"));
 }
 

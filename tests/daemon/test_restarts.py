@@ -390,7 +390,7 @@ def test_changes_between_processes(tmp_path):
     with Service(tmp_path, model, cpu_threads=1) as service:
         with connect(service) as wire:
             events = wire.begin_stream(COMPLETIONS, **ENDLESS)
-            tiny.write(model, max_position_embeddings=131072, seed=99)
+            tiny.write(model, max_position_embeddings=131072, rope_theta=77)
             restart_by(service, service.restart)
             assert "model has changed" in list(events)[-1]["error"]["message"]
 
