@@ -98,17 +98,17 @@ void call_leave_workers(Call *call);
 /* Starts the waiting calls that may start. */
 void calls_admit(Calls *calls);
 
-/* ---- call_work.c, on a worker */
+/* ---- call_work.c, on a worker. A `context` is the call. */
 
 /* Reads the body, and makes the answer or the generation and its runs. */
-void call_prepare(void *call);
-void call_write_whole(void *call);
+void call_prepare(void *context);
+void call_write_whole(void *context);
 
 /* ---- call_answer.c */
 
 /* For a prepared call. */
 void call_run(Call *call);
 void call_leave_engine(Call *call);
-void call_on_drained(void *call);
+void call_on_drained(void *context);
 void call_end_with_answer(Call *call);
 void call_end_with_problem(Call *call, const Problem *problem);

@@ -260,8 +260,10 @@ static bool hash_content(Checkpoint *checkpoint, Error *error) {
     for (size_t i = 0; i < COUNT_OF(described_files); i++) {
         AUTO_FREE char *path = path_of(checkpoint, described_files[i]);
         AUTO_BUFFER text = {0};
-        /* One that is needed and cannot be read is reported by its own reader. */
-        if (file_read(path, MAX_FILE_BYTES, &text, &(Error){0}))
+        struct stat status;
+        /* A pipe can be read only once. A file that is needed and fails is reported by its own reader. */
+        if (stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
+            file_read(path, MAX_FILE_BYTES, &text, &(Error){0}))
             checkpoint->content = XXH3_64bits_withSeed(text.data, text.length, checkpoint->content);
     }
     return true;

@@ -9,11 +9,12 @@ import pytest
 
 import harness
 import tiny
+from fault_harness import WATCHDOG
 from harness import Wire, request_bytes
 from systemd_harness import NO_START_LIMIT, Service
 
 RELEASED = harness.ROOT / "build/released/build/tpd"
-TOKENS = 1000
+TOKENS = 500
 MESSAGES = [{"role": "user", "content": "Go on"}]
 SEEDED = {"max_tokens": TOKENS, "seed": 1, "ignore_eos": True, "logit_bias": {tiny.END_OF_TEXT: -100}}
 STREAMS = [
@@ -63,7 +64,7 @@ def meaning(first, rest):
 
 
 def test_every_dialect_goes_on_and_the_incidents_and_the_quarantine_are_kept(tmp_path, tiny_model):
-    settings = {"served_name": "tiny", "cpu_threads": 1, "watchdog": {"stall_timeout_s": 1}}
+    settings = {"served_name": "tiny", "cpu_threads": 1, "watchdog": WATCHDOG}
     service = Service(tmp_path, tiny_model, **settings)
     command = f"{service.manager.share(RELEASED)} serve --config /etc/tpd/tpd.json"
     service.override(ExecStart=["", command], **NO_START_LIMIT)

@@ -206,7 +206,8 @@ static void damage_drops_an_entry_and_never_changes_one(void **state) {
     for (size_t at = 0; at < size; at++) {
         if (sound[at] == 0 || (++tried > 30 && tried % (tried > 600 ? 97 * STRIDE : STRIDE) != 0))
             continue;
-        memory[at] ^= sound[at] <= 2 ? 3 : 1; /* which also swaps a slot's two copies */
+        /* That also swaps a slot's two copies. The version, at 16, must not become another that is read. */
+        memory[at] ^= sound[at] <= 2 && at != 16 ? 3 : 1;
         Error error;
         size_t damaged = 0, found = 0;
         Journal *journal = journal_recover(dup(journal_descriptor(origin)), &damaged, &error);
