@@ -36,6 +36,7 @@ HEADER_OWNERS = {
     "net": "base",
     "record": "base",
     "step": "base",
+    "cache_layout": "base",
     "tensor": "device",
     "journal": "supervise",
     "grammar": "text",

@@ -19,20 +19,16 @@ static const struct {
     const char *name;
     size_t offset;
 } operations[] = {
-    {"norm+qkv+rope", offsetof(DeviceOps, norm_qkv)},
-    {"norm+matmul", offsetof(DeviceOps, norm_matmul)},
-    {"attend", offsetof(DeviceOps, attend)},
-    {"norm+gate+up", offsetof(DeviceOps, norm_glu)},
-    {"recur", offsetof(DeviceOps, recur)},
-    {"experts", offsetof(DeviceOps, moe)},
-    {"matmul", offsetof(DeviceOps, matmul)},
-    {"sample", offsetof(DeviceOps, sample)},
+    {"norm+qkv+rope", offsetof(DeviceOps, norm_qkv)}, {"norm+matmul", offsetof(DeviceOps, norm_matmul)},
+    {"attend", offsetof(DeviceOps, attend)},          {"norm+gate+up", offsetof(DeviceOps, norm_glu)},
+    {"recur", offsetof(DeviceOps, delta_net)},        {"experts", offsetof(DeviceOps, moe)},
+    {"matmul", offsetof(DeviceOps, matmul)},          {"sample", offsetof(DeviceOps, sample)},
 };
 
 static bool is_used(size_t offset, const DeviceLimits *limits) {
     if (offset == offsetof(DeviceOps, norm_matmul))
         return limits->recurrence.value_heads > 0 || limits->experts > 0;
-    if (offset == offsetof(DeviceOps, recur))
+    if (offset == offsetof(DeviceOps, delta_net))
         return limits->recurrence.value_heads > 0;
     return offset != offsetof(DeviceOps, moe) || limits->experts > 0;
 }
@@ -50,14 +46,17 @@ static void *allocate_noise(Device *device, size_t bytes) {
     return memory;
 }
 
+static int first_state;
+
 static void write_step(Step *step, int sequences, int rows, int length) {
     step->token_count = step->page_count = 0;
     step->sequence_count = step->sample_count = sequences;
     step->decode_count = rows == 1 ? sequences : 0;
     for (int i = 0; i < sequences; i++) {
-        step->sequences[i] = (StepSequence){step->token_count, rows, length, step->page_count, i, i};
+        step->sequences[i] = (StepSequence){step->token_count, rows,           length, {step->page_count},
+                                            first_state + i,   first_state + i};
         for (int at = length - rows; at < length; at++)
-            step->tokens[step->token_count++] = (StepToken){at, i, at, step->page_count * PAGE_TOKENS + at};
+            step->tokens[step->token_count++] = (StepToken){at, i, at, {step->page_count * PAGE_TOKENS + at}};
         for (int at = 0; at < length; at += PAGE_TOKENS, step->page_count++)
             step->pages[step->page_count] = step->page_count;
         step->samples[i] = (StepSample){.row = step->token_count - 1, .slot = i, .given = NO_TOKEN};
@@ -148,16 +147,16 @@ static bool run(const char *folder, char **shapes, Error *error) {
         return false;
 
     ModelMemory needs = model_memory(model);
-    int pages = CACHE_TOKENS / PAGE_TOKENS;
-    ModelBlocks blocks = {
+    /* The states come after the pages. */
+    first_state = (int)divide_up(CACHE_TOKENS / PAGE_TOKENS, needs.layout.page_groups[0].pages_per_block);
+    int blocks = first_state + (needs.layout.has_states ? options.limits.sequences : 0);
+    ModelBuffers buffers = {
         .weights = allocate_noise(device, needs.weights),
         .activations = device->ops->allocate(device, needs.activations),
-        .cache = device->ops->allocate(device, needs.page * pages),
-        .page_count = pages,
-        .states = needs.state ? device->ops->allocate(device, needs.state * options.limits.sequences) : NULL,
-        .state_count = options.limits.sequences,
+        .cache = device->ops->allocate(device, needs.block * blocks),
+        .block_count = blocks,
     };
-    model_place(model, blocks);
+    model_place(model, buffers);
     for (; *shapes; shapes++)
         if (!profile(device, model, &options.limits, *shapes, error))
             return false;

@@ -11,26 +11,60 @@ char *checkpoint_locate(const char *model, Error *error);
 char *checkpoint_cache_folder(const char *name, Error *error);
 
 enum {
-    MAX_LAYERS = 512,
-    MAX_HEAD_SIZE = 512,
+    MODEL_MAX_LAYERS = 512,
+    MODEL_MAX_HEAD_SIZE = 512,
+    MODEL_MAX_ROPE_TABLES = 2,
 };
 
-typedef struct ExpertSizes {
+typedef struct RopeTable {
+    int rotary;                                 /* the elements of a head that it turns */
+    float frequencies[MODEL_MAX_HEAD_SIZE / 2]; /* [rotary / 2]: radians for each position, scaled */
+    float amplitude;                            /* of the turned elements */
+} RopeTable;
+
+typedef struct AttentionSpec {
+    int heads;
+    int kv_heads;
+    int head_size;
+    int window;            /* the positions that a token sees; 0 is all */
+    int rope;              /* which of the model's tables */
+    bool qkv_bias;         /* on the query, key and value projections */
+    bool output_bias;      /* on the output projection */
+    bool normalizes_heads; /* RMSNorm on each query and key head */
+    bool gated;            /* in the query projection, each head is followed by its gates */
+} AttentionSpec;
+
+typedef struct ExpertSpec {
     int count;
     int chosen; /* for each token */
     int width;
     bool renormalizes; /* the chosen ones' weights sum to 1 */
     bool has_shared;   /* one more, `feed_forward` wide, sees every token */
-} ExpertSizes;
+} ExpertSpec;
 
 /* Of a Gated DeltaNet layer. */
-typedef struct RecurrenceSizes {
+typedef struct RecurrenceSpec {
     int key_heads;
     int value_heads;
     int key_size;
     int value_size;
     int taps; /* of its convolution */
-} RecurrenceSizes;
+} RecurrenceSpec;
+
+/* What mixes a layer's tokens. */
+typedef enum Mixer {
+    MIXER_ATTENTION,
+    MIXER_DELTA_NET,
+} Mixer;
+
+/* One layer: a mixer, then a feed-forward half. The parts that it lacks are all zeroes. */
+typedef struct LayerSpec {
+    Mixer mixer;
+    AttentionSpec attention;
+    RecurrenceSpec recurrence;
+    int feed_forward; /* the width of its dense MLP, or of its shared expert */
+    ExpertSpec experts;
+} LayerSpec;
 
 /* How a matrix of 4-bit elements is stored, eight in a word. Its zero points lie as its scales do, with eight
  * rows' in a word.
@@ -64,31 +98,16 @@ typedef struct Architecture {
     const char *family;   /* config.json's model_type */
     DataType stored_type; /* of the weight matrices that are not quantised */
     Quantisation quantisation;
-    int layers;
     int hidden;
-    int feed_forward; /* of a layer without experts, or of the shared expert; 0 if there is neither */
-    int heads;
-    int kv_heads;
-    int head_size;
     int vocabulary;
     int max_positions;
     float epsilon;           /* of every RMSNorm */
     bool zero_centred_norms; /* their weights are stored less one */
-    bool qkv_bias;           /* on the query, key and value projections */
-    bool output_bias;        /* on attention's output projection */
-    bool normalizes_heads;   /* RMSNorm on each query and key head */
-    bool gates_attention;    /* in the query projection, each head is followed by its gates */
     bool tied;               /* one matrix is both the embedding and the head */
-
-    int rotary;                           /* the elements of a head that RoPE turns */
-    float frequencies[MAX_HEAD_SIZE / 2]; /* [rotary / 2]: radians for each position, with scaling applied */
-    float amplitude;                      /* of the turned elements */
-
-    ExpertSizes experts;        /* all 0 if no layer has any */
-    RecurrenceSizes recurrence; /* all 0 if no layer recurs */
-    bool has_experts[MAX_LAYERS];
-    bool recurs[MAX_LAYERS]; /* instead of attending; one layer at least attends */
-    int windows[MAX_LAYERS]; /* the positions that a token sees in each layer; 0 is all */
+    int rope_count;
+    RopeTable ropes[MODEL_MAX_ROPE_TABLES];
+    int layer_count;
+    LayerSpec layers[MODEL_MAX_LAYERS]; /* one at least attends */
 } Architecture;
 
 enum {
@@ -105,7 +124,7 @@ typedef struct GenerationDefaults {
 
 typedef struct Checkpoint Checkpoint;
 
-/* Reads the descriptions and the tensor headers, but no weights. */
+/* Reads the configuration and the tensor headers, but no weights. */
 Checkpoint *checkpoint_open(const char *folder, Error *error);
 /* The same, but a folder without weights gets the matrices that its config.json implies. Those cannot be
  * read. */

@@ -52,8 +52,7 @@ bool cluster_watch(Cluster *cluster, Progress *const *ranks, void (*wake)(void *
 typedef struct Agreement {
     CommId id;      /* the leader's */
     uint64_t tasks; /* the most */
-    int pages;      /* of these three, the fewest */
-    int states;
+    int blocks;     /* of the cache; of these two, the fewest */
     int context;
 } Agreement;
 

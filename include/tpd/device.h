@@ -19,10 +19,11 @@ typedef enum StepKind {
 
 /* The largest shapes that one rank will use, from which a backend sizes its scratch memory. */
 typedef struct DeviceLimits {
-    int tokens;    /* rows in a step */
-    int sequences; /* slots, and sequences in a step */
-    int samples;   /* in a step */
-    int context;   /* positions in a sequence */
+    int tokens;      /* rows in a step */
+    int sequences;   /* slots, and sequences in a step */
+    int samples;     /* in a step */
+    int context;     /* positions in a sequence */
+    int page_groups; /* cache groups that hold KV pages; 0 counts as 1 */
     int hidden;
     int feed_forward; /* the widest that matmul_glu() gives; may be 0 where all layers have experts */
     int heads;
@@ -36,6 +37,11 @@ typedef struct DeviceLimits {
     int reordered;           /* the widest that reorder() gives to a quantised product; 0 without any */
     int vocabulary_rows;     /* this rank's, with padding */
 } DeviceLimits;
+
+/* The most entries in Step.pages. */
+static inline size_t max_step_pages(const DeviceLimits *limits) {
+    return (size_t)limits->sequences * divide_up(limits->context, PAGE_TOKENS) * MAX(limits->page_groups, 1);
+}
 
 /* A backend reports its own memory as the host's available memory, or the GPU's. */
 typedef struct DeviceMemory {

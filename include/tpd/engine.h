@@ -44,6 +44,8 @@ typedef struct EngineLoad {
     int rank_count; /* on all hosts */
     int running;
     int waiting;
+    /* The cache's memory, in pages that span all layers that attend. States count as the pages they displace.
+     */
     int pages_used;
     int page_count;
     uint64_t preemptions;

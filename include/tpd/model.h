@@ -2,12 +2,14 @@
  * backend and every family runs. A Model belongs to its rank's thread. */
 #pragma once
 
+#include "tpd/cache_layout.h"
 #include "tpd/checkpoint.h"
 #include "tpd/device.h"
 
 /* Whether the model splits over this many ranks. The error lists the counts that work. */
 bool model_can_split(const Architecture *architecture, int rank_count, Error *error);
-/* Fills in the limits that follow from the model; the caller sets tokens, sequences, samples and context. */
+/* Fills in the limits that follow from the model, each the most of any layer. The caller sets tokens,
+ * sequences, samples and context. */
 void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits);
 
 typedef struct Model Model;
@@ -18,31 +20,33 @@ Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int ran
                  const DeviceLimits *limits, Error *error);
 void model_free(Model *model);
 
-/* What the rank needs, in bytes. The layout inside each block depends only on model_new()'s arguments. */
+/* What the rank needs, in bytes. The layout inside each buffer depends only on model_new()'s arguments. */
 typedef struct ModelMemory {
     size_t weights; /* never written after loading */
     size_t activations;
-    size_t page;  /* one KV page, over all layers that attend */
-    size_t state; /* one sequence's state, over all recurrent layers; 0 without any */
+    CacheLayout layout; /* the same on every rank */
+    size_t block;       /* one of the cache's */
+    size_t page;        /* PAGE_TOKENS positions, over all layers that attend */
 } ModelMemory;
 
 ModelMemory model_memory(const Model *model);
+/* The same for a device that is not there, whose weights and activations would be of `type`. */
+bool model_estimate(const Checkpoint *checkpoint, DataType type, int rank, int rank_count,
+                    const DeviceLimits *limits, ModelMemory *memory, Error *error);
 
 /* The model's device memory. */
-typedef struct ModelBlocks {
+typedef struct ModelBuffers {
     char *weights;
     char *activations;
     char *cache;
-    int page_count;
-    char *states;
-    int state_count;
-} ModelBlocks;
+    int block_count; /* of the cache */
+} ModelBuffers;
 
-void model_place(Model *model, ModelBlocks blocks);
+void model_place(Model *model, ModelBuffers buffers);
 
 /* Called after each piece that is read. Returning false stops the load. */
 typedef bool LoadObserver(void *context, size_t loaded_bytes);
-/* Reads this rank's slices, and nothing else, into the weights' block. `progress` ticks far more often than
+/* Reads this rank's slices, and nothing else, into the weights' buffer. `progress` ticks far more often than
  * there are pieces, and from several threads. */
 bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error);
 

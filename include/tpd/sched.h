@@ -2,8 +2,7 @@
  * It does no I/O and reads no clock. It belongs to the engine thread. */
 #pragma once
 
-#include "tpd/base.h"
-#include "tpd/step.h"
+#include "tpd/cache_layout.h"
 
 /* All zeroes is none. */
 typedef struct Penalties {
@@ -82,17 +81,29 @@ typedef struct EventList {
 
 void event_list_append(EventList *list, const Event *event);
 
+/* Works out constraints' masks away from the scheduler's thread. None of these waits for that work. */
+typedef struct MaskMaker MaskMaker;
+typedef struct Masker Masker; /* one constraint's */
+
+struct MaskMaker {
+    /* Takes over the constraint, and starts on the mask that follows the tokens generated so far. */
+    Masker *(*open)(MaskMaker *maker, Constraint *constraint, const int32_t *generated, int count);
+    /* [mask_words(vocabulary)], or NULL while it is not ready. */
+    const uint32_t *(*mask)(Masker *masker);
+    /* Once a mask is ready: starts on the one that follows this token. */
+    void (*advance)(Masker *masker, int32_t token);
+    void (*close)(Masker *masker);
+};
+
 /* `sequences` is at most `samples`, which is at most `tokens`, so every sequence that is generating fits in
- * every step. A sequence of the longest length that will be submitted fits in `pages`. */
+ * every step. A sequence of the longest length that will be submitted fits in `blocks`, with its state. */
 typedef struct SchedulerLimits {
     int tokens;
     int samples;
     int sequences;
-    int pages;
-    int idle_pages; /* how many the prefix cache may keep while untouched ones remain */
-    /* 0 without recurrent layers. Else at least two: each running sequence needs one, and the prefix cache
-     * keeps snapshots in the rest. */
-    int states;
+    CacheLayout layout;
+    int blocks;
+    int idle_blocks; /* how many the prefix cache may keep while untouched ones remain */
     bool prefix_cache;
     int vocabulary;
     size_t edit_words; /* for a step; enough for any one sequence */
@@ -100,19 +111,21 @@ typedef struct SchedulerLimits {
 
 typedef struct Scheduler Scheduler;
 
-Scheduler *scheduler_new(SchedulerLimits limits);
+Scheduler *scheduler_new(SchedulerLimits limits, MaskMaker *masks);
 void scheduler_free(Scheduler *scheduler);
 
 void scheduler_add(Scheduler *scheduler, Job copy); /* takes over what job_copy() gave */
 void scheduler_cancel(Scheduler *scheduler, uint64_t id);
 
 /* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
- * added or a step finishes. At most STEPS_IN_FLIGHT steps may be planned and not yet finished; they must run
- * in order, since a later one may reuse an earlier one's pages, states and slots. */
+ * added, a step finishes or a mask is ready. At most STEPS_IN_FLIGHT steps may be planned and not yet
+ * finished; they must run in order, since a later one may reuse an earlier one's pages, states and slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
-/* For the oldest planned step, if it has edited samples.
- * A mask can take a while, so each one ticks `progress`. */
-void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *edits, Progress *progress);
+/* Whether the oldest planned step has every mask that it needs. */
+bool scheduler_has_masks(const Scheduler *scheduler, const Step *step);
+/* For the oldest planned step, if it has edited samples, and before the next call of scheduler_plan(). A draw
+ * whose mask is not ready does not count: its sequence sits out until the mask is, and then draws again. */
+void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *edits);
 /* Takes the results of the oldest planned step, and appends what clients should hear. */
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events);
 
@@ -128,7 +141,7 @@ StepContents scheduler_last_step(const Scheduler *scheduler, int32_t token);
 typedef struct SchedulerLoad {
     int running;
     int waiting;
-    int pages_used;
+    double blocks_used; /* a block's held pages count as their share of it */
     uint64_t preemptions;
     uint64_t prefix_queries; /* tokens looked up in the prefix cache, and found there */
     uint64_t prefix_hits;

@@ -4,11 +4,11 @@
 #include "tpd/base.h"
 
 enum {
-    MAX_WIDTH = 1 << 20,
-    MAX_HEADS = 1 << 10,
-    MAX_VOCABULARY = 1 << 22,
-    MAX_POSITIONS = 1 << 30,
-    MAX_EXPERTS = 1 << 10,
-    MAX_EXPERT_WIDTH = 1 << 16,
-    MAX_TAPS = 16,
+    MODEL_MAX_WIDTH = 1 << 20,
+    MODEL_MAX_HEADS = 1 << 10,
+    MODEL_MAX_VOCABULARY = 1 << 22,
+    MODEL_MAX_POSITIONS = 1 << 30,
+    MODEL_MAX_EXPERTS = 1 << 10,
+    MODEL_MAX_EXPERT_WIDTH = 1 << 16,
+    MODEL_MAX_TAPS = 16,
 };

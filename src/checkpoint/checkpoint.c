@@ -1,12 +1,12 @@
-/* An open model folder: its descriptions, and the files among which its tensors are found by name. */
+/* An open model folder: its configuration, and the files among which its tensors are found by name. */
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
-#include "checkpoint/assumption.h"
-#include "checkpoint/description.h"
+#include "checkpoint/hf_config.h"
+#include "checkpoint/implied_tensors.h"
 #include "checkpoint/matrix.h"
 
 #define SINGLE_FILE "model.safetensors"
@@ -20,9 +20,9 @@ struct Checkpoint {
     GenerationDefaults generation;
     TensorFile **files;
     size_t file_count;
-    json_t *places;           /* each tensor's name, and the index of the first file that has it */
-    bool is_nested;           /* in a model that also sees, whose other tensors are never asked for */
-    Assumptions *assumptions; /* in place of files, for planning */
+    json_t *places;          /* each tensor's name, and the index of the first file that has it */
+    bool is_nested;          /* in a model that also sees, whose other tensors are never asked for */
+    ImpliedTensors *implied; /* in place of files, for planning */
     uint64_t content;
     uint64_t fingerprint;
 };
@@ -48,8 +48,8 @@ static json_t *read_object(const Checkpoint *checkpoint, const char *name, Error
     return json_incref(value);
 }
 
-static bool read_descriptions(Checkpoint *checkpoint, const json_t *config, Error *error) {
-    if (!description_architecture(config, &checkpoint->architecture, error))
+static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
+    if (!hf_config_architecture(config, &checkpoint->architecture, error))
         return fail_in(error, "%s/config.json", checkpoint->folder);
 
     json_auto_t *generation = has_file(checkpoint, "generation_config.json")
@@ -57,8 +57,8 @@ static bool read_descriptions(Checkpoint *checkpoint, const json_t *config, Erro
                                   : json_object();
     if (!generation)
         return false;
-    return description_generation(config, generation, checkpoint->architecture.vocabulary,
-                                  &checkpoint->generation, error) ||
+    return hf_config_generation(config, generation, checkpoint->architecture.vocabulary,
+                                &checkpoint->generation, error) ||
            fail_in(error, "%s", checkpoint->folder);
 }
 
@@ -164,8 +164,8 @@ bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixSha
         checkpoint_has_matrix(checkpoint, HEAD_TENSOR))
         name = HEAD_TENSOR;
     AUTO_FREE char *stored = stored_name(checkpoint, name);
-    if (checkpoint->assumptions) {
-        *matrix = assumed_matrix(checkpoint->assumptions, stored, shape);
+    if (checkpoint->implied) {
+        *matrix = implied_matrix(checkpoint->implied, stored, shape);
         return true;
     }
     return matrix_find(checkpoint, stored, shape, matrix, error);
@@ -174,7 +174,7 @@ bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixSha
 int32_t *checkpoint_read_order(const StoredMatrix *matrix, Error *error) {
     int32_t *blocks = allocate(matrix->columns, sizeof *blocks);
     if (!matrix->order) {
-        assume_order(matrix, blocks);
+        implied_order(matrix, blocks);
     } else if (!matrix_read_order(matrix, blocks, error)) {
         free(blocks);
         return NULL;
@@ -284,10 +284,10 @@ static bool open_weights(Checkpoint *checkpoint, Error *error) {
     return true;
 }
 
-static bool assume_weights(Checkpoint *checkpoint, const json_t *config, Error *error) {
-    checkpoint->is_nested = description_text(config) != config;
-    checkpoint->assumptions = assumptions_new(config, &checkpoint->architecture, error);
-    return checkpoint->assumptions || fail_in(error, "%s/config.json", checkpoint->folder);
+static bool imply_weights(Checkpoint *checkpoint, const json_t *config, Error *error) {
+    checkpoint->is_nested = hf_config_text(config) != config;
+    checkpoint->implied = implied_tensors_new(config, &checkpoint->architecture, error);
+    return checkpoint->implied || fail_in(error, "%s/config.json", checkpoint->folder);
 }
 
 static Checkpoint *open_folder(const char *folder, bool needs_weights, Error *error) {
@@ -296,8 +296,8 @@ static Checkpoint *open_folder(const char *folder, bool needs_weights, Error *er
     bool opens_weights =
         needs_weights || has_file(checkpoint, SINGLE_FILE) || has_file(checkpoint, INDEX_FILE);
     json_auto_t *config = read_object(checkpoint, "config.json", error);
-    if (config && read_descriptions(checkpoint, config, error) &&
-        (opens_weights ? open_weights(checkpoint, error) : assume_weights(checkpoint, config, error)))
+    if (config && read_configs(checkpoint, config, error) &&
+        (opens_weights ? open_weights(checkpoint, error) : imply_weights(checkpoint, config, error)))
         return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;
@@ -316,7 +316,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
         return;
     for (size_t i = 0; i < checkpoint->file_count; i++)
         safetensors_close(checkpoint->files[i]);
-    assumptions_free(checkpoint->assumptions);
+    implied_tensors_free(checkpoint->implied);
     json_decref(checkpoint->places);
     free(checkpoint->files);
     free(checkpoint->folder);

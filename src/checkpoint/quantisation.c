@@ -4,7 +4,7 @@
 #include <strings.h>
 
 #include "checkpoint/bounds.h"
-#include "checkpoint/description.h"
+#include "checkpoint/hf_config.h"
 
 enum {
     SCALE_MULTIPLE = 32 /* of the columns that share a scale */
@@ -32,7 +32,7 @@ static bool check_four_bits(const json_t *settings, const char *key, Error *erro
 }
 
 static bool read_group(const json_t *settings, const char *key, int *group, Error *error) {
-    if (!json_read_integer(settings, key, -1, MAX_WIDTH, group, error))
+    if (!json_read_integer(settings, key, -1, MODEL_MAX_WIDTH, group, error))
         return false;
     *group = MAX(*group, 0);
     return *group % SCALE_MULTIPLE == 0 ||
@@ -46,7 +46,7 @@ static bool read_block(const json_t *settings, const char *key, Quantisation *qu
         return true;
     json_int_t rows = json_integer_value(json_array_get(block, 0));
     json_int_t columns = json_integer_value(json_array_get(block, 1));
-    if (json_array_size(block) != 2 || MIN(rows, columns) < 1 || MAX(rows, columns) > MAX_WIDTH ||
+    if (json_array_size(block) != 2 || MIN(rows, columns) < 1 || MAX(rows, columns) > MODEL_MAX_WIDTH ||
         columns % SCALE_MULTIPLE != 0)
         return fail(error, ERROR_INVALID, "%s must be two sizes, the second a multiple of %d", key,
                     SCALE_MULTIPLE);
@@ -188,12 +188,12 @@ static bool read_compressed(const json_t *settings, Quantisation *quantisation, 
     return true;
 }
 
-const json_t *description_quantisation_settings(const json_t *config) {
+const json_t *hf_config_quantisation_settings(const json_t *config) {
     const json_t *outer = json_member(config, either_key(config, "quantization_config", "quantization"));
-    return outer ? outer : json_member(description_text(config), "quantization_config");
+    return outer ? outer : json_member(hf_config_text(config), "quantization_config");
 }
 
-bool description_quantisation(const json_t *config, Quantisation *quantisation, Error *error) {
+bool hf_config_quantisation(const json_t *config, Quantisation *quantisation, Error *error) {
     static const struct {
         const char *name;
         bool (*read)(const json_t *settings, Quantisation *quantisation, Error *error);
@@ -204,7 +204,7 @@ bool description_quantisation(const json_t *config, Quantisation *quantisation, 
         {"gptq", read_gptq},
         {"compressed-tensors", read_compressed},
     };
-    const json_t *settings = description_quantisation_settings(config);
+    const json_t *settings = hf_config_quantisation_settings(config);
     if (!settings)
         return true;
     const char *method =

@@ -64,7 +64,7 @@ bool command_check(int argc, char **argv, Error *error) {
         return false;
 
     const Architecture *model = checkpoint_architecture(setup.checkpoint);
-    printf("model: %s, with %d layers, in %s\n", model->family, model->layers, folder);
+    printf("model: %s, with %d layers, in %s\n", model->family, model->layer_count, folder);
     printf("listen: %s\n%s", setup.config.listen, buffer_string(&plan));
     return true;
 }

@@ -174,8 +174,7 @@ bool group_agree(Group *group, Agreement *agreement) {
         if (host == LEADER)
             agreement->id = member->brought.id;
         agreement->tasks = MAX(agreement->tasks, member->brought.tasks);
-        agreement->pages = MIN(agreement->pages, member->brought.pages);
-        agreement->states = MIN(agreement->states, member->brought.states);
+        agreement->blocks = MIN(agreement->blocks, member->brought.blocks);
         agreement->context = MIN(agreement->context, member->brought.context);
     }
     return true;

@@ -1,41 +1,50 @@
-/* The engine thread. Each turn it takes the loop's orders, publishes the steps that every rank has finished,
- * and plans new ones so that the ranks always have the next in hand. It alone decides what runs. */
+/* The engine thread. Each turn it takes the loop's commands, publishes the steps that every rank has
+ * finished, and plans new ones so that the ranks always have the next in hand. It alone decides what runs. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "team.h"
+#include "engine/mask_pool.h"
+#include "engine/relay.h"
+#include "engine/start/startup.h"
 
-typedef enum OrderKind {
-    ORDER_SUBMIT,
-    ORDER_CANCEL,
-    ORDER_DRILL,
-} OrderKind;
+/* The bounds of a step's wait for its masks. One mask is at most about 20 ms of work. */
+static const double MIN_MASK_WAIT_S = 0.001, MAX_MASK_WAIT_S = 0.025;
 
-typedef struct Order {
-    OrderKind kind;
+typedef enum CommandKind {
+    COMMAND_SUBMIT,
+    COMMAND_CANCEL,
+    COMMAND_DRILL,
+} CommandKind;
+
+typedef struct Command {
+    CommandKind kind;
     Job job; /* a copy; to cancel, only its id is set */
     Drill drill;
-} Order;
+} Command;
 
-typedef struct OrderList {
-    Order *orders;
+typedef struct CommandList {
+    Command *commands;
     size_t count;
     size_t capacity;
-} OrderList;
+} CommandList;
 
 struct Engine {
-    Team team;
+    RankPool pool;
+    Startup *startup;
     pthread_t startup_thread;
     pthread_t thread; /* exists once the state has been ENGINE_READY */
 
     pthread_mutex_t mutex; /* for this group, which the loop shares */
     EngineState state;
     Error start_error;
-    OrderList inbox;
+    CommandList inbox;
     EventList outbox;
     EngineLoad load;
 
     /* The engine thread's own. */
+    Capacity capacity;
+    MaskPool *masks;
     Scheduler *scheduler;
     FlightRecord *flight;
     FlightRecord unkept_flight;
@@ -43,94 +52,138 @@ struct Engine {
     uint64_t steps;
     uint64_t collected; /* tasks whose results have been taken */
     double last_heard;  /* when the ranks last finished one */
+    double busy_since;  /* when they began the oldest step in flight */
+    double step_s;      /* how long the last step took them */
+    bool has_news;      /* for the loop, which has not been woken yet */
     bool has_drill, has_poison;
     Drill drill, poison;
 };
 
-static void take_orders(Engine *engine) {
+static void take_commands(Engine *engine) {
     pthread_mutex_lock(&engine->mutex);
-    OrderList list = engine->inbox;
-    engine->inbox = (OrderList){0};
+    CommandList list = engine->inbox;
+    engine->inbox = (CommandList){0};
     pthread_mutex_unlock(&engine->mutex);
 
     for (size_t i = 0; i < list.count; i++) {
-        const Order *order = &list.orders[i];
-        progress_tick(supervisor_engine_progress(
-            engine->team.options.supervisor)); /* a resumed job replays its tokens */
-        if (order->kind == ORDER_SUBMIT) {
-            scheduler_add(engine->scheduler, order->job);
-        } else if (order->kind == ORDER_CANCEL) {
-            scheduler_cancel(engine->scheduler, order->job.id);
-        } else if (order->drill.kind == DRILL_POISON) {
-            engine->poison = order->drill;
+        const Command *command = &list.commands[i];
+        /* A job with penalties goes through all its tokens. */
+        progress_tick(supervisor_engine_progress(engine->pool.options.supervisor));
+        if (command->kind == COMMAND_SUBMIT) {
+            scheduler_add(engine->scheduler, command->job);
+        } else if (command->kind == COMMAND_CANCEL) {
+            scheduler_cancel(engine->scheduler, command->job.id);
+        } else if (command->drill.kind == DRILL_POISON) {
+            engine->poison = command->drill;
             engine->has_poison = true;
         } else {
-            engine->drill = order->drill;
+            engine->drill = command->drill;
             engine->has_drill = true;
         }
     }
-    free(list.orders);
+    free(list.commands);
 }
 
-/* Logits that are not finite are the request's own doing only if a known-good step still works. */
-static bool devices_are_sound(Team *team, const Task *task) {
+/* Shows the loop the load, and wakes it if there are events. */
+static void publish(Engine *engine) {
+    SchedulerLoad load = scheduler_load(engine->scheduler);
+    const Capacity *capacity = &engine->capacity;
+    int page_count = (int)(capacity->scheduler.blocks * capacity->pages_per_block);
+    pthread_mutex_lock(&engine->mutex);
+    engine->load = (EngineLoad){
+        .context = capacity->context,
+        .rank_count = rank_pool_group_size(&engine->pool),
+        .running = load.running,
+        .waiting = load.waiting,
+        .pages_used = MIN((int)lround(load.blocks_used * capacity->pages_per_block), page_count),
+        .page_count = page_count,
+        .preemptions = load.preemptions,
+        .prefix_queries = load.prefix_queries,
+        .prefix_hits = load.prefix_hits,
+        .steps = engine->steps,
+    };
+    pthread_mutex_unlock(&engine->mutex);
+    if (engine->has_news)
+        engine->pool.options.wake(engine->pool.options.wake_context);
+    engine->has_news = false;
+}
+
+/* Only sampling needs the masks, so a wait costs nothing while the ranks still run the step's layers. A
+ * longer one is for a sequence that delays nobody else. */
+static void wait_for_masks(Engine *engine, const Step *step) {
+    if (scheduler_has_masks(engine->scheduler, step))
+        return;
+    publish(engine);
+    SchedulerLoad load = scheduler_load(engine->scheduler);
+    double patience = load.running + load.waiting > 1 ? 0.75 * engine->step_s : MAX_MASK_WAIT_S;
+    double deadline = clock_seconds() + fmin(fmax(patience, MIN_MASK_WAIT_S), MAX_MASK_WAIT_S);
+    for (double now; (now = clock_seconds()) < deadline && !scheduler_has_masks(engine->scheduler, step);)
+        doorbell_wait(&engine->pool.doorbell, deadline - now);
+    doorbell_ring(
+        &engine->pool.doorbell); /* that wait may have taken a ring that was meant for the next turn */
+}
+
+/* Writes the logit edits of a task that is now the oldest step, since every token before it is known. */
+static void edit_logits(Engine *engine, uint64_t number) {
+    RankPool *pool = &engine->pool;
+    Task *task = rank_pool_task(pool, number);
+    if (number == pool->posted || !atomic_load(&task->edits_pending))
+        return;
+    wait_for_masks(engine, task->step);
+    scheduler_edit_logits(engine->scheduler, task->step, task->edits);
+    if (pool->is_relaying)
+        relay_edits(pool, number);
+    atomic_store(&task->edits_pending, false);
+    rank_pool_wake(pool);
+}
+
+/* Of the step being collected. Logits that are not finite are the request's own doing only if a known-good
+ * step still works. */
+static bool devices_are_sound(Engine *engine, const Task *task) {
+    RankPool *pool = &engine->pool;
     bool finite = true;
     for (int i = 0; i < task->step->sample_count; i++)
         finite &= task->results[0][i].token.id != NO_TOKEN;
     if (finite)
         return true;
+    edit_logits(engine, engine->collected + 1); /* the probe would wait behind that step */
     Error error;
-    if (!team_do(team, probe_forward, NULL, &error))
-        fault_raise(team->fault, FAULT_BAD_RESULT, NO_RANK,
+    if (!rank_pool_call(pool, probe_forward, NULL, NULL, &error))
+        fault_raise(pool->fault, FAULT_BAD_RESULT, NO_RANK,
                     "logits are not finite, even for a known-good step");
-    doorbell_ring(&team->doorbell); /* that wait may have taken a ring that was meant for the next turn */
-    return !fault_is_raised(team->fault);
+    doorbell_ring(&pool->doorbell); /* as in wait_for_masks() */
+    return !fault_is_raised(pool->fault);
 }
 
-/* Writes the logit edits of a task that is now the oldest step, since every token before it is known. */
-static void edit_logits(Engine *engine, uint64_t number) {
-    Team *team = &engine->team;
-    Task *task = team_task(team, number);
-    if (number == team->posted || !atomic_load(&task->edits_pending))
-        return;
-    /* The ranks are waiting for this, so its progress counts as theirs. */
-    scheduler_edit_logits(engine->scheduler, task->step, task->edits, team->ranks[0].progress);
-    if (team->is_relaying)
-        relay_edits(team, number);
-    atomic_store(&task->edits_pending, false);
-    team_wake_ranks(team);
-}
-
-static void publish_events(Engine *engine) {
+static void send_events(Engine *engine) {
     pthread_mutex_lock(&engine->mutex);
     for (size_t i = 0; i < engine->events.count; i++)
         event_list_append(&engine->outbox, &engine->events.events[i]);
     pthread_mutex_unlock(&engine->mutex);
+    engine->has_news |= engine->events.count > 0;
 }
 
-/* Returns whether there is news for the loop. */
-static bool collect_steps(Engine *engine) {
-    Team *team = &engine->team;
-    bool news = false;
-    for (; engine->collected < team_finished(team); engine->collected++) {
-        const Task *task = team_task(team, engine->collected);
+static void collect_steps(Engine *engine) {
+    RankPool *pool = &engine->pool;
+    for (; engine->collected < rank_pool_finished(pool); engine->collected++) {
+        const Task *task = rank_pool_task(pool, engine->collected);
         engine->last_heard = clock_seconds();
         if (task->kind != TASK_STEP)
             continue;
-        if (!team_agrees(team, task) || (team->is_relaying && !relay_agrees(team, engine->collected)))
+        engine->step_s = engine->last_heard - engine->busy_since;
+        engine->busy_since = engine->last_heard;
+        if (!rank_pool_agrees(pool, task) || (pool->is_relaying && !relay_agrees(pool, engine->collected)))
             break;
         engine->events.count = 0;
         scheduler_finish(engine->scheduler, task->results[0], &engine->events);
-        edit_logits(engine, engine->collected + 1); /* before any probe, which would wait behind that step */
-        if (!devices_are_sound(team, task))
+        if (!devices_are_sound(engine, task))
             break;
 
         atomic_fetch_add(&engine->flight->finished, 1);
         engine->steps++;
-        publish_events(engine);
-        news |= engine->events.count > 0;
+        send_events(engine);
+        edit_logits(engine, engine->collected + 1);
     }
-    return news;
 }
 
 static const Drill *drill_for(Engine *engine, StepContents contents) {
@@ -145,10 +198,10 @@ static const Drill *drill_for(Engine *engine, StepContents contents) {
 }
 
 static void plan_steps(Engine *engine) {
-    Team *team = &engine->team;
+    RankPool *pool = &engine->pool;
     FlightRecord *flight = engine->flight;
-    while (team->posted - engine->collected < STEPS_IN_FLIGHT && !fault_is_raised(team->fault)) {
-        Step *step = team_task(team, team->posted)->step;
+    while (pool->posted - engine->collected < STEPS_IN_FLIGHT && !fault_is_raised(pool->fault)) {
+        Step *step = rank_pool_task(pool, pool->posted)->step;
         size_t entry = atomic_load(&flight->begun) % STEPS_IN_FLIGHT;
         if (!scheduler_plan(engine->scheduler, step, flight->steps[entry].ids))
             return;
@@ -158,7 +211,9 @@ static void plan_steps(Engine *engine) {
         StepContents contents = {0};
         if (engine->has_drill || engine->has_poison)
             contents = scheduler_last_step(engine->scheduler, engine->poison.token);
-        team_post(team, TASK_STEP, drill_for(engine, contents));
+        if (pool->posted == engine->collected)
+            engine->busy_since = clock_seconds();
+        rank_pool_post(pool, TASK_STEP, drill_for(engine, contents));
         edit_logits(engine, engine->collected);
     }
 }
@@ -166,78 +221,61 @@ static void plan_steps(Engine *engine) {
 /* A device that fails while idle is found now, not by the next request. Returns how long the engine may
  * sleep. */
 static double probe_if_idle(Engine *engine) {
-    Team *team = &engine->team;
-    double interval = team->options.config->watchdog.probe_interval_s;
+    RankPool *pool = &engine->pool;
+    double interval = pool->options.config->watchdog.probe_interval_s;
     double remaining = engine->last_heard + interval - clock_seconds();
-    if (team->posted > engine->collected)
+    if (pool->posted > engine->collected)
         return interval;
     if (remaining > 0)
         return remaining;
     Error error;
-    if (!team_do(team, probe_collective, drill_for(engine, (StepContents){0}), &error))
-        fault_raise(team->fault, FAULT_DEVICE, NO_RANK, "an idle probe failed: %s", error.message);
+    if (!rank_pool_call(pool, probe_collective, NULL, drill_for(engine, (StepContents){0}), &error))
+        fault_raise(pool->fault, FAULT_DEVICE, NO_RANK, "an idle probe failed: %s", error.message);
     return 0;
-}
-
-static void publish_load(Engine *engine) {
-    SchedulerLoad load = scheduler_load(engine->scheduler);
-    pthread_mutex_lock(&engine->mutex);
-    engine->load = (EngineLoad){
-        .context = engine->team.context,
-        .rank_count = team_group_size(&engine->team),
-        .running = load.running,
-        .waiting = load.waiting,
-        .pages_used = load.pages_used,
-        .page_count = engine->team.page_count,
-        .preemptions = load.preemptions,
-        .prefix_queries = load.prefix_queries,
-        .prefix_hits = load.prefix_hits,
-        .steps = engine->steps,
-    };
-    pthread_mutex_unlock(&engine->mutex);
 }
 
 static void *run_engine(void *argument) {
     Engine *engine = argument;
-    Team *team = &engine->team;
-    Progress *progress = supervisor_engine_progress(team->options.supervisor);
-    while (!atomic_load(&team->stopping) && !fault_is_raised(team->fault)) {
+    RankPool *pool = &engine->pool;
+    Progress *progress = supervisor_engine_progress(pool->options.supervisor);
+    while (!atomic_load(&pool->stopping) && !fault_is_raised(pool->fault)) {
         atomic_fetch_add(&progress->begun, 1);
-        take_orders(engine);
-        bool news = collect_steps(engine);
+        take_commands(engine);
+        collect_steps(engine);
         plan_steps(engine);
-        publish_load(engine);
-        if (news)
-            team->options.wake(team->options.wake_context);
+        publish(engine);
         double pause = probe_if_idle(engine);
         atomic_fetch_add(&progress->finished, 1);
-        doorbell_wait(&team->doorbell, pause);
+        doorbell_wait(&pool->doorbell, pause);
     }
     /* The ranks cannot stop while a step of theirs waits for its logit edits. */
-    while (engine->collected < team->posted && !fault_is_raised(team->fault)) {
+    while (engine->collected < pool->posted && !fault_is_raised(pool->fault)) {
         collect_steps(engine);
-        doorbell_wait(&team->doorbell, 0.001);
+        doorbell_wait(&pool->doorbell, 0.001);
     }
     return NULL;
 }
 
 static void *run_follower(void *argument) {
-    relay_follow(&((Engine *)argument)->team);
+    relay_follow(&((Engine *)argument)->pool);
     return NULL;
 }
 
 static bool start_engine(Engine *engine, Error *error) {
-    Team *team = &engine->team;
-    engine->scheduler = scheduler_new(plan_scheduler(team));
-    engine->collected = team->posted;
+    RankPool *pool = &engine->pool;
+    engine->masks = mask_pool_new(engine->capacity.scheduler.vocabulary, &pool->doorbell, error);
+    if (!engine->masks)
+        return false;
+    engine->scheduler = scheduler_new(engine->capacity.scheduler, mask_pool_maker(engine->masks));
+    engine->collected = pool->posted;
     engine->last_heard = clock_seconds();
-    engine->flight = team->options.flight ?: &engine->unkept_flight;
+    engine->flight = pool->options.flight ?: &engine->unkept_flight;
     atomic_store(&engine->flight->finished, atomic_load(&engine->flight->begun));
-    publish_load(engine);
-    bool follows = team->options.config->cluster.host > 0;
-    team->is_relaying = team->options.cluster && !follows;
-    if (team->options.cluster)
-        cluster_serve(team->options.cluster, team->posted);
+    publish(engine);
+    bool follows = pool->options.config->cluster.host > 0;
+    pool->is_relaying = pool->options.cluster && !follows;
+    if (pool->options.cluster)
+        cluster_serve(pool->options.cluster, pool->posted);
     return thread_start(&engine->thread, "engine", follows ? run_follower : run_engine, engine, error);
 }
 
@@ -245,55 +283,58 @@ static bool start_engine(Engine *engine, Error *error) {
  */
 static void *run_startup(void *argument) {
     Engine *engine = argument;
-    Team *team = &engine->team;
-    Progress *progress = supervisor_engine_progress(team->options.supervisor);
+    RankPool *pool = &engine->pool;
+    Progress *progress = supervisor_engine_progress(pool->options.supervisor);
     Error error = {0};
     atomic_fetch_add(&progress->begun, 1);
-    bool ready = startup_run(team, &error) && start_engine(engine, &error);
+    bool ready = startup_run(engine->startup, &engine->capacity, &error) && start_engine(engine, &error);
     if (!ready)
-        hosts_linger(team, &error);
+        startup_linger(engine->startup, &error);
     atomic_fetch_add(&progress->finished, 1);
-    if (!ready && fault_is_raised(team->fault))
+    if (!ready && fault_is_raised(pool->fault))
         return NULL;
 
     pthread_mutex_lock(&engine->mutex);
     engine->state = ready ? ENGINE_READY : ENGINE_FAILED;
     engine->start_error = error;
     pthread_mutex_unlock(&engine->mutex);
-    team->options.wake(team->options.wake_context);
+    pool->options.wake(pool->options.wake_context);
     return NULL;
 }
 
 Engine *engine_start(const EngineOptions *options, Error *error) {
     Engine *engine = allocate(1, sizeof *engine);
     pthread_mutex_init(&engine->mutex, NULL);
-    team_init(&engine->team, options);
+    rank_pool_init(&engine->pool, options);
+    engine->startup = startup_new(&engine->pool);
     if (!thread_start(&engine->startup_thread, "start-up", run_startup, engine, error))
         return NULL; /* not freed: the watchdog has its address */
     return engine;
 }
 
 void engine_stop(Engine *engine) {
-    atomic_store(&engine->team.stopping, true);
+    atomic_store(&engine->pool.stopping, true);
     pthread_join(engine->startup_thread, NULL);
-    doorbell_ring(&engine->team.doorbell);
+    doorbell_ring(&engine->pool.doorbell);
     if (engine->state == ENGINE_READY)
         pthread_join(engine->thread, NULL);
-    engine->team.is_relaying = false;
-    if (engine->team.options.cluster)
-        cluster_leave(engine->team.options.cluster,
+    engine->pool.is_relaying = false;
+    if (engine->pool.options.cluster)
+        cluster_leave(engine->pool.options.cluster,
                       engine->state == ENGINE_FAILED ? engine->start_error.message : "it is stopping");
-    team_stop_ranks(&engine->team);
+    rank_pool_stop(&engine->pool);
 }
 
 void engine_free(Engine *engine) {
     if (!engine)
         return;
-    team_destroy(&engine->team);
+    rank_pool_destroy(&engine->pool);
+    startup_free(engine->startup);
     scheduler_free(engine->scheduler);
+    mask_pool_free(engine->masks);
     for (size_t i = 0; i < engine->inbox.count; i++)
-        job_free(&engine->inbox.orders[i].job);
-    free(engine->inbox.orders);
+        job_free(&engine->inbox.commands[i].job);
+    free(engine->inbox.commands);
     free(engine->events.events);
     free(engine->outbox.events);
     free(engine);
@@ -301,14 +342,16 @@ void engine_free(Engine *engine) {
 
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
                   Error *error) {
-    AUTO_FREE Team *team = allocate(1, sizeof *team);
-    team_init(team, &(EngineOptions){.config = config, .checkpoint = checkpoint, .supervisor = supervisor});
-    bool fits = (config->cluster.hosts == 1 || cluster_check(config, error)) && startup_prepare(team, error);
-    if (fits)
-        plan_describe(team, report);
-    team_stop_ranks(team);
+    AUTO_FREE RankPool *pool = allocate(1, sizeof *pool);
+    rank_pool_init(pool,
+                   &(EngineOptions){.config = config, .checkpoint = checkpoint, .supervisor = supervisor});
+    Startup *startup = startup_new(pool);
+    bool fits =
+        (config->cluster.hosts == 1 || cluster_check(config, error)) && startup_check(startup, report, error);
+    rank_pool_stop(pool);
     supervisor_stop(supervisor);
-    team_destroy(team);
+    rank_pool_destroy(pool);
+    startup_free(startup);
     return fits;
 }
 
@@ -328,25 +371,25 @@ EngineLoad engine_load(Engine *engine) {
     return load;
 }
 
-static void send_order(Engine *engine, Order order) {
-    OrderList *inbox = &engine->inbox;
+static void send_command(Engine *engine, Command command) {
+    CommandList *inbox = &engine->inbox;
     pthread_mutex_lock(&engine->mutex);
-    inbox->orders = array_reserve(inbox->orders, &inbox->capacity, inbox->count + 1, sizeof order);
-    inbox->orders[inbox->count++] = order;
+    inbox->commands = array_reserve(inbox->commands, &inbox->capacity, inbox->count + 1, sizeof command);
+    inbox->commands[inbox->count++] = command;
     pthread_mutex_unlock(&engine->mutex);
-    doorbell_ring(&engine->team.doorbell);
+    doorbell_ring(&engine->pool.doorbell);
 }
 
 void engine_submit(Engine *engine, const Job *job) {
-    send_order(engine, (Order){.kind = ORDER_SUBMIT, .job = job_copy(job)});
+    send_command(engine, (Command){.kind = COMMAND_SUBMIT, .job = job_copy(job)});
 }
 
 void engine_cancel(Engine *engine, uint64_t id) {
-    send_order(engine, (Order){.kind = ORDER_CANCEL, .job.id = id});
+    send_command(engine, (Command){.kind = COMMAND_CANCEL, .job.id = id});
 }
 
 void engine_drill(Engine *engine, const Drill *drill) {
-    send_order(engine, (Order){.kind = ORDER_DRILL, .drill = *drill});
+    send_command(engine, (Command){.kind = COMMAND_DRILL, .drill = *drill});
 }
 
 void engine_take_events(Engine *engine, EventList *list) {

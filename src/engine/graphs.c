@@ -1,7 +1,7 @@
 /* Runs the forward pass for a step: directly, or by replaying the smallest captured graph that holds it. */
-#include "team.h"
+#include "engine/rank_pool.h"
 
-/* Larger steps of single rows use the mixed graphs. That costs them little, and every graph lengthens a
+/* Larger decode steps use the mixed graphs. That costs them little, and every graph lengthens a
  * restart. */
 enum {
     SHARED_FROM = 64
@@ -9,7 +9,7 @@ enum {
 
 typedef void Part(Model *model, int rows);
 
-static void run_singles(Model *model, int rows) {
+static void run_decode(Model *model, int rows) {
     model_run_layers(model, rows, STEP_DECODE);
 }
 
@@ -41,8 +41,8 @@ static void capture(Rank *rank, GraphSet *set, Part *part, int smallest, int lar
 void graphs_capture(Rank *rank) {
     if (!rank->device->has_graphs)
         return;
-    const DeviceLimits *limits = &rank->team->limits;
-    capture(rank, &rank->singles, run_singles, 1, MIN(limits->sequences, SHARED_FROM));
+    const DeviceLimits *limits = &rank->pool->limits;
+    capture(rank, &rank->decode, run_decode, 1, MIN(limits->sequences, SHARED_FROM));
     capture(rank, &rank->mixed, run_mixed, SHARED_FROM, limits->tokens);
     capture(rank, &rank->heads, model_run_head, 1, limits->samples);
 }
@@ -61,7 +61,7 @@ static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
 void graphs_begin_step(Rank *rank, const Step *step) {
     rank->device->ops->begin_step(rank->device, step);
     if (step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM)
-        run(rank, &rank->singles, run_singles, step->token_count);
+        run(rank, &rank->decode, run_decode, step->token_count);
     else
         run(rank, &rank->mixed, run_mixed, step->token_count);
 }

@@ -1,6 +1,6 @@
 /* A rank's thread: it owns one device and one communicator, does the tasks that it is given, and decides
  * nothing. It starts the next step while the last is still running, and every wait watches the fault flag. */
-#include "team.h"
+#include "engine/rank_pool.h"
 
 /* A ring ends an idle wait; the bound is only a backstop. */
 static const double IDLE_WAIT_S = 1;
@@ -15,17 +15,17 @@ static void raise_fault(Rank *rank, const Error *error) {
     /* With a sound device, what failed was connecting. */
     bool by_device = rank->device && rank->device->failed && !rank->device->comm_failed;
     FaultCause cause = by_device ? FAULT_DEVICE : FAULT_COMM_ERROR;
-    fault_raise(rank->team->fault, cause, rank->number, "rank %d (%s): %s", rank->number,
-                device_label(rank->team->devices.names[rank->index]).text, error->message);
+    fault_raise(rank->pool->fault, cause, rank->number, "rank %d (%s): %s", rank->number,
+                device_label(rank->pool->devices.names[rank->index]).text, error->message);
 }
 
 static void hand_back(Rank *rank) {
     atomic_fetch_add(&rank->progress->finished, 1);
-    doorbell_ring(&rank->team->doorbell);
+    doorbell_ring(&rank->pool->doorbell);
 }
 
-static void do_chore(Rank *rank, Chore *chore) {
-    if (!chore(rank, &rank->error)) {
+static void make_call(Rank *rank, const Task *task) {
+    if (!task->call(rank, task->context, &rank->error)) {
         if (rank->error.kind == ERROR_FAULT) {
             raise_fault(rank, &rank->error);
             return;
@@ -45,7 +45,7 @@ static void do_drill(Rank *rank, DrillKind kind) {
         comm_drill_abort_hang(rank->comm);
     if (kind == DRILL_ASYNC_ERROR)
         comm_drill_async_error(rank->comm);
-    while (!fault_is_raised(rank->team->fault))
+    while (!fault_is_raised(rank->pool->fault))
         doorbell_wait(&rank->doorbell, IDLE_WAIT_S);
 }
 
@@ -63,7 +63,7 @@ static bool collect(Rank *rank, const Task *task) {
     if (state == STEP_FAILED)
         raise_fault(rank, &rank->device->error);
     /* An aborted step looks like a success, but an abort comes only after the flag. */
-    if (state != STEP_DONE || fault_is_raised(rank->team->fault))
+    if (state != STEP_DONE || fault_is_raised(rank->pool->fault))
         return false;
     hand_back(rank);
     return true;
@@ -73,12 +73,12 @@ static bool collect(Rank *rank, const Task *task) {
 static bool start(Rank *rank, const Task *task) {
     if (is_drilled(rank, task))
         do_drill(rank, task->drill.kind);
-    if (fault_is_raised(rank->team->fault))
+    if (fault_is_raised(rank->pool->fault))
         return true;
     if (task->kind == TASK_STEP)
         graphs_begin_step(rank, task->step);
-    else if (task->kind == TASK_CHORE)
-        do_chore(rank, task->chore);
+    else if (task->kind == TASK_CALL)
+        make_call(rank, task);
     return task->kind != TASK_EXIT;
 }
 
@@ -92,21 +92,21 @@ static void close_device(Rank *rank) {
 
 void *rank_run(void *argument) {
     Rank *rank = argument;
-    Team *team = rank->team;
+    RankPool *pool = rank->pool;
     uint64_t started = 0;
     const Task *half_sent = NULL; /* a step whose sampling is not enqueued yet */
     unsigned attempts = 0;
-    while (!fault_is_raised(team->fault)) {
+    while (!fault_is_raised(pool->fault)) {
         uint64_t finished = atomic_load(&rank->progress->finished);
         bool in_flight = finished + (half_sent != NULL) < started;
         bool has_next = !half_sent && started < atomic_load(&rank->progress->begun);
-        const Task *next = team_task(team, started);
+        const Task *next = rank_pool_task(pool, started);
 
         if (half_sent && !atomic_load(&half_sent->edits_pending)) {
             graphs_end_step(rank, half_sent->step, half_sent->edits);
             half_sent = NULL;
-        } else if (in_flight && collect(rank, team_task(team, finished))) {
-            continue;
+        } else if (in_flight && collect(rank, rank_pool_task(pool, finished))) {
+            attempts = 0; /* the wait for each step begins with quick polls */
         } else if (has_next && (!in_flight || may_overlap(rank, next))) {
             half_sent = next->kind == TASK_STEP ? next : NULL;
             started++;

@@ -4,10 +4,10 @@
 static Tensor weight(const Model *model, int layer, Weight which) {
     Placement placed = model->weights[layer][which];
     Tensor tensor =
-        tensor_of(model->blocks.weights + placed.offset, placed.type, placed.rows, placed.columns);
+        tensor_of(model->buffers.weights + placed.offset, placed.type, placed.rows, placed.columns);
     if (type_is_quantised(placed.type)) {
         tensor.group = placed.group;
-        tensor.scales = (const float *)(model->blocks.weights + placed.scales_offset);
+        tensor.scales = (const float *)(model->buffers.weights + placed.scales_offset);
     }
     return tensor;
 }
@@ -20,7 +20,21 @@ static const float *vector(const Model *model, int layer, Weight which) {
 
 static Tensor activation(const Model *model, Activation which, int rows) {
     Placement placed = model->activations[which];
-    return tensor_of(model->blocks.activations + placed.offset, placed.type, rows, placed.columns);
+    return tensor_of(model->buffers.activations + placed.offset, placed.type, rows, placed.columns);
+}
+
+/* Layers differ in their widths, so these buffers are as wide as the widest. */
+static Tensor activation_of_width(const Model *model, Activation which, int rows, int columns) {
+    Tensor tensor = activation(model, which, rows);
+    tensor.columns = columns;
+    return tensor;
+}
+
+/* The layer's part of page 0, or of state 0. */
+static void *cache_of(const Model *model, int layer) {
+    const CachePlace *place = &model->cache_map.places[layer];
+    return model->buffers.cache + place->plane * model->cache_map.slice * model->buffers.block_count +
+           place->offset;
 }
 
 /* The residual sum that ends in this norm. */
@@ -36,166 +50,178 @@ static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm)
     };
 }
 
-/* ---- Products. A matrix in activation order has had its columns sorted, so its input is sorted too, and
- * nothing before it can be fused with it. */
+/* ---- Products */
 
-static bool is_reordered(const Model *model, int layer, Weight which) {
-    return model->weights[layer][which].order != NULL;
+/* A product with one of a layer's weights, and the work on either side that a backend may fuse with it. */
+typedef struct Projection {
+    const AddNorm *add_norm; /* gives the input; without it, `in` does */
+    Tensor in;
+    Weight weight;
+    const float *bias;
+    bool is_glu;
+    const Attention *attention; /* RoPE and the KV write follow; or NULL */
+    Activation out;
+} Projection;
+
+static void project_fused(Device *device, Tensor out, Tensor matrix, const Projection *projection) {
+    if (projection->attention)
+        device->ops->norm_qkv(device, out, projection->add_norm, matrix, projection->bias,
+                              projection->attention);
+    else if (projection->is_glu)
+        device->ops->norm_glu(device, out, projection->add_norm, matrix);
+    else
+        device->ops->norm_matmul(device, out, projection->add_norm, matrix);
 }
 
-static Tensor input_for(const Model *model, int layer, Weight which, Tensor in) {
-    if (!is_reordered(model, layer, which))
-        return in;
-    Placement placed = model->weights[layer][which];
-    Tensor reordered = activation(model, ACTIVATION_REORDERED, in.rows);
-    reordered.columns = placed.columns;
-    model->device->ops->reorder(model->device, reordered, in,
-                                (const int32_t *)(model->blocks.weights + placed.order_offset));
-    return reordered;
-}
-
-static void multiply(const Model *model, Tensor out, Tensor in, int layer, Weight which, const float *bias) {
-    model->device->ops->matmul(model->device, out, input_for(model, layer, which, in),
-                               weight(model, layer, which), bias);
-}
-
-static void multiply_gated(const Model *model, Tensor out, Tensor in, int layer) {
-    model->device->ops->matmul_glu(model->device, out, input_for(model, layer, WEIGHT_GATE_UP, in),
-                                   weight(model, layer, WEIGHT_GATE_UP));
-}
-
-static void join_and_multiply(const Model *model, Tensor out, const AddNorm *add_norm, int layer,
-                              Weight which) {
+/* A matrix in activation order has had its columns sorted, so its input is sorted too, and nothing can be
+ * fused with it. */
+static Tensor project(const Model *model, int layer, Projection projection) {
     Device *device = model->device;
-    if (is_reordered(model, layer, which)) {
-        device->ops->reduce_add_norm(device, add_norm);
-        multiply(model, out, add_norm->normed, layer, which, NULL);
-    } else {
-        device->ops->norm_matmul(device, out, add_norm, weight(model, layer, which));
+    const Placement *placed = &model->weights[layer][projection.weight];
+    Tensor matrix = weight(model, layer, projection.weight);
+    Tensor in = projection.add_norm ? projection.add_norm->normed : projection.in;
+    Tensor out =
+        activation_of_width(model, projection.out, in.rows, matrix.rows / (projection.is_glu ? 2 : 1));
+    if (projection.add_norm && !placed->order) {
+        project_fused(device, out, matrix, &projection);
+        return out;
     }
+
+    if (projection.add_norm)
+        device->ops->reduce_add_norm(device, projection.add_norm);
+    if (placed->order) {
+        Tensor sorted = activation_of_width(model, ACTIVATION_REORDERED, in.rows, matrix.columns);
+        device->ops->reorder(device, sorted, in,
+                             (const int32_t *)(model->buffers.weights + placed->order_offset));
+        in = sorted;
+    }
+    if (projection.is_glu)
+        device->ops->matmul_glu(device, out, in, matrix);
+    else
+        device->ops->matmul(device, out, in, matrix, projection.bias);
+    if (projection.attention)
+        device->ops->rope_store(device, out, projection.attention);
+    return out;
 }
 
-/* ---- The first half of a layer. Each half leaves this rank's term of its result in ACTIVATION_PARTIAL. */
+/* Each half of a layer ends in this rank's term of its result. */
+static void project_to_partial(const Model *model, int layer, Tensor in, Weight which, const float *bias) {
+    project(model, layer, (Projection){.in = in, .weight = which, .bias = bias, .out = ACTIVATION_PARTIAL});
+}
 
-static void run_attention(const Model *model, int layer, int rows, StepKind kind, void *cache) {
-    Device *device = model->device;
+/* ---- The first half of a layer */
+
+static void run_attention(const Model *model, int layer, int rows, StepKind kind) {
     const Architecture *architecture = model->architecture;
+    AttentionSpec spec = attention_of_rank(architecture->layers[layer].attention, model->rank_count);
     const Attention attention = {
-        .heads = model->limits.heads,
-        .kv_heads = model->limits.kv_heads,
-        .head_size = model->limits.head_size,
-        .window = architecture->windows[layer],
-        .rotary = architecture->rotary,
-        .frequencies = vector(model, 0, WEIGHT_FREQUENCIES),
-        .amplitude = architecture->amplitude,
-        .gated = architecture->gates_attention,
-        .normalizes = architecture->normalizes_heads,
+        .heads = spec.heads,
+        .kv_heads = spec.kv_heads,
+        .head_size = spec.head_size,
+        .window = spec.window,
+        .rotary = architecture->ropes[spec.rope].rotary,
+        .frequencies = (const float *)(model->buffers.weights + model->ropes[spec.rope].offset),
+        .amplitude = architecture->ropes[spec.rope].amplitude,
+        .gated = spec.gated,
+        .normalizes = spec.normalizes_heads,
         .query_norm = vector(model, layer, WEIGHT_QUERY_NORM),
         .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
         .epsilon = architecture->epsilon,
-        .cache = cache,
-        .page_stride = model->layer_page_bytes,
+        .group = model->cache_map.places[layer].group,
+        .cache = cache_of(model, layer),
+        .page_stride = model->cache_map.places[layer].stride,
     };
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
-    Tensor qkv = activation(model, ACTIVATION_QKV, rows);           /* [rows][queries, keys, values, gates] */
-    Tensor attended = activation(model, ACTIVATION_ATTENDED, rows); /* [rows][heads][head_size] */
-    const float *qkv_bias = vector(model, layer, WEIGHT_QKV_BIAS);
+    const Projection to_qkv = {
+        .add_norm = &into,
+        .weight = WEIGHT_QKV,
+        .bias = vector(model, layer, WEIGHT_QKV_BIAS),
+        .attention = &attention,
+        .out = ACTIVATION_QKV,
+    };
+    Tensor attended = activation_of_width(model, ACTIVATION_ATTENDED, rows, spec.heads * spec.head_size);
     /* The ranks' outputs are summed, so only one of them adds the bias. */
     const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
 
-    if (is_reordered(model, layer, WEIGHT_QKV)) {
-        device->ops->reduce_add_norm(device, &into);
-        multiply(model, qkv, into.normed, layer, WEIGHT_QKV, qkv_bias);
-        device->ops->rope_store(device, qkv, &attention);
-    } else {
-        device->ops->norm_qkv(device, qkv, &into, weight(model, layer, WEIGHT_QKV), qkv_bias, &attention);
-    }
-    device->ops->attend(device, attended, qkv, &attention, kind);
-    multiply(model, into.partial, attended, layer, WEIGHT_OUTPUT, output_bias);
+    Tensor qkv = project(model, layer, to_qkv); /* [rows][queries, keys, values, gates] */
+    model->device->ops->attend(model->device, attended, qkv, &attention, kind);
+    project_to_partial(model, layer, attended, WEIGHT_OUTPUT, output_bias);
 }
 
-static void run_recurrence(const Model *model, int layer, int rows, StepKind kind, void *states) {
-    Device *device = model->device;
-    Recurrence recurrence = model->limits.recurrence;
+static void run_delta_net(const Model *model, int layer, int rows, StepKind kind) {
+    Recurrence recurrence =
+        recurrence_of_rank(model->architecture->layers[layer].recurrence, model->rank_count);
     recurrence.convolution = vector(model, layer, WEIGHT_CONVOLUTION);
     recurrence.decay_logs = vector(model, layer, WEIGHT_DECAY_LOGS);
     recurrence.decay_biases = vector(model, layer, WEIGHT_DECAY_BIASES);
     recurrence.norm = (Norm){vector(model, layer, WEIGHT_VALUE_NORM), model->architecture->epsilon};
-    recurrence.states = states;
-    recurrence.state_stride = model->layer_state_bytes;
+    recurrence.states = cache_of(model, layer);
+    recurrence.state_stride = model->cache_map.places[layer].stride;
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
-    Tensor channels = activation(model, ACTIVATION_CHANNELS, rows); /* [rows][queries, keys, values, gates] */
-    Tensor rates = activation(model, ACTIVATION_RATES, rows);       /* [rows][b, a, padding] */
-    Tensor recurred = activation(model, ACTIVATION_RECURRED, rows); /* [rows][value_heads][value_size] */
+    const Projection to_channels = {.add_norm = &into, .weight = WEIGHT_CHANNELS, .out = ACTIVATION_CHANNELS};
+    const Projection to_rates = {.in = into.normed, .weight = WEIGHT_RATES, .out = ACTIVATION_RATES};
+    Tensor recurred =
+        activation_of_width(model, ACTIVATION_RECURRED, rows, recurrence.value_heads * recurrence.value_size);
 
-    join_and_multiply(model, channels, &into, layer, WEIGHT_CHANNELS);
-    multiply(model, rates, into.normed, layer, WEIGHT_RATES, NULL);
-    device->ops->delta_net(device, recurred, channels, rates, &recurrence, kind);
-    multiply(model, into.partial, recurred, layer, WEIGHT_OUTPUT, NULL);
+    Tensor channels = project(model, layer, to_channels); /* [rows][queries, keys, values, gates] */
+    Tensor rates = project(model, layer, to_rates);       /* [rows][b, a, padding] */
+    model->device->ops->delta_net(model->device, recurred, channels, rates, &recurrence, kind);
+    project_to_partial(model, layer, recurred, WEIGHT_OUTPUT, NULL);
 }
 
 /* ---- The second half */
 
-static void run_feed_forward(const Model *model, int layer, int rows) {
-    Device *device = model->device;
-    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
-    Tensor gated = activation(model, ACTIVATION_GATED, rows); /* [rows][feed_forward] */
-
-    if (is_reordered(model, layer, WEIGHT_GATE_UP)) {
-        device->ops->reduce_add_norm(device, &into);
-        multiply_gated(model, gated, into.normed, layer);
-    } else {
-        device->ops->norm_glu(device, gated, &into, weight(model, layer, WEIGHT_GATE_UP));
-    }
-    multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
+/* `from` says only what its input is. */
+static void run_mlp(const Model *model, int layer, Projection from) {
+    from.weight = WEIGHT_GATE_UP;
+    from.is_glu = true;
+    from.out = ACTIVATION_GATED;
+    project_to_partial(model, layer, project(model, layer, from), WEIGHT_DOWN, NULL);
 }
 
-static void run_experts(const Model *model, int layer, int rows) {
-    Device *device = model->device;
-    const ExpertSizes *sizes = &model->architecture->experts;
+static void run_moe(const Model *model, int layer, const AddNorm *into) {
+    const ExpertSpec *spec = &model->architecture->layers[layer].experts;
     const Experts experts = {
-        .count = sizes->count,
-        .chosen = sizes->chosen,
-        .renormalizes = sizes->renormalizes,
-        .has_shared = sizes->has_shared,
+        .count = spec->count,
+        .chosen = spec->chosen,
+        .renormalizes = spec->renormalizes,
+        .has_shared = spec->has_shared,
         .gate_up = weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
         .down = weight(model, layer, WEIGHT_EXPERTS_DOWN),
     };
-    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
-    Tensor scores = activation(model, ACTIVATION_SCORES, rows); /* [rows][experts, the shared one, padding] */
-    Tensor gated = activation(model, ACTIVATION_GATED, rows);   /* [rows][feed_forward] */
+    const Projection to_scores = {.add_norm = into, .weight = WEIGHT_ROUTER, .out = ACTIVATION_SCORES};
 
-    join_and_multiply(model, scores, &into, layer, WEIGHT_ROUTER);
-    if (experts.has_shared) {
-        multiply_gated(model, gated, into.normed, layer);
-        multiply(model, into.partial, gated, layer, WEIGHT_DOWN, NULL);
-    }
-    device->ops->moe(device, into.partial, into.normed, scores, &experts);
+    Tensor scores = project(model, layer, to_scores); /* [rows][experts, the shared one, padding] */
+    if (experts.has_shared)
+        run_mlp(model, layer, (Projection){.in = into->normed});
+    model->device->ops->moe(model->device, into->partial, into->normed, scores, &experts);
 }
 
 /* ---- The pass */
 
+static void run_layer(const Model *model, int layer, int rows, StepKind kind) {
+    const LayerSpec *spec = &model->architecture->layers[layer];
+    switch (spec->mixer) {
+    case MIXER_ATTENTION:
+        run_attention(model, layer, rows, kind);
+        break;
+    case MIXER_DELTA_NET:
+        run_delta_net(model, layer, rows, kind);
+        break;
+    }
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
+    if (spec->experts.count > 0)
+        run_moe(model, layer, &into);
+    else
+        run_mlp(model, layer, (Projection){.add_norm = &into});
+}
+
 void model_run_layers(Model *model, int rows, StepKind kind) {
     Device *device = model->device;
-    const Architecture *architecture = model->architecture;
-    char *cache = model->blocks.cache;   /* [layers that attend][pages] */
-    char *states = model->blocks.states; /* [layers that recur][states] */
-
     device->ops->embed(device, activation(model, ACTIVATION_PARTIAL, rows),
-                       weight(model, 0, WEIGHT_EMBEDDING), model->shares[AXIS_VOCABULARY].own.first);
-    for (int layer = 0; layer < architecture->layers; layer++) {
-        if (architecture->recurs[layer]) {
-            run_recurrence(model, layer, rows, kind, states);
-            states += model->layer_state_bytes * model->blocks.state_count;
-        } else {
-            run_attention(model, layer, rows, kind, cache);
-            cache += model->layer_page_bytes * model->blocks.page_count;
-        }
-        if (architecture->has_experts[layer])
-            run_experts(model, layer, rows);
-        else
-            run_feed_forward(model, layer, rows);
-    }
+                       weight(model, 0, WEIGHT_EMBEDDING), model_share(model, 0, AXIS_VOCABULARY).own.first);
+    for (int layer = 0; layer < model->architecture->layer_count; layer++)
+        run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
     device->ops->reduce_add_norm(device, &last);
 }

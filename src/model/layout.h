@@ -1,7 +1,7 @@
 /* The inside of a Model: where one rank's weights and activations are, and where the weights come from. */
 #pragma once
 
-#include "model/share.h"
+#include "model/cache_groups.h"
 #include "model/slice.h"
 
 enum {
@@ -34,7 +34,6 @@ typedef enum Weight {
     WEIGHT_EMBEDDING,
     WEIGHT_FINAL_NORM,
     WEIGHT_HEAD,
-    WEIGHT_FREQUENCIES,
     WEIGHT_COUNT,
 } Weight;
 
@@ -56,7 +55,7 @@ typedef enum Activation {
     ACTIVATION_COUNT,
 } Activation;
 
-/* A matrix within a block of device memory. One that the model lacks has no rows. */
+/* A matrix within a buffer of device memory. One that the model lacks has no rows. */
 typedef struct Placement {
     size_t offset;
     DataType type;
@@ -68,28 +67,32 @@ typedef struct Placement {
     size_t order_offset;
 } Placement;
 
-/* Appends a matrix to the block that has `*block_bytes` so far. */
-Placement place(size_t *block_bytes, DataType type, int rows, int columns);
+/* Appends a matrix to the buffer that has `*buffer_bytes` so far. */
+Placement place(size_t *buffer_bytes, DataType type, int rows, int columns);
 
 struct Model {
     const Architecture *architecture;
     Device *device;
     DeviceLimits limits;
     int rank;
-    Share shares[AXIS_COUNT];
+    int rank_count;
 
     Placement (*weights)[WEIGHT_COUNT]; /* [layers] */
+    Placement ropes[MODEL_MAX_ROPE_TABLES];
     Placement activations[ACTIVATION_COUNT];
     Slice *slices; /* in the order of their offsets; what lies between them is zeroes */
     size_t slice_count;
     size_t slice_capacity;
-    size_t layer_page_bytes;
-    size_t layer_state_bytes;
+    CacheMap cache_map;
     ModelMemory memory;
 
     /* From model_place(). */
-    ModelBlocks blocks;
+    ModelBuffers buffers;
 };
 
-/* Fills in `weights`, `slices` and `memory.weights`. */
+static inline Share model_share(const Model *model, int layer, Axis axis) {
+    return share_of(model->architecture, layer, axis, model->rank, model->rank_count);
+}
+
+/* Fills in `weights`, `ropes`, `slices` and `memory.weights`. */
 bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error);

@@ -1,5 +1,5 @@
 /* Loads a rank's slices, one piece of the device's upload memory at a time. One thread copies from the page
- * cache far more slowly than a GPU accepts, so each piece is cut into jobs that several readers share. A
+ * cache far more slowly than a GPU accepts, so each piece is cut into bands that several readers share. A
  * piece may hold part of one slice, or hundreds of experts. */
 #include <sched.h>
 #include <stdlib.h>
@@ -9,29 +9,29 @@
 
 enum {
     MAX_READERS = 8,
-    JOB_BYTES = 1 << 20, /* for less than this, starting a thread costs more than it saves */
+    BAND_BYTES = 1 << 20, /* for less than this, starting a thread costs more than it saves */
 };
 
-typedef struct Job {
+typedef struct Band {
     const Slice *slice;
     Rectangle part;
-} Job;
+} Band;
 
 typedef struct Piece {
     size_t begin; /* in the weights' block */
     size_t end;
     char *memory;
-    Job *jobs; /* in the order of their offsets */
-    size_t job_count;
-    size_t job_capacity;
-    Progress *progress; /* ticks for each job: a slow disk may take long over a whole piece */
+    Band *bands; /* in the order of their offsets */
+    size_t band_count;
+    size_t band_capacity;
+    Progress *progress; /* ticks for each band: a slow disk may take long over a whole piece */
 } Piece;
 
-/* Its jobs are neighbours, so that two readers seldom fault in the same huge page. */
+/* Its bands are neighbours, so that two readers seldom fault in the same huge page. */
 typedef struct Reader {
     const Piece *piece;
-    size_t first_job;
-    size_t end_job;
+    size_t first_band;
+    size_t end_band;
     pthread_t thread;
     bool has_thread;
     bool failed;
@@ -48,31 +48,32 @@ static size_t row_offset(const Slice *slice, int row) {
     return slice->offset + row * slice_row_bytes(slice);
 }
 
-static void add_jobs(Piece *piece, const Slice *slice, IndexRange rows) {
+static void add_bands(Piece *piece, const Slice *slice, IndexRange rows) {
     bool by_columns = slice_is_transposed(slice);
-    int64_t count = divide_up((int64_t)(rows.count * slice_row_bytes(slice)), JOB_BYTES);
+    int64_t count = divide_up((int64_t)(rows.count * slice_row_bytes(slice)), BAND_BYTES);
     int length = by_columns ? slice->columns : rows.count;
     int step = (int)round_up(divide_up(length, count), by_columns ? GROUP_MULTIPLE : 1);
     for (int first = 0; first < length; first += step) {
         int size = MIN(step, length - first);
         Rectangle part = by_columns ? (Rectangle){rows, {first, size}}
                                     : (Rectangle){{rows.first + first, size}, {0, slice->columns}};
-        piece->jobs = array_reserve(piece->jobs, &piece->job_capacity, piece->job_count + 1, sizeof(Job));
-        piece->jobs[piece->job_count++] = (Job){slice, part};
+        piece->bands =
+            array_reserve(piece->bands, &piece->band_capacity, piece->band_count + 1, sizeof(Band));
+        piece->bands[piece->band_count++] = (Band){slice, part};
     }
 }
 
 /* Makes `piece` the one after itself: as many whole rows as fit, and the zeroes between them. */
 static void plan_piece(Piece *piece, Cursor *cursor, const Slice *last) {
     piece->begin = piece->end;
-    piece->job_count = 0;
+    piece->band_count = 0;
     for (; cursor->slice <= last; *cursor = (Cursor){cursor->slice + 1, 0}) {
         const Slice *slice = cursor->slice;
         size_t used = row_offset(slice, cursor->row) - piece->begin;
         size_t fitting = used < UPLOAD_MAX_BYTES ? (UPLOAD_MAX_BYTES - used) / slice_row_bytes(slice) : 0;
         int count = MIN((int)fitting, slice->rows - cursor->row);
         if (count > 0)
-            add_jobs(piece, slice, (IndexRange){cursor->row, count});
+            add_bands(piece, slice, (IndexRange){cursor->row, count});
         cursor->row += count;
         piece->end = MIN(row_offset(slice, cursor->row), piece->begin + UPLOAD_MAX_BYTES);
         if (cursor->row < slice->rows)
@@ -80,14 +81,14 @@ static void plan_piece(Piece *piece, Cursor *cursor, const Slice *last) {
     }
 }
 
-static void clear_between_jobs(const Piece *piece) {
+static void clear_between_bands(const Piece *piece) {
     size_t covered = piece->begin;
-    for (size_t i = 0; i < piece->job_count; i++) {
-        const Job *job = &piece->jobs[i];
-        size_t begin = row_offset(job->slice, job->part.rows.first);
+    for (size_t i = 0; i < piece->band_count; i++) {
+        const Band *band = &piece->bands[i];
+        size_t begin = row_offset(band->slice, band->part.rows.first);
         if (begin > covered)
             memset(piece->memory + (covered - piece->begin), 0, begin - covered);
-        covered = row_offset(job->slice, job->part.rows.first + job->part.rows.count);
+        covered = row_offset(band->slice, band->part.rows.first + band->part.rows.count);
     }
     memset(piece->memory + (covered - piece->begin), 0, piece->end - covered);
 }
@@ -95,10 +96,10 @@ static void clear_between_jobs(const Piece *piece) {
 static void *run_reader(void *argument) {
     Reader *reader = argument;
     const Piece *piece = reader->piece;
-    for (size_t i = reader->first_job; i < reader->end_job && !reader->failed; i++) {
-        const Job *job = &piece->jobs[i];
-        char *rows = piece->memory + (row_offset(job->slice, job->part.rows.first) - piece->begin);
-        reader->failed = !slice_read(job->slice, job->part, rows, &reader->error);
+    for (size_t i = reader->first_band; i < reader->end_band && !reader->failed; i++) {
+        const Band *band = &piece->bands[i];
+        char *rows = piece->memory + (row_offset(band->slice, band->part.rows.first) - piece->begin);
+        reader->failed = !slice_read(band->slice, band->part, rows, &reader->error);
         progress_tick(piece->progress);
     }
     return NULL;
@@ -107,24 +108,25 @@ static void *run_reader(void *argument) {
 static int count_readers(size_t bytes) {
     cpu_set_t cores;
     int usable = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_READERS;
-    return MAX(MIN(MIN(usable, MAX_READERS), (int)(bytes / JOB_BYTES)), 1);
+    return MAX(MIN(MIN(usable, MAX_READERS), (int)(bytes / BAND_BYTES)), 1);
 }
 
-static size_t job_bytes(const Job *job) {
-    return job->part.rows.count * slice_row_bytes(job->slice) * job->part.columns.count / job->slice->columns;
+static size_t band_bytes(const Band *band) {
+    return band->part.rows.count * slice_row_bytes(band->slice) * band->part.columns.count /
+           band->slice->columns;
 }
 
 static bool fill_piece(const Piece *piece, Error *error) {
-    clear_between_jobs(piece);
+    clear_between_bands(piece);
     Reader readers[MAX_READERS];
-    size_t bytes = piece->end - piece->begin, given_bytes = 0, job = 0;
+    size_t bytes = piece->end - piece->begin, given_bytes = 0, band = 0;
     int count = count_readers(bytes);
     for (int i = 0; i < count; i++) {
         Reader *reader = &readers[i];
-        *reader = (Reader){.piece = piece, .first_job = job};
-        while (job < piece->job_count && (i + 1 == count || given_bytes < bytes * (i + 1) / count))
-            given_bytes += job_bytes(&piece->jobs[job++]);
-        reader->end_job = job;
+        *reader = (Reader){.piece = piece, .first_band = band};
+        while (band < piece->band_count && (i + 1 == count || given_bytes < bytes * (i + 1) / count))
+            given_bytes += band_bytes(&piece->bands[band++]);
+        reader->end_band = band;
         /* This thread is the last reader, and any for which no other thread can be had. */
         reader->has_thread =
             i + 1 < count && thread_start(&reader->thread, "reader", run_reader, reader, &reader->error);
@@ -147,7 +149,7 @@ static bool fill_piece(const Piece *piece, Error *error) {
 static bool load_piece(const Model *model, Piece *piece, Error *error) {
     Device *device = model->device;
     piece->memory =
-        device->ops->upload_begin(device, model->blocks.weights + piece->begin, piece->end - piece->begin);
+        device->ops->upload_begin(device, model->buffers.weights + piece->begin, piece->end - piece->begin);
     if (piece->memory) {
         bool filled = fill_piece(piece, error);
         device->ops->upload_end(device);
@@ -160,9 +162,9 @@ static bool load_piece(const Model *model, Piece *piece, Error *error) {
 }
 
 bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error) {
-    Placement frequencies = model->weights[0][WEIGHT_FREQUENCIES];
-    device_upload(model->device, model->blocks.weights + frequencies.offset, model->architecture->frequencies,
-                  frequencies.columns * sizeof(float));
+    for (int i = 0; i < model->architecture->rope_count; i++)
+        device_upload(model->device, model->buffers.weights + model->ropes[i].offset,
+                      model->architecture->ropes[i].frequencies, model->ropes[i].columns * sizeof(float));
 
     const Slice *last = &model->slices[model->slice_count - 1];
     Cursor cursor = {model->slices, 0};
@@ -174,6 +176,6 @@ bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *
             load_piece(model, &piece, error) &&
             (observer(context, piece.end) || fail(error, ERROR_FAULT, "loading the weights was stopped"));
     }
-    free(piece.jobs);
+    free(piece.bands);
     return loading;
 }

@@ -14,7 +14,7 @@ ColumnOrder *order_new(const StoredMatrix *matrix, const int32_t *blocks, int co
         int padded = (int)round_up(sizes[block], GROUP_MULTIPLE);
         next_places[block] = order->width;
         order->width += padded;
-        order->group = greatest_common_divisor(order->group, padded);
+        order->group = (int)greatest_common_divisor(order->group, padded);
     }
 
     order->columns = allocate(order->width, sizeof *order->columns);

@@ -1,7 +1,7 @@
 /* How a model is divided among ranks. Attention and recurrence are split by heads, the feed-forward layer and
  * each expert by their width, and the embedding and the head by token, so each half of a layer ends in one
  * sum over the ranks. */
-#include "model/order.h"
+#include "model/share.h"
 
 /* Matrix kernels want sizes that are multiples of these. Zero weights add nothing to any sum. */
 enum {
@@ -9,9 +9,9 @@ enum {
     VOCABULARY_MULTIPLE = 64,
 };
 
-int greatest_common_divisor(int a, int b) {
+int64_t greatest_common_divisor(int64_t a, int64_t b) {
     while (b > 0) {
-        int rest = a % b;
+        int64_t rest = a % b;
         a = b;
         b = rest;
     }
@@ -39,9 +39,9 @@ static Share split_heads(int heads, int head_size, int rank, int rank_count) {
 }
 
 /* Each head's queries are followed by its gates, where there are any. */
-static Share queries_or_gates(const Architecture *architecture, bool gates, int rank, int rank_count) {
-    int heads = architecture->heads, size = architecture->head_size;
-    if (!architecture->gates_attention)
+static Share queries_or_gates(AttentionSpec attention, bool gates, int rank, int rank_count) {
+    int heads = attention.heads, size = attention.head_size;
+    if (!attention.gated)
         return gates ? whole(0) : split_heads(heads, size, rank, rank_count);
     Share share = slice(2 * heads * size, (2 * (rank * heads / rank_count) + gates) * size, size);
     share.runs = heads / rank_count;
@@ -49,7 +49,7 @@ static Share queries_or_gates(const Architecture *architecture, bool gates, int 
     return share;
 }
 
-static Share channels(RecurrenceSizes sizes, Axis axis, int rank, int rank_count) {
+static Share channels(RecurrenceSpec sizes, Axis axis, int rank, int rank_count) {
     int keys = sizes.key_heads * sizes.key_size;
     Share share = axis == AXIS_VALUE_CHANNELS
                       ? split_heads(sizes.value_heads, sizes.value_size, rank, rank_count)
@@ -66,27 +66,29 @@ static Share repeat(Share share, int times) {
     return share;
 }
 
-Share share_of(const Architecture *architecture, Axis axis, int rank, int rank_count) {
-    ExpertSizes experts = architecture->experts;
-    RecurrenceSizes recurrence = architecture->recurrence;
+Share share_of(const Architecture *architecture, int layer, Axis axis, int rank, int rank_count) {
+    const LayerSpec *spec = &architecture->layers[layer];
+    AttentionSpec attention = spec->attention;
+    RecurrenceSpec recurrence = spec->recurrence;
+    ExpertSpec experts = spec->experts;
     switch (axis) {
     case AXIS_HIDDEN:
         return whole(architecture->hidden);
     case AXIS_HEAD:
-        return whole(architecture->head_size);
+        return whole(attention.head_size);
     case AXIS_VOCABULARY:
         return split(architecture->vocabulary, VOCABULARY_MULTIPLE, rank, rank_count);
     case AXIS_FEED_FORWARD:
-        return split(architecture->feed_forward,
+        return split(spec->feed_forward,
                      architecture->quantisation.method ? GROUP_MULTIPLE : FEED_FORWARD_MULTIPLE, rank,
                      rank_count);
     case AXIS_ATTENDED:
-        return split_heads(architecture->heads, architecture->head_size, rank, rank_count);
+        return split_heads(attention.heads, attention.head_size, rank, rank_count);
     case AXIS_QUERIES:
     case AXIS_GATES:
-        return queries_or_gates(architecture, axis == AXIS_GATES, rank, rank_count);
+        return queries_or_gates(attention, axis == AXIS_GATES, rank, rank_count);
     case AXIS_KEYS:
-        return split_heads(architecture->kv_heads, architecture->head_size, rank, rank_count);
+        return split_heads(attention.kv_heads, attention.head_size, rank, rank_count);
     case AXIS_QUERY_CHANNELS:
     case AXIS_KEY_CHANNELS:
     case AXIS_VALUE_CHANNELS:
@@ -121,70 +123,57 @@ static bool heads_split(int heads, int shared, int rank_count) {
     return heads % rank_count == 0 && (shared % rank_count == 0 || rank_count % shared == 0);
 }
 
-static bool splits(const Architecture *architecture, int rank_count) {
-    return rank_count >= 1 && rank_count <= MAX_RANKS &&
-           heads_split(architecture->heads, architecture->kv_heads, rank_count) &&
-           heads_split(architecture->recurrence.value_heads, architecture->recurrence.key_heads, rank_count);
+/* The first layer that does not split, or NULL. */
+static const LayerSpec *find_indivisible(const Architecture *architecture, int rank_count) {
+    if (rank_count < 1 || rank_count > MAX_RANKS)
+        return architecture->layers;
+    for (int i = 0; i < architecture->layer_count; i++) {
+        const LayerSpec *layer = &architecture->layers[i];
+        if (!heads_split(layer->attention.heads, layer->attention.kv_heads, rank_count) ||
+            !heads_split(layer->recurrence.value_heads, layer->recurrence.key_heads, rank_count))
+            return layer;
+    }
+    return NULL;
+}
+
+static void describe_heads(const LayerSpec *layer, Buffer *text) {
+    switch (layer->mixer) {
+    case MIXER_ATTENTION:
+        buffer_printf(text, "%d heads and %d KV heads", layer->attention.heads, layer->attention.kv_heads);
+        break;
+    case MIXER_DELTA_NET:
+        buffer_printf(text, "recurrent layers of %d value heads and %d key heads",
+                      layer->recurrence.value_heads, layer->recurrence.key_heads);
+        break;
+    }
 }
 
 bool model_can_split(const Architecture *architecture, int rank_count, Error *error) {
-    if (splits(architecture, rank_count))
+    const LayerSpec *layer = find_indivisible(architecture, rank_count);
+    if (!layer)
         return true;
+    AUTO_BUFFER heads = {0};
+    describe_heads(layer, &heads);
     AUTO_BUFFER counts = {0};
     for (int count = 1; count <= MAX_RANKS; count++)
-        if (splits(architecture, count))
+        if (!find_indivisible(architecture, count))
             buffer_printf(&counts, "%s%d", count > 1 ? ", " : "", count);
-    AUTO_BUFFER recurrent = {0};
-    if (architecture->recurrence.key_heads > 0)
-        buffer_printf(&recurrent, ", and recurrent layers of %d value heads and %d key heads,",
-                      architecture->recurrence.value_heads, architecture->recurrence.key_heads);
-    return fail(error, ERROR_INVALID,
-                "a model with %d heads and %d KV heads%s does not split over %d ranks; these counts work: %s",
-                architecture->heads, architecture->kv_heads, buffer_string(&recurrent), rank_count,
-                counts.data);
+    return fail(error, ERROR_INVALID, "a model with %s does not split over %d ranks; these counts work: %s",
+                heads.data, rank_count, counts.data);
 }
 
-int qkv_width(const Architecture *architecture, const DeviceLimits *limits) {
-    return ((architecture->gates_attention ? 2 : 1) * limits->heads + 2 * limits->kv_heads) *
-           limits->head_size;
+AttentionSpec attention_of_rank(AttentionSpec attention, int rank_count) {
+    attention.heads /= rank_count;
+    attention.kv_heads = (int)divide_up(attention.kv_heads, rank_count);
+    return attention;
 }
 
-int recurrent_width(const DeviceLimits *limits) {
-    const Recurrence *sizes = &limits->recurrence;
-    return recurrence_channels(sizes) + sizes->value_heads * sizes->value_size;
-}
-
-/* Only the matrices whose columns the ranks share out are padded by their order. They have `hidden` rows. */
-static int widest_reordered(const Architecture *architecture, int rank_count) {
-    static const Axis axes[] = {AXIS_ATTENDED, AXIS_VALUES, AXIS_FEED_FORWARD};
-    int widest = 0;
-    for (size_t i = 0; architecture->quantisation.has_order && i < COUNT_OF(axes); i++) {
-        Share columns = share_of(architecture, axes[i], 0, rank_count);
-        widest = MAX(widest, order_widest(columns, architecture->quantisation.group));
-    }
-    return widest;
-}
-
-void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits) {
-    limits->hidden = architecture->hidden;
-    limits->head_size = architecture->head_size;
-    limits->heads = architecture->heads / rank_count;
-    limits->kv_heads = (int)divide_up(architecture->kv_heads, rank_count);
-    limits->feed_forward = share_of(architecture, AXIS_FEED_FORWARD, 0, rank_count).padded;
-    limits->vocabulary_rows = share_of(architecture, AXIS_VOCABULARY, 0, rank_count).padded;
-    limits->experts = architecture->experts.count;
-    limits->chosen_experts = architecture->experts.chosen;
-    limits->expert_width = share_of(architecture, AXIS_EXPERT_WIDTH, 0, rank_count).padded;
-    limits->recurrence = (Recurrence){
-        .key_heads = (int)divide_up(architecture->recurrence.key_heads, rank_count),
-        .value_heads = architecture->recurrence.value_heads / rank_count,
-        .key_size = architecture->recurrence.key_size,
-        .value_size = architecture->recurrence.value_size,
-        .taps = architecture->recurrence.taps,
+Recurrence recurrence_of_rank(RecurrenceSpec recurrence, int rank_count) {
+    return (Recurrence){
+        .key_heads = (int)divide_up(recurrence.key_heads, rank_count),
+        .value_heads = recurrence.value_heads / rank_count,
+        .key_size = recurrence.key_size,
+        .value_size = recurrence.value_size,
+        .taps = recurrence.taps,
     };
-    int widest = MAX(MAX(qkv_width(architecture, limits), recurrent_width(limits)), 2 * limits->feed_forward);
-    int reordered = widest_reordered(architecture, rank_count);
-    limits->reordered = reordered > 0 ? MAX(reordered, limits->hidden) : 0;
-    widest = MAX(widest, reordered);
-    limits->quantised_matrix = architecture->quantisation.method ? (size_t)widest * limits->hidden : 0;
 }

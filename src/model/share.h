@@ -41,11 +41,11 @@ typedef struct Share {
     int stride;
 } Share;
 
-int greatest_common_divisor(int a, int b);
+int64_t greatest_common_divisor(int64_t a, int64_t b);
 
 /* The rank count has passed model_can_split(). */
-Share share_of(const Architecture *architecture, Axis axis, int rank, int rank_count);
+Share share_of(const Architecture *architecture, int layer, Axis axis, int rank, int rank_count);
 
-/* The widths of a rank's products. */
-int qkv_width(const Architecture *architecture, const DeviceLimits *limits);
-int recurrent_width(const DeviceLimits *limits); /* the channels, then a gate for each value */
+/* The heads that each rank has of a mixer. */
+AttentionSpec attention_of_rank(AttentionSpec attention, int rank_count);
+Recurrence recurrence_of_rank(RecurrenceSpec recurrence, int rank_count); /* its sizes alone */

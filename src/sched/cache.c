@@ -1,160 +1,175 @@
-/* Pages serve any prefix, but recurrent layers can go on only from a snapshot. A snapshot takes a whole
- * state, and a chunk that ends on a page boundary, so a sequence leaves them only where another is likely to
- * start:
- *
- *   the prompt's end  for the same prompt again, and for a conversation's next turn. It costs a step.
- *   the fork          where the prompt left the cached pages, as after a shared system prompt. So does this.
- *   milestones        in a long prompt, whenever its length has doubled and a step is full anyway. They serve
- *                     the first request that forks from it.
- *   the answer's end  for a next turn that repeats the answer, and after a preemption. Nobody knows where an
- *                     answer will end, so each of its page boundaries replaces the one before. */
 #include "cache.h"
 
-enum {
-    /* The next turn's template may drop the last tokens of a prompt, such as those that open reasoning. */
-    PROMPT_MARGIN = PAGE_TOKENS,
-    /* A next turn finds up to a page more than that snapshot covers, which is no sign of a fork. */
-    SHORTEST_FORK = PROMPT_MARGIN + PAGE_TOKENS,
-    FIRST_MILESTONE = 4 * PAGE_TOKENS,
-};
+#include <string.h>
 
-static int page_start(int position) {
-    return position - position % PAGE_TOKENS;
+void cache_open(Cache *cache, const SchedulerLimits *limits) {
+    *cache = (Cache){
+        .layout = limits->layout,
+        .step_tokens = limits->tokens,
+        .enabled = limits->prefix_cache,
+        .pool = pool_new(&limits->layout, limits->blocks, limits->idle_blocks),
+        .hasher = prefix_hasher_new(),
+    };
+    if (limits->layout.has_states)
+        cache->states = states_new(cache->pool, cache->hasher, limits);
 }
 
-static int prompt_length(const Sequence *sequence) {
-    return sequence->job.token_count - sequence->job.generated_count;
+void cache_close(Cache *cache) {
+    states_free(cache->states);
+    prefix_hasher_free(cache->hasher);
+    pool_free(cache->pool);
+}
+
+/* What the group has under the key of the sequence's first `pages` pages, or NO_UNIT. */
+static int32_t find(const Cache *cache, int group, Sequence *sequence, int pages) {
+    PrefixKey key = prefix_key(cache->hasher, sequence, pages);
+    return pool_find(cache->pool, group, &key);
 }
 
 /* ---- Taking */
 
-static bool share_page(const Cache *cache, Sequence *sequence) {
-    int32_t page = pages_share(cache->pages, &sequence->prefix, sequence->tokens.ids + sequence->computed);
-    if (page == NO_PAGE)
-        return false;
-    token_list_append(&sequence->pages, page);
-    sequence->published++;
-    sequence->computed += PAGE_TOKENS;
-    return true;
-}
-
-/* Last first, so that the cache forgets a prefix from its end. */
-static void go_back(const Cache *cache, Sequence *sequence, int position, Prefix prefix) {
-    sequence->computed = position;
-    sequence->published = position / PAGE_TOKENS;
-    sequence->prefix = prefix;
-    while ((int)sequence->pages.count > sequence->published)
-        pages_release(cache->pages, sequence->pages.ids[--sequence->pages.count]);
-}
-
-static bool share_up_to_a_snapshot(const Cache *cache, Sequence *sequence, int limit) {
-    Trail *trail = &sequence->trail;
-    Prefix deepest = EMPTY_PREFIX;
-    while (sequence->computed < limit && share_page(cache, sequence)) {
-        if (states_find(cache->states, sequence->prefix) != SNAPSHOT_ABSENT) {
-            deepest = sequence->prefix;
-            trail->last_snapshot = sequence->computed;
-        }
-    }
-    if (sequence->computed - trail->last_snapshot >= SHORTEST_FORK)
-        trail->fork = sequence->computed;
-    go_back(cache, sequence, trail->last_snapshot, deepest);
-
-    SnapshotStatus status = states_find(cache->states, deepest);
-    if (status == SNAPSHOT_READY)
-        trail->state = states_share(cache->states, deepest);
-    return status != SNAPSHOT_PENDING;
-}
-
-bool cache_share(const Cache *cache, Sequence *sequence) {
+/* A row whose logits are wanted must run. */
+static int pages_to_share(const Cache *cache, const Sequence *sequence) {
     bool scoring = sequence->next_score < sequence->job.token_count;
     int first_sampled_row = (scoring ? sequence->next_score : sequence_goal(sequence)) - 1;
-    int limit = sequence->shuns_cache ? 0 : page_start(first_sampled_row);
-    if (cache->states)
-        return share_up_to_a_snapshot(cache, sequence, limit);
-    while (sequence->computed < limit && share_page(cache, sequence))
-        continue;
+    int known = MIN(first_sampled_row, (int)sequence->tokens.count);
+    return cache->enabled && !sequence->shuns_cache ? known / PAGE_TOKENS : 0;
+}
+
+Hit cache_look_up(const Cache *cache, Sequence *sequence) {
+    Hit hit = {0};
+    int run_start[MAX_PAGE_GROUPS] = {0}; /* each group has all pages from here on */
+    for (int pages = 1, limit = pages_to_share(cache, sequence); pages <= limit; pages++) {
+        bool is_served = true;
+        for (int group = 0; group < cache->layout.page_group_count; group++) {
+            PageGroup rule = cache->layout.page_groups[group];
+            if (find(cache, group, sequence, pages) == NO_UNIT)
+                run_start[group] = pages;
+            if (run_start[group] > first_page_seen(rule, limit * PAGE_TOKENS))
+                return hit;
+            is_served &= run_start[group] <= first_page_seen(rule, pages * PAGE_TOKENS);
+        }
+        if (is_served)
+            hit.pages_end = pages * PAGE_TOKENS;
+        if (is_served && (!cache->states || find(cache, STATE_GROUP, sequence, pages) != NO_UNIT))
+            hit.position = pages * PAGE_TOKENS;
+    }
+    return hit;
+}
+
+bool cache_will_extend(const Cache *cache, Sequence *running, Sequence *waiting, Hit hit) {
+    int pages = hit.pages_end / PAGE_TOKENS + 1;
+    if (pages > pages_to_share(cache, waiting) || pages <= running->published ||
+        (size_t)pages > running->tokens.count / PAGE_TOKENS)
+        return false;
+    PrefixKey own = prefix_key(cache->hasher, waiting, pages),
+              other = prefix_key(cache->hasher, running, pages);
+    return memcmp(&own, &other, sizeof own) == 0;
+}
+
+bool cache_share(const Cache *cache, Sequence *sequence, Hit hit) {
+    if (cache->states && !states_share(cache->states, sequence, hit.position, hit.pages_end))
+        return false;
+    sequence->computed = hit.position;
+    sequence->published = hit.position / PAGE_TOKENS;
+    for (int group = 0; group < cache->layout.page_group_count; group++) {
+        PageTable *table = &sequence->tables[group];
+        table->first = first_page_seen(cache->layout.page_groups[group], hit.position);
+        for (int page = 0; page < sequence->published; page++) {
+            int32_t number = page < table->first ? NO_UNIT : find(cache, group, sequence, page + 1);
+            if (number != NO_UNIT)
+                pool_hold(cache->pool, group, number);
+            token_list_append(&table->pages, number);
+        }
+    }
     return true;
 }
 
-void cache_release(const Cache *cache, Sequence *sequence) {
-    go_back(cache, sequence, 0, EMPTY_PREFIX);
-    if (sequence->trail.state != NO_STATE) {
-        states_make_lasting(cache->states, sequence->trail.answer);
-        states_release(cache->states, sequence->trail.state);
+Demand cache_demand(const Cache *cache, const Sequence *sequence) {
+    Demand demand = {0};
+    int goal = sequence_goal(sequence);
+    for (int group = 0; group < cache->layout.page_group_count; group++) {
+        const PageTable *table = &sequence->tables[group];
+        int wanted = most_pages_held(cache->layout.page_groups[group], goal - table->first * PAGE_TOKENS,
+                                     cache->step_tokens);
+        demand.units[group] = MAX(table->first + wanted - (int)table->pages.count, 0);
     }
-    sequence->trail = (Trail){.state = NO_STATE};
+    demand.units[STATE_GROUP] = cache->states && states_lacks_one(cache->states, sequence);
+    return demand;
+}
+
+void cache_supply(const Cache *cache, Sequence *sequence, Demand demand) {
+    if (demand.units[STATE_GROUP] > 0)
+        sequence->cursor.next = pool_take(cache->pool, STATE_GROUP, &demand);
+    for (int group = 0; group < cache->layout.page_group_count; group++)
+        while (demand.units[group] > 0)
+            token_list_append(&sequence->tables[group].pages, pool_take(cache->pool, group, &demand));
+}
+
+bool cache_begin_chunk(const Cache *cache, Sequence *sequence, bool may_undo, Chunk *chunk) {
+    return !cache->states || states_begin_chunk(cache->states, sequence, may_undo, chunk);
 }
 
 /* ---- Leaving */
-
-/* Where a snapshot is wanted within the next `room` rows, or 0. */
-static int next_snapshot(const Sequence *sequence, int room) {
-    const Trail *trail = &sequence->trail;
-    int start = sequence->computed, reach = start + room;
-    int prompt_end = page_start(prompt_length(sequence) - PROMPT_MARGIN);
-    int wanted = start < trail->fork && trail->fork < prompt_end ? trail->fork : prompt_end;
-    if (start < wanted && wanted <= reach)
-        return wanted;
-    int milestone = page_start(reach);
-    bool is_due = milestone >= MAX(2 * trail->last_snapshot, FIRST_MILESTONE);
-    return is_due && start < milestone && reach < sequence_goal(sequence) ? milestone : 0;
-}
-
-bool cache_begin_chunk(const Cache *cache, Sequence *sequence, int room, Chunk *chunk) {
-    *chunk = (Chunk){.end = sequence_goal(sequence)};
-    if (!cache->states)
-        return true;
-    /* If the last step filled a page with a token that only the device knew, the page can be named by now. */
-    cache_publish(cache, sequence);
-
-    Trail *trail = &sequence->trail;
-    chunk->state_before = trail->state;
-    chunk->state_after = states_advance(cache->states, trail->state);
-    if (chunk->state_after == NO_STATE)
-        return false;
-    trail->state = chunk->state_after;
-    trail->next_snapshot = cache->enabled ? next_snapshot(sequence, room) : 0;
-    chunk->end = trail->next_snapshot ?: chunk->end;
-    return true;
-}
-
-/* The sequence's state is that at the end of its published pages. */
-static void offer_state(States *states, Sequence *sequence) {
-    Trail *trail = &sequence->trail;
-    if (sequence->computed == trail->next_snapshot) {
-        states_publish(states, trail->state, sequence->prefix, SNAPSHOT_LASTING);
-    } else if (sequence->computed > prompt_length(sequence)) {
-        states_withdraw_passing(states, trail->answer);
-        states_publish(states, trail->state, sequence->prefix, SNAPSHOT_PASSING);
-        trail->answer = sequence->prefix;
-    } else {
-        return;
-    }
-    trail->last_snapshot = sequence->computed;
-}
 
 void cache_publish(const Cache *cache, Sequence *sequence) {
     if (!cache->enabled)
         return;
     int full = MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
-    for (; sequence->published < full; sequence->published++)
-        pages_publish(cache->pages, sequence->pages.ids[sequence->published], &sequence->prefix,
-                      sequence->tokens.ids + (size_t)sequence->published * PAGE_TOKENS);
-    if (cache->states && sequence->computed == full * PAGE_TOKENS &&
-        sequence->computed > sequence->trail.last_snapshot)
-        offer_state(cache->states, sequence);
+    for (; sequence->published < full; sequence->published++) {
+        PrefixKey key = prefix_key(cache->hasher, sequence, sequence->published + 1);
+        for (int group = 0; group < cache->layout.page_group_count; group++) {
+            const PageTable *table = &sequence->tables[group];
+            if (sequence->published >= table->first)
+                pool_publish(cache->pool, group, table->pages.ids[sequence->published], &key);
+        }
+    }
+    if (cache->states && sequence->computed == full * PAGE_TOKENS)
+        states_offer(cache->states, sequence);
 }
 
-void cache_withdraw(const Cache *cache, const Sequence *sequence) {
-    Prefix prefix = EMPTY_PREFIX;
-    for (size_t at = 0; at + PAGE_TOKENS <= sequence->tokens.count; at += PAGE_TOKENS) {
-        int32_t page = pages_share(cache->pages, &prefix, sequence->tokens.ids + at);
-        if (page == NO_PAGE)
-            return;
-        pages_withdraw(cache->pages, page);
-        pages_release(cache->pages, page);
+/* The rows will store the same keys and values again, so the pages stay as they are. */
+void cache_undo(const Cache *cache, Sequence *sequence) {
+    sequence->computed = cache->states ? states_undo(cache->states, sequence) : sequence->computed - 1;
+}
+
+void cache_settle(const Cache *cache, Sequence *sequence) {
+    /* If the last step filled a page with a token that only the device knew, the page has a key by now. */
+    cache_publish(cache, sequence);
+    if (cache->states)
+        states_settle(cache->states, sequence);
+    for (int group = 0; group < cache->layout.page_group_count; group++) {
+        PageTable *table = &sequence->tables[group];
+        while (table->first < first_page_seen(cache->layout.page_groups[group], sequence->computed))
+            pool_release(cache->pool, group, table->pages.ids[table->first++]);
+    }
+}
+
+void cache_release(const Cache *cache, Sequence *sequence) {
+    int end = 0;
+    for (int group = 0; group < cache->layout.page_group_count; group++)
+        end = MAX(end, (int)sequence->tables[group].pages.count);
+    /* Last first, so that the cache forgets a prefix from its end. */
+    for (int page = end; page >= 0; page--) {
         if (cache->states)
-            states_withdraw(cache->states, prefix);
+            states_release_beyond(cache->states, sequence, page * PAGE_TOKENS);
+        for (int group = 0; group < cache->layout.page_group_count; group++) {
+            const PageTable *table = &sequence->tables[group];
+            if (table->first <= page && page < (int)table->pages.count)
+                pool_release(cache->pool, group, table->pages.ids[page]);
+        }
+    }
+    for (PageTable *table = sequence->tables; table < sequence->tables + MAX_PAGE_GROUPS; table++)
+        table->pages.count = table->first = 0;
+    sequence->cursor = NO_STATE_CURSOR;
+    sequence->computed = sequence->published = 0;
+}
+
+void cache_withdraw(const Cache *cache, Sequence *sequence) {
+    for (int pages = 1; cache->enabled && (size_t)pages <= sequence->tokens.count / PAGE_TOKENS; pages++) {
+        for (int group = 0; group < cache->layout.page_group_count; group++)
+            pool_withdraw(cache->pool, group, find(cache, group, sequence, pages));
+        if (cache->states)
+            pool_withdraw(cache->pool, STATE_GROUP, find(cache, STATE_GROUP, sequence, pages));
     }
 }

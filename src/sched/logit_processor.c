@@ -14,6 +14,9 @@ typedef struct Slot {
 
 struct LogitProcessor {
     const Job *job;
+    int generated_count;
+    MaskMaker *masks;
+    Masker *masker; /* NULL without a constraint */
     LogitChange *changes;
     size_t count;
     size_t capacity;
@@ -59,45 +62,97 @@ static bool has_penalties(const Penalties *penalties) {
     return repels_repeats(penalties) || penalties->presence != 0 || penalties->frequency != 0;
 }
 
-LogitProcessor *logit_processor_new(const Job *job) {
-    if (!has_penalties(&job->penalties) && job->bias_count == 0 && !job->constraint)
-        return NULL;
+static void penalise(LogitProcessor *processor, int32_t token) {
+    const Penalties *penalties = &processor->job->penalties;
+    if (!has_penalties(penalties))
+        return;
+    LogitChange *change = change_of(processor, token);
+    Slot *slot = find_slot(processor, token);
+    change->shift -= penalties->frequency + (slot->generated ? 0 : penalties->presence);
+    slot->generated = true;
+    if (repels_repeats(penalties))
+        change->divisor = penalties->repetition;
+}
+
+LogitProcessor *logit_processor_new(Job *job, MaskMaker *masks) {
     LogitProcessor *processor = allocate(1, sizeof *processor);
     processor->job = job;
+    processor->generated_count = job->generated_count;
+    processor->masks = masks;
     for (int i = 0; i < job->bias_count; i++)
         change_of(processor, job->biases[i].id)->shift += job->biases[i].bias;
     int prompt_count = job->token_count - job->generated_count;
     for (int i = 0; i < prompt_count && repels_repeats(&job->penalties); i++)
         change_of(processor, job->tokens[i])->divisor = job->penalties.repetition;
     for (int i = prompt_count; i < job->token_count; i++)
-        logit_processor_note_generated(processor, job->tokens[i]);
+        penalise(processor, job->tokens[i]);
+    if (job->constraint)
+        processor->masker =
+            masks->open(masks, job->constraint, job->tokens + prompt_count, job->generated_count);
+    job->constraint = NULL;
     return processor;
 }
 
 void logit_processor_free(LogitProcessor *processor) {
-    if (!processor)
-        return;
+    if (processor->masker)
+        processor->masks->close(processor->masker);
     free(processor->changes);
     free(processor->slots);
     free(processor);
 }
 
 void logit_processor_note_generated(LogitProcessor *processor, int32_t token) {
-    const Job *job = processor->job;
-    if (job->constraint)
-        job->constraint->advance(job->constraint, token);
-    if (!has_penalties(&job->penalties))
-        return;
-    LogitChange *change = change_of(processor, token);
-    Slot *slot = find_slot(processor, token);
-    change->shift -= job->penalties.frequency + (slot->generated ? 0 : job->penalties.presence);
-    slot->generated = true;
-    if (repels_repeats(&job->penalties))
-        change->divisor = job->penalties.repetition;
+    processor->generated_count++;
+    if (processor->masker)
+        processor->masks->advance(processor->masker, token);
+    penalise(processor, token);
+}
+
+bool logit_processor_is_constrained(const LogitProcessor *processor) {
+    return processor->masker != NULL;
+}
+
+bool logit_processor_is_ready(const LogitProcessor *processor) {
+    return !processor->masker || processor->masks->mask(processor->masker);
+}
+
+static bool bars_end_tokens(const LogitProcessor *processor) {
+    return processor->generated_count < processor->job->min_tokens && processor->job->end_token_count > 0;
+}
+
+static bool has_mask(const LogitProcessor *processor) {
+    return processor->masker || bars_end_tokens(processor);
 }
 
 size_t logit_processor_words(const LogitProcessor *processor, int vocabulary) {
-    return (processor->count + 1) * CHANGE_WORDS + (processor->job->constraint ? mask_words(vocabulary) : 0);
+    size_t changes = processor->count + has_penalties(&processor->job->penalties);
+    return changes * CHANGE_WORDS + (has_mask(processor) ? mask_words(vocabulary) : 0);
+}
+
+static void copy_allowed(const LogitProcessor *processor, int vocabulary, uint32_t *mask) {
+    size_t words = mask_words(vocabulary);
+    if (processor->masker) {
+        memcpy(mask, processor->masks->mask(processor->masker), words * sizeof *mask);
+        return;
+    }
+    memset(mask, 0xFF, words * sizeof *mask);
+    mask[words - 1] >>= words * 32 - vocabulary;
+}
+
+/* Where only an end token may follow, it does, however short the answer is. */
+static void write_mask(const LogitProcessor *processor, int vocabulary, uint32_t *mask) {
+    copy_allowed(processor, vocabulary, mask);
+    if (!bars_end_tokens(processor))
+        return;
+    for (int i = 0; i < processor->job->end_token_count; i++) {
+        uint32_t id = (uint32_t)processor->job->end_tokens[i];
+        if (id < (uint32_t)vocabulary)
+            mask[id / 32] &= ~(1u << id % 32);
+    }
+    for (size_t word = 0; word < mask_words(vocabulary); word++)
+        if (mask[word] != 0)
+            return;
+    copy_allowed(processor, vocabulary, mask);
 }
 
 LogitEditRow logit_processor_write(const LogitProcessor *processor, int vocabulary, LogitEdits *edits) {
@@ -106,11 +161,9 @@ LogitEditRow logit_processor_write(const LogitProcessor *processor, int vocabula
     if (processor->count > 0)
         memcpy(edits->words + row.changes, processor->changes, processor->count * sizeof(LogitChange));
     edits->word_count += row.change_count * CHANGE_WORDS;
-
-    Constraint *constraint = processor->job->constraint;
-    if (constraint) {
+    if (has_mask(processor)) {
         row.mask = edits->word_count;
-        constraint->write_mask(constraint, edits->words + row.mask);
+        write_mask(processor, vocabulary, edits->words + row.mask);
         edits->word_count += (int32_t)mask_words(vocabulary);
     }
     return row;

@@ -21,13 +21,13 @@ void job_free(Job *copy) {
         copy->constraint->free(copy->constraint);
 }
 
-Sequence *sequence_new(Job copy) {
+Sequence *sequence_new(Job copy, MaskMaker *masks) {
     Sequence *sequence = allocate(1, sizeof *sequence);
     sequence->job = copy;
-    sequence->processor = logit_processor_new(&sequence->job);
+    sequence->processor = logit_processor_new(&sequence->job, masks);
     sequence->tokens = (TokenList){(int32_t *)copy.tokens, copy.token_count, copy.token_count};
     sequence->job.tokens = NULL;
-    sequence->trail.state = NO_STATE;
+    sequence->cursor = NO_STATE_CURSOR;
     sequence->next_score = copy.score_from;
     sequence->scores_left = copy.token_count - copy.score_from;
     return sequence;
@@ -37,7 +37,9 @@ void sequence_free(Sequence *sequence) {
     logit_processor_free(sequence->processor);
     job_free(&sequence->job);
     token_list_free(&sequence->tokens);
-    token_list_free(&sequence->pages);
+    for (int group = 0; group < MAX_PAGE_GROUPS; group++)
+        token_list_free(&sequence->tables[group].pages);
+    free(sequence->prefixes.keys);
     free(sequence);
 }
 
@@ -50,7 +52,7 @@ int sequence_goal(const Sequence *sequence) {
 }
 
 /* Asks for the logits of the row just added, if the token at `position` is to be scored or drawn. */
-static void plan_sample(Sequence *sequence, Step *step, int position) {
+static void plan_sample(Sequence *sequence, Step *step, int position, bool is_edited) {
     bool scores = position == sequence->next_score && position < sequence->job.token_count;
     bool draws = position == drawn_length(sequence);
     if (!scores && !draws)
@@ -62,45 +64,49 @@ static void plan_sample(Sequence *sequence, Step *step, int position) {
         .position = position,
         .given = scores ? sequence->tokens.ids[position] : NO_TOKEN,
         .top_count = sequence->job.top_count,
-        .edited = draws && sequence->processor,
+        .edited = draws && is_edited,
     };
-    step->edited_count += draws && sequence->processor;
+    step->edited_count += draws && is_edited;
     sequence->next_score += scores;
     sequence->undelivered += draws;
     sequence->samples_in_flight++;
 }
 
-void sequence_plan(Sequence *sequence, Chunk chunk, Step *step, const SchedulerLimits *limits) {
+/* Lists the pages that the rows just added read. */
+static void plan_pages(const Sequence *sequence, int group, Step *step) {
+    const PageTable *table = &sequence->tables[group];
+    int count = (int)divide_up(sequence->computed, PAGE_TOKENS) - table->first;
+    step->sequences[step->sequence_count].first_page[group] = step->page_count - table->first;
+    memcpy(step->pages + step->page_count, table->pages.ids + table->first, count * sizeof *step->pages);
+    step->page_count += count;
+}
+
+void sequence_plan(Sequence *sequence, Chunk chunk, int page_groups, Step *step) {
     int first_row = step->token_count;
-    while (sequence->computed < chunk.end && step->token_count < limits->tokens &&
-           step->sample_count < limits->samples) {
+    while (sequence->computed < chunk.end && step->sample_count < chunk.sample_limit) {
         int position = sequence->computed++;
-        step->tokens[step->token_count++] = (StepToken){
+        StepToken *token = &step->tokens[step->token_count++];
+        *token = (StepToken){
             .id = (size_t)position < sequence->tokens.count ? sequence->tokens.ids[position] : NO_TOKEN,
             .slot = sequence->slot,
             .position = position,
-            .kv_index = {sequence->pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS},
         };
-        plan_sample(sequence, step, position + 1);
+        for (int group = 0; group < page_groups; group++)
+            token->kv_index[group] = sequence->tables[group].pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS +
+                                     position % PAGE_TOKENS;
+        plan_sample(sequence, step, position + 1, chunk.is_edited);
     }
 
-    step->sequences[step->sequence_count++] = (StepSequence){
+    step->sequences[step->sequence_count] = (StepSequence){
         .first_row = first_row,
         .row_count = step->token_count - first_row,
         .length = sequence->computed,
-        .first_page = {step->page_count},
         .state_before = chunk.state_before,
         .state_after = chunk.state_after,
     };
-    int page_count = (int)divide_up(sequence->computed, PAGE_TOKENS);
-    memcpy(step->pages + step->page_count, sequence->pages.ids, page_count * sizeof *step->pages);
-    step->page_count += page_count;
-}
-
-void sequence_void_samples(Sequence *sequence) {
-    sequence->void_samples = sequence->samples_in_flight;
-    sequence->undelivered = 0;
-    sequence->next_score = sequence->job.token_count - sequence->scores_left;
+    for (int group = 0; group < page_groups; group++)
+        plan_pages(sequence, group, step);
+    step->sequence_count++;
 }
 
 static bool is_end_token(const Job *job, int32_t id) {
@@ -128,7 +134,7 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
         event.finish = FINISH_END_TOKEN;
     else if (sequence->scores_left == 0 && (int)sequence->tokens.count == sequence->job.max_length)
         event.finish = FINISH_LENGTH;
-    else if (event.kind == EVENT_TOKEN && sequence->processor)
+    else if (event.kind == EVENT_TOKEN)
         logit_processor_note_generated(sequence->processor, sampled->token.id);
     return event;
 }

@@ -4,7 +4,7 @@
 #include <sys/queue.h>
 
 #include "logit_processor.h"
-#include "pages.h"
+#include "pool.h"
 
 typedef enum SequenceState {
     SEQUENCE_WAITING, /* has no slot, no pages and no state */
@@ -12,55 +12,83 @@ typedef enum SequenceState {
     SEQUENCE_ENDED, /* kept only until the steps that sample it have finished */
 } SequenceState;
 
-/* A running sequence's way through the states of recurrent layers. A position of 0 is none. */
-typedef struct Trail {
-    int32_t
-        state; /* which it holds, and which planned steps bring up to `computed`; NO_STATE at position 0 */
-    int last_snapshot;
-    int next_snapshot; /* at which its latest chunk was meant to end */
+/* A sequence's pages in one group, from position 0. It holds those from `first` on. */
+typedef struct PageTable {
+    TokenList pages;
+    int first;
+} PageTable;
+
+/* keys[i] covers the first i + 1 pages. They are worked out when first needed. */
+typedef struct PrefixKeys {
+    PrefixKey *keys;
+    size_t count;
+    size_t capacity;
+} PrefixKeys;
+
+/* A running sequence's way through the states of recurrent layers. */
+typedef struct StateCursor {
+    /* It holds each of these that is not NO_STATE. */
+    int32_t current;  /* what planned steps bring up to `computed`; none at position 0 */
+    int32_t previous; /* what its latest chunk reads, if that is another; until the next step is planned */
+    int32_t next;     /* set aside for its next chunk to write */
+    int32_t pinned;   /* its `lasting` snapshot, where that saves much work after a preemption */
+    /* Positions; 0 is none. */
+    int chunk_start;   /* of its latest chunk */
+    int next_snapshot; /* at which that chunk was meant to end */
+    int lasting;       /* its last snapshot within the prompt, or the one that it started from */
+    int passing;       /* its snapshot within the answer, which the next one replaces */
     int fork;          /* how far the cached pages went, where that was well past any snapshot */
-    Prefix answer;     /* of its passing snapshot */
-} Trail;
+} StateCursor;
+
+#define NO_STATE_CURSOR                                                                                      \
+    ((StateCursor){.current = NO_STATE, .previous = NO_STATE, .next = NO_STATE, .pinned = NO_STATE})
 
 typedef struct Sequence {
     TAILQ_ENTRY(Sequence) link;
     Job job;
-    LogitProcessor *processor; /* or NULL */
-    TokenList tokens;          /* those that the host knows */
+    LogitProcessor *processor;
+    TokenList tokens; /* those that the host knows */
     SequenceState state;
     int32_t slot;
-    TokenList pages;
-    int published; /* of those pages, from the first */
-    Prefix prefix; /* that the published ones make */
-    Trail trail;
+
+    PageTable tables[MAX_PAGE_GROUPS];
+    int published; /* so many pages from the first were shared, or offered to the prefix cache */
+    PrefixKeys prefixes;
+    StateCursor cursor;
     bool has_run;
     bool has_shared;  /* has ever taken something from the prefix cache */
     bool shuns_cache; /* and takes nothing more */
     int cached_tokens;
+
     int computed;    /* positions that planned steps put in the cache */
     int undelivered; /* tokens that planned steps draw and the host has not read */
     int next_score;  /* the first position that no planned step scores */
     int scores_left;
     int samples_in_flight;
-    int void_samples;   /* the oldest of those, whose results do not count */
-    uint64_t last_step; /* the number of the last step that it was part of */
+    bool awaits_mask; /* a draw came before its mask, and is to be planned again */
+
+    /* Steps are numbered from 1; 0 is never. */
+    uint64_t last_step;  /* the last one that it was part of */
+    uint64_t refused_in; /* the last one in which it tried to overtake, and could not start */
+    uint64_t looked_in;  /* the one for which expected_hit was looked up */
+    int expected_hit;    /* while it waits: the positions that the prefix cache would supply */
 } Sequence;
 
 /* The rows that a sequence may bring to one step. */
 typedef struct Chunk {
-    int end; /* the position after the last */
+    int end;          /* the position after the last */
+    int sample_limit; /* they end sooner once the step has so many samples */
+    bool is_edited;   /* a draw among them */
     int32_t state_before;
     int32_t state_after;
 } Chunk;
 
-Sequence *sequence_new(Job copy);
+Sequence *sequence_new(Job copy, MaskMaker *masks);
 void sequence_free(Sequence *sequence);
 
 /* How many positions must be in the cache before the sequence needs another token. */
 int sequence_goal(const Sequence *sequence);
-/* Appends to the step as much of the chunk as the limits allow: one row at least. */
-void sequence_plan(Sequence *sequence, Chunk chunk, Step *step, const SchedulerLimits *limits);
-/* Gives up on the samples in flight, so that they are planned again. */
-void sequence_void_samples(Sequence *sequence);
+/* Appends the chunk to the step: one row at least. */
+void sequence_plan(Sequence *sequence, Chunk chunk, int page_groups, Step *step);
 /* Takes the result of the sequence's oldest sample. */
 Event sequence_advance(Sequence *sequence, const Sampled *sampled);

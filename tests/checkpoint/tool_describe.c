@@ -9,16 +9,21 @@ static json_t *describe(const Checkpoint *checkpoint) {
     const GenerationDefaults *defaults = checkpoint_generation_defaults(checkpoint);
     json_t *windows = json_array(), *frequencies = json_array(), *end_tokens = json_array();
     AUTO_BUFFER layers = {0}; /* r recurs and a attends; a capital has experts */
-    for (int i = 0; i < model->layers; i++) {
-        json_array_append_new(windows, json_integer(model->windows[i]));
-        buffer_append_byte(&layers, (model->has_experts[i] ? "AR" : "ar")[model->recurs[i]]);
+    AttentionSpec attention = {0};
+    for (int i = 0; i < model->layer_count; i++) {
+        const LayerSpec *layer = &model->layers[i];
+        attention = layer->mixer == MIXER_ATTENTION ? layer->attention : attention;
+        json_array_append_new(windows, json_integer(layer->attention.window));
+        buffer_append_byte(&layers,
+                           (layer->experts.count > 0 ? "AR" : "ar")[layer->mixer == MIXER_DELTA_NET]);
     }
+    const RopeTable *rope = &model->ropes[attention.rope];
     Progress progress = {0};
     uint64_t digest = 0;
     Error error;
     bool has_digest = checkpoint_digest(checkpoint, &progress, &digest, &error);
-    for (int i = 0; i < model->rotary / 2; i++)
-        json_array_append_new(frequencies, json_real(model->frequencies[i]));
+    for (int i = 0; i < rope->rotary / 2; i++)
+        json_array_append_new(frequencies, json_real(rope->frequencies[i]));
     for (int i = 0; i < defaults->end_token_count; i++)
         json_array_append_new(end_tokens, json_integer(defaults->end_tokens[i]));
 
@@ -29,14 +34,14 @@ static json_t *describe(const Checkpoint *checkpoint) {
         {"folder", json_string(checkpoint_folder(checkpoint))},
         {"fingerprint", json_integer((json_int_t)checkpoint_fingerprint(checkpoint))},
         {"type", json_string(type_names[model->stored_type])},
-        {"heads", json_integer(model->heads)},
-        {"kv_heads", json_integer(model->kv_heads)},
-        {"head_size", json_integer(model->head_size)},
+        {"heads", json_integer(attention.heads)},
+        {"kv_heads", json_integer(attention.kv_heads)},
+        {"head_size", json_integer(attention.head_size)},
         {"max_positions", json_integer(model->max_positions)},
         {"tied", json_boolean(model->tied)},
         {"digest", has_digest ? json_integer((json_int_t)digest) : json_null()},
         {"layers", json_string(layers.data)},
-        {"amplitude", json_real(model->amplitude)},
+        {"amplitude", json_real(rope->amplitude)},
         {"windows", windows},
         {"frequencies", frequencies},
         {"end_tokens", end_tokens},

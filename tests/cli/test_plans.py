@@ -65,7 +65,7 @@ def plan(folder, *flags):
             name.strip("0123456789 "): float(size) * GIB
             for name, size in re.findall(r"[:,] ([\w ]+) ([\d.]+) GiB", line)
         }
-        | {"state count": sum(map(int, re.findall(r"(\d+) recurrent states", line)))}
+        | {"state": sum(map(float, re.findall(r"states of ([\d.]+) MiB", line))) * (1 << 20)}
         for line in result.stdout.splitlines()
         if line.startswith("rank ")
     ]
@@ -86,10 +86,8 @@ def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
     for rank in ranks:
         assert rank["weights"] == pytest.approx(needs.weights / 2, rel=0.003, abs=0.006 * GIB)
         assert rank["KV cache"] == pytest.approx(tokens * needs.token / 2, abs=0.006 * GIB)
-        states = rank.get("recurrent states", 0)
-        assert (rank["state count"] >= 2) == (needs.state > 0)
-        assert states == pytest.approx(rank["state count"] * needs.state / 2, abs=0.006 * GIB)
-        used = rank["weights"] + rank["activations"] + rank["KV cache"] + states
+        assert rank["state"] == pytest.approx(needs.state / 2, rel=0.01)
+        used = rank["weights"] + rank["activations"] + rank["KV cache"]
         # The rest of the allowed share is left for contexts and scratch.
         assert 0.97 < 0.9 * 96 - used / GIB < 1.3
 
@@ -108,6 +106,25 @@ def test_the_plan_is_the_same_once_the_weights_are_there(name, tmp_path):
 def test_without_devices_it_takes_the_fewest_gpus_that_hold_the_model(gibibytes, count, tmp_path):
     ranks, _ = plan(config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B"), f"--gpu-memory={gibibytes}")
     assert len(ranks) == count
+
+
+def context_of(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    result = check(folder, *flags)
+    assert result.returncode == 0, result.stderr
+    return int(re.search(r"context of (\d+) tokens", result.stdout)[1])
+
+
+def test_a_hybrids_states_leave_a_small_gpu_room_for_a_long_context(tmp_path):
+    config = make_checkpoint.SHAPES["qwen3.5-27b"] | {"quantization_config": make_checkpoint.AWQ}
+    assert context_of(tmp_path, config, "--gpu-memory=24", "--devices=cuda:0") >= 36000
+
+
+def test_a_window_in_every_layer_lets_any_context_fit(tmp_path):
+    flags = ["--gpu-memory=24", "--devices=cuda:0"]
+    mistral = {"model_type": "mistral", "max_position_embeddings": 1 << 20}
+    assert context_of(tmp_path, mistral | {"sliding_window": None}, *flags) < 60000
+    assert context_of(tmp_path, mistral | {"sliding_window": 4096}, *flags) == 1 << 20
 
 
 @published

@@ -50,7 +50,7 @@ def test_batching_chunking_and_preemption_change_nothing(tmp_path, hybrid):
     with serve(tmp_path, hybrid, cpu_threads=6, max_step_tokens=16) as daemon:
         assert answers(daemon, clients=1) == alone
         assert answers(daemon, clients=4) == alone
-    with serve(tmp_path, hybrid, kv_cache_tokens=112, max_context=112) as daemon:
+    with serve(tmp_path, hybrid, kv_cache_tokens=112, max_context=112, max_sequences=3) as daemon:
         # On a busy machine the requests may miss each other, so they are repeated until they have collided.
         def collide():
             assert answers(daemon, clients=4) == alone

@@ -491,4 +491,5 @@ def test_only_layers_that_attend_have_pages_and_only_the_others_have_states(tmp_
     (tmp_path / "config.json").write_text(json.dumps(tiny_kinds.KINDS["qwen3_5"]))
     report = plan(tmp_path, 0, 2)
     assert report["page"] == 1 * (2 * 16 * 256) * 4
-    assert report["state"] == 2 * (6 * 128 * 128 + 3 * (2 + 2 + 6) * 128) * 4
+    state = 2 * (6 * 128 * 128 + 3 * (2 + 2 + 6) * 128) * 4
+    assert report["block"] % report["page"] == 0 and state <= report["block"] < state + report["page"]

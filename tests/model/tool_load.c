@@ -64,7 +64,7 @@ static void print_plan(const Model *model) {
     }
     ModelMemory memory = model_memory(model);
     json_auto_t *plan = json_pack("{s:I, s:I, s:I, s:o, s:o, s:i, s:I}", "bytes", (json_int_t)memory.weights,
-                                  "page", (json_int_t)memory.page, "state", (json_int_t)memory.state,
+                                  "page", (json_int_t)memory.page, "block", (json_int_t)memory.block,
                                   "weights", weights, "orders", orders, "reordered", model->limits.reordered,
                                   "quantised_matrix", (json_int_t)model->limits.quantised_matrix);
     json_dumpf(plan, stdout, 0);
@@ -74,7 +74,7 @@ static void print_plan(const Model *model) {
 static bool load(Model *model, const char *output, Error *error) {
     size_t bytes = model_memory(model).weights, loaded = 0;
     AUTO_FREE char *block = memset(allocate(bytes, 1), 0xFF, bytes);
-    model_place(model, (ModelBlocks){.weights = (char *)block});
+    model_place(model, (ModelBuffers){.weights = (char *)block});
     Reads before = count_reads();
     if (!model_load(model, &(Progress){0}, note_progress, &loaded, error))
         return false;

@@ -1,4 +1,4 @@
-/* The scheduler: its policy, and that every job gets its own text whatever happens around it. */
+/* The scheduler: that every job gets its own text whatever happens around it. */
 #include "sched/world.h"
 
 enum {
@@ -29,6 +29,9 @@ static void submit_at_random(World *world, bool may_overflow) {
                         .generated_count = choose(world, 0, count - 1) / 2,
                         .bias_count = choose(world, 0, 1),
                         .end_token_count = choose(world, 0, 1),
+                        .cache_salt.bytes[31] = choose(world, 0, 7) == 0,
+                        .priority = choose(world, 0, 7) == 0 ? choose(world, -1, 1) : 0,
+                        .resumed = choose(world, 0, 15) == 0,
                         .alone = choose(world, 0, 9) == 0});
 }
 
@@ -52,29 +55,62 @@ typedef struct Totals {
     uint64_t preemptions;
     uint64_t hits;
     int failures;
+    int late_masks;
 } Totals;
 
-static Totals run_worlds(bool has_states, bool may_overflow) {
+typedef enum Shape {
+    DENSE,
+    WINDOWED,
+    MIXED,
+    HYBRID,
+    MIXED_HYBRID,
+    SHAPE_COUNT,
+} Shape;
+
+static CacheLayout layout_of(Shape shape, int seed) {
+    PageGroup full = {.pages_per_block = 1 + seed % 8}, window = {2 + seed * 7 % 70, 1 + seed % 3};
+    const CacheLayout layouts[] = {
+        [DENSE] = roomy.layout,
+        [WINDOWED] = {1, {{window.window, 1}}, false},
+        [MIXED] = {2, {window, full}, false},
+        [HYBRID] = {1, {full}, true},
+        [MIXED_HYBRID] = {2, {full, window}, true},
+    };
+    return layouts[shape];
+}
+
+/* What the longest job needs when it is alone. */
+static int fewest_blocks(CacheLayout layout, int step_tokens) {
+    int64_t blocks = layout.has_states;
+    for (int i = 0; i < layout.page_group_count; i++)
+        blocks += divide_up(most_pages_held(layout.page_groups[i], LONGEST, step_tokens),
+                            layout.page_groups[i].pages_per_block);
+    return (int)blocks;
+}
+
+static Totals run_worlds(Shape shape, bool may_overflow) {
     Totals totals = {0};
-    for (int seed = 0; seed < 200; seed++) {
+    for (int seed = 0; seed < 48; seed++) {
         int sequences = 1 + seed % 23, samples = sequences + seed % 5;
         SchedulerLimits limits = {
             .tokens = samples + seed % 7 * 20,
             .samples = samples,
             .sequences = sequences,
-            .pages = 10 + seed % 4 * 13,
-            .idle_pages = seed % 30,
-            .states = has_states ? 2 + seed % 11 * (seed % 11) / 4 : 0,
+            .layout = layout_of(shape, seed),
+            .idle_blocks = seed % 30,
             .prefix_cache = seed % 3 > 0,
             .vocabulary = VOCABULARY,
             .edit_words = 160 + seed % 5 * 200,
         };
+        limits.blocks = fewest_blocks(limits.layout, limits.tokens) + seed / 3 % 4 * (seed % 11);
         World *world = world_new(limits, seed);
+        world->longest_mask = seed / 2 % 2 * (seed % 7);
         while (world->client_count < MAX_JOBS)
             act_at_random(world, seed % 13 < 9 ? 29 : 299, may_overflow);
         run_to_the_end(world);
         totals.preemptions += scheduler_load(world->scheduler).preemptions;
         totals.hits += scheduler_load(world->scheduler).prefix_hits;
+        totals.late_masks += world->late_masks;
         for (int i = 0; i < MAX_JOBS; i++)
             totals.failures += world->clients[i].failed;
         world_free(world);
@@ -83,18 +119,15 @@ static Totals run_worlds(bool has_states, bool may_overflow) {
 }
 
 static void every_job_gets_its_own_text_under_any_pressure(void **state) {
-    Totals totals = run_worlds(false, false);
-    assert_true(totals.preemptions > 200 && totals.hits > 20000);
-}
-
-static void every_job_goes_on_from_its_own_state_under_any_pressure(void **state) {
-    Totals totals = run_worlds(true, false);
-    assert_true(totals.preemptions > 200 && totals.hits > 20000);
+    for (Shape shape = 0; shape < SHAPE_COUNT; shape++) {
+        Totals totals = run_worlds(shape, false);
+        assert_true(totals.preemptions > 100 && totals.hits > 3000 && totals.late_masks > 3000);
+    }
 }
 
 static void an_overflow_fails_no_job_but_its_own(void **state) {
-    assert_true(run_worlds(false, true).failures > 200);
-    assert_true(run_worlds(true, true).failures > 200);
+    for (Shape shape = 0; shape < SHAPE_COUNT; shape++)
+        assert_true(run_worlds(shape, true).failures > 40);
 }
 
 static void a_long_prompt_goes_in_chunks_beside_the_streams(void **state) {
@@ -150,9 +183,23 @@ static void whole_pages_of_an_earlier_conversation_are_reused(void **state) {
     world_free(world);
 }
 
-static void check_that_an_overflow_leaves_nothing(int states, bool cancelled) {
+static void only_jobs_with_the_same_salt_share_pages(void **state) {
+    World *world = world_new(roomy, 1);
+    int32_t prompt[MAX_LENGTH] = {1, 2, 3};
+    const int salts[] = {0, 1, 1, 2, 0}, cached[] = {0, 0, 32, 0, 32};
+    for (size_t i = 0; i < COUNT_OF(salts); i++) {
+        Client *client = submit(
+            world,
+            (Job){.tokens = prompt, .token_count = 40, .max_length = 41, .cache_salt.bytes[0] = salts[i]});
+        run_to_the_end(world);
+        assert_int_equal(client->cached, cached[i]);
+    }
+    world_free(world);
+}
+
+static void check_that_an_overflow_leaves_nothing(bool has_states, bool cancelled) {
     SchedulerLimits limits = roomy;
-    limits.states = states;
+    limits.layout.has_states = has_states;
     World *world = world_new(limits, 1);
     int32_t prompt[MAX_LENGTH] = {1, 2, 3, [59] = OVERFLOWING};
     Client *broken = submit(world, (Job){.tokens = prompt, .token_count = 60, .max_length = 70});
@@ -170,21 +217,21 @@ static void check_that_an_overflow_leaves_nothing(int states, bool cancelled) {
 }
 
 static void what_gave_a_nan_is_not_reused_even_if_its_job_was_cancelled(void **state) {
-    for (int states = 0; states <= 4; states += 4) {
-        check_that_an_overflow_leaves_nothing(states, false);
-        check_that_an_overflow_leaves_nothing(states, true);
+    for (int has_states = 0; has_states <= 1; has_states++) {
+        check_that_an_overflow_leaves_nothing(has_states, false);
+        check_that_an_overflow_leaves_nothing(has_states, true);
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_job_gets_its_own_text_under_any_pressure),
-        cmocka_unit_test(every_job_goes_on_from_its_own_state_under_any_pressure),
         cmocka_unit_test(an_overflow_fails_no_job_but_its_own),
         cmocka_unit_test(a_long_prompt_goes_in_chunks_beside_the_streams),
         cmocka_unit_test(the_next_step_is_planned_before_its_token_is_known),
         cmocka_unit_test(a_suspect_shares_no_step_until_it_has_drawn_a_token),
         cmocka_unit_test(whole_pages_of_an_earlier_conversation_are_reused),
+        cmocka_unit_test(only_jobs_with_the_same_salt_share_pages),
         cmocka_unit_test(what_gave_a_nan_is_not_reused_even_if_its_job_was_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

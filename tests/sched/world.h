@@ -1,44 +1,27 @@
-/* A scheduler with clients, and a simulated device. Its every token depends on all that the step's pages
- * hold, so any mistake with a page, a slot or a position changes the text. Its states are the tokens that
- * they have seen, and must match the pages. */
+/* A scheduler with clients, a simulated device, and masks that take their time. */
 #pragma once
 
 #include <stdlib.h>
 
-#include "tpd/sched.h"
-#include "unit.h"
+#include "sched/simulated_cache.h"
 
 enum {
     MAX_JOBS = 60,
     MAX_LENGTH = 600,
-    MAX_STATES = 32,
-    MAX_PAGES = 256,
     VOCABULARY = 50,
     OVERFLOWING = VOCABULARY - 1, /* a token that is never drawn; it spoils all of its chunk */
-    SPOILT = -2,                  /* a NaN in a page or a state */
 };
 static const int32_t END_TOKEN = 7;
 static const Penalties PENALTIES = {.presence = 0.5f, .frequency = 0.25f, .repetition = 2};
 static const LogitBias BIAS = {3, 8};
 
 /* Allows one token, which depends on how many were generated. */
-typedef struct Counter {
-    Constraint constraint;
+struct Masker {
+    struct World *world;
     int count;
-} Counter;
-
-static inline void count_token(Constraint *constraint, int32_t token) {
-    ((Counter *)constraint)->count++;
-}
-
-static inline void allow_the_count(Constraint *constraint, uint32_t *allowed) {
-    allowed[0] = 1u << ((Counter *)constraint)->count % 32;
-}
-
-static inline Constraint *counter_new(void) {
-    Counter counter = {{count_token, allow_the_count, (void (*)(Constraint *))free}, 0};
-    return duplicate(&counter, 1, sizeof counter);
-}
+    uint32_t mask[2];
+    int ready_at;
+};
 
 typedef struct Client {
     Job job;
@@ -50,12 +33,12 @@ typedef struct Client {
     bool failed;
 } Client;
 
-typedef struct SimulatedState {
-    int length;
-    int32_t seen[MAX_LENGTH];
-} SimulatedState;
-
 typedef struct World {
+    MaskMaker masks;
+    int clock;                       /* counts calls of plan() */
+    int shortest_mask, longest_mask; /* by that clock */
+    int last_mask_at;
+    int late_masks;
     SchedulerLimits limits;
     Scheduler *scheduler;
     Step *step; /* the last one planned */
@@ -63,11 +46,10 @@ typedef struct World {
     uint64_t sampled_ids[STEPS_IN_FLIGHT][STEP_MAX_SEQUENCES];
     LogitEdits *edits;
     uint64_t ids[STEP_MAX_SEQUENCES];
-    int32_t cache[MAX_PAGES * PAGE_TOKENS];
+    SimulatedCache cache;
     int32_t last_tokens[STEP_MAX_SEQUENCES];
     Sampled results[STEPS_IN_FLIGHT][STEP_MAX_SEQUENCES];
-    SimulatedState states[MAX_STATES];
-    int planned, finished;
+    int planned, edited, finished;
     Client clients[MAX_JOBS];
     int client_count;
     unsigned seed;
@@ -77,17 +59,51 @@ static inline int choose(World *world, int low, int high) {
     return low + rand_r(&world->seed) % (high - low + 1);
 }
 
-static inline int32_t token_after(const int32_t *tokens, int count) {
-    uint32_t hash = 1;
+/* A salt changes the text here, so that sharing across salts would show. */
+static inline uint32_t first_hash(const Client *client) {
+    return 1 + client->job.cache_salt.bytes[31];
+}
+
+static inline int32_t token_after(const Client *client, int count) {
+    uint32_t hash = first_hash(client);
     for (int i = 0; i < count; i++)
-        hash = (hash ^ tokens[i]) * 16777619 + (hash >> 13);
+        hash = hash_on(hash, client->tokens[i]);
     return (int32_t)(hash % OVERFLOWING);
+}
+
+static inline const uint32_t *mask_of(Masker *masker) {
+    return masker->world->clock >= masker->ready_at ? masker->mask : NULL;
+}
+
+static inline void start_mask(Masker *masker) {
+    World *world = masker->world;
+    masker->mask[0] = 1u << masker->count % 32;
+    masker->ready_at = world->clock + choose(world, world->shortest_mask, world->longest_mask);
+    world->last_mask_at = MAX(world->last_mask_at, masker->ready_at);
+}
+
+static inline void count_token(Masker *masker, int32_t token) {
+    assert_non_null(mask_of(masker));
+    masker->count++;
+    start_mask(masker);
+}
+
+static inline Masker *open_masker(MaskMaker *maker, Constraint *constraint, const int32_t *tokens,
+                                  int count) {
+    Masker masker = {.world = (World *)maker, .count = count};
+    start_mask(&masker);
+    return duplicate(&masker, 1, sizeof masker);
+}
+
+static inline void close_masker(Masker *masker) {
+    free(masker);
 }
 
 static inline World *world_new(SchedulerLimits limits, unsigned seed) {
     World *world = allocate(1, sizeof *world);
-    world->limits = limits;
-    world->scheduler = scheduler_new(limits);
+    world->limits = world->cache.limits = limits;
+    world->masks = (MaskMaker){open_masker, mask_of, count_token, close_masker};
+    world->scheduler = scheduler_new(limits, &world->masks);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         world->steps[i] = allocate(1, step_size((size_t)MAX_JOBS * MAX_LENGTH));
     world->edits = allocate(1, logit_edits_size(limits.edit_words));
@@ -115,7 +131,8 @@ static inline Client *submit(World *world, Job job) {
     if (job.bias_count > 0) {
         job.biases = &BIAS;
         job.penalties = PENALTIES;
-        job.constraint = counter_new();
+        static Constraint unused;
+        job.constraint = &unused;
     }
     job.id = world->client_count++;
     job.tokens = client->tokens;
@@ -128,11 +145,6 @@ static inline Client *submit(World *world, Job job) {
     return client;
 }
 
-static inline int32_t *cached_at(World *world, const StepSequence *sequence, int position) {
-    int32_t page = world->step->pages[sequence->first_page[0] + position / PAGE_TOKENS];
-    return &world->cache[page * PAGE_TOKENS + position % PAGE_TOKENS];
-}
-
 static inline bool holds(const int32_t *tokens, int count, int32_t token) {
     for (int i = 0; i < count; i++)
         if (tokens[i] == token)
@@ -140,39 +152,17 @@ static inline bool holds(const int32_t *tokens, int count, int32_t token) {
     return false;
 }
 
-static inline void store_rows(World *world, const StepSequence *sequence) {
-    const StepToken *tokens = world->step->tokens + sequence->first_row;
-    bool overflows = false;
-    for (int row = 0; row < sequence->row_count; row++)
-        overflows |= tokens[row].id == OVERFLOWING;
-    for (const StepToken *token = tokens; token < tokens + sequence->row_count; token++) {
-        assert_in_range(token->kv_index[0], 0, world->limits.pages * PAGE_TOKENS - 1);
-        int32_t id = token->id == NO_TOKEN ? world->last_tokens[token->slot] : token->id;
-        world->cache[token->kv_index[0]] = overflows ? SPOILT : id;
+static inline void run_rows(World *world, const StepSequence *sequence, const Client *client) {
+    int32_t ids[MAX_LENGTH] = {0};
+    for (int row = 0; row < sequence->row_count; row++) {
+        const StepToken *token = &world->step->tokens[sequence->first_row + row];
+        ids[row] = token->id == NO_TOKEN ? world->last_tokens[token->slot] : token->id;
     }
+    store_rows(&world->cache, world->step, sequence, ids, first_hash(client),
+               holds(ids, sequence->row_count, OVERFLOWING));
 }
 
-static inline void advance_state(World *world, const StepSequence *sequence) {
-    const Step *step = world->step;
-    assert_in_range(sequence->state_after, 0, world->limits.states - 1);
-    for (const StepSequence *other = step->sequences; other < step->sequences + step->sequence_count; other++)
-        assert_true(other == sequence || (other->state_before != sequence->state_after &&
-                                          other->state_after != sequence->state_after));
-
-    SimulatedState state = {0};
-    if (sequence->state_before != NO_STATE)
-        state = world->states[sequence->state_before];
-    assert_int_equal(state.length, sequence->length - sequence->row_count);
-    for (int at = 0; at < state.length; at++) {
-        int32_t cached = *cached_at(world, sequence, at);
-        assert_true(state.seen[at] == cached || state.seen[at] == SPOILT || cached == SPOILT);
-    }
-    for (; state.length < sequence->length; state.length++)
-        state.seen[state.length] = *cached_at(world, sequence, state.length);
-    world->states[sequence->state_after] = state;
-}
-
-static inline Sampled run_sample(World *world, int index) {
+static inline Sampled run_sample(World *world, int index, const bool *spoilt_states) {
     const StepSample *sample = &world->step->samples[index];
     const Step *step = world->step;
     const StepSequence *sequence = step->sequences;
@@ -181,13 +171,9 @@ static inline Sampled run_sample(World *world, int index) {
     world->sampled_ids[world->planned % STEPS_IN_FLIGHT][index] = world->ids[sequence - step->sequences];
     assert_int_equal(step->tokens[sample->row].position + 1, sample->position);
     assert_in_range(sample->position, 1, sequence->length);
-    int32_t seen[MAX_LENGTH];
-    for (int at = 0; at < sample->position; at++)
-        seen[at] = *cached_at(world, sequence, at);
-    bool spoilt = holds(seen, sample->position, SPOILT) ||
-                  (world->limits.states > 0 &&
-                   holds(world->states[sequence->state_after].seen, sample->position, SPOILT));
-    int32_t drawn = spoilt ? 0 : token_after(seen, sample->position);
+    Entry seen = attend(&world->cache, step, sequence, sample->position - 1);
+    bool spoilt = seen.is_spoilt || spoilt_states[sequence - step->sequences];
+    int32_t drawn = spoilt ? 0 : (int32_t)(seen.hash % OVERFLOWING);
     if (sample->given == NO_TOKEN)
         world->last_tokens[sample->slot] = drawn;
     if (spoilt)
@@ -195,48 +181,17 @@ static inline Sampled run_sample(World *world, int index) {
     return (Sampled){.token = {sample->given == NO_TOKEN ? drawn : sample->given, (float)drawn}};
 }
 
-static inline bool plan(World *world) {
-    Step *step = world->steps[world->planned % STEPS_IN_FLIGHT];
-    if (world->planned - world->finished == STEPS_IN_FLIGHT ||
-        !scheduler_plan(world->scheduler, step, world->ids))
-        return false;
-    world->step = step;
-    assert_in_range(step->token_count, 1, world->limits.tokens);
-    assert_in_range(step->sample_count, 0, world->limits.samples);
-    assert_in_range(step->sequence_count, 1, world->limits.sequences);
-    assert_in_range(step->sequence_count - step->decode_count, 0, STEP_MAX_PREFILLS);
+static inline void run_step(World *world) {
+    const Step *step = world->step;
+    bool spoilt_states[MAX_JOBS] = {0};
     for (int i = 0; i < step->sequence_count; i++)
-        assert_in_range(step->sequences[i].row_count, 1, i < step->decode_count ? 1 : world->limits.tokens);
+        run_rows(world, &step->sequences[i], &world->clients[world->ids[i]]);
+    for (int i = 0; i < step->sequence_count && world->limits.layout.has_states; i++)
+        spoilt_states[i] = advance_state(&world->cache, step, &step->sequences[i]);
     for (int i = 0; i < step->sequence_count; i++)
-        store_rows(world, &step->sequences[i]);
-    for (int i = 0; i < step->sequence_count && world->limits.states > 0; i++)
-        advance_state(world, &step->sequences[i]);
+        attend(&world->cache, step, &step->sequences[i], step->tokens[step->sequences[i].first_row].position);
     for (int i = 0; i < step->sample_count; i++)
-        world->results[world->planned % STEPS_IN_FLIGHT][i] = run_sample(world, i);
-    world->planned++;
-    return true;
-}
-
-static inline void hear(Client *client, const Event *event) {
-    assert_false(client->over);
-    client->cached = event->cached_tokens;
-    if (event->finish == FINISH_NOT_FINITE) {
-        assert_true(holds(client->tokens, client->length, OVERFLOWING));
-        client->over = client->failed = true;
-        return;
-    }
-    int position = event->kind == EVENT_SCORE ? client->scored++ : client->length++;
-    assert_int_equal((int)event->sampled.token.logprob, token_after(client->tokens, position));
-    if (event->kind == EVENT_TOKEN)
-        client->tokens[position] = token_after(client->tokens, position);
-    assert_int_equal(event->sampled.token.id, client->tokens[position]);
-
-    bool ended =
-        event->kind == EVENT_TOKEN && client->job.end_token_count && client->tokens[position] == END_TOKEN;
-    bool full = position + 1 == client->job.max_length;
-    assert_int_equal(event->finish, ended ? FINISH_END_TOKEN : full ? FINISH_LENGTH : FINISH_NONE);
-    assert_true(event->kind == EVENT_SCORE || client->scored == client->job.token_count);
-    client->over = ended || full;
+        world->results[world->planned % STEPS_IN_FLIGHT][i] = run_sample(world, i, spoilt_states);
 }
 
 /* Works out from the client's tokens what must happen to each logit. */
@@ -263,17 +218,68 @@ static inline void check_edits(const Client *client, const LogitEdits *edits, Lo
     }
 }
 
+/* For the oldest step, once. A constrained draw without its mask gives rubbish. */
 static inline void edit_logits(World *world) {
-    const Step *step = world->steps[world->finished % STEPS_IN_FLIGHT];
-    scheduler_edit_logits(world->scheduler, step, world->edits, &(Progress){0});
+    if (world->edited > world->finished || world->finished == world->planned)
+        return;
+    int turn = world->edited++ % STEPS_IN_FLIGHT;
+    const Step *step = world->steps[turn];
+    scheduler_edit_logits(world->scheduler, step, world->edits);
     assert_in_range(world->edits->word_count, 0, world->limits.edit_words);
     for (int i = 0; i < step->sample_count; i++) {
-        const Client *client = &world->clients[world->sampled_ids[world->finished % STEPS_IN_FLIGHT][i]];
-        assert_int_equal(step->samples[i].edited,
-                         client->job.bias_count && step->samples[i].given == NO_TOKEN);
-        if (step->samples[i].edited && !client->over)
+        const Client *client = &world->clients[world->sampled_ids[turn][i]];
+        bool is_constrained = client->job.bias_count && step->samples[i].given == NO_TOKEN;
+        assert_true(step->samples[i].edited == is_constrained || client->job.min_tokens > 0);
+        if (!is_constrained || client->over)
+            continue;
+        if (world->edits->rows[i].mask == NO_MASK) {
+            world->results[turn][i].token.id = world->last_tokens[step->samples[i].slot] = OVERFLOWING;
+            world->late_masks++;
+        } else if (client->job.min_tokens == 0) {
             check_edits(client, world->edits, world->edits->rows[i]);
+        }
     }
+}
+
+static inline bool plan(World *world) {
+    Step *step = world->steps[world->planned % STEPS_IN_FLIGHT];
+    edit_logits(world);
+    world->clock++;
+    if (world->planned - world->finished == STEPS_IN_FLIGHT ||
+        !scheduler_plan(world->scheduler, step, world->ids))
+        return false;
+    world->step = step;
+    assert_in_range(step->token_count, 1, world->limits.tokens);
+    assert_in_range(step->sample_count, 0, world->limits.samples);
+    assert_in_range(step->sequence_count, 1, world->limits.sequences);
+    assert_in_range(step->sequence_count - step->decode_count, 0, STEP_MAX_PREFILLS);
+    for (int i = 0; i < step->sequence_count; i++)
+        assert_in_range(step->sequences[i].row_count, 1, i < step->decode_count ? 1 : world->limits.tokens);
+    run_step(world);
+    world->planned++;
+    return true;
+}
+
+static inline void hear(Client *client, const Event *event) {
+    assert_false(client->over);
+    client->cached = event->cached_tokens;
+    if (event->finish == FINISH_NOT_FINITE) {
+        assert_true(holds(client->tokens, client->length, OVERFLOWING));
+        client->over = client->failed = true;
+        return;
+    }
+    int position = event->kind == EVENT_SCORE ? client->scored++ : client->length++;
+    assert_int_equal((int)event->sampled.token.logprob, token_after(client, position));
+    if (event->kind == EVENT_TOKEN)
+        client->tokens[position] = token_after(client, position);
+    assert_int_equal(event->sampled.token.id, client->tokens[position]);
+
+    bool ended =
+        event->kind == EVENT_TOKEN && client->job.end_token_count && client->tokens[position] == END_TOKEN;
+    bool full = position + 1 == client->job.max_length;
+    assert_int_equal(event->finish, ended ? FINISH_END_TOKEN : full ? FINISH_LENGTH : FINISH_NONE);
+    assert_true(event->kind == EVENT_SCORE || client->scored == client->job.token_count);
+    client->over = ended || full;
 }
 
 static inline bool finish(World *world) {
@@ -289,25 +295,57 @@ static inline bool finish(World *world) {
 }
 
 static inline void run_to_the_end(World *world) {
-    while (plan(world) || finish(world))
+    while (plan(world) || finish(world) || world->clock < world->last_mask_at)
         assert_in_range(world->planned, 0, 100000);
     for (int i = 0; i < world->client_count; i++)
         assert_true(world->clients[i].over);
     SchedulerLoad load = scheduler_load(world->scheduler);
-    assert_int_equal(load.running + load.waiting + load.pages_used, 0);
+    assert_true(load.running + load.waiting == 0 && load.blocks_used == 0);
 }
 
-static const SchedulerLimits roomy = {.tokens = 16,
-                                      .samples = 8,
-                                      .sequences = 8,
-                                      .pages = MAX_PAGES,
-                                      .idle_pages = 12,
-                                      .prefix_cache = true,
-                                      .vocabulary = VOCABULARY,
-                                      .edit_words = 2000};
+static const SchedulerLimits roomy = {
+    .tokens = 16,
+    .samples = 8,
+    .sequences = 8,
+    .layout = {.page_group_count = 1, .page_groups = {{.pages_per_block = 1}}},
+    .blocks = MAX_BLOCKS,
+    .idle_blocks = 12,
+    .prefix_cache = true,
+    .vocabulary = VOCABULARY,
+    .edit_words = 2000};
 
 static inline int cached_of(World *world, const int32_t *tokens, int count) {
     Client *client = submit(world, (Job){.tokens = tokens, .token_count = count, .max_length = count + 20});
     run_to_the_end(world);
     return client->cached;
+}
+
+/* Plans a step, and finishes it. */
+static inline void take_step(World *world) {
+    assert_true(plan(world) && finish(world));
+}
+
+/* In the step last planned. */
+static inline int rows_of(const World *world, const Client *client) {
+    for (int i = 0; i < world->step->sequence_count; i++)
+        if (world->ids[i] == client->job.id)
+            return world->step->sequences[i].row_count;
+    return 0;
+}
+
+/* A prompt of `count` tokens that leaves `earlier` after exactly `common` of them. */
+static inline Client *submit_after(World *world, const Client *earlier, int common, int count, int answer) {
+    int32_t tokens[MAX_LENGTH];
+    for (int i = 0; i < count; i++)
+        tokens[i] = i < common ? earlier->tokens[i] : choose(world, 0, OVERFLOWING - 1);
+    if (earlier && common < count)
+        tokens[common] = (earlier->tokens[common] + world->client_count) % OVERFLOWING;
+    return submit(world, (Job){.tokens = tokens, .token_count = count, .max_length = count + answer});
+}
+
+/* Runs everything, and returns the steps that it took. */
+static inline int steps_taken(World *world) {
+    int before = world->planned;
+    run_to_the_end(world);
+    return world->planned - before;
 }

@@ -10,13 +10,13 @@ typedef enum CacheHalf {
     CACHE_VALUES,
 } CacheHalf;
 
-typedef struct AttentionJob {
+typedef struct AttentionWork {
     const Cpu *cpu;
     const Attention *attention;
     Tensor qkv;
     Tensor out;
     int heads_in_task; /* they share a KV head */
-} AttentionJob;
+} AttentionWork;
 
 /* [head_size], followed by the page's later positions. */
 static float *cache_entry(const Attention *attention, int page, int kv_head, CacheHalf half, int offset) {
@@ -27,12 +27,12 @@ static float *cache_entry(const Attention *attention, int page, int kv_head, Cac
 
 static void rotate_and_store(void *context, int row, int thread) {
     (void)thread;
-    const AttentionJob *job = context;
-    const Attention *attention = job->attention;
-    const StepToken *token = &job->cpu->step->tokens[row];
+    const AttentionWork *work = context;
+    const Attention *attention = work->attention;
+    const StepToken *token = &work->cpu->step->tokens[row];
     size_t size = attention->head_size, half = attention->rotary / 2;
     int turned_heads = attention->heads + attention->kv_heads;
-    float *qkv = row_of(job->qkv, row);
+    float *qkv = row_of(work->qkv, row);
 
     for (int head = 0; attention->normalizes && head < turned_heads; head++) {
         const float *weight = head < attention->heads ? attention->query_norm : attention->key_norm;
@@ -61,8 +61,8 @@ static void rotate_and_store(void *context, int row, int thread) {
 
 void cpu_rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Cpu *cpu = cpu_of(device);
-    AttentionJob job = {.cpu = cpu, .attention = attention, .qkv = qkv};
-    cpu_run(cpu, rotate_and_store, &job, cpu->step->token_count);
+    AttentionWork work = {.cpu = cpu, .attention = attention, .qkv = qkv};
+    cpu_run(cpu, rotate_and_store, &work, cpu->step->token_count);
 }
 
 /* The positions that one row sees through one KV head. */
@@ -96,30 +96,30 @@ static const float *view_run(const View *view, CacheHalf half, int at, int *coun
     return cache_entry(view->attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
 }
 
-static void apply_gates(const AttentionJob *job, int row, int first_head) {
-    const Attention *attention = job->attention;
+static void apply_gates(const AttentionWork *work, int row, int first_head) {
+    const Attention *attention = work->attention;
     size_t size = attention->head_size;
-    const float *gates = row_of(job->qkv, row) + (attention->heads + 2 * attention->kv_heads) * size;
-    for (size_t i = first_head * size; i < (first_head + job->heads_in_task) * size; i++)
-        row_of(job->out, row)[i] *= sigmoid(gates[i]);
+    const float *gates = row_of(work->qkv, row) + (attention->heads + 2 * attention->kv_heads) * size;
+    for (size_t i = first_head * size; i < (first_head + work->heads_in_task) * size; i++)
+        row_of(work->out, row)[i] *= sigmoid(gates[i]);
 }
 
 /* Consecutive tasks are consecutive rows of the same heads, and so read the same keys. */
 static void attend_heads(void *context, int index, int thread) {
-    const AttentionJob *job = context;
-    const Kernels *kernels = job->cpu->kernels;
-    const Step *step = job->cpu->step;
-    int heads = job->heads_in_task, size = job->attention->head_size;
+    const AttentionWork *work = context;
+    const Kernels *kernels = work->cpu->kernels;
+    const Step *step = work->cpu->step;
+    int heads = work->heads_in_task, size = work->attention->head_size;
     int row = index % step->token_count, first_head = index / step->token_count * heads;
-    View view = view_of(step, job->attention, row, first_head);
+    View view = view_of(step, work->attention, row, first_head);
     size_t stride = view.count;
-    float *scores = cpu_scratch(job->cpu, thread);                  /* [heads][view.count] */
-    float *totals = scores + heads * stride;                        /* [heads] */
-    float *out = row_of(job->out, row) + (size_t)first_head * size; /* [heads][size] */
+    float *scores = cpu_scratch(work->cpu, thread);                  /* [heads][view.count] */
+    float *totals = scores + heads * stride;                         /* [heads] */
+    float *out = row_of(work->out, row) + (size_t)first_head * size; /* [heads][size] */
 
     Product product = {
         .out_stride = stride,
-        .in = row_of(job->qkv, row) + (size_t)first_head * size,
+        .in = row_of(work->qkv, row) + (size_t)first_head * size,
         .in_stride = size,
         .weight_type = TYPE_F32,
         .rows = heads,
@@ -145,8 +145,8 @@ static void attend_heads(void *context, int index, int thread) {
     for (int head = 0; head < heads; head++)
         for (int i = 0; i < size; i++)
             out[head * size + i] /= totals[head];
-    if (job->attention->gated)
-        apply_gates(job, row, first_head);
+    if (work->attention->gated)
+        apply_gates(work, row, first_head);
 }
 
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
@@ -155,12 +155,12 @@ void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
     int rows = cpu->step->token_count;
     /* Heads that share keys go together, unless that leaves threads without work. */
     bool grouped = rows * attention->kv_heads >= cpu->options.threads;
-    AttentionJob job = {
+    AttentionWork work = {
         .cpu = cpu,
         .attention = attention,
         .qkv = qkv,
         .out = out,
         .heads_in_task = grouped ? attention->heads / attention->kv_heads : 1,
     };
-    cpu_run(cpu, attend_heads, &job, rows * (attention->heads / job.heads_in_task));
+    cpu_run(cpu, attend_heads, &work, rows * (attention->heads / work.heads_in_task));
 }

@@ -23,9 +23,9 @@ bool cpu_is_working(Cpu *cpu) {
     return !cpu->device.failed;
 }
 
-void cpu_run(Cpu *cpu, PoolTask *task, void *context, int count) {
+void cpu_run(Cpu *cpu, ParallelBody *task, void *context, int count) {
     if (cpu_is_working(cpu))
-        pool_run(cpu->pool, task, context, count);
+        thread_pool_run(cpu->pool, task, context, count);
 }
 
 static void sabotage(Device *device) {
@@ -150,7 +150,7 @@ static StepState poll_step(Device *device, Sampled *samples) {
 
 static void close_device(Device *device) {
     Cpu *cpu = cpu_of(device);
-    pool_free(cpu->pool);
+    thread_pool_free(cpu->pool);
     cpu_keep_release(device);
     for (size_t i = 0; i < cpu->mapping_count; i++)
         munmap(cpu->mappings[i].address, cpu->mappings[i].bytes);
@@ -203,9 +203,9 @@ static const Kernels *choose_kernels(Error *error) {
     return NULL;
 }
 
-static Mixer map_mixer(Device *device, const DeviceLimits *limits) {
+static MoeScratch map_moe_scratch(Device *device, const DeviceLimits *limits) {
     size_t places = (size_t)limits->tokens * limits->chosen_experts;
-    return (Mixer){
+    return (MoeScratch){
         .choices = map_memory(device, places * sizeof(Choice)),
         .ends = map_memory(device, limits->experts * sizeof(int)),
         .products = map_memory(device, limits->experts * sizeof(Matmul)),
@@ -227,7 +227,7 @@ static bool map_scratch(Cpu *cpu, Error *error) {
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
     cpu->gathered_logits = map_memory(device, limits->samples * vocabulary * sizeof(float));
     if (limits->experts > 0)
-        cpu->mixer = map_mixer(device, limits);
+        cpu->moe = map_moe_scratch(device, limits);
     cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         cpu->results[i].samples = map_memory(device, limits->samples * sizeof(Sampled));
@@ -249,7 +249,7 @@ static Device *open_device(const DeviceOptions *options, Error *error) {
                    .can_keep = true},
         .options = *options,
         .kernels = kernels,
-        .pool = pool_new(threads, options->progress, options->fault, error),
+        .pool = thread_pool_new(threads, options->progress, options->fault, error),
     };
     cpu->options.threads = threads;
     snprintf(cpu->device.description, sizeof cpu->device.description, "CPU, %d thread%s, %s kernels", threads,

@@ -3,18 +3,18 @@
  * them. */
 #include "device/cpu/internal.h"
 
-typedef struct MixJob {
-    const Mixer *mixer;
+typedef struct MixWork {
+    const MoeScratch *moe;
     const Experts *experts;
     Tensor out;
     Tensor in;
     Tensor scores;
-    Tensor sorted; /* the mixer's two buffers, a row for each choice */
+    Tensor sorted; /* the scratch's two buffers, a row for each choice */
     Tensor gated;
-} MixJob;
+} MixWork;
 
-static Choice *choices_of(const MixJob *job, int row) {
-    return job->mixer->choices + (size_t)row * job->experts->chosen;
+static Choice *choices_of(const MixWork *work, int row) {
+    return work->moe->choices + (size_t)row * work->experts->chosen;
 }
 
 /* ---- Routing */
@@ -40,10 +40,10 @@ static bool are_finite(const float *scores, int count) {
 
 static void route(void *context, int row, int thread) {
     (void)thread;
-    const MixJob *job = context;
-    const Experts *experts = job->experts;
-    const float *scores = row_of(job->scores, row);
-    Choice *choices = choices_of(job, row);
+    const MixWork *work = context;
+    const Experts *experts = work->experts;
+    const float *scores = row_of(work->scores, row);
+    Choice *choices = choices_of(work, row);
     choose(choices, scores, experts);
 
     float best = scores[choices[0].expert];
@@ -56,15 +56,15 @@ static void route(void *context, int row, int thread) {
 }
 
 /* A counting sort. */
-static void assign_places(const MixJob *job) {
-    Choice *choices = job->mixer->choices;
-    int *ends = job->mixer->ends;
-    memset(ends, 0, job->experts->count * sizeof *ends);
-    for (int i = 0; i < job->sorted.rows; i++)
+static void assign_places(const MixWork *work) {
+    Choice *choices = work->moe->choices;
+    int *ends = work->moe->ends;
+    memset(ends, 0, work->experts->count * sizeof *ends);
+    for (int i = 0; i < work->sorted.rows; i++)
         choices[i].place = ends[choices[i].expert]++;
-    for (int expert = 1; expert < job->experts->count; expert++)
+    for (int expert = 1; expert < work->experts->count; expert++)
         ends[expert] += ends[expert - 1];
-    for (int i = 0; i < job->sorted.rows; i++)
+    for (int i = 0; i < work->sorted.rows; i++)
         choices[i].place += choices[i].expert > 0 ? ends[choices[i].expert - 1] : 0;
 }
 
@@ -72,39 +72,40 @@ static void assign_places(const MixJob *job) {
 
 static void scatter(void *context, int row, int thread) {
     (void)thread;
-    const MixJob *job = context;
-    const Choice *choices = choices_of(job, row);
-    for (int i = 0; i < job->experts->chosen; i++)
-        memcpy(row_of(job->sorted, choices[i].place), row_of(job->in, row), job->in.columns * sizeof(float));
+    const MixWork *work = context;
+    const Choice *choices = choices_of(work, row);
+    for (int i = 0; i < work->experts->chosen; i++)
+        memcpy(row_of(work->sorted, choices[i].place), row_of(work->in, row),
+               work->in.columns * sizeof(float));
 }
 
 static void multiply_by_experts(Cpu *cpu, MatmulKind kind, Tensor out, Tensor in, Tensor weights,
                                 int expert_count) {
-    const Mixer *mixer = &cpu->mixer;
+    const MoeScratch *moe = &cpu->moe;
     int weight_rows = weights.rows / expert_count, used = 0;
-    for (int expert = 0, first = 0; expert < expert_count; first = mixer->ends[expert++]) {
-        int rows = mixer->ends[expert] - first;
+    for (int expert = 0, first = 0; expert < expert_count; first = moe->ends[expert++]) {
+        int rows = moe->ends[expert] - first;
         if (rows > 0)
-            mixer->products[used++] = (Matmul){
+            moe->products[used++] = (Matmul){
                 .out = rows_of(out, first, rows),
                 .in = rows_of(in, first, rows),
                 .weight = rows_of(weights, expert * weight_rows, weight_rows),
             };
     }
-    cpu_multiply_all(cpu, kind, mixer->products, used);
+    cpu_multiply_all(cpu, kind, moe->products, used);
 }
 
 static void combine(void *context, int row, int thread) {
     (void)thread;
-    const MixJob *job = context;
-    const Experts *experts = job->experts;
-    const Choice *choices = choices_of(job, row);
-    float *out = row_of(job->out, row);
-    float shared_weight = experts->has_shared ? sigmoid(row_of(job->scores, row)[experts->count]) : 0;
-    for (int column = 0; column < job->out.columns; column++) {
+    const MixWork *work = context;
+    const Experts *experts = work->experts;
+    const Choice *choices = choices_of(work, row);
+    float *out = row_of(work->out, row);
+    float shared_weight = experts->has_shared ? sigmoid(row_of(work->scores, row)[experts->count]) : 0;
+    for (int column = 0; column < work->out.columns; column++) {
         float sum = 0;
         for (int i = 0; i < experts->chosen; i++)
-            sum += choices[i].weight * row_of(job->sorted, choices[i].place)[column];
+            sum += choices[i].weight * row_of(work->sorted, choices[i].place)[column];
         out[column] = experts->has_shared ? sum + shared_weight * out[column] : sum;
     }
 }
@@ -112,21 +113,21 @@ static void combine(void *context, int row, int thread) {
 void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Cpu *cpu = cpu_of(device);
     int places = out.rows * experts->chosen;
-    MixJob job = {
-        .mixer = &cpu->mixer,
+    MixWork work = {
+        .moe = &cpu->moe,
         .experts = experts,
         .out = out,
         .in = in,
         .scores = scores,
-        .sorted = tensor_of(cpu->mixer.sorted, TYPE_F32, places, in.columns),
-        .gated = tensor_of(cpu->mixer.gated, TYPE_F32, places, experts->down.columns),
+        .sorted = tensor_of(cpu->moe.sorted, TYPE_F32, places, in.columns),
+        .gated = tensor_of(cpu->moe.gated, TYPE_F32, places, experts->down.columns),
     };
-    cpu_run(cpu, route, &job, out.rows);
+    cpu_run(cpu, route, &work, out.rows);
     if (!cpu_is_working(cpu))
         return; /* some rows may have chosen nothing */
-    assign_places(&job);
-    cpu_run(cpu, scatter, &job, out.rows);
-    multiply_by_experts(cpu, MATMUL_GATED, job.gated, job.sorted, experts->gate_up, experts->count);
-    multiply_by_experts(cpu, MATMUL_PLAIN, job.sorted, job.gated, experts->down, experts->count);
-    cpu_run(cpu, combine, &job, out.rows);
+    assign_places(&work);
+    cpu_run(cpu, scatter, &work, out.rows);
+    multiply_by_experts(cpu, MATMUL_GATED, work.gated, work.sorted, experts->gate_up, experts->count);
+    multiply_by_experts(cpu, MATMUL_PLAIN, work.sorted, work.gated, experts->down, experts->count);
+    cpu_run(cpu, combine, &work, out.rows);
 }

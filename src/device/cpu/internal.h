@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "device/cpu/kernels.h"
-#include "device/cpu/pool.h"
+#include "device/cpu/thread_pool.h"
 
 typedef struct Mapping {
     void *address;
@@ -40,19 +40,19 @@ typedef struct Choice {
 } Choice;
 
 /* What moe() works in. */
-typedef struct Mixer {
+typedef struct MoeScratch {
     Choice *choices;  /* [tokens][chosen_experts] */
     int *ends;        /* [experts]: the place after each one's last */
     Matmul *products; /* [experts] */
     float *sorted;    /* [place][hidden]: the experts' inputs, and later their results */
     float *gated;     /* [place][expert_width] */
-} Mixer;
+} MoeScratch;
 
 typedef struct Cpu {
     Device device; /* first, so that a Device is its Cpu */
     DeviceOptions options;
     const Kernels *kernels;
-    Pool *pool;
+    ThreadPool *pool;
 
     Mapping kept;
     Mapping *mappings;
@@ -61,7 +61,7 @@ typedef struct Cpu {
     float *scratch; /* [threads][scratch_floats] */
     size_t scratch_floats;
     float *gathered_logits; /* [ranks][samples][vocabulary_rows] */
-    Mixer mixer;
+    MoeScratch moe;
 
     const Step *step;
     const LogitEdits *edits;
@@ -102,8 +102,8 @@ static inline float *cpu_scratch(const Cpu *cpu, int thread) {
 
 /* False once the device has failed. A raised fault flag fails it. */
 bool cpu_is_working(Cpu *cpu);
-/* pool_run(), unless the device has failed. */
-void cpu_run(Cpu *cpu, PoolTask *task, void *context, int count);
+/* thread_pool_run(), unless the device has failed. */
+void cpu_run(Cpu *cpu, ParallelBody *task, void *context, int count);
 /* The collectives, counted in the rank's Progress. */
 bool cpu_sum_over_ranks(Cpu *cpu, Tensor values);
 bool cpu_gather_from_ranks(Cpu *cpu, Tensor values, float *gathered);

@@ -10,12 +10,12 @@ enum {
     CACHE_LINE_BYTES = 64,
 };
 
-typedef struct MatmulJob {
+typedef struct MatmulWork {
     const Kernels *kernels;
     MatmulKind kind;
     const Matmul *products;
     int count;
-} MatmulJob;
+} MatmulWork;
 
 typedef struct Block {
     int first_row;
@@ -121,27 +121,27 @@ static void run_gated_block(const Kernels *kernels, const Matmul *matmul, Block 
                       block.outputs);
 }
 
-static const Matmul *owner_of_block(const MatmulJob *job, int index) {
-    int low = 0, high = job->count;
+static const Matmul *owner_of_block(const MatmulWork *work, int index) {
+    int low = 0, high = work->count;
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        if (job->products[middle].first_block <= index)
+        if (work->products[middle].first_block <= index)
             low = middle;
         else
             high = middle;
     }
-    return &job->products[low];
+    return &work->products[low];
 }
 
 static void run_block(void *context, int index, int thread) {
     (void)thread;
-    const MatmulJob *job = context;
-    const Matmul *matmul = owner_of_block(job, index);
+    const MatmulWork *work = context;
+    const Matmul *matmul = owner_of_block(work, index);
     Block block = block_at(matmul->out, index - matmul->first_block);
-    if (job->kind == MATMUL_GATED)
-        run_gated_block(job->kernels, matmul, block);
+    if (work->kind == MATMUL_GATED)
+        run_gated_block(work->kernels, matmul, block);
     else
-        run_plain_block(job->kernels, matmul, block);
+        run_plain_block(work->kernels, matmul, block);
 }
 
 void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count) {
@@ -150,7 +150,7 @@ void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count) {
         products[i].first_block = blocks;
         blocks += count_blocks(products[i].out);
     }
-    cpu_run(cpu, run_block, &(MatmulJob){cpu->kernels, kind, products, count}, blocks);
+    cpu_run(cpu, run_block, &(MatmulWork){cpu->kernels, kind, products, count}, blocks);
 }
 
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {

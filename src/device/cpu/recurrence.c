@@ -10,13 +10,13 @@ enum {
     CHANNELS_IN_TASK = 256
 };
 
-typedef struct RecurrenceJob {
+typedef struct RecurrenceWork {
     const Cpu *cpu;
     const Recurrence *layer;
     Tensor out;
     Tensor in;
     Tensor rates;
-} RecurrenceJob;
+} RecurrenceWork;
 
 static size_t matrix_floats(const Recurrence *layer) {
     return (size_t)layer->key_size * layer->value_size;
@@ -52,9 +52,9 @@ static int convolution_tasks(const Recurrence *layer) {
 
 static void convolve_channels(void *context, int index, int thread) {
     (void)thread;
-    const RecurrenceJob *job = context;
-    const Recurrence *layer = job->layer;
-    const StepSequence *sequence = &job->cpu->step->sequences[index / convolution_tasks(layer)];
+    const RecurrenceWork *work = context;
+    const Recurrence *layer = work->layer;
+    const StepSequence *sequence = &work->cpu->step->sequences[index / convolution_tasks(layer)];
     size_t first = (size_t)(index % convolution_tasks(layer)) * CHANNELS_IN_TASK;
     size_t count = MIN(recurrence_channels(layer) - first, (size_t)CHANNELS_IN_TASK), kept = layer->taps - 1;
     const float *weights = layer->convolution + first * layer->taps;
@@ -62,7 +62,7 @@ static void convolve_channels(void *context, int index, int thread) {
         take_up(layer, sequence, layer->value_heads * matrix_floats(layer) + first * kept, count * kept);
 
     for (int row = sequence->first_row; row < sequence->first_row + sequence->row_count; row++) {
-        float *channels = row_of(job->in, row) + first;
+        float *channels = row_of(work->in, row) + first;
         for (size_t i = 0; i < count; i++)
             channels[i] = convolve(weights + i * layer->taps, layer->taps, earlier + i * kept, channels[i]);
     }
@@ -84,23 +84,23 @@ static float softplus(float x) {
 }
 
 /* out = vector * matrix. */
-static void recall(const RecurrenceJob *job, float *out, const float *vector, const float *matrix) {
-    memset(out, 0, job->layer->value_size * sizeof(float));
-    job->cpu->kernels->accumulate(out, vector, matrix, job->layer->key_size, job->layer->value_size);
+static void recall(const RecurrenceWork *work, float *out, const float *vector, const float *matrix) {
+    memset(out, 0, work->layer->value_size * sizeof(float));
+    work->cpu->kernels->accumulate(out, vector, matrix, work->layer->key_size, work->layer->value_size);
 }
 
 /* One token of one value head. The matrix decays, what it recalls for the key moves toward the value, and the
  * query reads the outcome. */
-static void advance_head(const RecurrenceJob *job, int row, int head, float *matrix, float *scratch) {
-    const Recurrence *layer = job->layer;
-    const Kernels *kernels = job->cpu->kernels;
+static void advance_head(const RecurrenceWork *work, int row, int head, float *matrix, float *scratch) {
+    const Recurrence *layer = work->layer;
+    const Kernels *kernels = work->cpu->kernels;
     int key_size = layer->key_size, value_size = layer->value_size;
     size_t key_head = head / (layer->value_heads / layer->key_heads), key_heads = layer->key_heads;
-    const float *in = row_of(job->in, row), *rates = row_of(job->rates, row);
+    const float *in = row_of(work->in, row), *rates = row_of(work->rates, row);
     const float *value = in + 2 * key_heads * key_size + (size_t)head * value_size;
     const float *gates = in + recurrence_channels(layer) + (size_t)head * value_size;
     float *query = scratch, *key = query + key_size, *correction = key + key_size;
-    float *out = row_of(job->out, row) + (size_t)head * value_size;
+    float *out = row_of(work->out, row) + (size_t)head * value_size;
 
     scale_to_length(query, in + key_head * key_size, key_size, 1 / sqrt(key_size));
     scale_to_length(key, in + (key_heads + key_head) * key_size, key_size, 1);
@@ -108,31 +108,31 @@ static void advance_head(const RecurrenceJob *job, int row, int head, float *mat
     float interval = softplus(rates[layer->value_heads + head] + layer->decay_biases[head]);
     float decay = expf(-expf(layer->decay_logs[head]) * interval);
 
-    recall(job, correction, key, matrix);
+    recall(work, correction, key, matrix);
     for (int i = 0; i < value_size; i++)
         correction[i] = (value[i] - decay * correction[i]) * strength;
     kernels->decay_and_add(matrix, decay, key, correction, key_size, value_size);
-    recall(job, out, query, matrix);
+    recall(work, out, query, matrix);
 
     cpu_normalize(out, out, value_size, layer->norm);
     kernels->gate(out, gates, out, value_size);
 }
 
 static void run_head(void *context, int index, int thread) {
-    const RecurrenceJob *job = context;
-    const Recurrence *layer = job->layer;
-    const StepSequence *sequence = &job->cpu->step->sequences[index / layer->value_heads];
+    const RecurrenceWork *work = context;
+    const Recurrence *layer = work->layer;
+    const StepSequence *sequence = &work->cpu->step->sequences[index / layer->value_heads];
     int head = index % layer->value_heads;
     float *matrix = take_up(layer, sequence, head * matrix_floats(layer), matrix_floats(layer));
     for (int row = sequence->first_row; row < sequence->first_row + sequence->row_count; row++)
-        advance_head(job, row, head, matrix, cpu_scratch(job->cpu, thread));
+        advance_head(work, row, head, matrix, cpu_scratch(work->cpu, thread));
 }
 
 void cpu_delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,
                    StepKind kind) {
     (void)kind;
     Cpu *cpu = cpu_of(device);
-    RecurrenceJob job = {.cpu = cpu, .layer = layer, .out = out, .in = in, .rates = rates};
-    cpu_run(cpu, convolve_channels, &job, cpu->step->sequence_count * convolution_tasks(layer));
-    cpu_run(cpu, run_head, &job, cpu->step->sequence_count * layer->value_heads);
+    RecurrenceWork work = {.cpu = cpu, .layer = layer, .out = out, .in = in, .rates = rates};
+    cpu_run(cpu, convolve_channels, &work, cpu->step->sequence_count * convolution_tasks(layer));
+    cpu_run(cpu, run_head, &work, cpu->step->sequence_count * layer->value_heads);
 }

@@ -170,32 +170,32 @@ static Sampled answer(const Cpu *cpu, int index, const float *values, int count,
     return result;
 }
 
-typedef struct SampleJob {
+typedef struct SampleWork {
     const Cpu *cpu;
     Tensor shards; /* [ranks][samples][vocabulary_rows] */
     int vocabulary;
     Sampled *results;
-} SampleJob;
+} SampleWork;
 
 static void sample_row(void *context, int index, int thread) {
-    const SampleJob *job = context;
-    const Step *step = job->cpu->step;
-    float *values = cpu_scratch(job->cpu, thread); /* [2][vocabulary] */
-    for (int rank = 0, id = 0; id < job->vocabulary; rank++, id += job->shards.columns)
-        memcpy(values + id, row_of(job->shards, rank * step->sample_count + index),
-               MIN(job->shards.columns, job->vocabulary - id) * sizeof(float));
-    job->results[index] = answer(job->cpu, index, values, job->vocabulary, values + job->vocabulary);
+    const SampleWork *work = context;
+    const Step *step = work->cpu->step;
+    float *values = cpu_scratch(work->cpu, thread); /* [2][vocabulary] */
+    for (int rank = 0, id = 0; id < work->vocabulary; rank++, id += work->shards.columns)
+        memcpy(values + id, row_of(work->shards, rank * step->sample_count + index),
+               MIN(work->shards.columns, work->vocabulary - id) * sizeof(float));
+    work->results[index] = answer(work->cpu, index, values, work->vocabulary, values + work->vocabulary);
 }
 
 void cpu_sample(Device *device, Tensor logits, int vocabulary) {
     Cpu *cpu = cpu_of(device);
     const Step *step = cpu->step;
     StepResults *results = &cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT];
-    SampleJob job = {.cpu = cpu, .shards = logits, .vocabulary = vocabulary, .results = results->samples};
+    SampleWork work = {.cpu = cpu, .shards = logits, .vocabulary = vocabulary, .results = results->samples};
     logits.rows = step->sample_count;
     if (comm_rank_count(cpu->options.comm) > 1 && cpu_gather_from_ranks(cpu, logits, cpu->gathered_logits))
-        job.shards.data = cpu->gathered_logits;
-    cpu_run(cpu, sample_row, &job, step->sample_count);
+        work.shards.data = cpu->gathered_logits;
+    cpu_run(cpu, sample_row, &work, step->sample_count);
     if (!cpu_is_working(cpu))
         return;
 

@@ -37,7 +37,7 @@ bool gpu_steps_open(Gpu *gpu) {
     gpu->work.tile_capacity = gpu_tile_count(gpu, limits->tokens);
 
     size_t blocks = (size_t)gpu->work.split_capacity * blocks_per_split;
-    size_t bytes = work_bytes(gpu) + step_size(limits->sequences * divide_up(limits->context, PAGE_TOKENS));
+    size_t bytes = work_bytes(gpu) + step_size(max_step_pages(limits));
     gpu->split_scratch.partials =
         gpu_allocate(device, blocks * SPLIT_QUERIES * (limits->head_size + 2) * sizeof(float));
     gpu->split_scratch.arrivals = gpu_allocate(device, blocks * sizeof(unsigned));

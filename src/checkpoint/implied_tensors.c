@@ -4,35 +4,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "checkpoint/assumption.h"
-#include "checkpoint/description.h"
+#include "checkpoint/hf_config.h"
+#include "checkpoint/implied_tensors.h"
 
 typedef struct Rule {
     pcre2_code *modules;
     DataType type;
 } Rule;
 
-struct Assumptions {
+struct ImpliedTensors {
     const Architecture *architecture;
     Rule *rules; /* the first that matches counts */
     size_t rule_count;
     size_t rule_capacity;
 };
 
-static bool add_pattern(Assumptions *assumptions, const char *pattern, DataType type, Error *error) {
+static bool add_pattern(ImpliedTensors *implied, const char *pattern, DataType type, Error *error) {
     int code;
     size_t offset;
     pcre2_code *modules = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, 0, &code, &offset, NULL);
     if (!modules)
         return fail(error, ERROR_INVALID, "quantization_config: %s is not a regular expression", pattern);
-    assumptions->rules = array_reserve(assumptions->rules, &assumptions->rule_capacity,
-                                       assumptions->rule_count + 1, sizeof(Rule));
-    assumptions->rules[assumptions->rule_count++] = (Rule){modules, type};
+    implied->rules =
+        array_reserve(implied->rules, &implied->rule_capacity, implied->rule_count + 1, sizeof(Rule));
+    implied->rules[implied->rule_count++] = (Rule){modules, type};
     return true;
 }
 
 /* An entry is "re:" and a pattern, the class Linear, or a part of a module's name that ends with a word. */
-static bool add_list(Assumptions *assumptions, const json_t *list, DataType type, Error *error) {
+static bool add_list(ImpliedTensors *implied, const json_t *list, DataType type, Error *error) {
     for (size_t i = 0; i < json_array_size(list); i++) {
         const char *entry = json_string_value(json_array_get(list, i));
         if (!entry)
@@ -40,37 +40,37 @@ static bool add_list(Assumptions *assumptions, const json_t *list, DataType type
         AUTO_FREE char *pattern = strncmp(entry, "re:", 3) == 0  ? string_format("^(?:%s)", entry + 3)
                                   : strcmp(entry, "Linear") == 0 ? string_copy("^")
                                                                  : string_format("(?:%s)\\b", entry);
-        if (!add_pattern(assumptions, pattern, type, error))
+        if (!add_pattern(implied, pattern, type, error))
             return false;
     }
     return true;
 }
 
-static bool add_rules(Assumptions *assumptions, const json_t *settings, Error *error) {
+static bool add_rules(ImpliedTensors *implied, const json_t *settings, Error *error) {
     static const char *const exclusions[] = {"modules_to_not_convert", "ignored_layers", "ignore"};
-    DataType plain = assumptions->architecture->stored_type;
+    DataType plain = implied->architecture->stored_type;
     for (size_t i = 0; i < COUNT_OF(exclusions); i++)
-        if (!add_list(assumptions, json_member(settings, exclusions[i]), plain, error))
+        if (!add_list(implied, json_member(settings, exclusions[i]), plain, error))
             return false;
 
     const char *key;
     const json_t *value;
     json_object_foreach (json_member(settings, "dynamic"), key, value)
-        if (strncmp(key, "-:", 2) == 0 && !add_pattern(assumptions, key + 2, plain, error))
+        if (strncmp(key, "-:", 2) == 0 && !add_pattern(implied, key + 2, plain, error))
             return false;
     json_object_foreach (json_member(settings, "config_groups"), key, value) {
         const json_t *weights = json_member(value, "weights");
         DataType type = json_integer_value(json_member(weights, "num_bits")) == 8 ? TYPE_FP8 : TYPE_INT4;
-        if (weights && !add_list(assumptions, json_member(value, "targets"), type, error))
+        if (weights && !add_list(implied, json_member(value, "targets"), type, error))
             return false;
     }
     return json_member(settings, "config_groups") ||
-           add_pattern(assumptions, "^",
-                       assumptions->architecture->quantisation.has_fp8 ? TYPE_FP8 : TYPE_INT4, error);
+           add_pattern(implied, "^", implied->architecture->quantisation.has_fp8 ? TYPE_FP8 : TYPE_INT4,
+                       error);
 }
 
 static DataType declared_type(const json_t *config) {
-    const json_t *places[] = {description_text(config), config};
+    const json_t *places[] = {hf_config_text(config), config};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         const char *name =
             json_member_string(places[i], json_member(places[i], "dtype") ? "dtype" : "torch_dtype");
@@ -82,42 +82,42 @@ static DataType declared_type(const json_t *config) {
     return TYPE_BF16;
 }
 
-Assumptions *assumptions_new(const json_t *config, Architecture *architecture, Error *error) {
+ImpliedTensors *implied_tensors_new(const json_t *config, Architecture *architecture, Error *error) {
     architecture->stored_type = declared_type(config);
-    Assumptions *assumptions = allocate(1, sizeof *assumptions);
-    assumptions->architecture = architecture;
+    ImpliedTensors *implied = allocate(1, sizeof *implied);
+    implied->architecture = architecture;
     if (!architecture->quantisation.method ||
-        add_rules(assumptions, description_quantisation_settings(config), error))
-        return assumptions;
-    assumptions_free(assumptions);
+        add_rules(implied, hf_config_quantisation_settings(config), error))
+        return implied;
+    implied_tensors_free(implied);
     return NULL;
 }
 
-void assumptions_free(Assumptions *assumptions) {
-    if (!assumptions)
+void implied_tensors_free(ImpliedTensors *implied) {
+    if (!implied)
         return;
-    for (size_t i = 0; i < assumptions->rule_count; i++)
-        pcre2_code_free(assumptions->rules[i].modules);
-    free(assumptions->rules);
-    free(assumptions);
+    for (size_t i = 0; i < implied->rule_count; i++)
+        pcre2_code_free(implied->rules[i].modules);
+    free(implied->rules);
+    free(implied);
 }
 
-static DataType assumed_type(const Assumptions *assumptions, const char *name) {
+static DataType implied_type(const ImpliedTensors *implied, const char *name) {
     const char *suffix = strstr(name, ".weight");
     if (!suffix || !strstr(name, "proj"))
-        return assumptions->architecture->stored_type;
+        return implied->architecture->stored_type;
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     size_t i = 0;
-    while (i < assumptions->rule_count &&
-           pcre2_match(assumptions->rules[i].modules, (PCRE2_SPTR)name, suffix - name, 0, 0, match, NULL) < 0)
+    while (i < implied->rule_count &&
+           pcre2_match(implied->rules[i].modules, (PCRE2_SPTR)name, suffix - name, 0, 0, match, NULL) < 0)
         i++;
     pcre2_match_data_free(match);
-    return i < assumptions->rule_count ? assumptions->rules[i].type : assumptions->architecture->stored_type;
+    return i < implied->rule_count ? implied->rules[i].type : implied->architecture->stored_type;
 }
 
-StoredMatrix assumed_matrix(const Assumptions *assumptions, const char *name, MatrixShape shape) {
-    const Quantisation *quantisation = &assumptions->architecture->quantisation;
-    DataType type = assumed_type(assumptions, name);
+StoredMatrix implied_matrix(const ImpliedTensors *implied, const char *name, MatrixShape shape) {
+    const Quantisation *quantisation = &implied->architecture->quantisation;
+    DataType type = implied_type(implied, name);
     int block = type == TYPE_FP8 ? quantisation->block_columns : quantisation->group;
     return (StoredMatrix){
         .type = type,
@@ -127,7 +127,7 @@ StoredMatrix assumed_matrix(const Assumptions *assumptions, const char *name, Ma
     };
 }
 
-void assume_order(const StoredMatrix *matrix, int32_t *blocks) {
+void implied_order(const StoredMatrix *matrix, int32_t *blocks) {
     unsigned seed = 1;
     for (int column = 0; column < matrix->columns; column++) {
         int other = rand_r(&seed) % (column + 1);

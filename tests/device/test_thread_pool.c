@@ -1,7 +1,7 @@
 /* The CPU backend's thread pool, with more threads than most machines that run this have cores. */
 #include "unit.h"
 
-#include "device/cpu/pool.h"
+#include "device/cpu/thread_pool.h"
 
 enum {
     THREADS = 6,
@@ -17,19 +17,19 @@ static void every_task_runs_once_whether_workers_spin_or_sleep(void **state) {
     Progress progress = {0};
     Fault fault = {0};
     Error error;
-    Pool *pool = pool_new(THREADS, &progress, &fault, &error);
+    ThreadPool *pool = thread_pool_new(THREADS, &progress, &fault, &error);
     assert_succeeds(pool, error);
     for (int round = 0; round < 2000; round++) {
         int runs[MAX_TASKS] = {0}, count = round * 31 % MAX_TASKS;
         progress.ticks = 0;
-        pool_run(pool, count_run, runs, count);
+        thread_pool_run(pool, count_run, runs, count);
         for (int i = 0; i < MAX_TASKS; i++)
             assert_int_equal(runs[i], i < count);
         assert_int_equal(progress.ticks, count);
         if (round % 100 == 0)
             sleep_seconds(0.002);
     }
-    pool_free(pool);
+    thread_pool_free(pool);
 }
 
 static void wait_for_all_threads(void *arrived, int index, int thread) {
@@ -42,12 +42,12 @@ static void sleeping_workers_are_woken_and_have_distinct_numbers(void **state) {
     Progress progress = {0};
     Fault fault = {0};
     Error error;
-    Pool *pool = pool_new(THREADS, &progress, &fault, &error);
+    ThreadPool *pool = thread_pool_new(THREADS, &progress, &fault, &error);
     sleep_seconds(0.02);
     atomic_int arrived = 0;
-    pool_run(pool, wait_for_all_threads, &arrived, THREADS);
+    thread_pool_run(pool, wait_for_all_threads, &arrived, THREADS);
     assert_int_equal(arrived, (1 << THREADS) - 1);
-    pool_free(pool);
+    thread_pool_free(pool);
 }
 
 static void raise_fault(void *fault, int index, int thread) {
@@ -58,10 +58,10 @@ static void a_fault_ends_a_run_early(void **state) {
     Progress progress = {0};
     Fault fault = {0};
     Error error;
-    Pool *pool = pool_new(1, &progress, &fault, &error);
-    pool_run(pool, raise_fault, &fault, MAX_TASKS);
+    ThreadPool *pool = thread_pool_new(1, &progress, &fault, &error);
+    thread_pool_run(pool, raise_fault, &fault, MAX_TASKS);
     assert_int_equal(progress.ticks, 1);
-    pool_free(pool);
+    thread_pool_free(pool);
 }
 
 int main(void) {

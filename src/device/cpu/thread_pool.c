@@ -5,25 +5,25 @@
  * task, which keeps that run from ending; so one that was late for a run simply joins the next. */
 #include <stdlib.h>
 
-#include "device/cpu/pool.h"
+#include "device/cpu/thread_pool.h"
 
 /* Longer than the gaps within a step, and much shorter than a scheduler's time slice. */
 #define SPIN_SECONDS 100e-6
 
 typedef struct Worker {
-    Pool *pool;
+    ThreadPool *pool;
     int index;
     pthread_t thread;
 } Worker;
 
-struct Pool {
+struct ThreadPool {
     Progress *progress;
     const Fault *fault;
     Worker *workers;
     int worker_count;
 
     /* The current run, published by the store to `unclaimed`. */
-    PoolTask *task;
+    ParallelBody *task;
     void *context;
     int count;
     atomic_int unclaimed;
@@ -39,13 +39,13 @@ struct Pool {
     atomic_bool stopping;
 };
 
-static void wake(Pool *pool, pthread_cond_t *condition) {
+static void wake(ThreadPool *pool, pthread_cond_t *condition) {
     pthread_mutex_lock(&pool->mutex);
     pthread_mutex_unlock(&pool->mutex);
     pthread_cond_broadcast(condition);
 }
 
-static void run_task(Pool *pool, int index, int thread) {
+static void run_task(ThreadPool *pool, int index, int thread) {
     if (fault_is_raised(pool->fault))
         return;
     pool->task(pool->context, index, thread);
@@ -54,7 +54,7 @@ static void run_task(Pool *pool, int index, int thread) {
 
 /* Claims shrink as the run goes on: large ones keep memory reads sequential, and small ones even out the end.
  */
-static void take_tasks(Pool *pool, int thread) {
+static void take_tasks(ThreadPool *pool, int thread) {
     for (int left = atomic_load(&pool->unclaimed); left > 0; left = atomic_load(&pool->unclaimed)) {
         int claim = MAX(left / (2 * (pool->worker_count + 1)), 1);
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - claim))
@@ -66,12 +66,12 @@ static void take_tasks(Pool *pool, int thread) {
     }
 }
 
-static bool is_idle(const Pool *pool) {
+static bool is_idle(const ThreadPool *pool) {
     return atomic_load(&pool->unclaimed) == 0 && !atomic_load(&pool->stopping);
 }
 
 /* An idle worker yields as it spins, since whoever else wants its core has more to do. */
-static void wait_for_work(Pool *pool) {
+static void wait_for_work(ThreadPool *pool) {
     unsigned attempts = 0;
     for (double end = clock_seconds() + SPIN_SECONDS; is_idle(pool) && clock_seconds() < end;)
         back_off(&attempts);
@@ -86,7 +86,7 @@ static void wait_for_work(Pool *pool) {
 }
 
 /* The owner never yields: on a busy machine that would cost it a whole time slice for each operation. */
-static void wait_until_done(Pool *pool) {
+static void wait_until_done(ThreadPool *pool) {
     for (double end = clock_seconds() + SPIN_SECONDS; clock_seconds() < end;)
         if (atomic_load(&pool->unfinished) == 0)
             return;
@@ -107,7 +107,7 @@ static void *run_worker(void *argument) {
     return NULL;
 }
 
-void pool_run(Pool *pool, PoolTask *task, void *context, int count) {
+void thread_pool_run(ThreadPool *pool, ParallelBody *task, void *context, int count) {
     pool->task = task;
     pool->context = context;
     pool->count = count;
@@ -124,8 +124,8 @@ void pool_run(Pool *pool, PoolTask *task, void *context, int count) {
     wait_until_done(pool);
 }
 
-Pool *pool_new(int thread_count, Progress *progress, const Fault *fault, Error *error) {
-    Pool *pool = allocate(1, sizeof *pool);
+ThreadPool *thread_pool_new(int thread_count, Progress *progress, const Fault *fault, Error *error) {
+    ThreadPool *pool = allocate(1, sizeof *pool);
     pool->progress = progress;
     pool->fault = fault;
     pool->workers = allocate(thread_count - 1, sizeof *pool->workers);
@@ -136,14 +136,14 @@ Pool *pool_new(int thread_count, Progress *progress, const Fault *fault, Error *
         Worker *worker = &pool->workers[pool->worker_count];
         *worker = (Worker){.pool = pool, .index = pool->worker_count + 1};
         if (!thread_start(&worker->thread, "cpu worker", run_worker, worker, error)) {
-            pool_free(pool);
+            thread_pool_free(pool);
             return NULL;
         }
     }
     return pool;
 }
 
-void pool_free(Pool *pool) {
+void thread_pool_free(ThreadPool *pool) {
     if (!pool)
         return;
     atomic_store(&pool->stopping, true);

@@ -1,0 +1,64 @@
+/* One host's ranks, as the thread that gives them work sees them.
+ *
+ * That thread (start-up, then the engine) posts tasks, and every rank does every task, in order. A rank's
+ * Progress counts them: `begun` hands one over and `finished` hands it back, which also orders the memory
+ * that goes with it. Waiting for a task is therefore a barrier, and the watchdog sees exactly what is owed.
+ *
+ * With several hosts, each starts its own pool, meeting the others before every collective (start/hosts.c);
+ * then the leader's engine gives tasks to them all (relay.c). */
+#pragma once
+
+#include "engine/rank.h"
+
+/* Each step in flight may need a probe behind it before its results are published. */
+enum {
+    TASK_RING = 2 * STEPS_IN_FLIGHT
+};
+
+struct RankPool {
+    EngineOptions options;
+    Fault *fault;
+    atomic_bool stopping;
+    Doorbell doorbell; /* of the thread that posts */
+
+    /* Settled before rank_pool_start(). */
+    DeviceList devices; /* this host's */
+    DeviceLimits limits;
+    CommGroup *group;
+
+    int rank_count; /* threads started */
+    Rank ranks[MAX_RANKS];
+    Task tasks[TASK_RING];
+    uint64_t posted;
+    bool is_relaying; /* other hosts do every task too */
+};
+
+void rank_pool_init(RankPool *pool, const EngineOptions *options);
+/* `all` has the devices of every host. */
+bool rank_pool_start(RankPool *pool, const DeviceList *all, Error *error);
+void rank_pool_stop(RankPool *pool);
+void rank_pool_destroy(RankPool *pool); /* after supervisor_stop() */
+
+static inline Task *rank_pool_task(RankPool *pool, uint64_t number) {
+    return &pool->tasks[number % TASK_RING];
+}
+
+/* The model is split over the ranks of all hosts, numbered host by host. */
+static inline int rank_pool_group_size(const RankPool *pool) {
+    return pool->devices.count * pool->options.config->cluster.hosts;
+}
+
+static inline int rank_pool_rank_number(const RankPool *pool, int index) {
+    return pool->devices.count * pool->options.config->cluster.host + index;
+}
+
+/* Hands rank_pool_task(pool, pool->posted) to every rank. `drill` may be NULL. */
+void rank_pool_post(RankPool *pool, TaskKind kind, const Drill *drill);
+void rank_pool_wake(RankPool *pool);
+/* How many tasks every rank has finished. */
+uint64_t rank_pool_finished(const RankPool *pool);
+/* Has every rank make a call, and waits for them all, for the first failure, or for a fault. After a failure,
+ * others may still be using `context`. */
+bool rank_pool_call(RankPool *pool, RankCall *call, void *context, const Drill *drill, Error *error);
+/* Of a finished step. Raises a fault if this host's ranks drew different tokens. */
+bool rank_pool_agrees(RankPool *pool, const Task *task);

@@ -1,0 +1,11 @@
+/* How the leader's engine gives tasks to the ranks of other hosts, once they serve. */
+#pragma once
+
+#include "engine/rank_pool.h"
+
+void relay_task(RankPool *pool, const Task *task);
+void relay_edits(RankPool *pool, uint64_t number);
+/* Of a finished step. Raises a fault if another host drew other tokens. */
+bool relay_agrees(RankPool *pool, uint64_t number);
+/* A follower's engine thread: does as the leader says until it is stopped, or a fault. */
+void relay_follow(RankPool *pool);

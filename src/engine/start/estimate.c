@@ -1,0 +1,63 @@
+/* Plans memory for GPUs that this host need not have. */
+#include "engine/start/memory_plan.h"
+#include "tpd/engine.h"
+
+/* Stands for what a real start finds missing from a GPU: its context, NCCL's buffers and kernels' scratch. */
+static const size_t unmeasured_bytes = (size_t)1 << 30;
+
+static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceList devices, size_t gpu_bytes,
+                     Buffer *report, Error *error) {
+    const Architecture *architecture = checkpoint_architecture(checkpoint);
+    int group_size = devices.count * config->cluster.hosts;
+    HostSizes host = {.config = config, .rank_count = devices.count};
+    if (!plan_limits(config, architecture, group_size, GPU_STEP_TOKENS, &host.limits, error))
+        return false;
+
+    DataType type = gpu_type_for(architecture->stored_type);
+    /* Except on Hopper, a product of many rows dequantises its matrix first. */
+    size_t taken = unmeasured_bytes + host.limits.quantised_matrix * type_size(type);
+    for (int i = 0; i < devices.count; i++) {
+        RankSizes *rank = &host.ranks[i];
+        *rank = (RankSizes){
+            .number = devices.count * config->cluster.host + i,
+            .device = devices.names[i],
+            .description = "assumed",
+            .memory = {.free = gpu_bytes - MIN(taken, gpu_bytes), .total = gpu_bytes},
+        };
+        if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
+            return false;
+    }
+
+    MemoryPlan plan;
+    bool occupied = false;
+    if (!plan_memory(&host, &plan, &occupied, error))
+        return false;
+    plan_describe(&host, plan, report);
+    return true;
+}
+
+bool engine_estimate(const Config *config, const Checkpoint *checkpoint, size_t gpu_bytes, Buffer *report,
+                     Error *error) {
+    const Architecture *architecture = checkpoint_architecture(checkpoint);
+    DeviceList devices = config->devices;
+    int hosts = config->cluster.hosts;
+    if (devices.count > 0 && devices.names[0].kind != DEVICE_CUDA)
+        return fail(error, ERROR_USAGE, "--gpu-memory plans for GPUs, but the devices are CPUs");
+    if (devices.count > 0)
+        return model_can_split(architecture, devices.count * hosts, error) &&
+               estimate(config, checkpoint, devices, gpu_bytes, report, error);
+
+    bool has_split = false;
+    while (devices.count < MAX_RANKS / hosts) {
+        devices.names[devices.count] = (DeviceName){DEVICE_CUDA, devices.count};
+        Error ignored;
+        if (!model_can_split(architecture, ++devices.count * hosts, has_split ? &ignored : error))
+            continue;
+        has_split = true;
+        if (estimate(config, checkpoint, devices, gpu_bytes, report, error))
+            return true;
+        if (error->kind != ERROR_UNAVAILABLE)
+            return false;
+    }
+    return fail_in(error, "no number of such GPUs holds the model");
+}

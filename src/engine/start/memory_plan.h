@@ -1,0 +1,39 @@
+/* The size of a step, and how the devices' memory is divided. These are functions of sizes alone: they open
+ * nothing and log nothing, so they plan as well for GPUs that are not there. */
+#pragma once
+
+#include "tpd/model.h"
+#include "tpd/sched.h"
+
+bool plan_limits(const Config *config, const Architecture *architecture, int rank_count,
+                 int default_step_tokens, DeviceLimits *limits, Error *error);
+
+typedef struct RankSizes {
+    int number; /* in the group */
+    DeviceName device;
+    const char *description;
+    DeviceMemory memory; /* the device's, which other ranks may share */
+    ModelMemory needs;
+    bool has_weights; /* kept from an earlier process, so they are already missing from the free memory */
+} RankSizes;
+
+typedef struct HostSizes {
+    const Config *config;
+    DeviceLimits limits;
+    int rank_count;
+    RankSizes ranks[MAX_RANKS];
+} HostSizes;
+
+typedef struct MemoryPlan {
+    int blocks;  /* of the cache, for sequences; one more follows, for the known-good step */
+    int context; /* the longest sequence that fits in them */
+} MemoryPlan;
+
+/* `*occupied` says of a failure that the memory exists but something else holds it. */
+bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error);
+/* `idle_cache_bytes` is as in a Backend. */
+SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,
+                               size_t idle_cache_bytes);
+/* How many positions of every layer that attends so many blocks would hold. */
+size_t plan_cache_tokens(const ModelMemory *needs, int blocks);
+void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report);

@@ -1,0 +1,44 @@
+/* What the stages of start-up share. A RankCall here takes the Startup as its context. */
+#pragma once
+
+#include "engine/start/memory_plan.h"
+#include "engine/start/startup.h"
+
+/* A rank writes its own, and the start-up thread reads it between calls. */
+typedef struct RankStartup {
+    DeviceMemory memory;
+    void *weights;
+    int weights_descriptor; /* of a new buffer that will be kept, until it is stored; else -1 */
+    bool weights_adopted;
+    bool weights_refused;
+    bool reaches_peers;
+    PeerTrial peer_trial;
+} RankStartup;
+
+struct Startup {
+    RankPool *pool;
+    const Backend *backend;
+    RankStartup ranks[MAX_RANKS];
+    MemoryPlan plan;
+    double probe_seconds;
+    bool has_waited;  /* for a GPU */
+    double forming_s; /* spent waiting for other hosts to join */
+    double formed_at;
+};
+
+/* Sets the backend, and the pool's devices. */
+bool devices_choose(Startup *startup, Error *error);
+
+/* These do nothing on a lone host, but for founding the group. */
+bool hosts_form(Startup *startup, DeviceList *all, Error *error);
+/* A barrier. Afterwards the hosts have done as many tasks, and plan for the same cache. */
+bool hosts_meet(Startup *startup, Error *error);
+/* The same, and every host then knows how to reach the others' ranks. */
+bool hosts_introduce(Startup *startup, Error *error);
+
+/* Tries summing through peer memory, if that was asked for, and has the ranks use it if it wins. */
+bool peers_choose(Startup *startup, Error *error);
+
+RankCall weights_adopt;
+RankCall weights_allocate;
+RankCall weights_load;

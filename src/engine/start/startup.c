@@ -1,0 +1,265 @@
+/* Brings the ranks up, one call at a time.
+ *
+ * Each call is a barrier. That matters on GPUs: allocating memory or loading a kernel on one thread can
+ * deadlock with a collective that another thread has running, so no call does both. */
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/start/stages.h"
+
+Startup *startup_new(RankPool *pool) {
+    Startup *startup = allocate(1, sizeof *startup);
+    startup->pool = pool;
+    for (int i = 0; i < MAX_RANKS; i++)
+        startup->ranks[i].weights_descriptor = -1;
+    return startup;
+}
+
+void startup_free(Startup *startup) {
+    free(startup);
+}
+
+static int threads_per_rank(const RankPool *pool) {
+    int threads = pool->options.config->cpu_threads;
+    cpu_set_t cores;
+    if (threads == 0 && sched_getaffinity(0, sizeof cores, &cores) == 0)
+        threads = CPU_COUNT(&cores);
+    return MAX(threads / pool->devices.count, 1);
+}
+
+static bool open_device(Rank *rank, void *context, Error *error) {
+    Startup *startup = context;
+    const RankPool *pool = rank->pool;
+    const DeviceOptions options = {
+        .name = pool->devices.names[rank->index],
+        .stored_type = checkpoint_architecture(pool->options.checkpoint)->stored_type,
+        .limits = pool->limits,
+        .threads = threads_per_rank(pool),
+        .comm = rank->comm,
+        .peer_all_reduce = pool->options.config->peer_all_reduce,
+        .progress = rank->progress,
+        .fault = pool->fault,
+    };
+    if (!rank->device)
+        rank->device = startup->backend->open(&options, error);
+    return rank->device != NULL;
+}
+
+static bool lay_out_model(Rank *rank, void *context, Error *error) {
+    (void)context;
+    const RankPool *pool = rank->pool;
+    rank->model = model_new(pool->options.checkpoint, rank->device, rank->number, rank_pool_group_size(pool),
+                            &pool->limits, error);
+    return rank->model && probe_prepare(rank, error);
+}
+
+static bool connect_rank(Rank *rank, void *context, Error *error) {
+    (void)context;
+    return comm_connect(rank->comm, error);
+}
+
+static bool measure_memory(Rank *rank, void *context, Error *error) {
+    Startup *startup = context;
+    startup->ranks[rank->index].memory = rank->device->ops->memory(rank->device);
+    return rank_device_ok(rank, error);
+}
+
+static bool place_model(Rank *rank, void *context, Error *error) {
+    Startup *startup = context;
+    if (!weights_allocate(rank, startup, error))
+        return false;
+    Device *device = rank->device;
+    ModelMemory needs = model_memory(rank->model);
+    rank->probe_block = startup->plan.blocks;
+    ModelBuffers buffers = {.weights = startup->ranks[rank->index].weights,
+                            .block_count = rank->probe_block + 1};
+    buffers.activations = device->ops->allocate(device, needs.activations);
+    buffers.cache = device->ops->allocate(device, needs.block * buffers.block_count);
+    model_place(rank->model, buffers);
+    return rank_device_ok(rank, error);
+}
+
+static bool capture_graphs(Rank *rank, void *context, Error *error) {
+    (void)context;
+    graphs_capture(rank);
+    return rank_device_ok(rank, error);
+}
+
+static bool stage(Startup *startup, const char *status, RankCall *call, Error *error) {
+    RankPool *pool = startup->pool;
+    if (atomic_load(&pool->stopping))
+        return fail(error, ERROR_UNAVAILABLE, "asked to stop while starting");
+    supervisor_set_status(pool->options.supervisor, "%s", status);
+    return rank_pool_call(pool, call, startup, NULL, error);
+}
+
+/* Under systemd, a driver that is late or a GPU that is still occupied must not use up the start limit.
+ * Pauses, and says whether to try again. */
+static bool wait_for_gpu(Startup *startup, double deadline, const Error *error) {
+    RankPool *pool = startup->pool;
+    bool on_cpu = pool->devices.count > 0 && pool->devices.names[0].kind == DEVICE_CPU;
+    if (error->kind != ERROR_UNAVAILABLE || on_cpu || !pool->options.store || !supervisor_under_systemd() ||
+        clock_seconds() >= deadline + startup->forming_s || atomic_load(&pool->stopping))
+        return false;
+    if (!startup->has_waited)
+        log_warning("waiting up to %g s for a GPU: %s", pool->options.config->device_wait_s, error->message);
+    startup->has_waited = true;
+    supervisor_set_status(pool->options.supervisor, "Waiting for a GPU: %s", error->message);
+    progress_tick(supervisor_engine_progress(pool->options.supervisor));
+    sleep_seconds(0.25);
+    return true;
+}
+
+static bool start_ranks(Startup *startup, double deadline, Error *error) {
+    RankPool *pool = startup->pool;
+    while (!devices_choose(startup, error))
+        if (!wait_for_gpu(startup, deadline, error))
+            return false;
+    if (!plan_limits(pool->options.config, checkpoint_architecture(pool->options.checkpoint),
+                     rank_pool_group_size(pool), startup->backend->default_step_tokens, &pool->limits, error))
+        return false;
+    pool->group =
+        startup->backend->new_group(pool->options.config, rank_pool_group_size(pool), &pool->limits, error);
+    DeviceList all = pool->devices;
+    if (!pool->group || !hosts_form(startup, &all, error))
+        return false;
+
+    supervisor_note_version(pool->options.supervisor, "transport", comm_group_version(pool->group));
+    if (startup->backend->version)
+        supervisor_note_version(pool->options.supervisor, "cuda", startup->backend->version);
+    if (!rank_pool_start(pool, &all, error))
+        return false;
+    while (!stage(startup, "Opening devices", open_device, error))
+        if (!wait_for_gpu(startup, deadline, error))
+            return false;
+    return true;
+}
+
+static bool connect_ranks(Startup *startup, Error *error) {
+    RankPool *pool = startup->pool;
+    if (pool->options.config->cluster.hosts > 1 && !pool->options.cluster)
+        return true; /* a check, without the other hosts */
+    if (!hosts_introduce(startup, error) || !stage(startup, "Connecting ranks", connect_rank, error) ||
+        !hosts_meet(startup, error))
+        return false;
+    double start = clock_seconds();
+    bool right = stage(startup, "Testing an all-reduce", probe_collective, error);
+    startup->probe_seconds = clock_seconds() - start;
+    return right;
+}
+
+/* systemd lets go of them in its own time. Until it has, their memory would be missing from the KV cache. */
+static bool drop_stale_weights(Startup *startup, Error *error) {
+    RankPool *pool = startup->pool;
+    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, "weights-");
+    for (int i = 0; i < pool->rank_count; i++)
+        dropped |= startup->ranks[i].weights_refused;
+    if (!dropped || pool->devices.names[0].kind == DEVICE_CPU)
+        return true;
+    for (size_t before = 0, now = 1; now > before;) {
+        sleep_seconds(0.25);
+        if (!rank_pool_call(pool, measure_memory, startup, NULL, error))
+            return false;
+        before = now;
+        now = 0;
+        for (int i = 0; i < pool->rank_count; i++)
+            now += startup->ranks[i].memory.free;
+    }
+    return true;
+}
+
+static HostSizes sizes_of(const Startup *startup) {
+    const RankPool *pool = startup->pool;
+    HostSizes host = {.config = pool->options.config, .limits = pool->limits, .rank_count = pool->rank_count};
+    for (int i = 0; i < pool->rank_count; i++)
+        host.ranks[i] = (RankSizes){
+            .number = pool->ranks[i].number,
+            .device = pool->devices.names[i],
+            .description = pool->ranks[i].device->description,
+            .memory = startup->ranks[i].memory,
+            .needs = model_memory(pool->ranks[i].model),
+            .has_weights = startup->ranks[i].weights_adopted,
+        };
+    return host;
+}
+
+static bool divide_memory(Startup *startup, double deadline, Error *error) {
+    RankPool *pool = startup->pool;
+    if (!stage(startup, "Verifying kept weights", weights_adopt, error) ||
+        !drop_stale_weights(startup, error))
+        return false;
+    for (bool occupied = false; rank_pool_call(pool, measure_memory, startup, NULL, error);
+         occupied = false) {
+        HostSizes host = sizes_of(startup);
+        if (plan_memory(&host, &startup->plan, &occupied, error)) {
+            if (startup->plan.context < pool->limits.context)
+                log_warning("the KV cache shortens the context from %d to %d tokens", pool->limits.context,
+                            startup->plan.context);
+            return true;
+        }
+        if (!occupied || !wait_for_gpu(startup, deadline, error))
+            break;
+    }
+    return false;
+}
+
+static bool prepare(Startup *startup, Error *error) {
+    double deadline = clock_seconds() + startup->pool->options.config->device_wait_s;
+    return start_ranks(startup, deadline, error) &&
+           stage(startup, "Checking the model", lay_out_model, error) && connect_ranks(startup, error) &&
+           peers_choose(startup, error) && divide_memory(startup, deadline, error);
+}
+
+static void describe(const Startup *startup, Buffer *report) {
+    HostSizes host = sizes_of(startup);
+    plan_describe(&host, startup->plan, report);
+    if (rank_pool_group_size(startup->pool) > 1 && startup->probe_seconds > 0)
+        buffer_printf(report, "a test all-reduce over %s was right, in %.1f ms\n",
+                      comm_group_version(startup->pool->group), startup->probe_seconds * 1e3);
+}
+
+bool startup_check(Startup *startup, Buffer *report, Error *error) {
+    if (!prepare(startup, error))
+        return false;
+    describe(startup, report);
+    return true;
+}
+
+static void log_plan(const Startup *startup) {
+    AUTO_BUFFER report = {0};
+    describe(startup, &report);
+    char *rest = NULL;
+    for (char *line = strtok_r(report.data, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        log_info("%s", line);
+}
+
+static Capacity capacity_of(const Startup *startup) {
+    HostSizes host = sizes_of(startup);
+    int vocabulary = checkpoint_architecture(startup->pool->options.checkpoint)->vocabulary;
+    return (Capacity){
+        .scheduler = plan_scheduler(&host, startup->plan, vocabulary, startup->backend->idle_cache_bytes),
+        .context = startup->plan.context,
+        .pages_per_block = (double)host.ranks[0].needs.block / (double)host.ranks[0].needs.page,
+    };
+}
+
+bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
+    double start = clock_seconds();
+    if (!prepare(startup, error) || !hosts_meet(startup, error))
+        return false;
+    log_plan(startup);
+    double prepared = clock_seconds();
+    if (!stage(startup, "Allocating memory", place_model, error) ||
+        !stage(startup, "Loading weights", weights_load, error))
+        return false;
+    double loaded = clock_seconds();
+    if (!hosts_meet(startup, error) || !stage(startup, "Capturing graphs", capture_graphs, error) ||
+        !hosts_meet(startup, error) || !stage(startup, "Warming up", probe_forward, error) ||
+        !hosts_meet(startup, error))
+        return false;
+    log_info("devices took %.2f s, weights %.2f s and warming up %.2f s", prepared - start, loaded - prepared,
+             clock_seconds() - loaded);
+    *capacity = capacity_of(startup);
+    return true;
+}

@@ -1,0 +1,61 @@
+/* The largest shapes that a rank's layers ask of its device. */
+#include "model/cache_groups.h"
+#include "model/order.h"
+
+static void raise_to(int *limit, int value) {
+    *limit = MAX(*limit, value);
+}
+
+/* Only the matrices whose columns the ranks share out are padded by their order. They have `hidden` rows. */
+static int widest_reordered(const Architecture *architecture, int layer, int rank_count) {
+    static const Axis axes[] = {AXIS_ATTENDED, AXIS_VALUES, AXIS_FEED_FORWARD};
+    int widest = 0;
+    for (size_t i = 0; architecture->quantisation.has_order && i < COUNT_OF(axes); i++) {
+        Share columns = share_of(architecture, layer, axes[i], 0, rank_count);
+        raise_to(&widest, order_widest(columns, architecture->quantisation.group));
+    }
+    return widest;
+}
+
+/* Returns the width of the layer's widest matrix, not counting experts. */
+static int cover_layer(const Architecture *architecture, int layer, int rank_count, DeviceLimits *limits) {
+    const LayerSpec *spec = &architecture->layers[layer];
+    AttentionSpec attention = attention_of_rank(spec->attention, rank_count);
+    raise_to(&limits->heads, attention.heads);
+    raise_to(&limits->kv_heads, attention.kv_heads);
+    raise_to(&limits->head_size, attention.head_size);
+    int qkv = ((attention.gated ? 2 : 1) * attention.heads + 2 * attention.kv_heads) * attention.head_size;
+
+    Recurrence recurrence = recurrence_of_rank(spec->recurrence, rank_count);
+    raise_to(&limits->recurrence.key_heads, recurrence.key_heads);
+    raise_to(&limits->recurrence.value_heads, recurrence.value_heads);
+    raise_to(&limits->recurrence.key_size, recurrence.key_size);
+    raise_to(&limits->recurrence.value_size, recurrence.value_size);
+    raise_to(&limits->recurrence.taps, recurrence.taps);
+    int channels = recurrence_channels(&recurrence) + recurrence.value_heads * recurrence.value_size;
+
+    raise_to(&limits->feed_forward, share_of(architecture, layer, AXIS_FEED_FORWARD, 0, rank_count).padded);
+    raise_to(&limits->experts, spec->experts.count);
+    raise_to(&limits->chosen_experts, spec->experts.chosen);
+    raise_to(&limits->expert_width, share_of(architecture, layer, AXIS_EXPERT_WIDTH, 0, rank_count).padded);
+
+    int reordered = widest_reordered(architecture, layer, rank_count);
+    raise_to(&limits->reordered, reordered > 0 ? MAX(reordered, architecture->hidden) : 0);
+    return MAX(MAX(qkv, channels), MAX(2 * limits->feed_forward, reordered));
+}
+
+void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits) {
+    *limits = (DeviceLimits){
+        .tokens = limits->tokens,
+        .sequences = limits->sequences,
+        .samples = limits->samples,
+        .context = limits->context,
+        .page_groups = count_page_groups(architecture),
+        .hidden = architecture->hidden,
+        .vocabulary_rows = share_of(architecture, 0, AXIS_VOCABULARY, 0, rank_count).padded,
+    };
+    int widest = 0;
+    for (int layer = 0; layer < architecture->layer_count; layer++)
+        raise_to(&widest, cover_layer(architecture, layer, rank_count, limits));
+    limits->quantised_matrix = architecture->quantisation.method ? (size_t)widest * limits->hidden : 0;
+}

@@ -1,0 +1,81 @@
+#include "model/recipes.h"
+
+/* clang-format off */
+static const Recipe layer_table[] = {
+    {WEIGHT_ATTENTION_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"input_layernorm.weight", AXIS_HIDDEN}}},
+
+    {WEIGHT_QKV, IF_ATTENDS, MATRIX, AXIS_HIDDEN, "self_attn.",
+     {{"q_proj.weight", AXIS_QUERIES}, {"k_proj.weight", AXIS_KEYS}, {"v_proj.weight", AXIS_KEYS},
+      {"q_proj.weight", AXIS_GATES}}},
+    {WEIGHT_QKV_BIAS, IF_QKV_BIAS, VECTOR, AXIS_ONE, "self_attn.",
+     {{"q_proj.bias", AXIS_QUERIES}, {"k_proj.bias", AXIS_KEYS}, {"v_proj.bias", AXIS_KEYS},
+      {"q_proj.bias", AXIS_GATES}}},
+    {WEIGHT_QUERY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"q_norm.weight", AXIS_HEAD}}},
+    {WEIGHT_KEY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"k_norm.weight", AXIS_HEAD}}},
+    {WEIGHT_OUTPUT, IF_ATTENDS, MATRIX, AXIS_ATTENDED, "self_attn.", {{"o_proj.weight", AXIS_HIDDEN}}},
+    {WEIGHT_OUTPUT_BIAS, IF_OUTPUT_BIAS, VECTOR, AXIS_ONE, "self_attn.", {{"o_proj.bias", AXIS_HIDDEN}}},
+
+    {WEIGHT_CHANNELS, IF_RECURS, MATRIX, AXIS_HIDDEN, "linear_attn.",
+     {{"in_proj_qkv.weight", AXIS_QUERY_CHANNELS}, {"in_proj_qkv.weight", AXIS_KEY_CHANNELS},
+      {"in_proj_qkv.weight", AXIS_VALUE_CHANNELS}, {"in_proj_z.weight", AXIS_VALUES}}},
+    {WEIGHT_RATES, IF_RECURS, SCORES, AXIS_HIDDEN, "linear_attn.",
+     {{"in_proj_b.weight", AXIS_VALUE_HEADS}, {"in_proj_a.weight", AXIS_VALUE_HEADS}}},
+    {WEIGHT_CONVOLUTION, IF_RECURS, FLOATS, AXIS_TAPS, "linear_attn.",
+     {{"conv1d.weight", AXIS_QUERY_CHANNELS}, {"conv1d.weight", AXIS_KEY_CHANNELS},
+      {"conv1d.weight", AXIS_VALUE_CHANNELS}}},
+    {WEIGHT_DECAY_LOGS, IF_RECURS, VECTOR, AXIS_ONE, "linear_attn.", {{"A_log", AXIS_VALUE_HEADS}}},
+    {WEIGHT_DECAY_BIASES, IF_RECURS, VECTOR, AXIS_ONE, "linear_attn.", {{"dt_bias", AXIS_VALUE_HEADS}}},
+    {WEIGHT_VALUE_NORM, IF_RECURS, VECTOR, AXIS_ONE, "linear_attn.", {{"norm.weight", AXIS_VALUE_HEAD}}},
+    {WEIGHT_OUTPUT, IF_RECURS, MATRIX, AXIS_VALUES, "linear_attn.", {{"out_proj.weight", AXIS_HIDDEN}}},
+
+    {WEIGHT_FEED_FORWARD_NORM, ALWAYS, NORM, AXIS_ONE, "",
+     {{"post_attention_layernorm.weight", AXIS_HIDDEN}}},
+
+    {WEIGHT_GATE_UP, IF_DENSE, MATRIX, AXIS_HIDDEN, "mlp.",
+     {{"gate_proj.weight", AXIS_FEED_FORWARD}, {"up_proj.weight", AXIS_FEED_FORWARD}}},
+    {WEIGHT_DOWN, IF_DENSE, MATRIX, AXIS_FEED_FORWARD, "mlp.", {{"down_proj.weight", AXIS_HIDDEN}}},
+
+    {WEIGHT_ROUTER, IF_EXPERTS, SCORES, AXIS_HIDDEN, "mlp.",
+     {{"gate.weight", AXIS_EXPERTS}, {"shared_expert_gate.weight", AXIS_SHARED_EXPERT}}},
+    {WEIGHT_GATE_UP, IF_SHARED_EXPERT, MATRIX, AXIS_HIDDEN, "mlp.shared_expert.",
+     {{"gate_proj.weight", AXIS_FEED_FORWARD}, {"up_proj.weight", AXIS_FEED_FORWARD}}},
+    {WEIGHT_DOWN, IF_SHARED_EXPERT, MATRIX, AXIS_FEED_FORWARD, "mlp.shared_expert.",
+     {{"down_proj.weight", AXIS_HIDDEN}}},
+    {WEIGHT_EXPERTS_GATE_UP, IF_STACKED_EXPERTS, MATRIX, AXIS_HIDDEN, "mlp.experts.",
+     {{"gate_up_proj", AXIS_ALL_GATES_AND_UPS}}},
+    {WEIGHT_EXPERTS_DOWN, IF_STACKED_EXPERTS, MATRIX, AXIS_EXPERT_WIDTH, "mlp.experts.",
+     {{"down_proj", AXIS_ALL_DOWNS}}},
+    {WEIGHT_EXPERTS_GATE_UP, FOR_EACH_EXPERT, MATRIX, AXIS_HIDDEN, "mlp.experts.",
+     {{"gate_proj.weight", AXIS_EXPERT_WIDTH}, {"up_proj.weight", AXIS_EXPERT_WIDTH}}},
+    {WEIGHT_EXPERTS_DOWN, FOR_EACH_EXPERT, MATRIX, AXIS_EXPERT_WIDTH, "mlp.experts.",
+     {{"down_proj.weight", AXIS_HIDDEN}}},
+};
+/* clang-format on */
+
+static const Recipe model_table[] = {
+    {WEIGHT_EMBEDDING, ALWAYS, PLAIN, AXIS_HIDDEN, "", {{EMBEDDING_TENSOR, AXIS_VOCABULARY}}},
+    {WEIGHT_FINAL_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"model.norm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_HEAD, IF_UNTIED, PLAIN, AXIS_HIDDEN, "", {{HEAD_TENSOR, AXIS_VOCABULARY}}},
+};
+
+const RecipeList layer_recipes = {layer_table, COUNT_OF(layer_table)};
+const RecipeList model_recipes = {model_table, COUNT_OF(model_table)};
+
+int recipe_turns(const Recipe *recipe, const Architecture *architecture, int layer, bool stacks_experts) {
+    const LayerSpec *spec = &architecture->layers[layer];
+    const int turns[] = {
+        [ALWAYS] = 1,
+        [IF_UNTIED] = !architecture->tied,
+        [IF_ATTENDS] = spec->mixer == MIXER_ATTENTION,
+        [IF_QKV_BIAS] = spec->attention.qkv_bias,
+        [IF_OUTPUT_BIAS] = spec->attention.output_bias,
+        [IF_HEAD_NORMS] = spec->attention.normalizes_heads,
+        [IF_RECURS] = spec->mixer == MIXER_DELTA_NET,
+        [IF_DENSE] = spec->experts.count == 0,
+        [IF_EXPERTS] = spec->experts.count > 0,
+        [IF_SHARED_EXPERT] = spec->experts.has_shared,
+        [IF_STACKED_EXPERTS] = spec->experts.count > 0 && stacks_experts,
+        [FOR_EACH_EXPERT] = stacks_experts ? 0 : spec->experts.count,
+    };
+    return turns[recipe->presence];
+}

@@ -1,0 +1,58 @@
+/* The table of tensor names: which stored matrices make up each of a rank's weights. */
+#pragma once
+
+#include "model/layout.h"
+
+typedef enum Presence {
+    ALWAYS,
+    IF_UNTIED,
+    IF_ATTENDS,
+    IF_QKV_BIAS,
+    IF_OUTPUT_BIAS,
+    IF_HEAD_NORMS,
+    IF_RECURS,
+    IF_DENSE,
+    IF_EXPERTS,
+    IF_SHARED_EXPERT,
+    IF_STACKED_EXPERTS,
+    FOR_EACH_EXPERT, /* where they are not stacked; its number and a dot come before the sources' names */
+} Presence;
+
+typedef enum Form {
+    MATRIX, /* stays quantised, if all its sources are quantised alike */
+    PLAIN,  /* never quantised */
+    SCORES, /* likewise, with its rows padded to SCORE_MULTIPLE */
+    FLOATS, /* f32 */
+    VECTOR, /* f32; its sources are single rows */
+    NORM,   /* a vector that a family may store less one */
+} Form;
+
+enum {
+    MAX_SOURCES = 4
+};
+
+typedef struct Source {
+    const char *name;
+    Axis axis; /* the rows of a matrix, or the length of a vector */
+} Source;
+
+/* The sources are stacked, in this order. */
+typedef struct Recipe {
+    Weight weight;
+    Presence presence;
+    Form form;
+    Axis columns;
+    const char *prefix;
+    Source sources[MAX_SOURCES];
+} Recipe;
+
+typedef struct RecipeList {
+    const Recipe *recipes;
+    size_t count;
+} RecipeList;
+
+extern const RecipeList model_recipes;
+extern const RecipeList layer_recipes; /* their names follow model.layers.N. */
+
+/* How many times a recipe's sources are taken: 0 where the layer lacks that weight. */
+int recipe_turns(const Recipe *recipe, const Architecture *architecture, int layer, bool stacks_experts);
