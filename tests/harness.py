@@ -69,6 +69,13 @@ def write_config(folder, model, port, **settings):
     return path
 
 
+def change_config(path, **settings):
+    """All at once, since a process may be starting."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    draft.replace(path)
+
+
 def request_bytes(method, path, body=b"", headers=None):
     """A request as it goes over the wire. A dict is sent as JSON."""
     body = json.dumps(body).encode() if isinstance(body, dict) else body

@@ -39,6 +39,7 @@ typedef struct Config {
     int cpu_threads;    /* for all ranks together; 0: the cores that the process may use */
     char *cors_origins; /* between commas */
     char *api_key_file;
+    bool require_api_key;
     char *admin_key_file;
     char *state_dir;
     double drain_timeout_s;
@@ -71,6 +72,13 @@ bool config_set(Config *config, const char *key, const char *text, Error *error)
 /* Requires `model`, and fills in the defaults that depend on other keys or on the environment. */
 bool config_finish(Config *config, Error *error);
 void config_free(Config *config);
+/* The name of the first key whose value differs, or NULL. `ignored` is a list of names that ends in NULL. */
+const char *config_difference(const Config *a, const Config *b, const char *const *ignored);
+
+/* Whether the file is one of systemd's credentials. */
+bool config_is_credential(const char *path);
+/* The unit passes a blank credential where the operator has given none. */
+bool config_credential_is_blank(const Buffer *text);
 
 /* "cpu" or "cuda:1". */
 typedef struct DeviceLabel {

@@ -70,6 +70,10 @@ Ending supervisor_previous_ending(const Supervisor *supervisor);
 
 void supervisor_drill_watchdog_hang(Supervisor *supervisor);
 
+/* The file that a unit's LoadCredential= names for this credential, or NULL if it names none by an absolute
+ * path. The caller frees it. For a command that the unit runs with full privileges. */
+bool unit_credential_source(const char *unit, const char *name, char **source, Error *error);
+
 /* ---- Descriptors from and for systemd. Without systemd the store is empty and has no room. */
 
 typedef struct Store Store;

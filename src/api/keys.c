@@ -3,47 +3,123 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "tpd/api.h"
 
-enum {
-    MAX_KEY_FILE_BYTES = 1 << 20
-};
+typedef struct Span {
+    const char *start, *end;
+} Span;
 
-static char *trim(char *line) {
-    static const char blanks[] = " \t\r";
-    line += strspn(line, blanks);
-    for (size_t length = strlen(line); length > 0 && strchr(blanks, line[length - 1]);)
-        line[--length] = '\0';
+/* A byte that is not UTF-8 is taken as Latin-1. Returns its length. */
+static size_t next_character(const char *at, const char *end, int32_t *character) {
+    utf8proc_ssize_t length = utf8proc_iterate((const uint8_t *)at, end - at, character);
+    if (length > 0)
+        return length;
+    *character = (uint8_t)*at < 0xA0 ? 0xFFFD : (uint8_t)*at;
+    return 1;
+}
+
+static bool ends_line(int32_t character) {
+    return (character >= '\n' && character <= '\r') || character == 0x85 || character == 0x2028 ||
+           character == 0x2029;
+}
+
+/* Whatever an editor does not show: spaces of every width, byte-order marks, control characters. */
+static bool is_blank(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
+    return category == UTF8PROC_CATEGORY_ZS || category == UTF8PROC_CATEGORY_CF ||
+           category == UTF8PROC_CATEGORY_CC;
+}
+
+static Span take_line(Span *rest) {
+    Span line = {rest->start, rest->start};
+    for (int32_t character = 0; rest->start < rest->end && !ends_line(character);) {
+        rest->start += next_character(rest->start, rest->end, &character);
+        if (!ends_line(character))
+            line.end = rest->start;
+        else if (character == '\r' && *rest->start == '\n')
+            rest->start++;
+    }
     return line;
 }
 
-bool keys_read(Keys *keys, const char *path, Error *error) {
-    if (!path)
-        return true;
-    AUTO_BUFFER contents = {0};
-    if (!file_read(path, MAX_KEY_FILE_BYTES, &contents, error))
-        return false;
-    char *rest = contents.data;
-    if (strlen(rest) != contents.length)
-        return fail(error, ERROR_INVALID, "%s has a NUL byte, as UTF-16 text does; save it as UTF-8", path);
-    if (strncmp(rest, "\xEF\xBB\xBF", 3) == 0)
-        rest += 3;
+typedef struct Line {
+    Span key; /* empty if it has none */
+    bool has_comment;
+    bool has_blank, has_control; /* inside the key */
+} Line;
 
-    size_t capacity = 0;
-    while (rest) {
-        const char *key = trim(strsep(&rest, "\n"));
-        if (!*key || *key == '#')
-            continue;
-        if (strlen(key) > MAX_KEY_BYTES)
-            return fail(error, ERROR_INVALID, "%s has a key longer than %d bytes", path, MAX_KEY_BYTES);
-        keys->padded = array_reserve(keys->padded, &capacity, keys->count + 1, sizeof *keys->padded);
-        memset(keys->padded[keys->count], 0, sizeof *keys->padded);
-        memcpy(keys->padded[keys->count++], key, strlen(key));
+static Line read_line(Span text) {
+    Line line = {0};
+    bool after_blank = true, after_control = false;
+    for (const char *at = text.start, *next; at < text.end && !line.has_comment; at = next) {
+        int32_t character;
+        next = at + next_character(at, text.end, &character);
+        line.has_comment = character == '#' && after_blank;
+        if (!line.has_comment && !is_blank(character)) {
+            line.has_blank |= after_blank && line.key.start;
+            line.has_control |= after_control;
+            line.key = (Span){line.key.start ? line.key.start : at, next};
+        }
+        after_blank = is_blank(character);
+        after_control |= line.key.start && character != '\t' && (character < ' ' || character == 0x7F);
     }
-    if (keys->count == 0)
-        return fail(error, ERROR_INVALID, "%s has no key; write one on each line", path);
+    return line;
+}
+
+/* As a header's value is trimmed. */
+static Span trim(Span text) {
+    while (text.start < text.end && strchr(" \t", *text.start))
+        text.start++;
+    while (text.start < text.end && strchr(" \t", text.end[-1]))
+        text.end--;
+    return text;
+}
+
+static bool accept_also(Keys *keys, Span key) {
+    if (key.end - key.start > MAX_KEY_BYTES)
+        return false;
+    keys->padded = array_reserve(keys->padded, &keys->capacity, keys->padded_count + 1, sizeof *keys->padded);
+    memset(keys->padded[keys->padded_count], 0, sizeof *keys->padded);
+    memcpy(keys->padded[keys->padded_count++], key.start, key.end - key.start);
     return true;
+}
+
+static bool add_line(Keys *keys, Span text, const char *name, int number, Error *error) {
+    Line line = read_line(text);
+    if (!line.key.start)
+        return true;
+    if (line.has_control)
+        return fail(error, ERROR_INVALID, "%s, line %d: the key has a control character; type it again", name, number);
+    if (!accept_also(keys, line.key))
+        return fail(error, ERROR_INVALID, "%s, line %d: the key is longer than %d bytes", name, number, MAX_KEY_BYTES);
+    keys->count++;
+    if (line.has_blank)
+        log_warning("%s, line %d: the blanks inside are part of the key; a comment starts with #", name, number);
+    else if (line.has_comment)
+        log_info("%s, line %d: the key ends before the #", name, number);
+    Span whole = trim(text);
+    if (whole.start != line.key.start || whole.end != line.key.end)
+        accept_also(keys, whole);
+    return true;
+}
+
+bool keys_parse(Keys *keys, const Buffer *text, const char *name, Error *error) {
+    Span rest = {buffer_string(text), buffer_string(text) + text->length};
+    if (strlen(rest.start) != text->length)
+        return fail(error, ERROR_INVALID, "%s has a NUL byte, as UTF-16 text does; save it as UTF-8", name);
+    if (strncmp(rest.start, "\xEF\xBB\xBF", 3) == 0)
+        rest.start += 3;
+    for (int number = 1; rest.start < rest.end; number++)
+        if (!add_line(keys, take_line(&rest), name, number, error))
+            return false;
+    return keys->count > 0 || fail(error, ERROR_INVALID, "%s has no key; write one on each line", name);
+}
+
+bool keys_read(Keys *keys, const char *path, Error *error) {
+    AUTO_BUFFER text = {0};
+    return !path || (file_read(path, MAX_KEY_FILE_BYTES, &text, error) && keys_parse(keys, &text, path, error));
 }
 
 void keys_free(Keys *keys) {
@@ -61,7 +137,7 @@ bool keys_accept(const Keys *keys, const char *credential) {
     char padded[MAX_KEY_BYTES + 1] = {0};
     memcpy(padded, credential, strnlen(credential, sizeof padded));
     bool accepted = false;
-    for (size_t key = 0; key < keys->count; key++) {
+    for (size_t key = 0; key < keys->padded_count; key++) {
         volatile unsigned difference = 0;
         for (size_t i = 0; i < sizeof padded; i++)
             difference |= (uint8_t)(keys->padded[key][i] ^ padded[i]);

@@ -4,16 +4,21 @@
 #include "tpd/base.h"
 
 enum {
-    MAX_KEY_BYTES = 512
+    MAX_KEY_BYTES = 512,
+    MAX_KEY_FILE_BYTES = 1 << 20,
 };
 
 /* All zeroes is no keys. */
 typedef struct Keys {
-    char (*padded)[MAX_KEY_BYTES + 1];
-    size_t count;
+    size_t count;                      /* one for each line that has a key */
+    char (*padded)[MAX_KEY_BYTES + 1]; /* what is accepted; see keys_parse() */
+    size_t padded_count, capacity;
 } Keys;
 
-/* One key to a line; empty lines and lines that start with # are skipped. A NULL path is no keys. */
+/* One key to a line, without the blanks around it or a # comment. A key with such a blank or comment is also
+ * accepted as the whole line, which is what version 0.1.0 took it for. `name` is for messages. */
+bool keys_parse(Keys *keys, const Buffer *text, const char *name, Error *error);
+/* A NULL path is no keys. */
 bool keys_read(Keys *keys, const char *path, Error *error);
 void keys_free(Keys *keys);
 /* Takes the same time whatever the keys are, and whichever matches. */

@@ -5,35 +5,9 @@
 
 #include "cli/commands.h"
 #include "cli/setup.h"
-#include "tpd/api.h"
+#include "tpd/daemon.h"
 #include "tpd/engine.h"
-#include "tpd/http.h"
 #include "tpd/supervise.h"
-#include "tpd/text.h"
-
-/* `path` is NULL when the key is unset. */
-static bool check_key_file(const char *path, Error *error) {
-    AUTO_FREE char *key = path ? api_first_key(path, error) : NULL;
-    return !path || key;
-}
-
-static bool check_access(const Config *config, Error *error) {
-    return http_check_address(config->listen, error) && check_key_file(config->api_key_file, error) &&
-           check_key_file(config->admin_key_file, error);
-}
-
-static bool check_text(const char *folder, Error *error) {
-    Tokenizer *tokenizer = tokenizer_load(folder, error);
-    if (!tokenizer)
-        return false;
-    tokenizer_free(tokenizer);
-
-    ChatTemplate *chat = chat_template_load(folder, error);
-    if (!chat)
-        return false;
-    chat_template_free(chat);
-    return true;
-}
 
 /* The watchdog bounds the check as it bounds a start. The state directory and systemd's ear belong to the
  * daemon, so it gets neither. */
@@ -58,7 +32,7 @@ bool command_check(int argc, char **argv, Error *error) {
     AUTO_BUFFER plan = {0};
     bool fits = setup.gpu_gibibytes > 0 ? engine_estimate(&setup.config, setup.checkpoint,
                                                           (size_t)setup.gpu_gibibytes << 30, &plan, error)
-                                        : check_access(&setup.config, error) && check_text(folder, error) &&
+                                        : daemon_check_keys(&setup.config, error) && daemon_check(&setup.config, setup.checkpoint, error) &&
                                               check_devices(&setup, &plan, error);
     if (!fits)
         return false;

@@ -6,6 +6,7 @@
 
 bool command_serve(int argc, char **argv, Error *error);
 bool command_check(int argc, char **argv, Error *error);
+bool command_reload(int argc, char **argv, Error *error);
 bool command_pull(int argc, char **argv, Error *error);
 bool command_status(int argc, char **argv, Error *error);
 bool command_bench(int argc, char **argv, Error *error);

@@ -14,6 +14,7 @@ static const struct {
 } commands[] = {
     {"serve", command_serve, "Run the daemon"},
     {"check", command_check, "Check the configuration, model, devices and memory plan"},
+    {"reload", command_reload, "Have a running daemon apply new keys or a new configuration"},
     {"pull", command_pull, "Download a model into the Hugging Face cache"},
     {"status", command_status, "Show a running daemon's ranks, load and latest incidents"},
     {"bench", command_bench, "Measure the speed of an OpenAI-compatible server"},

@@ -40,7 +40,7 @@ static bool configure(Config *config, const Arguments *arguments, Error *error) 
            override(config, "devices", arguments->devices, error) && config_finish(config, error);
 }
 
-bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error) {
+bool setup_configure(Setup *setup, int argc, char **argv, const char *summary, Error *error) {
     Arguments given = {0};
     const Flag flags[] = {
         {FLAG_TEXT, "--config", "FILE", "Read this JSON file; flags override it", .text = &given.file},
@@ -60,7 +60,11 @@ bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error 
     bool configured = flags_parse(argc, argv, summary, flags, flag_count, error) &&
                       configure(&setup->config, &given, error);
     free(given.assignments.items);
-    if (!configured)
+    return configured;
+}
+
+bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error) {
+    if (!setup_configure(setup, argc, argv, summary, error))
         return false;
 
     AUTO_FREE char *folder = checkpoint_locate(setup->config.model, error);

@@ -13,5 +13,7 @@ typedef struct Setup {
 
 /* `setup` is to be freed after a failure too. `summary` is for --help. */
 bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error *error);
+/* The same, without the model. */
+bool setup_configure(Setup *setup, int argc, char **argv, const char *summary, Error *error);
 void setup_free(Setup *setup);
 #define AUTO_SETUP CLEANUP(setup_free) Setup

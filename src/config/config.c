@@ -182,8 +182,16 @@ static bool default_state_dir(char **folder, Error *error) {
     return true;
 }
 
-/* The unit passes a blank credential where the operator has given none. One that exists and cannot be read
- * is an error: ignoring it would serve without authentication. */
+bool config_is_credential(const char *path) {
+    const char *folder = environment_value("CREDENTIALS_DIRECTORY");
+    return folder && strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/';
+}
+
+bool config_credential_is_blank(const Buffer *text) {
+    return strspn(buffer_string(text), " \t\r\n") == text->length;
+}
+
+/* A credential that exists and cannot be read is an error: ignoring it would serve without authentication. */
 static bool default_to_credential(char **file, const char *name, Error *error) {
     const char *folder = environment_value("CREDENTIALS_DIRECTORY");
     if (*file || !folder)
@@ -192,7 +200,7 @@ static bool default_to_credential(char **file, const char *name, Error *error) {
     AUTO_BUFFER contents = {0};
     if (file_exists(path) && !file_read(path, MAX_CREDENTIAL_BYTES, &contents, error))
         return false;
-    if (strspn(buffer_string(&contents), " \t\r\n") < contents.length)
+    if (!config_credential_is_blank(&contents))
         *file = string_copy(path);
     return true;
 }

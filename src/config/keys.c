@@ -29,6 +29,7 @@ const ConfigKey config_keys[] = {
     {FIELD(cpu_threads), KEY_INTEGER, "0", 1, 1024},
     {FIELD(cors_origins), KEY_ORIGINS, NULL, 0, 0},
     {FIELD(api_key_file), KEY_PATH, NULL, 0, 0},
+    {FIELD(require_api_key), KEY_BOOLEAN, "false", 0, 0},
     {FIELD(admin_key_file), KEY_PATH, NULL, 0, 0},
     {FIELD(state_dir), KEY_PATH, NULL, 0, 0},
     {FIELD(drain_timeout_s), KEY_NUMBER, "15", 0, HOUR},

@@ -40,6 +40,7 @@ static void add_passed_listeners(Server *server) {
     for (int listener; (listener = store_claim_listener(server->store, &from_socket_unit)) >= 0;) {
         bool is_alone = server->urls.length == 0;
         if (from_socket_unit || (is_alone && http_listens_on(listener, server->config->listen))) {
+            server->has_socket_unit |= from_socket_unit;
             add_listener(server, listener);
             continue;
         }
@@ -61,6 +62,25 @@ bool listeners_open(Server *server, Error *error) {
         add_listener(server, listener);
     }
     return true;
+}
+
+static const char *port_of(const char *address) {
+    return strrchr(address, ':'); /* or a Unix socket's path */
+}
+
+bool listeners_check_change(const Server *server, const Config *config, Error *error) {
+    const char *old = server->config->listen;
+    if (server->has_socket_unit || strcmp(old, config->listen) == 0)
+        return true;
+    /* This process may itself be in the way on its own port, so another host is tried on any port. */
+    const char *port = port_of(config->listen);
+    AUTO_FREE char *address = strcmp(port, port_of(old)) == 0
+                                  ? string_format("%.*s:0", (int)(port - config->listen), config->listen)
+                                  : string_copy(config->listen);
+    AUTO_CLOSE int listener = http_listen(address, error);
+    if (listener >= 0 && strncmp(address, "unix:", 5) == 0)
+        unlink(address + strlen("unix:"));
+    return listener >= 0;
 }
 
 void listeners_remove_file(const Server *server) {

@@ -1,13 +1,12 @@
 /* The daemon's life: starting, the event loop, and its three endings: a stop, a hand-over and a fault. */
 #include "daemon/server.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <sysexits.h>
 
 #include "api/routes.h"
+#include "daemon/access.h"
 #include "daemon/journal_v1.h"
-#include "tpd/daemon.h"
 
 /* How long the threads get to end, once no request is left. */
 static const double TEARDOWN_S = 4;
@@ -84,17 +83,18 @@ static void leave_group(Server *server) {
     supervisor_hand_over(server->supervisor, server->is_stopping ? EXIT_SUCCESS : EX_UNAVAILABLE);
 }
 
-static void on_hand_over(struct ev_loop *loop, ev_signal *watcher, int events) {
-    (void)loop, (void)events;
-    Server *server = watcher->data;
+void server_hand_over(Server *server, int exit_code) {
     if (server->state >= SERVER_FAULTED)
         return;
+    /* One that is being stopped asks for no successor. */
+    if (server->is_stopping)
+ exit_code = EXIT_SUCCESS;
     log_info("handing over to the next process");
     if (server->cluster)
         cluster_leave(server->cluster, "it is restarting");
     deliver_events(server);
     tell_clients(server, false, "the server is restarting; send the request again");
-    supervisor_hand_over(server->supervisor, EXIT_SUCCESS);
+    supervisor_hand_over(server->supervisor, exit_code);
 }
 
 static void end_drain(Server *server) {
@@ -122,9 +122,7 @@ static void begin_drain(Server *server, double timeout_s) {
 }
 
 /* A second signal does not wait for the drain; nor is there anything to drain while loading. */
-static void on_stop_signal(struct ev_loop *loop, ev_signal *watcher, int events) {
-    (void)loop, (void)events;
-    Server *server = watcher->data;
+void server_stop(Server *server) {
     if (server->state >= SERVER_FAULTED)
         return;
     bool is_second = server->is_stopping;
@@ -261,14 +259,7 @@ static void after_sleep(struct ev_loop *loop) {
 }
 
 static void start_watchers(Server *server) {
-    ev_signal_init(&server->signals[0], on_stop_signal, SIGTERM);
-    ev_signal_init(&server->signals[1], on_stop_signal, SIGINT);
-    ev_signal_init(&server->signals[2], on_hand_over, SIGUSR2);
-    for (size_t i = 0; i < COUNT_OF(server->signals); i++) {
-        server->signals[i].data = server;
-        ev_signal_start(server->loop, &server->signals[i]);
-    }
-    signal(SIGPIPE, SIG_IGN);
+    signals_start(server);
     ev_async_init(&server->engine_news, on_engine_news);
     ev_async_init(&server->fault_news, on_fault);
     ev_timer_init(&server->drain, on_drain_check, 0, DRAIN_CHECK_S);
@@ -351,9 +342,9 @@ static void start_calls(Server *server) {
 
 static bool start(Server *server, Error *error) {
     const Config *config = server->config;
-    if (!keys_read(&server->api.api_keys, config->api_key_file, error) ||
-        !keys_read(&server->api.admin_keys, config->admin_key_file, error))
-        return false;
+    if (!access_read(config, (Credential[CREDENTIAL_COUNT]){0}, &server->api.api_keys, &server->api.admin_keys, error))
+ return false;
+ access_log(&server->api.api_keys);
     server->loop = ev_loop_new(EVFLAG_AUTO | EVFLAG_NOENV);
     if (!server->loop)
         return fail(error, ERROR_UNAVAILABLE, "cannot create the event loop: %m");
@@ -368,6 +359,7 @@ static bool start(Server *server, Error *error) {
     if (!server->workers || !start_engine(server, error))
         return false;
     start_calls(server);
+    server->reloader = reloader_new(server);
     if (!server_follows(server)) {
         start_loader(server, load_tokenizer);
         start_loader(server, load_template);
@@ -375,18 +367,6 @@ static bool start(Server *server, Error *error) {
     ev_now_update(server->loop);
     connection_store_restore(&server->connections, server->http);
     return true;
-}
-
-static void destroy_loop(Server *server) {
-    /* Stopping a watcher restores the signal's default action, which would turn a clean stop into a kill. */
-    sigset_t all_three;
-    sigemptyset(&all_three);
-    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
-        sigaddset(&all_three, server->signals[i].signum);
-    pthread_sigmask(SIG_BLOCK, &all_three, NULL);
-    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
-        ev_signal_stop(server->loop, &server->signals[i]);
-    ev_loop_destroy(server->loop);
 }
 
 /* Accepts a server that only partly started. */
@@ -404,9 +384,12 @@ static void server_free(Server *server) {
     cluster_free(server->cluster);
     if (server->engine)
         engine_free(server->engine);
-    if (server->loop)
-        destroy_loop(server);
+    if (server->loop) {
+ signals_stop(server);
+ ev_loop_destroy(server->loop);
+}
 
+    reloader_free(server->reloader);
     calls_free(server->api.calls);
     quarantine_close(server->quarantine);
     connection_store_close(&server->connections);
@@ -418,9 +401,10 @@ static void server_free(Server *server) {
     free(server);
 }
 
-bool daemon_serve(const Config *config, const Checkpoint *checkpoint, Store *store, Error *error) {
+bool daemon_serve(const Config *config, ConfigSource source, const Checkpoint *checkpoint, Store *store, Error *error) {
     Server *server = allocate(1, sizeof *server);
     server->config = config;
+    server->source = source;
     server->checkpoint = checkpoint;
     server->store = store;
     server->api.config = config;

@@ -3,8 +3,15 @@
 
 #include "api/api.h"
 #include "daemon/connection_store.h"
+#include "tpd/daemon.h"
 
 typedef struct Server Server;
+typedef struct Reloader Reloader;
+
+enum {
+    HANDLED_SIGNALS = 4,
+    EXIT_HANDED_OVER = 75, /* EX_TEMPFAIL: the unit takes it as a success, and starts the next process */
+};
 
 typedef enum ServerState {
     SERVER_LOADING,
@@ -24,6 +31,7 @@ typedef struct Loader {
 
 struct Server {
     const Config *config;
+    ConfigSource source;
     const Checkpoint *checkpoint;
     Store *store;
     Supervisor *supervisor;
@@ -34,9 +42,11 @@ struct Server {
     ConnectionStore connections;
     Quarantine *quarantine;
     Api api;
+    Reloader *reloader;
 
     ServerState state;
     Buffer urls;
+    bool has_socket_unit;
     bool owns_socket_file;
     Loader loaders[2];
     int loaders_left;
@@ -49,7 +59,7 @@ struct Server {
     struct ev_loop *loop;
     ev_async engine_news;
     ev_async fault_news;
-    ev_signal signals[3];
+    ev_signal signals[HANDLED_SIGNALS];
     ev_timer drain;
     ev_timer hang; /* the loop-hang drill */
     struct {
@@ -64,6 +74,19 @@ static inline bool server_follows(const Server *server) {
     return server->config->cluster.host > 0;
 }
 
+/* server.c */
+void server_stop(Server *server); /* drains first, unless it is the second time */
+void server_hand_over(Server *server, int exit_code); /* returns only if the process is ending anyway */
+
+/* signals.c */
+void signals_start(Server *server);
+void signals_stop(Server *server);
+
+/* reload.c */
+Reloader *reloader_new(Server *server);
+void reloader_reload(Reloader *reloader);
+void reloader_free(Reloader *reloader); /* after the loop is destroyed; accepts NULL */
+
 /* drill.c, report.c: for DaemonHooks and CallsOptions, whose context is the server. */
 void drill_order(void *context, HttpConnection *connection);
 void drill_reach_phase(void *context, DrillPhase phase);
@@ -72,6 +95,8 @@ json_t *report_status(void *context);
 
 /* listeners.c: adopts systemd's listeners, or binds the configured address. */
 bool listeners_open(Server *server, Error *error);
+/* Whether a process with that configuration could listen, once this one has gone. Any thread. */
+bool listeners_check_change(const Server *server, const Config *config, Error *error);
 void listeners_remove_file(const Server *server);
 /* How many clients the limit on descriptors allows, after raising it. */
 size_t listeners_connection_limit(void);

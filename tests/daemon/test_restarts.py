@@ -364,21 +364,14 @@ def test_choices_with_forced_calls_and_penalties_resume_and_a_poisonous_one_is_c
         assert [ending.status for ending in service.exits()[1:]] == [70] * 3
 
 
-def change_config(service, **settings):
-    """All at once, since a process may be starting."""
-    draft = service.config.with_suffix(".draft")
-    draft.write_text(json.dumps(json.loads(service.config.read_text()) | settings))
-    draft.replace(service.config)
-
-
 def test_a_request_waits_through_a_start_that_lacks_memory(service):
     with connect(service) as wire:
         wire.begin_stream(COMPLETIONS, **ENDLESS)
-        change_config(service, kv_cache_tokens=1 << 30)
+        harness.change_config(service.config, kv_cache_tokens=1 << 30)
         before = len(service.exits())
         service.kill()
         status = service.wait_for_exit(before + 1).status
-        change_config(service, kv_cache_tokens=131072)
+        harness.change_config(service.config, kv_cache_tokens=131072)
         assert status == 69
         service.wait_until_ready()
         wait_for_new_tokens(service)
@@ -396,13 +389,13 @@ def test_changes_between_processes(tmp_path):
 
             events = wire.begin_stream(COMPLETIONS, **ENDLESS)
             old_port, service.port = service.port, harness.free_port()
-            change_config(service, listen=f"127.0.0.1:{service.port}")
+            harness.change_config(service.config, listen=f"127.0.0.1:{service.port}")
             restart_by(service, service.restart)
             wait_for_new_tokens(service)
             with pytest.raises(ConnectionRefusedError):
                 Wire(old_port)
 
-            change_config(service, restart={"keep_requests": False})
+            harness.change_config(service.config, restart={"keep_requests": False})
             restart_by(service, service.restart)
             wait_for_new_tokens(service)  # it was kept already
 
