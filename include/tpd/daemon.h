@@ -1,4 +1,5 @@
-/* The daemon's life, from listening to the last answer. For the main thread, unless a function says otherwise.
+/* The daemon's life, from listening to the last answer. For the main thread, unless a function says
+ * otherwise.
  */
 #pragma once
 

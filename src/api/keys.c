@@ -91,12 +91,15 @@ static bool add_line(Keys *keys, Span text, const char *name, int number, Error 
     if (!line.key.start)
         return true;
     if (line.has_control)
-        return fail(error, ERROR_INVALID, "%s, line %d: the key has a control character; type it again", name, number);
+        return fail(error, ERROR_INVALID, "%s, line %d: the key has a control character; type it again", name,
+                    number);
     if (!accept_also(keys, line.key))
-        return fail(error, ERROR_INVALID, "%s, line %d: the key is longer than %d bytes", name, number, MAX_KEY_BYTES);
+        return fail(error, ERROR_INVALID, "%s, line %d: the key is longer than %d bytes", name, number,
+                    MAX_KEY_BYTES);
     keys->count++;
     if (line.has_blank)
-        log_warning("%s, line %d: the blanks inside are part of the key; a comment starts with #", name, number);
+        log_warning("%s, line %d: the blanks inside are part of the key; a comment starts with #", name,
+                    number);
     else if (line.has_comment)
         log_info("%s, line %d: the key ends before the #", name, number);
     Span whole = trim(text);
@@ -119,7 +122,8 @@ bool keys_parse(Keys *keys, const Buffer *text, const char *name, Error *error) 
 
 bool keys_read(Keys *keys, const char *path, Error *error) {
     AUTO_BUFFER text = {0};
-    return !path || (file_read(path, MAX_KEY_FILE_BYTES, &text, error) && keys_parse(keys, &text, path, error));
+    return !path ||
+           (file_read(path, MAX_KEY_FILE_BYTES, &text, error) && keys_parse(keys, &text, path, error));
 }
 
 void keys_free(Keys *keys) {

@@ -44,7 +44,7 @@ static const Metric load_metrics[] = {
     {"vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", "prefix_hits"},
     {"tpd_steps_total", "Steps that the engine has run.", "steps"},
     {"tpd_connections", "Open client connections.", "connections"},
-    {"tpd_journal_bytes", "Memory that the restart journal has in use.", "journal_bytes"},
+    {"tpd_journal_bytes", "Memory that the request journal has in use.", "journal_bytes"},
 };
 
 /* The detail is a key of the status. */

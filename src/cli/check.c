@@ -32,7 +32,8 @@ bool command_check(int argc, char **argv, Error *error) {
     AUTO_BUFFER plan = {0};
     bool fits = setup.gpu_gibibytes > 0 ? engine_estimate(&setup.config, setup.checkpoint,
                                                           (size_t)setup.gpu_gibibytes << 30, &plan, error)
-                                        : daemon_check_keys(&setup.config, error) && daemon_check(&setup.config, setup.checkpoint, error) &&
+                                        : daemon_check_keys(&setup.config, error) &&
+                                              daemon_check(&setup.config, setup.checkpoint, error) &&
                                               check_devices(&setup, &plan, error);
     if (!fits)
         return false;

@@ -12,11 +12,12 @@ bool command_reload(int argc, char **argv, Error *error) {
     int pid = 0;
     const char *unit = NULL;
     const Flag flags[] = {
-        {FLAG_INTEGER, "--pid", "PID", "The daemon's process", .integer = &pid, .minimum = 1, .maximum = INT_MAX},
+        {FLAG_INTEGER, "--pid", "PID", "The daemon's process", .integer = &pid, .minimum = 1,
+         .maximum = INT_MAX},
         {FLAG_TEXT, "--unit", "UNIT", "Bring the keys from this unit's LoadCredential= files", .text = &unit},
     };
-    if (!flags_parse(argc, argv, "Has a running daemon check its configuration and keys, and apply them.", flags,
-                     COUNT_OF(flags), error))
+    if (!flags_parse(argc, argv, "Has a running daemon check its configuration and keys, and apply them.",
+                     flags, COUNT_OF(flags), error))
         return false;
     if (pid == 0)
         return fail(error, ERROR_USAGE, "--pid is required; for the service, run \"systemctl reload tpd\"");

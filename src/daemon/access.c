@@ -38,5 +38,6 @@ void access_log(const Keys *api_keys) {
     if (api_keys->count == 0)
         log_info("requests need no API key");
     else
-        log_info("requests need an API key; there %s %zu", api_keys->count == 1 ? "is" : "are", api_keys->count);
+        log_info("requests need an API key; there %s %zu", api_keys->count == 1 ? "is" : "are",
+                 api_keys->count);
 }

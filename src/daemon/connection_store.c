@@ -1,6 +1,6 @@
-/* A kept connection is an entry of the journal whose key is the socket's inode number, and that socket in the
- * store. The key comes from the socket itself, so no mistake in a name can give a client another's text.
- * Either half may be missing after a kill; the other is then dropped. */
+/* A kept connection is an entry of the request journal whose key is the socket's inode number, and that
+ * socket in the store. The key comes from the socket itself, so no mistake in a name can give a client
+ * another's text. Either half may be missing after a kill; the other is then dropped. */
 #include "daemon/connection_store.h"
 
 #include <stdio.h>
@@ -137,7 +137,7 @@ static Journal *recover_journal(Store *store) {
         log_warning("%s; its requests cannot resume", error.message);
         store_remove(store, JOURNAL_NAME);
     } else if (damaged > 0) {
-        log_warning("%zu entries of the journal are damaged; their requests cannot resume", damaged);
+        log_warning("%zu entries of the request journal are damaged; their requests cannot resume", damaged);
     }
     return journal;
 }

@@ -1,5 +1,5 @@
-/* Keeps connections for the next process: each socket in systemd's store, and the rest in the journal. These
- * functions are for the loop. */
+/* Keeps connections for the next process: each socket in systemd's store, and the rest in the request
+ * journal. These functions are for the loop. */
 #pragma once
 
 #include <sys/queue.h>
@@ -20,12 +20,12 @@ typedef struct ConnectionStore {
     ev_timer removal;
 } ConnectionStore;
 
-/* Recovers the earlier process's journal, or starts one. Cannot fail: without one, nothing is kept. The
- * connections that are in it go on, whether or not new ones are kept. */
+/* Recovers the earlier process's request journal, or starts one. Cannot fail: without one, nothing is kept.
+ * The connections that are in it go on, whether or not new ones are kept. */
 void connection_store_open(ConnectionStore *connections, Store *store, struct ev_loop *loop,
                            bool wants_journal, bool keeps_requests);
 void connection_store_close(ConnectionStore *connections); /* after the loop is destroyed */
 HttpKeeper connection_store_for_http(ConnectionStore *connections);
 /* Hands the earlier process's connections to the server, and ends those that cannot go on. Drops every entry
- * of the journal that is still unclaimed. */
+ * of the request journal that is still unclaimed. */
 void connection_store_restore(ConnectionStore *connections, HttpServer *http);

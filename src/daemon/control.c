@@ -26,7 +26,7 @@ static socklen_t name_socket(struct sockaddr_un *address, int pid) {
     (void)stat("/proc/self/ns/pid", &namespace);
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
     int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "tpd-%ju-%d",
-                          (uintmax_t)namespace.st_ino, pid);
+                          (uintmax_t) namespace.st_ino, pid);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
 }
 
@@ -135,7 +135,8 @@ bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], Buffer
     AUTO_CLOSE int daemon = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     set_timeout(daemon, ANSWER_TIMEOUT_S);
     if (daemon < 0 || connect(daemon, (struct sockaddr *)&address, length) < 0 || peer_of(daemon).pid != pid)
-        return fail(error, ERROR_UNAVAILABLE, "process %d is not a tpd that can reload; restart it instead", pid);
+        return fail(error, ERROR_UNAVAILABLE, "process %d is not a tpd that can reload; restart it instead",
+                    pid);
 
     /* A daemon that refuses answers without reading, so only the answer tells how it went. */
     AUTO_BUFFER answer = {0};

@@ -1,5 +1,6 @@
-/* SIGHUP and `tpd reload`. A worker reads and checks everything; only then does the loop change anything. Keys
- * apply at once. The rest of the configuration is fixed for a process, so a change to it is a hand-over. */
+/* SIGHUP and `tpd reload`. A worker reads and checks everything; only then does the loop change anything.
+ * Keys apply at once. The rest of the configuration is fixed for a process, so a change to it is a hand-over.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -94,14 +95,17 @@ static void apply(Reloader *reloader) {
     if (!reloader->change) {
         bool lacks_credentials = reloader->client < 0 && getenv("CREDENTIALS_DIRECTORY");
         report(reloader, LEVEL_INFO,
-               lacks_credentials ? "reloaded; but only \"systemctl reload\" reads the unit's credentials again"
-                                 : "reloaded");
+               lacks_credentials
+                   ? "reloaded; but only \"systemctl reload\" reads the unit's credentials again"
+                   : "reloaded");
     } else if (!supervisor_under_systemd()) {
-        AUTO_FREE char *text = string_format(
-            "reloaded only the keys; %s has changed, which without systemd needs a restart", reloader->change);
+        AUTO_FREE char *text =
+            string_format("reloaded only the keys; %s has changed, which without systemd needs a restart",
+                          reloader->change);
         report(reloader, LEVEL_WARNING, text);
     } else {
-        AUTO_FREE char *text = string_format("reloaded; %s has changed, which needs a new process", reloader->change);
+        AUTO_FREE char *text =
+            string_format("reloaded; %s has changed, which needs a new process", reloader->change);
         report(reloader, LEVEL_INFO, text);
         server_hand_over(server, EXIT_HANDED_OVER);
     }

@@ -88,7 +88,7 @@ void server_hand_over(Server *server, int exit_code) {
         return;
     /* One that is being stopped asks for no successor. */
     if (server->is_stopping)
- exit_code = EXIT_SUCCESS;
+        exit_code = EXIT_SUCCESS;
     log_info("handing over to the next process");
     if (server->cluster)
         cluster_leave(server->cluster, "it is restarting");
@@ -342,9 +342,10 @@ static void start_calls(Server *server) {
 
 static bool start(Server *server, Error *error) {
     const Config *config = server->config;
-    if (!access_read(config, (Credential[CREDENTIAL_COUNT]){0}, &server->api.api_keys, &server->api.admin_keys, error))
- return false;
- access_log(&server->api.api_keys);
+    if (!access_read(config, (Credential[CREDENTIAL_COUNT]){0}, &server->api.api_keys,
+                     &server->api.admin_keys, error))
+        return false;
+    access_log(&server->api.api_keys);
     server->loop = ev_loop_new(EVFLAG_AUTO | EVFLAG_NOENV);
     if (!server->loop)
         return fail(error, ERROR_UNAVAILABLE, "cannot create the event loop: %m");
@@ -385,9 +386,9 @@ static void server_free(Server *server) {
     if (server->engine)
         engine_free(server->engine);
     if (server->loop) {
- signals_stop(server);
- ev_loop_destroy(server->loop);
-}
+        signals_stop(server);
+        ev_loop_destroy(server->loop);
+    }
 
     reloader_free(server->reloader);
     calls_free(server->api.calls);
@@ -401,7 +402,8 @@ static void server_free(Server *server) {
     free(server);
 }
 
-bool daemon_serve(const Config *config, ConfigSource source, const Checkpoint *checkpoint, Store *store, Error *error) {
+bool daemon_serve(const Config *config, ConfigSource source, const Checkpoint *checkpoint, Store *store,
+                  Error *error) {
     Server *server = allocate(1, sizeof *server);
     server->config = config;
     server->source = source;

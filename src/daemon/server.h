@@ -75,7 +75,7 @@ static inline bool server_follows(const Server *server) {
 }
 
 /* server.c */
-void server_stop(Server *server); /* drains first, unless it is the second time */
+void server_stop(Server *server);                     /* drains first, unless it is the second time */
 void server_hand_over(Server *server, int exit_code); /* returns only if the process is ending anyway */
 
 /* signals.c */

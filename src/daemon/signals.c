@@ -59,7 +59,8 @@ static void ignore(int number) {
 }
 
 void daemon_hold_signals(void) {
-    static const int meaningless[] = {SIGUSR1, SIGALRM, SIGVTALRM, SIGPROF, SIGIO, SIGPWR, SIGSTKFLT, SIGXFSZ};
+    static const int meaningless[] = {SIGUSR1, SIGALRM, SIGVTALRM, SIGPROF,
+                                      SIGIO,   SIGPWR,  SIGSTKFLT, SIGXFSZ};
     for (size_t i = 0; i < COUNT_OF(meaningless); i++)
         ignore(meaningless[i]);
     for (int number = SIGRTMIN; number <= SIGRTMAX; number++)

@@ -9,7 +9,8 @@
 /* These return a negative errno. */
 static int call_manager(sd_bus **bus) {
     const char *user_folder = getenv("MANAGERPID") ? getenv("XDG_RUNTIME_DIR") : NULL;
-    AUTO_FREE char *address = string_format("unix:path=%s/systemd/private", user_folder ? user_folder : "/run");
+    AUTO_FREE char *address =
+        string_format("unix:path=%s/systemd/private", user_folder ? user_folder : "/run");
     int status = sd_bus_new(bus);
     if (status >= 0)
         status = sd_bus_set_address(*bus, address);
@@ -24,8 +25,9 @@ static int find_source(const char *unit, const char *name, char **source, sd_bus
     if (status >= 0)
         status = sd_bus_path_encode("/org/freedesktop/systemd1/unit", unit, &object);
     if (status >= 0)
-        status = sd_bus_get_property(bus, "org.freedesktop.systemd1", object,
-                                     "org.freedesktop.systemd1.Service", "LoadCredential", complaint, &list, "a(ss)");
+        status =
+            sd_bus_get_property(bus, "org.freedesktop.systemd1", object, "org.freedesktop.systemd1.Service",
+                                "LoadCredential", complaint, &list, "a(ss)");
     if (status >= 0)
         status = sd_bus_message_enter_container(list, SD_BUS_TYPE_ARRAY, "(ss)");
     const char *found, *path;
@@ -42,6 +44,6 @@ bool unit_credential_source(const char *unit, const char *name, char **source, E
     CLEANUP(sd_bus_error_free) sd_bus_error complaint = SD_BUS_ERROR_NULL;
     *source = NULL;
     int status = find_source(unit, name, source, &complaint);
-    return status >= 0 || fail(error, ERROR_UNAVAILABLE, "cannot ask systemd for the credentials of %s: %s", unit,
-                               complaint.message ? complaint.message : strerror(-status));
+    return status >= 0 || fail(error, ERROR_UNAVAILABLE, "cannot ask systemd for the credentials of %s: %s",
+                               unit, complaint.message ? complaint.message : strerror(-status));
 }

@@ -30,7 +30,8 @@ static void test_every_way_of_typing_two_keys_gives_those_two(void **state) {
 }
 
 static void test_a_whole_line_that_was_a_key_still_is(void **state) {
-    static const char *const lines[] = {"a#b", "two words", "key # remark", "\"quoted\"", "cl\xE9", "c\xC2\xA0"};
+    static const char *const lines[] = {"a#b",        "two words", "key # remark",
+                                        "\"quoted\"", "cl\xE9",    "c\xC2\xA0"};
     for (size_t i = 0; i < COUNT_OF(lines); i++) {
         CLEANUP(keys_free) Keys keys = {0};
         assert_true(parse(&keys, lines[i], &(Error){0}) && keys_accept(&keys, lines[i]));

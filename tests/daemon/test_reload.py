@@ -114,9 +114,9 @@ def test_systemctl_reload_brings_the_keys_that_only_root_can_read(service):
         set_keys(key)
         assert reload_unit(service) == 0 and accepted(service) == [key]
 
-    reloads = service.log().count("only \"systemctl reload\"")
+    reloads = service.log().count('only "systemctl reload"')
     service.kill(signal.SIGHUP)
-    harness.wait_for(lambda: service.log().count("only \"systemctl reload\"") > reloads, "the reload")
+    harness.wait_for(lambda: service.log().count('only "systemctl reload"') > reloads, "the reload")
     set_keys("old\nt\x1bwo")
     assert reload_unit(service) != 0 and "/etc/tpd/own-keys, line 2" in service.log()
     service.manager.path("/etc/tpd/own-keys").unlink()

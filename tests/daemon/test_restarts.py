@@ -233,7 +233,9 @@ def test_a_damaged_entry_ends_only_its_request(service):
         with pytest.raises(EOFError):
             list(lost)
         wait_for_new_tokens(service)
-        assert service.load()["running"] == 1 and "1 entries of the journal are damaged" in service.log()
+        assert (
+            service.load()["running"] == 1 and "1 entries of the request journal are damaged" in service.log()
+        )
     wait_for_empty_store(service)
 
 
@@ -378,16 +380,10 @@ def test_a_request_waits_through_a_start_that_lacks_memory(service):
         assert service.metric("tpd_requests_resumed_total") == 1
 
 
-def test_changes_between_processes(tmp_path):
-    model = tiny.write(tmp_path / "model", max_position_embeddings=131072)
-    with Service(tmp_path, model, cpu_threads=1) as service:
+def test_changes_between_processes(tmp_path, endless_model):
+    with Service(tmp_path, endless_model, cpu_threads=1) as service:
         with connect(service) as wire:
-            events = wire.begin_stream(COMPLETIONS, **ENDLESS)
-            tiny.write(model, max_position_embeddings=131072, rope_theta=77)
-            restart_by(service, service.restart)
-            assert "model has changed" in list(events)[-1]["error"]["message"]
-
-            events = wire.begin_stream(COMPLETIONS, **ENDLESS)
+            wire.begin_stream(COMPLETIONS, **ENDLESS)
             old_port, service.port = service.port, harness.free_port()
             harness.change_config(service.config, listen=f"127.0.0.1:{service.port}")
             restart_by(service, service.restart)

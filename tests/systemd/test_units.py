@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -107,3 +108,30 @@ def test_auto_never_falls_back_to_the_cpu(tmp_path, tiny_model):
     with Service(tmp_path, tiny_model, wait=False, devices="auto", device_wait_s=0) as service:
         assert service.wait_for_exit().status == 69
         assert "GPU" in service.log() or "CUDA" in service.log()
+
+
+# Stands in for NVIDIA's program. Its nodes are of the major "mem", with minors that no device has.
+FAKE_MODPROBE = """#!/bin/sh
+if [ "$1" = -u ]; then exec mknod /dev/nvidia-made-uvm c 1 210; fi
+while [ "$1" = -c ]; do mknod "/dev/nvidia-made-$2" c 1 "$2" || exit; shift 2; done
+"""
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a GPU")
+def test_the_unit_makes_every_device_node_in_spite_of_its_device_policy(tmp_path, tiny_model):
+    shipped = (UNITS / "tpd.service").read_text()
+    emulated = shipped.replace("/proc/driver/nvidia", "/etc/driver").replace("char-nvidia*", "char-mem")
+    unit = {
+        key: re.findall(rf"^{key}=(.*)", emulated, re.MULTILINE) for key in ("ExecStartPre", "DeviceAllow")
+    }
+    service = Service(
+        tmp_path, tiny_model, user=False, unit=unit | {"ExecSearchPath": "/etc/fakes:/usr/bin:/bin"}
+    )
+    service.manager.write("/etc/fakes/nvidia-modprobe", FAKE_MODPROBE, mode=0o755)
+    for minor in (200, 201):
+        service.manager.write(
+            f"/etc/driver/gpus/{minor}/information", f"Model: \t X\nDevice Minor: \t {minor}\n"
+        )
+    with service:
+        made = re.findall(r"nvidia-made-(\w+)", service.manager.run("ls", "/dev").stdout)
+        assert sorted(made) == ["200", "201", "255", "uvm"]
