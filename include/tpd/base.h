@@ -117,7 +117,7 @@ bool directory_create(const char *path, Error *error); /* with its parents */
 void descriptor_close(int *descriptor);                /* accepts -1, and leaves it */
 #define AUTO_CLOSE CLEANUP(descriptor_close)
 
-/* ---- The log: one line on standard error, with a priority prefix when that is the journal. */
+/* ---- The log: one line on standard error, with a priority prefix when that is journald. */
 
 typedef enum LogLevel {
     LEVEL_ERROR = 3, /* the values are syslog's */

@@ -11,7 +11,7 @@ import pytest
 
 import harness
 
-COMMANDS = ["serve", "check", "pull", "status", "bench"]
+COMMANDS = ["serve", "check", "reload", "pull", "status", "bench"]
 
 
 def tpd(*arguments, **environment):
