@@ -51,7 +51,7 @@ CONFINED = {
     r"curl/.*": ("src/cli/",),
 }
 
-# The layers of api and daemon, lowest first: the files, and all the headers of the two that they may include.
+# The layers of api, daemon and engine, lowest first: the files, and the private headers that they may include.
 # A file is in the first layer that matches it.
 DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|problem|served_model|fields)"
 SERVICES = r"daemon/(worker_pool|quarantine)"
@@ -61,6 +61,10 @@ LAYERS = [
     (r"api/call\w*", rf"api/(?!routes|api\b).*|{SERVICES}"),
     (r"api/.*", r"api/.*"),
     (r"daemon/.*", r"(api|daemon)/(?!call_).*"),
+    (r"engine/start/(memory_plan|estimate)", r"engine/start/memory_plan"),
+    (r"engine/start/.*", r"engine/(start/.*|rank_pool)"),
+    (r"engine/engine", r"engine/(\w+|start/startup)"),
+    (r"engine/.*", r"engine/\w+"),
 ]
 # Dialects do no I/O.
 NOT_FOR_DIALECTS = {"http", "engine", "supervise"}
@@ -105,6 +109,8 @@ def check_own(path: str, header: str) -> str | None:
         return f'a public header may not include the private "{header}"'
     folder = header.split("/")[0]
     if module in ("api", "daemon") and (folder in ("api", "daemon") or folder not in MAY_INCLUDE):
+        return check_layers(path, header)
+    if module == "engine" and (folder == module or folder not in MAY_INCLUDE):
         return check_layers(path, header)
     if ".." in header or (folder in MAY_INCLUDE and folder != module):
         return f'"{header}" is private to another module'

@@ -1,7 +1,7 @@
 /* A constraint takes turns on the threads. A turn reads the tokens that it has not seen and writes a mask; a
- * long replay takes many. Constraints whose last turn was quick have a queue and a thread of their own, so
- * they never wait behind those known to be slow. Among the others, the longer a turn took, the further back
- * the next one queues. */
+ * long replay takes many. The longer a turn took, the further back the next one queues, so constraints share
+ * the threads' time and not their turns. Those whose last turn was quick also have a queue and a thread of
+ * their own, so they never wait for a turn that is known to be slow. */
 #include "engine/mask_pool.h"
 
 #include <sched.h>
@@ -12,7 +12,7 @@ enum {
     MIN_THREADS = 2,
     MAX_THREADS = 8,
     CORES_FOR_THREAD = 4,
-    SETBACK = 16, /* a turn queues as if it had come this many times the last one's length later */
+    SETBACK = 256, /* a turn queues as if it had come this many times the last one's length later */
 };
 
 static const double QUICK_TURN_S = 0.001, REPLAY_TURN_S = 0.005;
@@ -53,24 +53,27 @@ struct MaskPool {
 
 /* ---- With the mutex held */
 
-static void queue_slow(Masker *masker) {
-    MaskPool *pool = masker->pool;
+static void insert(struct MaskerQueue *queue, Masker *masker) {
     masker->due = clock_seconds() + SETBACK * masker->turn_s;
-    Masker *ahead = TAILQ_LAST(&pool->slow, MaskerQueue);
+    Masker *ahead = TAILQ_LAST(queue, MaskerQueue);
     while (ahead && ahead->due > masker->due)
         ahead = TAILQ_PREV(ahead, MaskerQueue, link);
     if (ahead)
-        TAILQ_INSERT_AFTER(&pool->slow, ahead, masker, link);
+        TAILQ_INSERT_AFTER(queue, ahead, masker, link);
     else
-        TAILQ_INSERT_HEAD(&pool->slow, masker, link);
-    pthread_cond_signal(&pool->has_any);
+        TAILQ_INSERT_HEAD(queue, masker, link);
+}
+
+static void queue_slow(Masker *masker) {
+    insert(&masker->pool->slow, masker);
+    pthread_cond_signal(&masker->pool->has_any);
 }
 
 static void queue_quick(Masker *masker) {
     MaskPool *pool = masker->pool;
     if (!TAILQ_EMPTY(&pool->quick))
         pthread_cond_signal(&pool->has_any);
-    TAILQ_INSERT_TAIL(&pool->quick, masker, link);
+    insert(&pool->quick, masker);
     pthread_cond_signal(&pool->has_quick);
 }
 

@@ -260,10 +260,11 @@ static void plan_together(Scheduler *scheduler, const Batch *batch) {
     plan_prompts(scheduler, batch);
 }
 
+/* One that is waiting for its mask has no rows in any step, so others may run meanwhile. */
 static Sequence *first_suspect(const Scheduler *scheduler) {
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link)
-        if (sequence->job.alone)
+        if (sequence->job.alone && !sequence->awaits_mask)
             return sequence;
     return NULL;
 }

@@ -9,7 +9,7 @@ import check_includes
     ("path", "include"),
     [
         ("src/engine/rank.c", '"tpd/model.h"'),
-        ("src/sched/pages.c", '"tpd/step.h"'),
+        ("src/sched/pool.c", '"tpd/step.h"'),
         ("src/api/resume.c", '"tpd/journal.h"'),
         ("src/daemon/server.c", '"api/routes.h"'),
         ("src/api/call.h", '"daemon/quarantine.h"'),
@@ -25,7 +25,7 @@ def test_allowed(path, include):
 @pytest.mark.parametrize(
     ("path", "include", "problem"),
     [
-        ("src/sched/pages.c", '"tpd/device.h"', "sched may not include device"),
+        ("src/sched/pool.c", '"tpd/device.h"', "sched may not include device"),
         ("src/base/log.c", '"tpd/config.h"', "base may not include config"),
         ("include/tpd/http.h", '"tpd/journal.h"', "http may not include supervise"),
         ("src/cli/check.c", '"api/keys.h"', '"api/keys.h" is private to another module'),
@@ -40,6 +40,9 @@ def test_allowed(path, include):
         ("src/api/dialects/block.c", '"tpd/http.h"', "a dialect may not include http"),
         ("src/daemon/quarantine.c", '"api/call.h"', '"api/call.h" is not in a layer'),
         ("src/daemon/drill.c", '"api/call_parts.h"', '"api/call_parts.h" is not in a layer'),
+        ("src/engine/start/memory_plan.c", '"engine/rank_pool.h"', '"engine/rank_pool.h" is not in a layer'),
+        ("src/engine/engine.c", '"engine/start/stages.h"', '"engine/start/stages.h" is not in a layer'),
+        ("src/engine/rank.c", '"start/startup.h"', '"start/startup.h" is not in a layer'),
         ("src/cli/check.c", "<ev.h>", "<ev.h> belongs in src/http/"),
         ("src/engine/rank.c", "<nccl.h>", "<nccl.h> belongs in src/device/cuda/"),
     ],

@@ -1,1 +1,0 @@
-$(BUILD)/tests/engine/tool_faulty: TPD_LDFLAGS += -Wl,--wrap=backend_load

@@ -1,0 +1,73 @@
+/* The division of a GPU's memory. */
+#include "engine/start/memory_plan.h"
+#include "unit.h"
+
+enum {
+    BLOCK = 1 << 20,
+    GIB_IN_BLOCKS = 1 << 10,
+    WEIGHTS = 10, /* GiB */
+};
+
+/* One rank on a GPU of 80 GiB, of which tpd's share is 60. */
+static HostSizes host_with(const Config *config, size_t free_gibibytes) {
+    HostSizes host = {
+        .config = config, .limits = {.tokens = 512, .sequences = 8, .context = 1 << 20}, .rank_count = 1};
+    host.ranks[0] = (RankSizes){
+        .device = {DEVICE_CUDA, 0},
+        .memory = {.free = free_gibibytes << 30, .total = (size_t)80 << 30},
+        .needs = {.weights = (size_t)WEIGHTS << 30,
+                  .layout = {1, {{0, 1}}, false},
+                  .block = BLOCK,
+                  .page = BLOCK},
+    };
+    return host;
+}
+
+static MemoryPlan plan_for(const HostSizes *host) {
+    MemoryPlan plan;
+    bool occupied = false;
+    Error error;
+    assert_succeeds(plan_memory(host, &plan, &occupied, &error), error);
+    return plan;
+}
+
+static void another_process_takes_nothing_from_the_share_while_both_fit(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    /* The share less the weights and the 2 GiB that a rank is taken to use already. */
+    const int expected = (60 - WEIGHTS - 2) * GIB_IN_BLOCKS - 1;
+    for (size_t free_gibibytes = 78; free_gibibytes >= 59; free_gibibytes--) {
+        HostSizes host = host_with(&config, free_gibibytes);
+        assert_int_equal(plan_for(&host).blocks, expected);
+    }
+}
+
+static void a_predecessors_memory_is_reported_as_occupied(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 20);
+    MemoryPlan plan;
+    bool occupied = false;
+    Error error;
+    assert_false(plan_memory(&host, &plan, &occupied, &error));
+    assert_true(occupied);
+}
+
+static void the_context_is_what_fits_beside_two_states_or_behind_windows(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 78);
+    int blocks = plan_for(&host).blocks;
+    assert_int_equal(plan_for(&host).context, blocks * PAGE_TOKENS);
+    host.ranks[0].needs.layout.has_states = true;
+    assert_int_equal(plan_for(&host).context, (blocks - 2) * PAGE_TOKENS);
+    /* A window and a step are 1,536 positions: 96 pages, and one more where they start within a page. */
+    host.ranks[0].needs.layout = (CacheLayout){2, {{0, 1}, {1024, 1}}, false};
+    assert_int_equal(plan_for(&host).context, (blocks - 97) * PAGE_TOKENS);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(another_process_takes_nothing_from_the_share_while_both_fit),
+        cmocka_unit_test(a_predecessors_memory_is_reported_as_occupied),
+        cmocka_unit_test(the_context_is_what_fits_beside_two_states_or_behind_windows),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
