@@ -51,7 +51,7 @@ CONFINED = {
     r"curl/.*": ("src/cli/",),
 }
 
-# The layers of api, daemon and engine, lowest first: the files, and the private headers that they may include.
+# The layers of api, daemon and engine, lowest first: the files, and the private headers they may include.
 # A file is in the first layer that matches it.
 DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|problem|served_model|fields)"
 SERVICES = r"daemon/(worker_pool|quarantine)"

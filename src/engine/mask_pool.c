@@ -4,6 +4,7 @@
  * their own, so they never wait for a turn that is known to be slow. */
 #include "engine/mask_pool.h"
 
+#include <math.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/queue.h>
@@ -15,7 +16,7 @@ enum {
     SETBACK = 256, /* a turn queues as if it had come this many times the last one's length later */
 };
 
-static const double QUICK_TURN_S = 0.001, REPLAY_TURN_S = 0.005;
+static const double QUICK_TURN_S = 0.00025, REPLAY_TURN_S = 0.005;
 
 struct Masker {
     MaskPool *pool;
@@ -24,7 +25,7 @@ struct Masker {
     TokenList tokens;
     size_t seen; /* of those */
     uint32_t *mask;
-    double turn_s; /* the last one's length */
+    double turn_s; /* the last one's length; a long one is forgotten by halves */
 
     /* Under the pool's mutex. */
     bool is_closed;
@@ -101,7 +102,7 @@ static bool take_turn(Masker *masker) {
     bool has_caught_up = masker->seen == masker->tokens.count;
     if (has_caught_up)
         constraint->write_mask(constraint, masker->mask);
-    masker->turn_s = clock_seconds() - start;
+    masker->turn_s = fmax(clock_seconds() - start, masker->turn_s / 2);
     return has_caught_up;
 }
 

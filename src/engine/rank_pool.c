@@ -45,7 +45,7 @@ bool rank_pool_start(RankPool *pool, const DeviceList *all, Error *error) {
     if (!watch_ranks(pool, all, error))
         return false;
     int vocabulary = checkpoint_architecture(pool->options.checkpoint)->vocabulary;
-    for (Task *task = pool->tasks; task < pool->tasks + TASK_RING; task++) {
+    for (Task *task = pool->tasks; task < pool->tasks + TASK_SLOTS; task++) {
         task->step = allocate(1, step_size(max_step_pages(&pool->limits)));
         task->edits = allocate(1, logit_edits_size(logit_edits_capacity(pool->limits.samples, vocabulary)));
         for (int i = 0; i < pool->devices.count; i++)
@@ -174,7 +174,7 @@ void rank_pool_destroy(RankPool *pool) {
             comm_free(pool->ranks[i].comm);
     if (pool->group)
         comm_group_free(pool->group);
-    for (Task *task = pool->tasks; task < pool->tasks + TASK_RING; task++) {
+    for (Task *task = pool->tasks; task < pool->tasks + TASK_SLOTS; task++) {
         free(task->step);
         free(task->edits);
         for (int i = 0; i < MAX_RANKS; i++)

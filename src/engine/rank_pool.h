@@ -12,7 +12,7 @@
 
 /* Each step in flight may need a probe behind it before its results are published. */
 enum {
-    TASK_RING = 2 * STEPS_IN_FLIGHT
+    TASK_SLOTS = 2 * STEPS_IN_FLIGHT
 };
 
 struct RankPool {
@@ -28,7 +28,7 @@ struct RankPool {
 
     int rank_count; /* threads started */
     Rank ranks[MAX_RANKS];
-    Task tasks[TASK_RING];
+    Task tasks[TASK_SLOTS];
     uint64_t posted;
     bool is_relaying; /* other hosts do every task too */
 };
@@ -40,7 +40,7 @@ void rank_pool_stop(RankPool *pool);
 void rank_pool_destroy(RankPool *pool); /* after supervisor_stop() */
 
 static inline Task *rank_pool_task(RankPool *pool, uint64_t number) {
-    return &pool->tasks[number % TASK_RING];
+    return &pool->tasks[number % TASK_SLOTS];
 }
 
 /* The model is split over the ranks of all hosts, numbered host by host. */

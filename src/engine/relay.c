@@ -6,7 +6,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-_Static_assert((int)TASK_RING <= CLUSTER_MAX_UNCONFIRMED, "every task in the ring keeps its digest");
+_Static_assert((int)TASK_SLOTS <= CLUSTER_MAX_UNCONFIRMED, "every task that has a slot keeps its digest");
 
 typedef enum RelayKind {
     RELAY_STEP,
@@ -121,7 +121,7 @@ static bool obey(RankPool *pool, Passage *passage, uint64_t confirmed) {
         return obey_edits(pool, passage, heading.number);
 
     Task *task = rank_pool_task(pool, heading.number);
-    if (heading.number != pool->posted || pool->posted - confirmed >= TASK_RING ||
+    if (heading.number != pool->posted || pool->posted - confirmed >= TASK_SLOTS ||
         (heading.kind == RELAY_STEP && !pass_step(passage, pool, task->step)))
         return false;
     task->call = heading.kind == RELAY_PROBE_FORWARD ? probe_forward : probe_collective;

@@ -18,7 +18,7 @@ typedef struct Band {
 } Band;
 
 typedef struct Piece {
-    size_t begin; /* in the weights' block */
+    size_t begin; /* in the weights' buffer */
     size_t end;
     char *memory;
     Band *bands; /* in the order of their offsets */

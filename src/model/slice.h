@@ -18,7 +18,7 @@ typedef struct Slice {
     const ColumnOrder *order; /* NULL, or what the stored columns become */
     bool is_order;            /* the slice is not the elements but one row: the order's `columns` */
     bool adds_one;
-    size_t offset; /* in the weights' block */
+    size_t offset; /* in the weights' buffer */
 } Slice;
 
 size_t slice_row_bytes(const Slice *slice);

@@ -32,6 +32,7 @@ static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceL
     bool occupied = false;
     if (!plan_memory(&host, &plan, &occupied, error))
         return false;
+    plan_warn_of_short_context(&host, plan);
     plan_describe(&host, plan, report);
     return true;
 }

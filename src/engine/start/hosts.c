@@ -5,16 +5,16 @@
 
 /* All that decides what a rank holds or which collectives it calls. The keys are for people. Nothing here
  * depends on where the model's files are, or when they were copied. */
-static json_t *describe_terms(const RankPool *pool, Error *error) {
+static json_t *describe_compatibility(const RankPool *pool, Error *error) {
     const Checkpoint *checkpoint = pool->options.checkpoint;
     AUTO_FREE char *path = string_format("%s/config.json", checkpoint_folder(checkpoint));
-    json_auto_t *description = json_parse_file(path, error);
+    json_auto_t *config = json_parse_file(path, error);
     uint64_t digest = 0;
-    if (!description ||
+    if (!config ||
         !checkpoint_digest(checkpoint, supervisor_engine_progress(pool->options.supervisor), &digest, error))
         return NULL;
     AUTO_FREE char *weights = string_format("%016" PRIx64, digest);
-    return json_pack("{sO ss ss si si si}", "config.json", description, "the digest of the weights", weights,
+    return json_pack("{sO ss ss si si si}", "config.json", config, "the digest of the weights", weights,
                      "the transport", comm_group_version(pool->group), "max_context", pool->limits.context,
                      "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens);
 }
@@ -29,9 +29,9 @@ bool hosts_form(Startup *startup, DeviceList *all, Error *error) {
             all->names[all->count] = all->names[all->count - pool->devices.count];
         return true;
     }
-    json_auto_t *terms = describe_terms(pool, error);
+    json_auto_t *compatibility = describe_compatibility(pool, error);
     double start = clock_seconds();
-    if (!terms || !cluster_form(pool->options.cluster, terms, all, &pool->stopping, error))
+    if (!compatibility || !cluster_form(pool->options.cluster, compatibility, all, &pool->stopping, error))
         return false;
     startup->formed_at = clock_seconds();
     startup->forming_s = startup->formed_at - start;

@@ -205,6 +205,12 @@ size_t plan_cache_tokens(const ModelMemory *needs, int blocks) {
     return blocks * needs->block / needs->page * PAGE_TOKENS;
 }
 
+void plan_warn_of_short_context(const HostSizes *host, MemoryPlan plan) {
+    if (plan.context < host->limits.context)
+        log_warning("the KV cache shortens the context from %d to %d tokens", host->limits.context,
+                    plan.context);
+}
+
 void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report) {
     for (const RankSizes *rank = host->ranks; rank < host->ranks + host->rank_count; rank++) {
         buffer_printf(

@@ -1,5 +1,5 @@
 /* The size of a step, and how the devices' memory is divided. These are functions of sizes alone: they open
- * nothing and log nothing, so they plan as well for GPUs that are not there. */
+ * nothing, so they plan as well for GPUs that are not there. */
 #pragma once
 
 #include "tpd/model.h"
@@ -36,4 +36,5 @@ SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocab
                                size_t idle_cache_bytes);
 /* How many positions of every layer that attends so many blocks would hold. */
 size_t plan_cache_tokens(const ModelMemory *needs, int blocks);
+void plan_warn_of_short_context(const HostSizes *host, MemoryPlan plan);
 void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report);

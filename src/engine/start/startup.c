@@ -193,9 +193,7 @@ static bool divide_memory(Startup *startup, double deadline, Error *error) {
          occupied = false) {
         HostSizes host = sizes_of(startup);
         if (plan_memory(&host, &startup->plan, &occupied, error)) {
-            if (startup->plan.context < pool->limits.context)
-                log_warning("the KV cache shortens the context from %d to %d tokens", pool->limits.context,
-                            startup->plan.context);
+            plan_warn_of_short_context(&host, startup->plan);
             return true;
         }
         if (!occupied || !wait_for_gpu(startup, deadline, error))
