@@ -33,6 +33,7 @@ MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
 # Public headers that are not named after their module.
 HEADER_OWNERS = {
     "answer": "text",
+    "conversation": "text",
     "net": "base",
     "record": "base",
     "step": "base",
@@ -53,7 +54,7 @@ CONFINED = {
 
 # The layers of api, daemon and engine, lowest first: the files, and the private headers they may include.
 # A file is in the first layer that matches it.
-DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|problem|served_model|fields)"
+DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|custom_input|problem|served_model|fields)"
 SERVICES = r"daemon/(worker_pool|quarantine)"
 LAYERS = [
     (rf"{SERVICES}|daemon/connection_store", rf"{SERVICES}|daemon/connection_store"),

@@ -142,7 +142,7 @@ class Wire:
         while size := int(self._line(), 16):
             *events, pending = (pending + self._exactly(size)).split(b"\n\n")
             assert self._line() == ""
-            for event in events:
+            for event in (event for event in events if event != b": keep-alive"):
                 assert event.startswith(b"data: ") and len(event.decode().splitlines()) == 1, event
                 yield "[DONE]" if event == b"data: [DONE]" else json.loads(event[6:])
         assert self._line() == "" and not pending
@@ -199,7 +199,10 @@ class Client:
         with self.open("POST", path, body | {"stream": True}) as response:
             assert response.status == 200, response.read()
             for line in response:
-                if line.startswith(b"data: ") and line.strip() != b"data: [DONE]":
+                if line.startswith(b"data: ") and line.strip() not in (
+                    b"data: [DONE]",
+                    b'data: {"type":"ping"}',
+                ):
                     yield json.loads(line[6:])
 
     def drill(self, fault, rank=0, **details):

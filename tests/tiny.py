@@ -199,7 +199,7 @@ def write_weights(folder, tensors, dtype, shards=1):
     _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def _tokenizer():
+def tokenizer():
     """Byte-level BPE, in which a byte that does not print is spelled with a character from U+0100 on."""
     unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     tokens = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
@@ -236,7 +236,7 @@ def write_folder(folder, config, tensors, dtype, shards=1):
     folder.mkdir(parents=True, exist_ok=True)
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": [END_OF_TURN, END_OF_TEXT]})
-    _write_json(folder / "tokenizer.json", _tokenizer())
+    _write_json(folder / "tokenizer.json", tokenizer())
     _write_json(
         folder / "tokenizer_config.json",
         {

@@ -50,11 +50,6 @@ typedef struct AnswerRules {
 /* The functions below take only rules that have passed. The message starts with the parameter at fault. */
 bool answer_rules_check(const AnswerRules *rules, Error *error);
 
-/* Rewrites OpenAI's messages, in place, into what templates are written for: a call's arguments are an
- * object, an assistant's content is never null, and its reasoning is `reasoning_content`. Call ids and
- * parallel calls take a form that the format's templates accept. */
-bool answer_prepare_messages(json_t *messages, CallFormat format, Error *error);
-
 /* The rules force a call, or have a schema, a pattern or a strict tool, so generation needs
  * answer_constraint(). */
 bool answer_is_constrained(const AnswerRules *rules);
@@ -114,6 +109,27 @@ typedef struct Answer {
 
 /* Valid UTF-8, until the parser's next push. */
 const char *answer_delta_text(const Answer *answer, const AnswerDelta *delta, size_t *length);
+
+/* ---- Stop strings, which apply to the answer and not to the reasoning before it. They come before the
+ * parser.
+ * "</think>" as a stop string ends the text with the reasoning. */
+
+enum {
+    NO_STOP = -1
+};
+
+typedef struct AnswerStops AnswerStops;
+
+/* With a style of all zeroes, the whole text is the answer. */
+AnswerStops *answer_stops_new(const Buffer *strings, size_t count, AnswerStyle style,
+                              const Tokenizer *tokenizer, const TokenList *prompt);
+void answer_stops_free(AnswerStops *stops);
+/* The text so far does not end inside the reasoning. */
+bool answer_stops_apply(const AnswerStops *stops);
+/* As stop_matcher_push(), but returns the index of the string that matched, or NO_STOP. Text passes unmatched
+ * until the first call with `may_stop`. */
+int answer_stops_push(AnswerStops *stops, const char *text, size_t length, bool may_stop, Buffer *released);
+void answer_stops_flush(AnswerStops *stops, Buffer *released);
 
 /* ---- Parsing
  *

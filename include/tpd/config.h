@@ -24,7 +24,9 @@ typedef struct DeviceList {
 /* A string is NULL when its key is unset and has no default. */
 typedef struct Config {
     char *model;
-    char *served_name;
+    json_t *served_name; /* a list: the model's name, then others that it answers to */
+    char *chat_template;
+    json_t *defaults; /* an object, or NULL; the served model checks its members */
     char *listen;
     DeviceList devices; /* this host's */
     bool require_gpu;   /* "auto" fails instead of taking the CPU */

@@ -62,11 +62,17 @@ size_t stop_matcher_found(const StopMatcher *matcher);
 
 /* ---- Chat templates */
 
+enum {
+    MAX_TEMPLATE_BYTES = 4 << 20
+};
+
 typedef struct ChatTemplate ChatTemplate;
 
 /* Compiles the folder's template, wherever transformers would find it, and reads the special tokens that it
  * may name. A folder without one loads too; rendering then fails with a message for the client. */
 ChatTemplate *chat_template_load(const char *folder, Error *error);
+/* The same with the template in `file` instead of the folder's, unless `file` is NULL. */
+ChatTemplate *chat_template_load_with(const char *folder, const char *file, Error *error);
 void chat_template_free(ChatTemplate *chat);
 /* The source of one of its templates has this text in it. */
 bool chat_template_mentions(const ChatTemplate *chat, const char *text);

@@ -35,6 +35,7 @@ void call_end(Call *call) {
     calls->waiting -= call->stage == CALL_WAITING;
     calls->held -= call->stage == CALL_HELD;
     call->is_over = true;
+    ev_timer_stop(calls->options.loop, &call->silence);
     if (call->stage == CALL_RUNNING)
         call_leave_engine(call);
     if (call->stage == CALL_PREPARING || call->stage == CALL_WRITING)
@@ -241,6 +242,7 @@ static Call *call_new(Calls *calls, const Handler *handler, HttpConnection *conn
     call->arrived = ev_now(calls->options.loop);
     http_observe(connection,
                  (HttpObserver){.drained = call_on_drained, .gone = on_client_gone, .context = call});
+    call_watch_silence(call);
     enqueue(calls, call);
     return call;
 }

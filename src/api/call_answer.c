@@ -9,6 +9,15 @@ enum {
     MAX_LOOP_TEXT_BYTES = 256 << 10,
 };
 
+/* Proxies and clients give up on a stream that is silent for long. A resumed one has been silent for a while.
+ */
+static const double KEEP_ALIVE_S = 10, FIRST_RESUMED_KEEP_ALIVE_S = 3;
+
+static bool has_replies(const Call *call) {
+    return (call->stage == CALL_HELD || call->stage == CALL_RUNNING || call->stage == CALL_SENDING) &&
+           !call->has_failed;
+}
+
 /* ---- Endings */
 
 void call_end_with_answer(Call *call) {
@@ -21,10 +30,9 @@ void call_end_with_problem(Call *call, const Problem *problem) {
     call_count(call, COUNT_QUARANTINED, problem->kind == PROBLEM_POISON);
     if (http_is_streaming(call->connection)) {
         AUTO_BUFFER event = {0};
-        bool has_replies = (call->stage == CALL_RUNNING || call->stage == CALL_SENDING) && !call->has_failed;
-        call->handler->dialect->write_problem_event(has_replies ? call->generation.replies : NULL,
-                                                    has_replies ? call->marks[MARK_STREAMED] : 0, problem,
-                                                    &event);
+        call->handler->dialect->write_problem_event(has_replies(call) ? call->generation.replies : NULL,
+                                                    has_replies(call) ? call->marks[MARK_STREAMED] : 0,
+                                                    problem, &event);
         http_stream_write(call->connection, &event);
         http_stream_end(call->connection);
     } else {
@@ -46,11 +54,38 @@ static void stream(Call *call) {
         buffer_truncate(&call->answer, 0);
         generation_write_event(generation, call->handler->dialect, (*streamed)++, &call->answer);
         http_stream_write(call->connection, &call->answer);
+        /* A token whose text the parser holds back has no bytes in some dialects. */
+        if (call->answer.length > 0)
+            ev_timer_again(call->calls->options.loop, &call->silence);
     }
     if (call->stage == CALL_SENDING && *streamed >= generation->event_count) {
         http_stream_end(call->connection);
         call_end(call);
     }
+}
+
+static void on_silence(struct ev_loop *loop, ev_timer *timer, int events) {
+    (void)loop, (void)events;
+    Call *call = timer->data;
+    if (!http_is_streaming(call->connection) || http_is_congested(call->connection))
+        return;
+    Reply *unbegun = has_replies(call) && call->marks[MARK_STREAMED] == 0 ? call->generation.replies : NULL;
+    AUTO_BUFFER keep_alive = {0};
+    call->handler->dialect->write_keep_alive(unbegun, &keep_alive);
+    http_stream_write(call->connection, &keep_alive);
+    if (unbegun) {
+        AUTO_BUFFER note = {0};
+        notes_write_keep_alive(&note);
+        http_note(call->connection, note.data, note.length);
+        unbegun->keep_alives++;
+    }
+}
+
+void call_watch_silence(Call *call) {
+    ev_timer_init(&call->silence, on_silence, call->is_resumed ? FIRST_RESUMED_KEEP_ALIVE_S : KEEP_ALIVE_S,
+                  KEEP_ALIVE_S);
+    call->silence.data = call;
+    ev_timer_start(call->calls->options.loop, &call->silence);
 }
 
 void call_on_drained(void *context) {
@@ -83,7 +118,7 @@ static void on_written(void *context) {
 static bool is_quick_to_write(const Generation *generation) {
     const Request *request = &generation->request;
     size_t logprobs = request->logprobs ? generation->event_count * (1 + request->top_count) : 0;
-    return generation->choice_count == 1 && logprobs <= MAX_LOOP_LOGPROBS &&
+    return generation->choice_count == 1 && logprobs <= MAX_LOOP_LOGPROBS && !request->prompt_logprobs &&
            generation->replies->text.length <= MAX_LOOP_TEXT_BYTES;
 }
 

@@ -47,6 +47,7 @@ typedef struct Call {
     double arrived;
     size_t further_choices;
     Task task;
+    ev_timer silence; /* since the stream was last written */
 
     /* Unchanging. */
     Calls *calls;
@@ -109,6 +110,8 @@ void call_write_whole(void *context);
 /* For a prepared call. */
 void call_run(Call *call);
 void call_leave_engine(Call *call);
+/* From now until call_end(), a stream that is silent gets keep-alives. */
+void call_watch_silence(Call *call);
 void call_on_drained(void *context);
 void call_end_with_answer(Call *call);
 void call_end_with_problem(Call *call, const Problem *problem);

@@ -29,8 +29,10 @@ static void start_replies(Generation *generation, const ServedModel *model, uint
 
 void generation_push(Generation *generation, size_t choice, const Event *event) {
     Reply *reply = &generation->replies[choice];
+    size_t known = reply->event_count;
     reply_push(reply, event);
-    add_place(generation, reply->choice, reply->event_count - 1);
+    if (reply->event_count > known)
+        add_place(generation, reply->choice, known);
     generation->unfinished -= reply->end != END_NONE;
 }
 
@@ -55,7 +57,8 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
                               .max_tokens = request->max_tokens,
                               .prompt_count = request->prompt_count,
                               .sampling = request->sampling,
-                              .penalties = request->penalties};
+                              .penalties = request->penalties,
+                              .template_digest = model->template_digest};
     notes_write_plan(notes, &generation->plan);
     for (size_t i = 0; i < request->prompt_count; i++)
         notes_write_prompt(notes, &request->prompts[i]);
@@ -84,6 +87,9 @@ static bool take_plan(Record *notes, const ServedModel *model, Plan *plan, Probl
     if (!notes_next(notes, &kind, &note) || kind != NOTE_PLAN)
         return is_damaged(problem);
     *plan = notes_read_plan(note);
+    /* The template decides how the tokens are read back. */
+    if (plan->template_digest != model->template_digest)
+        return cannot_resume(problem, "its chat template has changed");
     return plan->model == model->content || cannot_resume(problem, "its model has changed");
 }
 
@@ -106,6 +112,9 @@ static bool replay_note(Generation *generation, const ServedModel *model, NoteKi
             choice >= generation->choice_count || generation->replies[choice].end != END_NONE)
             return false;
         generation_push(generation, choice, &event);
+        return true;
+    case NOTE_KEEP_ALIVE:
+        generation->replies->keep_alives++;
         return true;
     case NOTE_PLAN:
     case NOTE_PROMPT:
@@ -158,6 +167,7 @@ bool generation_prepare(Generation *generation, const Dialect *dialect, const Se
         return false;
     /* The id is random, so it serves as the seed of a request that has none. */
     request_init(&generation->request, model, id);
+    generation->request.has_first_rules = !is_new && generation->plan.version == 1;
     bool has_replies = dialect->read(document, model, &generation->request, problem) &&
                        (is_new ? begin(generation, model, id, notes, problem)
                                : resume(generation, model, id, earlier, problem));
@@ -208,21 +218,21 @@ Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
         .generated_count = (int)reply->generated.count,
         .max_length = MIN((int)reply->prompt->count + request->max_tokens, reply->model->context),
         .score_from = (int)(reply->scored + reply->generated.count),
-        .top_count = request->top_count,
+        .top_count = request_top_count(request),
         .sampling = request->sampling,
         .penalties = request->penalties,
         .biases = request->biases,
         .bias_count = request->bias_count,
         .constraint = generation->constraints[choice],
-        .end_tokens = reply->model->end_tokens,
-        .end_token_count = reply->model->end_token_count,
+        .end_tokens = request->end_tokens.ids,
+        .end_token_count = (int)request->end_tokens.count,
+        .min_tokens = request->min_tokens,
+        .cache_salt = request->cache_salt,
+        .priority = request->priority,
         .resumed = reply->has_heard_engine,
     };
     generation->constraints[choice] = NULL;
     /* A long stride, so that requests with neighbouring seeds share no choice. */
     job.sampling.seed += choice * UINT64_C(0x9E3779B97F4A7C15);
-    /* A constraint allows nothing after its end token. */
-    if (request->ignore_eos && !job.constraint)
-        job.end_token_count = 0;
     return job;
 }

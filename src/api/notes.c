@@ -23,6 +23,10 @@ bool notes_next(Record *notes, NoteKind *kind, Record *note) {
     return true;
 }
 
+void notes_write_keep_alive(Buffer *notes) {
+    record_end(notes, begin_note(notes, NOTE_KEEP_ALIVE));
+}
+
 /* ---- The plan */
 
 void notes_write_plan(Buffer *notes, const Plan *plan) {
@@ -40,6 +44,7 @@ void notes_write_plan(Buffer *notes, const Plan *plan) {
     record_put_float(notes, plan->penalties.presence);
     record_put_float(notes, plan->penalties.frequency);
     record_put_float(notes, plan->penalties.repetition);
+    record_put(notes, plan->template_digest, 8);
     record_end(notes, start);
 }
 
@@ -58,6 +63,7 @@ Plan notes_read_plan(Record note) {
     plan.penalties.presence = record_take_float(&note);
     plan.penalties.frequency = record_take_float(&note);
     plan.penalties.repetition = record_take_float(&note);
+    plan.template_digest = record_take(&note, 8);
     return plan;
 }
 

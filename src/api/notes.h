@@ -11,6 +11,7 @@ typedef enum NoteKind {
     NOTE_PLAN = 1,
     NOTE_PROMPT = 2,
     NOTE_EVENT = 3,
+    NOTE_KEEP_ALIVE = 4, /* one was sent before the stream's first event */
 } NoteKind;
 
 /* What was settled when the request was first read: chance, the clock, and the model and defaults then. */
@@ -22,12 +23,14 @@ typedef struct Plan {
     size_t prompt_count;
     Sampling sampling;
     Penalties penalties;
+    uint64_t template_digest;
 } Plan;
 
 void notes_write_plan(Buffer *notes, const Plan *plan);
 void notes_write_prompt(Buffer *notes, const TokenList *prompt);
 /* Not for FINISH_NOT_FINITE. The event's id is left out. */
 void notes_write_event(Buffer *notes, size_t choice, const Event *event);
+void notes_write_keep_alive(Buffer *notes);
 
 /* False at the end of the notes, or if `notes->left` is not 0, at damage. */
 bool notes_next(Record *notes, NoteKind *kind, Record *note);

@@ -19,16 +19,21 @@ static void add_event(Reply *reply, ReplyEvent event) {
     event.text_end = (uint32_t)reply->text.length;
     event.top_end = (uint32_t)reply->top_count;
     event.delta_end = is_chat(reply) ? (uint32_t)reply->answer->delta_count : 0;
+    event.generated = (uint32_t)reply->generated.count;
+    event.reasoning = (uint32_t)reply->reasoning_tokens;
     reply->events =
         array_reserve(reply->events, &reply->event_capacity, reply->event_count + 1, sizeof *reply->events);
     reply->events[reply->event_count++] = event;
 }
 
 static void add_alternatives(Reply *reply, const Sampled *sampled) {
-    reply->top = array_reserve(reply->top, &reply->top_capacity, reply->top_count + sampled->top_count,
-                               sizeof *reply->top);
-    memcpy(reply->top + reply->top_count, sampled->top, sampled->top_count * sizeof *reply->top);
-    reply->top_count += sampled->top_count;
+    size_t count = MIN(sampled->top_count, reply->request->top_count);
+    if (count == 0)
+        return;
+    reply->top =
+        array_reserve(reply->top, &reply->top_capacity, reply->top_count + count, sizeof *reply->top);
+    memcpy(reply->top + reply->top_count, sampled->top, count * sizeof *reply->top);
+    reply->top_count += count;
 }
 
 /* Decodes a token into `piece`. A silent one has an event but no text. */
@@ -49,7 +54,7 @@ static ReplyEvent decode(Reply *reply, ScoredToken token, bool is_silent, bool i
     return event;
 }
 
-/* ---- The prompt, when it is echoed */
+/* ---- The prompt, when it is echoed or scored */
 
 static const json_t *prompt_text(const Reply *reply) {
     return json_array_get(reply->request->source, reply->choice / reply->request->choices_per_prompt);
@@ -64,8 +69,24 @@ static bool was_added(const Reply *reply, int32_t id) {
            strncmp(json_string_value(prompt_text(reply)), bytes, length) != 0;
 }
 
+static bool echoes_scores(const Request *request) {
+    return request->echo && request->logprobs;
+}
+
+static void keep_prompt_score(Reply *reply, const Sampled *sampled) {
+    int alternatives = reply->request->prompt_top_count;
+    ScoredToken *row = reply->prompt_scores + reply->scored * (1 + alternatives);
+    row[0] = sampled->token;
+    for (int i = 0; i < alternatives; i++)
+        row[1 + i] = i < sampled->top_count ? sampled->top[i] : (ScoredToken){.id = NO_TOKEN};
+}
+
 static void push_prompt_token(Reply *reply, const Sampled *sampled) {
+    if (reply->prompt_scores)
+        keep_prompt_score(reply, sampled);
     bool is_first = reply->scored++ == 0;
+    if (!echoes_scores(reply->request))
+        return;
     bool is_last = reply->scored == reply->prompt->count;
     AUTO_BUFFER piece = {0};
     ReplyEvent event =
@@ -91,9 +112,31 @@ static void echo_text(Reply *reply) {
 
 /* ---- Generated tokens */
 
+static bool is_stop_token(const Request *request, int32_t id) {
+    for (size_t i = 0; i < request->stop_token_count; i++)
+        if (request->end_tokens.ids[i] == id)
+            return true;
+    return false;
+}
+
+/* The first stop string that has this special token in it, or that is it; else NO_STOP. */
+static int find_stop_with(const Reply *reply, int32_t id, bool is_all_of_it) {
+    const Request *request = reply->request;
+    if (request->has_first_rules || !tokenizer_is_special(reply->model->tokenizer, id))
+        return NO_STOP;
+    size_t length;
+    const char *bytes = tokenizer_token_bytes(reply->model->tokenizer, id, &length);
+    for (size_t i = 0; i < request->stop_count; i++)
+        if (memmem(request->stops[i].data, request->stops[i].length, bytes, length) &&
+            (!is_all_of_it || request->stops[i].length == length))
+            return (int)i;
+    return NO_STOP;
+}
+
 static bool is_skipped(const Reply *reply, int32_t id) {
     return reply->request->skip_special_tokens && tokenizer_is_special(reply->model->tokenizer, id) &&
-           !(is_chat(reply) && answer_parser_needs(reply->parser, id));
+           !(is_chat(reply) && answer_parser_needs(reply->parser, id)) &&
+           !(answer_stops_apply(reply->stops) && find_stop_with(reply, id, false) != NO_STOP);
 }
 
 /* Gives the parser the text from `start` on. */
@@ -107,23 +150,43 @@ static void parse_released(Reply *reply, size_t start) {
         reply->end = END_CALLS;
 }
 
+static void parse_token(Reply *reply, size_t start) {
+    size_t reasoning = reply->answer->reasoning.length;
+    parse_released(reply, start);
+    if (reply->answer->reasoning.length > reasoning)
+        reply->reasoning_tokens = reply->generated.count;
+    if (reply->request->tool_origins)
+        custom_inputs_follow(&reply->inputs, reply->answer);
+}
+
 static void push_generated_token(Reply *reply, const Event *drawn) {
+    const Request *request = reply->request;
     int32_t id = drawn->sampled.token.id;
-    bool is_last = drawn->finish != FINISH_NONE;
-    bool is_silent = drawn->finish == FINISH_END_TOKEN || is_skipped(reply, id);
+    token_list_append(&reply->generated, id);
+    bool may_stop = reply->generated.count > (size_t)request->min_tokens;
+    bool is_end_token = drawn->finish == FINISH_END_TOKEN;
+    /* A special token is no prose, so as a stop string it ends the reasoning too. */
+    int special_stop = may_stop && !is_end_token ? find_stop_with(reply, id, true) : NO_STOP;
+    bool is_last = drawn->finish != FINISH_NONE || special_stop != NO_STOP;
+    bool is_silent = special_stop != NO_STOP || is_skipped(reply, id) ||
+                     (is_end_token && !(request->includes_stop && is_stop_token(request, id)));
     size_t released = reply->text.length;
     AUTO_BUFFER piece = {0};
     ReplyEvent event = decode(reply, drawn->sampled.token, is_silent, is_last, &piece);
 
-    if (stop_matcher_push(reply->stops, buffer_string(&piece), piece.length, &reply->text)) {
-        reply->end = END_STOP_STRING;
-    } else if (is_last) {
-        stop_matcher_flush(reply->stops, &reply->text);
-        reply->end = drawn->finish == FINISH_END_TOKEN ? END_TOKEN : END_LENGTH;
+    reply->stop =
+        answer_stops_push(reply->stops, buffer_string(&piece), piece.length, may_stop, &reply->text);
+    if (reply->stop == NO_STOP && is_last) {
+        answer_stops_flush(reply->stops, &reply->text);
+        reply->stop = special_stop;
+        reply->end = is_end_token ? END_TOKEN : END_LENGTH;
     }
+    if (reply->stop != NO_STOP)
+        reply->end = END_STOP_STRING;
+    if (reply->stop != NO_STOP && request->includes_stop)
+        buffer_append(&reply->text, request->stops[reply->stop].data, request->stops[reply->stop].length);
     if (is_chat(reply))
-        parse_released(reply, released);
-    token_list_append(&reply->generated, id);
+        parse_token(reply, released);
     add_alternatives(reply, &drawn->sampled);
     add_event(reply, event);
 }
@@ -159,22 +222,26 @@ void reply_init(Reply *reply, const Request *request, const ServedModel *model, 
         .prompt = &request->prompts[choice / request->choices_per_prompt],
         /* A completion continues its prompt, so its first space counts. */
         .detokenizer = {.tokenizer = model->tokenizer, .at_start = request->echo || is_new_message},
-        .stops = stop_matcher_new(request->stops, request->stop_count),
     };
+    const AnswerRules rules = request_rules(request, model);
+    reply->stops = answer_stops_new(request->stops, request->stop_count,
+                                    request->has_first_rules ? (AnswerStyle){0} : rules.style,
+                                    model->tokenizer, reply->prompt);
     if (is_chat(reply)) {
-        const AnswerRules rules = request_rules(request, model);
         reply->parser = answer_parser_new(&rules, model->tokenizer, reply->prompt, id + choice);
         reply->answer = answer_parser_result(reply->parser);
     }
-    if (request_scores_prompt(request)) {
+    if (request->prompt_logprobs)
+        reply->prompt_scores =
+            allocate(reply->prompt->count * (1 + request->prompt_top_count), sizeof(ScoredToken));
+    if (request_scores_prompt(request))
         push_prompt_token(reply, &(Sampled){.token.id = reply->prompt->ids[0]});
-    } else {
+    else
         reply->scored = reply->prompt->count;
-        if (request->echo)
-            echo_text(reply);
-        if (request->echo || request->max_tokens == 0)
-            add_event(reply, (ReplyEvent){.kind = REPLY_TEXT});
-    }
+    if (!echoes_scores(request) && request->echo)
+        echo_text(reply);
+    if (!echoes_scores(request) && (request->echo || request->max_tokens == 0))
+        add_event(reply, (ReplyEvent){.kind = REPLY_TEXT});
     end_after_prompt(reply);
 }
 
@@ -183,8 +250,9 @@ void reply_free(Reply *reply) {
     free(reply->top);
     buffer_free(&reply->text);
     token_list_free(&reply->generated);
-    if (reply->stops)
-        stop_matcher_free(reply->stops);
+    free(reply->prompt_scores);
+    custom_inputs_free(&reply->inputs);
+    answer_stops_free(reply->stops);
     answer_parser_free(reply->parser);
     *reply = (Reply){0};
 }

@@ -3,6 +3,7 @@
  * time. */
 #pragma once
 
+#include "api/custom_input.h"
 #include "api/request.h"
 
 typedef enum ReplyEventKind {
@@ -19,6 +20,8 @@ typedef struct ReplyEvent {
     uint32_t text_end;     /* the event releases Reply.text from the previous event's end to here */
     uint32_t top_end;      /* likewise for its alternatives in Reply.top */
     uint32_t delta_end;    /* likewise for its deltas in Reply.answer */
+    uint32_t generated;    /* tokens up to and including this event */
+    uint32_t reasoning;    /* of those, the ones up to the last that added reasoning */
 } ReplyEvent;
 
 typedef enum ReplyEnd {
@@ -45,13 +48,19 @@ typedef struct Reply {
     ScoredToken *top;
     size_t top_count;
     size_t top_capacity;
+    CustomInputs inputs; /* only if the request has tool_origins */
+    /* For `prompt_logprobs`: [prompt's tokens][1 + prompt_top_count], each token before its alternatives. */
+    ScoredToken *prompt_scores;
     TokenList generated;
-    size_t scored;        /* tokens of the prompt that have had their event */
+    size_t reasoning_tokens;
+    size_t scored;        /* tokens of the prompt that have been scored, if it is */
     size_t cached_tokens; /* of the prompt; known from the engine's first event */
     ReplyEnd end;         /* comes with the last event */
+    size_t keep_alives;   /* that its stream had before the first event */
+    int stop;             /* for END_STOP_STRING: which of the request's */
 
     Detokenizer detokenizer;
-    StopMatcher *stops;
+    AnswerStops *stops;
     AnswerParser *parser;
     bool has_heard_engine;
     uint32_t characters; /* decoded so far, released or not */
@@ -61,7 +70,8 @@ typedef struct Reply {
 void reply_init(Reply *reply, const Request *request, const ServedModel *model, uint64_t id, int64_t created,
                 size_t choice);
 void reply_free(Reply *reply);
-/* Adds one event. Not for FINISH_NOT_FINITE, nor once the reply has ended. */
+/* Adds one event, or none for a token of a prompt that is not echoed. Not for FINISH_NOT_FINITE, nor once the
+ * reply has ended. */
 void reply_push(Reply *reply, const Event *event);
 
 /* The events from `first` up to `end`: one for a chunk of a stream, all for a whole answer. */

@@ -2,6 +2,7 @@
 #include "api/request.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +18,7 @@ void request_init(Request *request, const ServedModel *model, uint64_t seed) {
         .choices_per_prompt = 1,
         .sampling = model->sampling,
         .penalties = model->penalties,
-        .max_tokens = UNLIMITED_TOKENS,
+        .max_tokens = model->max_tokens ?: INT_MAX,
         .skip_special_tokens = true,
     };
     request->sampling.seed = seed;
@@ -29,6 +30,9 @@ void request_free(Request *request) {
     buffer_free(&request->repeated);
     json_decref(request->tools);
     json_decref(request->schema);
+    json_decref(request->tool_origins);
+    token_list_free(&request->end_tokens);
+    free(request->pattern);
     free(request->function);
     free(request->biases);
     for (size_t i = 0; i < request->prompt_count; i++)
@@ -57,18 +61,23 @@ size_t request_choice_count(const Request *request) {
 }
 
 bool request_scores_prompt(const Request *request) {
-    return request->echo && request->logprobs;
+    return (request->echo && request->logprobs) || request->prompt_logprobs;
+}
+
+int request_top_count(const Request *request) {
+    return MAX(request->top_count, request->prompt_top_count);
 }
 
 /* ---- Tools and schemas */
 
 AnswerRules request_rules(const Request *request, const ServedModel *model) {
-    return (AnswerRules){.style = model->style,
+    return (AnswerRules){.style = request->prompt_kind == PROMPT_MESSAGES ? model->style : (AnswerStyle){0},
                          .tools = request->tools,
                          .choice = request->tool_choice,
                          .function = request->function,
                          .single_call = request->single_call,
-                         .schema = request->schema};
+                         .schema = request->schema,
+                         .pattern = request->pattern};
 }
 
 /* For an error whose message starts with the parameter at fault. */
@@ -88,7 +97,9 @@ bool request_constrain(const Request *request, const ServedModel *model, Constra
     const AnswerRules rules = request_rules(request, model);
     if (!answer_is_constrained(&rules))
         return true;
-    const char *parameter = request->schema ? "response_format" : "tool_choice";
+    const char *parameter = request->format_parameter
+                                ?: request->tool_choice == TOOLS_AUTO ? "tools"
+                                                                      : "tool_choice";
     if (model->end_token_count == 0)
         return reject(problem, PROBLEM_UNSUPPORTED, parameter,
                       "%s is not supported with this model: it has no end token", parameter);
@@ -97,8 +108,12 @@ bool request_constrain(const Request *request, const ServedModel *model, Constra
                            constraints, request_choice_count(request), &error))
         return true;
     bool blames_tool = strncmp(error.message, "tools[", strlen("tools[")) == 0;
-    return blames_tool ? reject_as(&error, problem)
-                       : reject(problem, PROBLEM_INVALID, parameter, "%s", error.message);
+    if (blames_tool)
+        return reject_as(&error, problem);
+    /* The rules know the content's format by OpenAI's name, whichever the client used. */
+    bool blames_format = strncmp(error.message, "response_format", strlen("response_format")) == 0;
+    return reject(problem, PROBLEM_INVALID, parameter, "%s%s", blames_format ? parameter : "",
+                  error.message + (blames_format ? strlen("response_format") : 0));
 }
 
 /* ---- Prompts */
@@ -140,15 +155,22 @@ static bool cut_at_mark(Buffer *text, Error *error) {
 static bool render_messages(Request *request, const ServedModel *model, time_t now, Buffer *text,
                             Error *error) {
     bool continues = request->continue_final_message;
+    const TemplateLimits *limits = &model->limits[request->tools != NULL];
+    json_auto_t *listed = json_copy(request->tools);
+    for (size_t i = 0; i < request->unlisted_tools; i++)
+        json_array_remove(listed, json_array_size(listed) - 1);
+    json_auto_t *tools = conversation_tools(listed, limits);
+    json_auto_t *variables = conversation_variables(json_member(model->defaults, "chat_template_kwargs"),
+                                                    request->variables, limits);
     const ChatInput input = {.messages = request->source,
-                             .tools = request->tools,
-                             .variables = request->variables,
+                             .tools = tools,
+                             .variables = variables,
                              .add_generation_prompt = request->add_generation_prompt && !continues,
                              .now = now};
-    if (!answer_prepare_messages(request->source, model->style.calls, error))
-        return false;
     if (continues)
         mark_final_message(request->source);
+    if (!conversation_normalize(request->source, model->style.calls, limits, error))
+        return false;
     return chat_template_render(model->chat, &input, text, error) && (!continues || cut_at_mark(text, error));
 }
 
@@ -217,7 +239,8 @@ static bool fits(const Request *request, const TokenList *prompt, const ServedMo
         return reject(problem, PROBLEM_INVALID, parameter, "the prompt is empty");
 
     /* Clients look for these words to know that they should shorten their history. */
-    size_t wanted = request->max_tokens == UNLIMITED_TOKENS ? 1 : (size_t)request->max_tokens;
+    size_t wanted =
+        request->cuts_max_tokens ? (size_t)MIN(request->max_tokens, 1) : (size_t)request->max_tokens;
     if (count + wanted > (size_t)model->context)
         return reject(problem, PROBLEM_TOO_LONG, parameter,
                       "This model's maximum context length is %d tokens, but the request needs %zu: %zu in "
@@ -237,8 +260,9 @@ static bool fits(const Request *request, const TokenList *prompt, const ServedMo
 static bool whole_answer_fits(const Request *request, Problem *problem) {
     size_t tokens = 0;
     for (size_t i = 0; i < request->prompt_count; i++)
-        tokens += (request->echo ? request->prompts[i].count : 0) + request->max_tokens;
-    tokens *= (size_t)request->choices_per_prompt * (1 + request->top_count);
+        tokens +=
+            (request->echo || request->prompt_logprobs ? request->prompts[i].count : 0) + request->max_tokens;
+    tokens *= (size_t)request->choices_per_prompt * (1 + request_top_count(request));
     return tokens <= MAX_WHOLE_TOKENS ||
            reject(
                problem, PROBLEM_INVALID, "stream",
@@ -248,11 +272,12 @@ static bool whole_answer_fits(const Request *request, Problem *problem) {
 }
 
 bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
-    for (size_t i = 0; i < request->prompt_count; i++)
+    size_t longest = 0;
+    for (size_t i = 0; i < request->prompt_count; i++) {
         if (!fits(request, &request->prompts[i], model, problem))
             return false;
-    /* Only a chat can be unlimited. */
-    if (request->max_tokens == UNLIMITED_TOKENS)
-        request->max_tokens = model->context - (int)request->prompts[0].count;
+        longest = MAX(longest, request->prompts[i].count);
+    }
+    request->max_tokens = MIN(request->max_tokens, model->context - (int)longest);
     return request->stream || whole_answer_fits(request, problem);
 }

@@ -15,10 +15,13 @@ enum {
     MAX_STOP_BYTES = 4096,
     MAX_CHOICES = 256,          /* of all prompts together */
     MAX_WHOLE_TOKENS = 1 << 24, /* in an answer that is not streamed, with their alternatives */
-    UNLIMITED_TOKENS = -1,
+    MAX_STOP_TOKENS = 256,
 };
 
 typedef struct Request {
+    /* Version 0.1.0 began its answer, which must go on by that version's rules. Set before it is read. */
+    bool has_first_rules;
+
     PromptKind prompt_kind;
     json_t *source;    /* the messages, or a list of texts */
     json_t *variables; /* for the template, or NULL */
@@ -32,27 +35,41 @@ typedef struct Request {
 
     /* For a chat. See AnswerRules. */
     json_t *tools;
+    size_t unlisted_tools; /* so many at the end may be called, but the template does not get them */
     ToolChoice tool_choice;
     char *function;
     bool single_call;
     json_t *schema;
+    char *pattern;
+    const char *format_parameter; /* the one that gave `schema` or `pattern` */
+    json_t *tool_origins;         /* for Responses; see responses.h */
 
     Sampling sampling;
     Penalties penalties;
     LogitBias *biases;
     int bias_count;
     int max_tokens;
+    bool cuts_max_tokens; /* to what the context has left, instead of refusing it */
+    int min_tokens;
     bool ignore_eos;
     Buffer stops[MAX_STOPS];
     size_t stop_count;
+    TokenList end_tokens; /* the client's stop tokens, then those of the model that apply */
+    size_t stop_token_count;
+    bool includes_stop; /* the text has the string or the client's token that ended it */
+    int priority;
+    CacheSalt cache_salt;
 
     Buffer repeated; /* members that the answer repeats, as JSON, each after a comma */
     bool stream;
     bool include_usage;
+    bool continuous_usage;
     bool echo;
     bool skip_special_tokens;
     bool logprobs;
     int top_count;
+    bool prompt_logprobs;
+    int prompt_top_count;
     bool tokens_as_ids;
 } Request;
 
@@ -72,11 +89,13 @@ bool request_check_rules(const Request *request, const ServedModel *model, Probl
 
 /* Checks the rules, and fills in `prompts` from the messages or the texts. */
 bool request_tokenize(Request *request, const ServedModel *model, time_t now, Problem *problem);
-/* Checks that each prompt and its answer fit the context, and that a whole answer is not too large. Settles
- * an unlimited `max_tokens`. */
+/* Checks that each prompt and its answer fit the context, and that a whole answer is not too large. Cuts
+ * `max_tokens` if it may. */
 bool request_fit(Request *request, const ServedModel *model, Problem *problem);
 /* Makes a fresh constraint for each choice, if the request needs them. Too slow for the loop. */
 bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,
                        Problem *problem);
 /* The prompt's own log-probabilities are wanted. */
 bool request_scores_prompt(const Request *request);
+/* How many alternatives the engine must give with each token. */
+int request_top_count(const Request *request);

@@ -38,6 +38,7 @@ static const Route routes[] = {
     {"GET", "/v1/models/", ACCESS_API_KEY, .answer = route_model},
     {"GET", "/status", ACCESS_API_KEY, .answer = route_status},
     {"GET", "/health", ACCESS_OPEN, .answer = route_health},
+    {"GET", "/version", ACCESS_OPEN, .answer = route_version},
     {"GET", "/metrics", ACCESS_OPEN, .answer = route_metrics},
     {"POST", "/admin/drill", ACCESS_ADMIN_KEY, .answer = route_drill},
 };

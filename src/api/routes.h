@@ -7,6 +7,7 @@ HttpHandlers routes_handlers(Api *api);
 
 /* status.c */
 void route_health(Api *api, HttpConnection *connection);
+void route_version(Api *api, HttpConnection *connection);
 void route_status(Api *api, HttpConnection *connection);
 void route_metrics(Api *api, HttpConnection *connection);
 void route_models(Api *api, HttpConnection *connection);

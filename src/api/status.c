@@ -1,4 +1,4 @@
-/* The routes that describe the daemon: /health, /status, /metrics and /v1/models. */
+/* The routes that describe the daemon: /health, /version, /status, /metrics and /v1/models. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +15,12 @@ void route_health(Api *api, HttpConnection *connection) {
     const char *state = api->daemon.state(api->daemon.context);
     json_auto_t *health = json_pack("{s:s}", "state", state);
     respond_json(connection, strcmp(state, "ready") == 0 ? 200 : 503, health);
+}
+
+void route_version(Api *api, HttpConnection *connection) {
+    (void)api;
+    json_auto_t *version = json_pack("{s:s}", "version", TPD_VERSION);
+    respond_json(connection, 200, version);
 }
 
 void route_status(Api *api, HttpConnection *connection) {

@@ -24,6 +24,10 @@ static bool same_values(KeyType type, const void *a, const void *b) {
         return *(const int *)a == *(const int *)b;
     case KEY_NUMBER:
         return *(const double *)a == *(const double *)b;
+    case KEY_NAMES:
+    case KEY_OBJECT:
+        return *(json_t *const *)a == *(json_t *const *)b ||
+               json_equal(*(json_t *const *)a, *(json_t *const *)b);
     case KEY_DEVICES:
         return same_devices(a, b);
     }

@@ -46,16 +46,37 @@ static bool is_printable(const char *text, size_t length) {
     return true;
 }
 
-static bool store_string(char **field, const ConfigKey *key, const json_t *value, Error *error) {
-    const char *text = json_string_value(value);
-    if (!text || json_string_length(value) == 0)
+static bool check_string(const ConfigKey *key, const json_t *value, Error *error) {
+    if (json_string_length(value) == 0)
         return refuse(key, "a string that is not empty", value, error);
-    if (!is_printable(text, json_string_length(value)))
-        return refuse(key, "free of control characters", value, error);
+    return is_printable(json_string_value(value), json_string_length(value)) ||
+           refuse(key, "free of control characters", value, error);
+}
+
+static bool store_string(char **field, const ConfigKey *key, const json_t *value, Error *error) {
+    if (!check_string(key, value, error))
+        return false;
+    const char *text = json_string_value(value);
     const char *home = key->type == KEY_PATH && strncmp(text, "~/", 2) == 0 ? home_directory() : NULL;
     free(*field);
     *field = home ? string_format("%s%s", home, text + 1) : string_copy(text);
     return true;
+}
+
+static bool store_json(json_t **field, const json_t *value) {
+    json_decref(*field);
+    *field = json_deep_copy(value);
+    return true;
+}
+
+static bool store_names(json_t **field, const ConfigKey *key, const json_t *value, Error *error) {
+    json_auto_t *names = json_is_array(value) ? json_incref((json_t *)value) : json_pack("[O]", value);
+    if (json_array_size(names) == 0)
+        return refuse(key, "a name, or a list of at least one", value, error);
+    for (size_t i = 0; i < json_array_size(names); i++)
+        if (!check_string(key, json_array_get(names, i), error))
+            return false;
+    return store_json(field, names);
 }
 
 static bool store_boolean(bool *field, const ConfigKey *key, const json_t *value, Error *error) {
@@ -94,6 +115,10 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
     case KEY_INTEGER:
     case KEY_NUMBER:
         return store_number(field, key, value, error);
+    case KEY_NAMES:
+        return store_names(field, key, value, error);
+    case KEY_OBJECT:
+        return json_is_object(value) ? store_json(field, value) : refuse(key, "an object", value, error);
     case KEY_DEVICES:
         return devices_parse(value, field, error) || fail_in(error, "\"%s\"", key->name);
     case KEY_ORIGINS:
@@ -102,9 +127,10 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
     abort();
 }
 
-/* Flags spell numbers and booleans as JSON does, and strings without quotes. */
+/* Flags spell numbers, booleans, lists of names and objects as JSON does, and strings without quotes. */
 static bool store_text(Config *config, const ConfigKey *key, const char *text, Error *error) {
-    bool is_literal = key->type == KEY_BOOLEAN || key->type == KEY_INTEGER || key->type == KEY_NUMBER;
+    bool is_literal = key->type == KEY_BOOLEAN || key->type == KEY_INTEGER || key->type == KEY_NUMBER ||
+                      key->type == KEY_OBJECT || (key->type == KEY_NAMES && *text == '[');
     json_auto_t *value = is_literal ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
     if (!value)
         value = json_string_nocheck(text);
@@ -155,7 +181,25 @@ bool config_read_file(Config *config, const char *path, Error *error) {
     return true;
 }
 
+/* A value that is not JSON is a string. */
+static void set_default(Config *config, const char *path, const char *text) {
+    if (!config->defaults)
+        config->defaults = json_object();
+    json_t *object = config->defaults;
+    for (const char *dot; (dot = strchr(path, '.')); path = dot + 1) {
+        if (!json_is_object(json_object_getn(object, path, dot - path)))
+            json_object_setn_new_nocheck(object, path, dot - path, json_object());
+        object = json_object_getn(object, path, dot - path);
+    }
+    json_object_set_new_nocheck(object, path,
+                                json_loads(text, JSON_DECODE_ANY, NULL) ?: json_text(text, strlen(text)));
+}
+
 bool config_set(Config *config, const char *key, const char *text, Error *error) {
+    if (strncmp(key, "defaults.", strlen("defaults.")) == 0) {
+        set_default(config, key + strlen("defaults."), text);
+        return true;
+    }
     if (config_is_section(key))
         return fail(error, ERROR_USAGE, "\"%s\" holds further keys; set one as %s.KEY", key, key);
     const ConfigKey *found = config_key_find(key, error);
@@ -231,7 +275,7 @@ bool config_finish(Config *config, Error *error) {
         return fail(error, ERROR_INVALID,
                     "no model is set; pass --model, or set \"model\" in the configuration");
     if (!config->served_name)
-        config->served_name = string_copy(config->model);
+        config->served_name = json_pack("[o]", json_string_nocheck(config->model));
     return (config->state_dir || default_state_dir(&config->state_dir, error)) &&
            default_to_credential(&config->api_key_file, "api-keys", error) &&
            default_to_credential(&config->admin_key_file, "admin-key", error) &&
@@ -242,5 +286,7 @@ void config_free(Config *config) {
     for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++)
         if (key->type == KEY_STRING || key->type == KEY_PATH || key->type == KEY_ORIGINS)
             free_pointer(field_of(config, key));
+        else if (key->type == KEY_NAMES || key->type == KEY_OBJECT)
+            json_decref(*(json_t **)field_of(config, key));
     *config = (Config){0};
 }

@@ -14,7 +14,9 @@ enum {
 
 const ConfigKey config_keys[] = {
     {FIELD(model), KEY_PATH, NULL, 0, 0},
-    {FIELD(served_name), KEY_STRING, NULL, 0, 0},
+    {FIELD(served_name), KEY_NAMES, NULL, 0, 0},
+    {FIELD(chat_template), KEY_PATH, NULL, 0, 0},
+    {FIELD(defaults), KEY_OBJECT, NULL, 0, 0},
     {FIELD(listen), KEY_STRING, "127.0.0.1:8000", 0, 0},
     {FIELD(devices), KEY_DEVICES, "auto", 0, 0},
     {FIELD(require_gpu), KEY_BOOLEAN, "false", 0, 0},

@@ -11,6 +11,8 @@ typedef enum KeyType {
     KEY_NUMBER,  /* double */
     KEY_DEVICES, /* DeviceList */
     KEY_ORIGINS, /* char *, from a list */
+    KEY_NAMES,   /* json_t *, a list of at least one string */
+    KEY_OBJECT,  /* json_t *, whose members its reader checks */
 } KeyType;
 
 typedef struct ConfigKey {

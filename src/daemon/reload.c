@@ -47,6 +47,8 @@ static bool check_model(Reloader *reloader, const Config *config, Error *error) 
     reloader->change = config_difference(server->config, config, applied_at_once);
     if (!reloader->change && checkpoint_fingerprint(checkpoint) != checkpoint_fingerprint(server->checkpoint))
         reloader->change = "the model";
+    if (!reloader->change && served_model_template_digest(config) != server->api.model.template_digest)
+        reloader->change = "the chat template";
     bool is_sound = !reloader->change || (daemon_check(config, checkpoint, error) &&
                                           listeners_check_change(server, config, error));
     checkpoint_close(checkpoint);

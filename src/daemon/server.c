@@ -216,8 +216,9 @@ static void load_tokenizer(void *context) {
 static void load_template(void *context) {
     Loader *loader = context;
     Server *server = loader->server;
-    server->api.model.chat = chat_template_load(checkpoint_folder(server->checkpoint), &loader->error);
-    loader->has_failed = !server->api.model.chat;
+    loader->has_failed =
+        !served_model_load_template(&server->api.model, checkpoint_folder(server->checkpoint),
+                                    server->config->chat_template, &loader->error);
 }
 
 static void on_loaded(void *context) {
@@ -412,9 +413,7 @@ bool daemon_serve(const Config *config, ConfigSource source, const Checkpoint *c
     server->api.config = config;
     server->api.daemon = (DaemonHooks){report_state, report_status, drill_order, server};
     server->api.started = time(NULL);
-    server->api.model = (ServedModel){.name = config->served_name,
-                                      .content = checkpoint_content(checkpoint),
-                                      .vocabulary = checkpoint_architecture(checkpoint)->vocabulary};
+    served_model_init(&server->api.model, config, checkpoint);
 
     bool served = start(server, error);
     if (served) {

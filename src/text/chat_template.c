@@ -5,10 +5,6 @@
 #include "text/jinja/jinja.h"
 #include "tpd/text.h"
 
-enum {
-    MAX_TEMPLATE_BYTES = 4 << 20
-};
-
 /* Far beyond what a real template needs for the largest request, yet over in a few seconds. */
 static const JinjaLimits render_limits = {.steps = 300000000, .memory = 512 << 20, .output = 256 << 20};
 
@@ -44,6 +40,22 @@ static bool compile(ChatTemplate *chat, Purpose purpose, const char *source, siz
     jinja_free(chat->templates[purpose]);
     chat->templates[purpose] = jinja_compile(source, length, error);
     return chat->templates[purpose] != NULL;
+}
+
+/* The operator's file, which an editor may have saved in its own way. */
+static bool load_own_template(ChatTemplate *chat, const char *path, Error *error) {
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    AUTO_BUFFER source = {0};
+    if (!file_read(path, MAX_TEMPLATE_BYTES, &source, error))
+        return false;
+    if (strncmp(buffer_string(&source), byte_order_mark, strlen(byte_order_mark)) == 0)
+        buffer_drop_front(&source, strlen(byte_order_mark));
+    json_auto_t *text = json_stringn(buffer_string(&source), source.length);
+    if (!text || strlen(buffer_string(&source)) < source.length)
+        return fail(error, ERROR_INVALID, "%s is not UTF-8 text; save it as UTF-8", path);
+    if (!strstr(buffer_string(&source), "messages"))
+        return fail(error, ERROR_INVALID, "%s is no chat template: it never reads \"messages\"", path);
+    return compile(chat, PURPOSE_DEFAULT, source.data, source.length, error) || fail_in(error, "%s", path);
 }
 
 static bool load_template_files(ChatTemplate *chat, const char *folder, Error *error) {
@@ -141,9 +153,15 @@ static bool load_special_tokens(ChatTemplate *chat, const char *folder, Error *e
 }
 
 ChatTemplate *chat_template_load(const char *folder, Error *error) {
+    return chat_template_load_with(folder, NULL, error);
+}
+
+ChatTemplate *chat_template_load_with(const char *folder, const char *file, Error *error) {
     ChatTemplate *chat = allocate(1, sizeof *chat);
     chat->special_tokens = json_object();
-    if (load_templates(chat, folder, error) && load_special_tokens(chat, folder, error))
+    bool is_loaded = file ? load_own_template(chat, file, error) || fail_in(error, "\"chat_template\"")
+                          : load_templates(chat, folder, error);
+    if (is_loaded && load_special_tokens(chat, folder, error))
         return chat;
     chat_template_free(chat);
     return NULL;

@@ -42,6 +42,8 @@ def test_the_manual_gives_every_key_and_its_default(tmp_path):
         "cors_origins",
         "model",
         "served_name",
+        "chat_template",
+        "defaults",
         "state_dir",
         "api_key_file",
         "admin_key_file",
@@ -77,6 +79,21 @@ def test_flags_override_the_file(tmp_path):
     assert read(tmp_path, {"devices": ["cpu"]}, "devices", "auto")["devices"] == "auto"
 
 
+def test_flags_give_several_names_and_single_defaults(tmp_path):
+    flags = [
+        "served_name",
+        '["a", "b*"]',
+        "defaults.top_k",
+        "5",
+        "defaults.chat_template_kwargs.mood",
+        "calm",
+    ]
+    values = read(tmp_path, {"defaults": {"top_p": 0.5}}, *flags)
+    assert values["served_name"] == ["a", "b*"]
+    assert values["defaults"] == {"top_p": 0.5, "top_k": 5, "chat_template_kwargs": {"mood": "calm"}}
+    assert read(tmp_path, {}, "served_name", "[beta] a")["served_name"] == "[beta] a"
+
+
 def test_a_wrong_flag_is_wrong_usage(tmp_path):
     result = run(tmp_path, {}, "max_queue", "many")
     assert result.returncode == 64
@@ -109,6 +126,9 @@ def test_a_wrong_flag_is_wrong_usage(tmp_path):
         ({"listen": 8000}, '"listen" must be a string'),
         ({"api_key_file": ""}, "not empty"),
         ({"served_name": "a\0b"}, "control characters"),
+        ({"served_name": []}, "a list of at least one"),
+        ({"served_name": ["a", 1]}, "a string that is not empty"),
+        ({"defaults": 1}, "must be an object"),
         ({"devices": ["cpu", "cuda:0"]}, "cannot be mixed"),
         ({"devices": ["gpu0"]}, '"devices": "gpu0" is not a device'),
         ({"devices": ["cuda:-1"]}, "is not a device"),

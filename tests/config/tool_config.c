@@ -22,6 +22,11 @@ static json_t *describe(const Config *config, const ConfigKey *key) {
     case KEY_PATH:
     case KEY_ORIGINS:
         return json_pack("s?", *(char *const *)field);
+    case KEY_NAMES:
+    case KEY_OBJECT: {
+        json_t *value = *(json_t *const *)field;
+        return json_pack("O?", json_array_size(value) == 1 ? json_array_get(value, 0) : value);
+    }
     case KEY_BOOLEAN:
         return json_boolean(*(const bool *)field);
     case KEY_INTEGER:

@@ -2,6 +2,7 @@
  * Input: a byte for the format and one for the rules, the JSON of {"tools", "messages"}, a NUL, and a text.
  */
 #include "../text/answer_checks.h"
+#include "tpd/conversation.h"
 #include "walk.h"
 
 enum {
@@ -47,7 +48,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size) {
                          .single_call = flags & FLAG_SINGLE};
     Error error;
     if (!answer_rules_check(&rules, &error) ||
-        !answer_prepare_messages(json_member(request, "messages"), format, &error))
+        !conversation_normalize(json_member(request, "messages"), format, &(TemplateLimits){0}, &error))
         return 0;
     AUTO_TOKENS prompt = {0};
     for (const char *byte = flags & FLAG_REASONING_OPEN ? "<think>" : ""; *byte; byte++)

@@ -10,8 +10,7 @@ static const ServedModel *served_model(void) {
         model.tokenizer = model_tokenizer();
         model.vocabulary = tokenizer_size(model.tokenizer);
         model.end_tokens[model.end_token_count++] = tokenizer_end_token(model.tokenizer);
-        model.chat = chat_template_load(FUZZ_MODEL, &error);
-        REQUIRE(model.chat);
+        REQUIRE(served_model_load_template(&model, FUZZ_MODEL, NULL, &error));
     }
     return &model;
 }

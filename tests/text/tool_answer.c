@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "answer_checks.h"
+#include "tpd/conversation.h"
 
 enum {
     MAX_WALK_TOKENS = 20000,
@@ -48,7 +49,7 @@ static json_t *render(json_t *request, const ChatTemplate *chat, const AnswerRul
                        .variables = json_member(request, "variables"),
                        .add_generation_prompt = role && strcmp(role, "assistant") != 0};
     AUTO_BUFFER prompt = {0};
-    if (!answer_prepare_messages(messages, rules->style.calls, error) ||
+    if (!conversation_normalize(messages, rules->style.calls, &(TemplateLimits){0}, error) ||
         !chat_template_render(chat, &input, &prompt, error))
         return NULL;
     return json_pack("{sosOsssb}", "prompt", text_of(&prompt), "messages", messages, "format",

@@ -8,17 +8,16 @@
 /* ---- Messages */
 
 static bool add_block(json_t *messages, const char *role, json_t *block, Problem *problem) {
-    if (translate_is_type(block, "tool_use"))
+    if (has_type(block, "tool_use"))
         return translate_add_call(messages, json_member(block, "id"), json_member(block, "name"),
                                   json_member(block, "input"), problem);
-    if (translate_is_type(block, "tool_result"))
+    if (has_type(block, "tool_result"))
         return translate_add_result(messages, json_member(block, "tool_use_id"),
                                     json_member(block, "content"), problem);
-    if (translate_is_type(block, "thinking"))
+    if (has_type(block, "thinking"))
         return translate_add_reasoning(messages, block, problem);
     /* Only the model that wrote redacted thinking can read it. */
-    return translate_is_type(block, "redacted_thinking") ||
-           translate_add_text(messages, role, block, problem);
+    return has_type(block, "redacted_thinking") || translate_add_text(messages, role, block, problem);
 }
 
 static bool add_message(json_t *messages, const json_t *message, Problem *problem) {
@@ -44,8 +43,10 @@ static bool translate_messages(const json_t *document, json_t *chat, Problem *pr
     if (count == 0)
         return reject(problem, PROBLEM_INVALID, "messages",
                       "messages must be a list of at least one message");
-    bool has_system = system && !(json_is_array(system) && json_array_size(system) == 0);
-    if (has_system && !translate_add_text(messages, "system", system, problem))
+    size_t newest;
+    if (!content_check_newest_turn(given, true, &newest, problem))
+        return translate_blame(problem, "messages", newest);
+    if (system && !translate_add_text(messages, "system", system, problem))
         return translate_blame(problem, "system", 0);
     for (size_t i = 0; i < count; i++)
         if (!add_message(messages, json_array_get(given, i), problem))
@@ -59,50 +60,13 @@ static bool translate_messages(const json_t *document, json_t *chat, Problem *pr
 
 /* ---- Options */
 
-static bool translate_tools(const json_t *document, json_t *chat, Problem *problem) {
-    const json_t *tools = json_member(document, "tools");
-    if (tools && !json_is_array(tools))
-        return reject(problem, PROBLEM_INVALID, "tools", "tools must be a list");
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i);
-        const char *type = json_member_string(tool, "type");
-        if (type && strcmp(type, "custom") != 0)
-            return reject(problem, PROBLEM_UNSUPPORTED, "tools",
-                          "tools[%zu]: the built-in tool \"%.64s\" is not supported", i, type);
-        translate_add_tool(chat, tool, "input_schema");
-    }
-    if (json_array_size(json_member(document, "mcp_servers")) > 0)
-        return reject(problem, PROBLEM_UNSUPPORTED, "mcp_servers", "mcp_servers is not supported");
-    return true;
-}
-
-static bool translate_tool_choice(const json_t *document, json_t *chat, Problem *problem) {
-    const json_t *choice = json_member(document, "tool_choice");
-    if (translate_is_type(choice, "tool"))
-        translate_force_tool(chat, json_member(choice, "name"));
-    else if (translate_is_type(choice, "any"))
-        json_object_set_new(chat, "tool_choice", json_string("required"));
-    else if (translate_is_type(choice, "none"))
-        json_object_set_new(chat, "tool_choice", json_string("none"));
-    else if (choice && !translate_is_type(choice, "auto"))
-        return reject(problem, PROBLEM_INVALID, "tool_choice",
-                      "tool_choice must have the type auto, any, tool or none");
-    if (json_is_true(json_member(choice, "disable_parallel_tool_use")))
-        json_object_set_new(chat, "parallel_tool_calls", json_false());
-    return true;
-}
-
 /* Without `thinking`, the template's own default holds. */
 static bool translate_thinking(const json_t *document, json_t *chat, Problem *problem) {
-    json_t *thinking = NULL, *given = NULL;
-    if (!field_object(document, "thinking", &thinking, problem) ||
-        !field_object(document, "chat_template_kwargs", &given, problem))
+    json_t *thinking = NULL;
+    if (!field_object(document, "thinking", &thinking, problem))
         return false;
-    if (thinking) {
-        json_t *variables = json_pack("{sb}", "enable_thinking", !translate_is_type(thinking, "disabled"));
-        json_object_update(variables, given);
-        json_object_set_new(chat, "chat_template_kwargs", variables);
-    }
+    if (thinking)
+        json_object_set_new(chat, "enable_thinking", json_boolean(!has_type(thinking, "disabled")));
     return true;
 }
 
@@ -115,7 +79,7 @@ static bool translate_output(const json_t *document, json_t *chat, Problem *prob
     json_object_set(chat, "reasoning_effort", json_member(config, "effort"));
     if (!format)
         return true;
-    if (!translate_is_type(format, "json_schema") || !json_member(format, "schema"))
+    if (!has_type(format, "json_schema") || !json_member(format, "schema"))
         return reject(problem, PROBLEM_INVALID, "output_config",
                       "output_config.format must have the type json_schema, and a schema");
     json_object_set_new(chat, "response_format",
@@ -126,8 +90,8 @@ static bool translate_output(const json_t *document, json_t *chat, Problem *prob
 bool anthropic_read(const json_t *document, const ServedModel *model, Request *request, Problem *problem) {
     static const Synonym synonyms[] = {{"max_tokens", "max_tokens"}, {"stop_sequences", "stop"}};
     json_auto_t *chat = json_pack("{s[]}", "messages");
-    return translate_messages(document, chat, problem) && translate_tools(document, chat, problem) &&
-           translate_tool_choice(document, chat, problem) && translate_thinking(document, chat, problem) &&
+    return anthropic_translate_tools(document, chat, &request->unlisted_tools, problem) &&
+           translate_messages(document, chat, problem) && translate_thinking(document, chat, problem) &&
            translate_output(document, chat, problem) &&
            translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem);
 }

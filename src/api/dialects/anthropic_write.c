@@ -35,7 +35,7 @@ static void write_stop(const Reply *reply, Buffer *json) {
                                           [END_CALLS] = "tool_use"};
     buffer_printf(json, "\"stop_reason\":\"%s\",\"stop_sequence\":", reasons[reply->end]);
     if (reply->end == END_STOP_STRING) {
-        const Buffer *stop = &reply->request->stops[stop_matcher_found(reply->stops)];
+        const Buffer *stop = &reply->request->stops[reply->stop];
         json_write_text(json, stop->data, stop->length);
     } else {
         buffer_append_string(json, "null");
@@ -46,8 +46,11 @@ static void write_stop(const Reply *reply, Buffer *json) {
 static void write_usage(const Reply *reply, size_t generated, Buffer *json) {
     buffer_printf(json,
                   ",\"usage\":{\"input_tokens\":%zu,\"cache_creation_input_tokens\":0,"
-                  "\"cache_read_input_tokens\":%zu,\"output_tokens\":%zu}",
+                  "\"cache_read_input_tokens\":%zu,\"output_tokens\":%zu",
                   reply->prompt->count - reply->cached_tokens, reply->cached_tokens, generated);
+    if (reply->model->style.reasons && generated > 0)
+        buffer_printf(json, ",\"output_tokens_details\":{\"thinking_tokens\":%zu}", reply->reasoning_tokens);
+    buffer_append_byte(json, '}');
 }
 
 static void open_message(const Reply *reply, Buffer *json) {
@@ -178,5 +181,11 @@ static void write_problem_event(const Reply *reply, size_t sent, const Problem *
     buffer_append_string(stream, "\n\n");
 }
 
-const Dialect anthropic_messages = {anthropic_read, write_whole, write_event, write_problem_event,
-                                    write_message_stop};
+static void write_keep_alive(const Reply *unbegun, Buffer *stream) {
+    (void)unbegun;
+    json_write_open_event(stream, "ping");
+    buffer_append_string(stream, "}\n\n");
+}
+
+const Dialect anthropic_messages = {anthropic_read,      write_whole,        write_event,
+                                    write_problem_event, write_message_stop, write_keep_alive};

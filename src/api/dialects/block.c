@@ -15,10 +15,14 @@ Block block_piece(const Answer *answer, size_t delta) {
     return block;
 }
 
+size_t block_first_delta(const Answer *answer, size_t delta) {
+    while (!block_begins_at(answer, delta))
+        delta--;
+    return delta;
+}
+
 Block block_whole(const Answer *answer, size_t delta) {
-    size_t first = delta;
-    while (!block_begins_at(answer, first))
-        first--;
+    size_t first = block_first_delta(answer, delta);
     Block block = block_piece(answer, first);
     if (block.kind == BLOCK_CALL) {
         block.text = buffer_string(&block.call->arguments);

@@ -23,6 +23,7 @@ typedef struct Block {
 Block block_piece(const Answer *answer, size_t delta);
 /* The whole block that this delta is the last of. */
 Block block_whole(const Answer *answer, size_t delta);
+size_t block_first_delta(const Answer *answer, size_t delta);
 bool block_begins_at(const Answer *answer, size_t delta);
 /* Only for a complete answer. */
 bool block_ends_at(const Answer *answer, size_t delta);

@@ -16,6 +16,9 @@ typedef struct Dialect {
     void (*write_problem_event)(const Reply *replies, size_t sent, const Problem *problem, Buffer *stream);
     /* What follows the last event of all choices. A dialect with one choice may leave this out. */
     void (*write_ending)(const Reply *replies, Buffer *stream);
+    /* For a stream that has been silent. `unbegun` is the first reply if it is at hand and the stream has had
+     * none of its events; the caller then counts this in its `keep_alives`. */
+    void (*write_keep_alive)(const Reply *unbegun, Buffer *stream);
 } Dialect;
 
 extern const Dialect openai_chat;

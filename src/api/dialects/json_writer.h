@@ -5,6 +5,8 @@
 #include "tpd/base.h"
 
 #define JSON_HEADERS "Content-Type: application/json\r\n"
+/* A comment, which readers of server-sent events skip. */
+#define KEEP_ALIVE_COMMENT ": keep-alive\n\n"
 
 /* A quoted string that is one line by anyone's rule. Bytes that are not UTF-8 become U+FFFD. */
 void json_write_text(Buffer *json, const char *bytes, size_t length);

@@ -2,6 +2,7 @@
 #include <ctype.h>
 #include <limits.h>
 #include <math.h>
+#include <openssl/sha.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,7 +11,6 @@
 
 enum {
     DEFAULT_COMPLETION_TOKENS = 16,
-    MAX_TEMPERATURE = 100,
     MAX_CHOICES_PER_PROMPT = 128,
     MAX_BIAS = 100,
     MAX_BIASES = 16384,
@@ -18,44 +18,13 @@ enum {
 
 /* ---- What would change the result but is not implemented */
 
-typedef struct Unsupported {
-    const char *key;
-    const char *harmless; /* a JSON list of the values that change nothing */
-} Unsupported;
-
 static const Unsupported unsupported_in_sampling[] = {
-    {"best_of", "[1]"},
-    {"typical_p", "[1]"},
-    {"suffix", "[\"\"]"},
-    {"min_tokens", "[0]"},
-    {"stop_token_ids", "[[]]"},
-    {"include_stop_str_in_output", "[false]"},
-    {"use_beam_search", "[false]"},
-    {"prompt_logprobs", "[]"},
-    {"prompt_embeds", "[]"},
-    {"truncate_prompt_tokens", "[]"},
-    {"allowed_token_ids", "[]"},
-    {"bad_words", "[[]]"},
-    {"structured_outputs", "[]"},
-    {"guided_json", "[]"},
-    {"guided_regex", "[]"},
-    {"guided_choice", "[]"},
-    {"guided_grammar", "[]"},
-};
-
-static const Unsupported unsupported_in_chat[] = {
-    {"functions", "[[]]"},          {"function_call", "[\"none\", \"auto\"]"},
-    {"modalities", "[[\"text\"]]"}, {"audio", "[]"},
-    {"web_search_options", "[]"},   {"documents", "[[]]"},
-    {"chat_template", "[]"},        {"echo", "[false]"},
-};
-
-static const Unsupported unsupported_in_completion[] = {
-    {"response_format", "[{\"type\": \"text\"}]"},
-};
-
-static const Unsupported unsupported_in_message[] = {
-    {"function_call", "[]"},
+    {"best_of", "[1]"},          {"typical_p", "[1]"},
+    {"suffix", "[\"\"]"},        {"use_beam_search", "[false]"},
+    {"prompt_embeds", "[]"},     {"truncate_prompt_tokens", "[]"},
+    {"allowed_token_ids", "[]"}, {"bad_words", "[[]]"},
+    {"guided_json", "[]"},       {"guided_regex", "[]"},
+    {"guided_choice", "[]"},     {"guided_grammar", "[]"},
 };
 
 static bool is_harmless(const json_t *value, const Unsupported *entry) {
@@ -69,7 +38,7 @@ static bool is_harmless(const json_t *value, const Unsupported *entry) {
     return false;
 }
 
-static bool refuse_unsupported(const json_t *object, const Unsupported *table, size_t count,
+bool openai_refuse_unsupported(const json_t *object, const Unsupported *table, size_t count,
                                Problem *problem) {
     for (const Unsupported *entry = table; entry < table + count; entry++) {
         const json_t *value = json_member(object, entry->key);
@@ -78,98 +47,6 @@ static bool refuse_unsupported(const json_t *object, const Unsupported *table, s
                           "%s is not supported with this value; leave it out", entry->key);
     }
     return true;
-}
-
-/* ---- Messages */
-
-static bool append_part(const json_t *part, Buffer *text, Problem *problem) {
-    const char *type = json_member_string(part, "type");
-    if (type && strcmp(type, "text") != 0 && strcmp(type, "refusal") != 0)
-        return reject(problem, PROBLEM_UNSUPPORTED, "content",
-                      "content of type \"%.40s\" is not supported; tpd serves only text", type);
-    const json_t *words = type ? json_member(part, type) : part;
-    if (!json_is_string(words))
-        return reject(problem, PROBLEM_INVALID, "content",
-                      "content must have parts like {\"type\": \"text\", \"text\": \"...\"}");
-    buffer_append(text, json_string_value(words), json_string_length(words));
-    return true;
-}
-
-/* Templates expect a string. Parts are joined with line breaks. */
-static bool flatten_content(json_t *message, Problem *problem) {
-    const json_t *content = json_member(message, "content");
-    if (json_is_string(content))
-        return true;
-    if (content && !json_is_array(content))
-        return reject(problem, PROBLEM_INVALID, "content", "content must be a string or a list of parts");
-    AUTO_BUFFER text = {0};
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        if (i > 0)
-            buffer_append_byte(&text, '\n');
-        if (!append_part(json_array_get(content, i), &text, problem))
-            return false;
-    }
-    json_object_set_new(message, "content", json_stringn_nocheck(buffer_string(&text), text.length));
-    return true;
-}
-
-/* Rewrites a message into the form that templates are written for. */
-static bool normalize_message(json_t *message, Problem *problem) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool"};
-    int role = -1;
-    if (!field_choice(message, "role", roles, COUNT_OF(roles), &role, problem))
-        return false;
-    if (role < 0)
-        return reject(problem, PROBLEM_INVALID, "role", "role is required");
-    if (!refuse_unsupported(message, unsupported_in_message, COUNT_OF(unsupported_in_message), problem))
-        return false;
-    if (strcmp(roles[role], "developer") == 0)
-        json_object_set_new(message, "role", json_string("system"));
-    if (strcmp(roles[role], "assistant") != 0 && !json_member(message, "content"))
-        return reject(problem, PROBLEM_INVALID, "content", "content is required");
-
-    /* Templates ask whether a key is there, not whether it is empty. */
-    const char *key;
-    json_t *value;
-    void *next;
-    json_object_foreach_safe (message, next, key, value)
-        if (json_is_null(value))
-            json_object_del(message, key);
-    return flatten_content(message, problem);
-}
-
-static bool read_template_variables(const json_t *document, Request *request, Problem *problem) {
-    json_t *given = NULL;
-    if (!field_object(document, "chat_template_kwargs", &given, problem))
-        return false;
-    request->variables = given ? json_incref(given) : json_object();
-    json_t *effort = json_member(document, "reasoning_effort");
-    if (json_is_string(effort))
-        json_object_set(request->variables, "reasoning_effort", effort);
-    return true;
-}
-
-bool openai_read_messages(const json_t *document, Request *request, Problem *problem) {
-    json_t *messages = json_member(document, "messages");
-    if (json_array_size(messages) == 0)
-        return reject(problem, PROBLEM_INVALID, "messages",
-                      "messages must be a list of at least one message");
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        Problem inner;
-        if (!normalize_message(json_array_get(messages, i), &inner)) {
-            AUTO_FREE char *parameter = string_format("messages[%zu].%s", i, inner.parameter);
-            return reject(problem, inner.kind, parameter, "messages[%zu].%s", i, inner.message);
-        }
-    }
-    request->prompt_kind = PROMPT_MESSAGES;
-    request->source = json_incref(messages);
-    request_add_prompts(request, 1);
-    return refuse_unsupported(document, unsupported_in_chat, COUNT_OF(unsupported_in_chat), problem) &&
-           read_template_variables(document, request, problem) &&
-           openai_read_tools(document, request, problem) &&
-           field_boolean(document, "continue_final_message", &request->continue_final_message, problem) &&
-           field_boolean(document, "add_generation_prompt", &request->add_generation_prompt, problem) &&
-           field_boolean(document, "add_special_tokens", &request->add_special_tokens, problem);
 }
 
 /* ---- Prompts */
@@ -208,9 +85,11 @@ bool openai_check_model(const json_t *document, const ServedModel *model, Proble
     const char *name = json_member_string(document, "model");
     if (!name)
         return reject(problem, PROBLEM_INVALID, "model", "model must be a string");
-    if (*name && strcmp(name, model->name) != 0)
+    if (*name && !served_model_answers_to(model, name))
         return reject(problem, PROBLEM_NO_MODEL, "model",
-                      "the model \"%.200s\" does not exist; this server has \"%s\"", name, model->name);
+                      "the model \"%.200s\" does not exist; this server has \"%.200s\". Its setting "
+                      "served_name can list more names",
+                      name, model->name);
     return true;
 }
 
@@ -231,21 +110,13 @@ static bool read_seed(const json_t *document, Sampling *sampling, Problem *probl
     return true;
 }
 
-static bool read_sampling(const json_t *document, Sampling *sampling, Problem *problem) {
-    if (!field_number(document, "temperature", 0, MAX_TEMPERATURE, &sampling->temperature, problem) ||
-        !field_number(document, "top_p", 0, 1, &sampling->top_p, problem) ||
-        !field_number(document, "min_p", 0, 1, &sampling->min_p, problem) ||
-        !field_integer(document, "top_k", -1, INT_MAX, &sampling->top_k, problem))
+static bool read_sampling(const json_t *document, Request *request, Problem *problem) {
+    Sampling *sampling = &request->sampling;
+    if (!served_model_read_sampling(document, sampling, &request->penalties, problem))
         return false;
-    /* Both -1 and 0 mean no top_k; a top_p of 0 still keeps the likeliest token. */
+    /* A top_p of 0 still keeps the likeliest token. */
     sampling->top_k = sampling->top_p == 0 ? 1 : MAX(sampling->top_k, 0);
     return read_seed(document, sampling, problem);
-}
-
-static bool read_penalties(const json_t *document, Penalties *penalties, Problem *problem) {
-    return field_number(document, "presence_penalty", -2, 2, &penalties->presence, problem) &&
-           field_number(document, "frequency_penalty", -2, 2, &penalties->frequency, problem) &&
-           field_number(document, "repetition_penalty", 0.01, 100, &penalties->repetition, problem);
 }
 
 static bool read_biases(const json_t *document, const ServedModel *model, Request *request,
@@ -303,28 +174,93 @@ static bool read_stops(const json_t *document, Request *request, Problem *proble
     return true;
 }
 
-static bool read_options(const json_t *document, const ServedModel *model, int least_tokens, Request *request,
-                         Problem *problem) {
-    json_t *stream_options = NULL;
-    return refuse_unsupported(document, unsupported_in_sampling, COUNT_OF(unsupported_in_sampling),
-                              problem) &&
-           read_sampling(document, &request->sampling, problem) && read_stops(document, request, problem) &&
-           read_penalties(document, &request->penalties, problem) &&
-           read_biases(document, model, request, problem) && read_choices(document, request, problem) &&
-           field_integer(document, "max_tokens", least_tokens, INT_MAX, &request->max_tokens, problem) &&
+static bool read_end_tokens(const json_t *document, const ServedModel *model, Request *request,
+                            Problem *problem) {
+    const json_t *given = json_member(document, "stop_token_ids");
+    if (json_array_size(given) > MAX_STOP_TOKENS)
+        return reject(problem, PROBLEM_INVALID, "stop_token_ids",
+                      "stop_token_ids must have at most %d tokens", MAX_STOP_TOKENS);
+    if ((given && !field_tokens(given, "stop_token_ids", model->vocabulary, &request->end_tokens, problem)) ||
+        !field_boolean(document, "ignore_eos", &request->ignore_eos, problem))
+        return false;
+    request->stop_token_count = request->end_tokens.count;
+    /* A constraint allows nothing after its end token. */
+    const AnswerRules rules = request_rules(request, model);
+    if (!request->ignore_eos || answer_is_constrained(&rules))
+        for (int i = 0; i < model->end_token_count; i++)
+            token_list_append(&request->end_tokens, model->end_tokens[i]);
+    return true;
+}
+
+static bool read_lengths(const json_t *document, int least_tokens, Request *request, Problem *problem) {
+    /* A default is no demand of the client's. */
+    request->cuts_max_tokens |=
+        !json_member(document, "max_tokens") && !json_member(document, "max_completion_tokens");
+    return field_integer(document, "max_tokens", least_tokens, INT_MAX, &request->max_tokens, problem) &&
            field_integer(document, "max_completion_tokens", least_tokens, INT_MAX, &request->max_tokens,
                          problem) &&
-           field_boolean(document, "ignore_eos", &request->ignore_eos, problem) &&
+           field_integer(document, "min_tokens", 0, request->max_tokens, &request->min_tokens, problem);
+}
+
+static bool read_scheduling(const json_t *document, Request *request, Problem *problem) {
+    const json_t *salt = json_member(document, "cache_salt");
+    if (salt && json_string_length(salt) == 0)
+        return reject(problem, PROBLEM_INVALID, "cache_salt",
+                      "cache_salt must be a string that is not empty");
+    _Static_assert(sizeof request->cache_salt.bytes == SHA256_DIGEST_LENGTH, "a salt is a digest");
+    if (salt)
+        SHA256((const uint8_t *)json_string_value(salt), json_string_length(salt), request->cache_salt.bytes);
+    return field_integer(document, "priority", -INT_MAX, INT_MAX, &request->priority, problem);
+}
+
+static bool read_streaming(const json_t *document, Request *request, Problem *problem) {
+    json_t *options = NULL;
+    return field_boolean(document, "stream", &request->stream, problem) &&
+           field_object(document, "stream_options", &options, problem) &&
+           field_boolean(options, "include_usage", &request->include_usage, problem) &&
+           (request->has_first_rules ||
+            field_boolean(options, "continuous_usage_stats", &request->continuous_usage, problem));
+}
+
+/* As in vLLM, a stream has no place for them, and ignores a count of 0. */
+static bool read_prompt_logprobs(const json_t *document, Request *request, Problem *problem) {
+    if (!field_integer(document, "prompt_logprobs", 0, MAX_TOP_LOGPROBS, &request->prompt_top_count, problem))
+        return false;
+    request->prompt_logprobs = json_member(document, "prompt_logprobs") && !request->stream;
+    return !request->stream || request->prompt_top_count == 0 ||
+           reject(problem, PROBLEM_INVALID, "prompt_logprobs",
+                  "prompt_logprobs cannot be streamed; leave out stream");
+}
+
+static bool read_options(const json_t *document, const ServedModel *model, int least_tokens, Request *request,
+                         Problem *problem) {
+    return openai_refuse_unsupported(document, unsupported_in_sampling, COUNT_OF(unsupported_in_sampling),
+                                     problem) &&
+           read_sampling(document, request, problem) && read_biases(document, model, request, problem) &&
+           read_choices(document, request, problem) && openai_read_format(document, request, problem) &&
+           read_stops(document, request, problem) && read_end_tokens(document, model, request, problem) &&
+           read_lengths(document, least_tokens, request, problem) &&
+           read_scheduling(document, request, problem) && read_streaming(document, request, problem) &&
+           read_prompt_logprobs(document, request, problem) &&
+           field_boolean(document, "include_stop_str_in_output", &request->includes_stop, problem) &&
            field_boolean(document, "skip_special_tokens", &request->skip_special_tokens, problem) &&
-           field_boolean(document, "return_tokens_as_token_ids", &request->tokens_as_ids, problem) &&
-           field_boolean(document, "stream", &request->stream, problem) &&
-           field_object(document, "stream_options", &stream_options, problem) &&
-           field_boolean(stream_options, "include_usage", &request->include_usage, problem);
+           field_boolean(document, "return_tokens_as_token_ids", &request->tokens_as_ids, problem);
+}
+
+/* Version 0.1.0 ignored these, whatever their values were. */
+static json_t *as_it_was_read(const json_t *document, const Request *request) {
+    static const char *const later_keys[] = {
+        "cache_salt", "priority", "enable_thinking", "json_schema", "regex", "grammar", "ebnf"};
+    json_t *copy = json_copy((json_t *)document);
+    for (size_t i = 0; request->has_first_rules && i < COUNT_OF(later_keys); i++)
+        json_object_del(copy, later_keys[i]);
+    return copy;
 }
 
 /* ---- The two routes */
 
-bool openai_read_chat(const json_t *document, const ServedModel *model, Request *request, Problem *problem) {
+bool openai_read_chat(const json_t *given, const ServedModel *model, Request *request, Problem *problem) {
+    json_auto_t *document = as_it_was_read(given, request);
     if (!openai_check_model(document, model, problem) || !openai_read_messages(document, request, problem) ||
         !read_options(document, model, 1, request, problem) ||
         !field_boolean(document, "logprobs", &request->logprobs, problem) ||
@@ -335,15 +271,14 @@ bool openai_read_chat(const json_t *document, const ServedModel *model, Request 
     return true;
 }
 
-bool openai_read_completion(const json_t *document, const ServedModel *model, Request *request,
+bool openai_read_completion(const json_t *given, const ServedModel *model, Request *request,
                             Problem *problem) {
+    json_auto_t *document = as_it_was_read(given, request);
     const json_t *logprobs = json_member(document, "logprobs");
     request->logprobs = logprobs && !json_is_false(logprobs);
-    request->max_tokens = DEFAULT_COMPLETION_TOKENS;
+    request->max_tokens = model->max_tokens ?: DEFAULT_COMPLETION_TOKENS;
     return openai_check_model(document, model, problem) &&
            openai_read_prompt(document, model, request, problem) &&
-           refuse_unsupported(document, unsupported_in_completion, COUNT_OF(unsupported_in_completion),
-                              problem) &&
            read_options(document, model, 0, request, problem) &&
            field_boolean(document, "echo", &request->echo, problem) &&
            (!request->logprobs ||

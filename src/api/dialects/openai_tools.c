@@ -1,12 +1,6 @@
-/* OpenAI's tools and response formats, into a Request. The tools themselves are checked with the rules. */
-#include <string.h>
-
+/* OpenAI's tools into a Request. The tools themselves are checked with the rules. */
 #include "api/dialects/openai.h"
 #include "api/fields.h"
-
-enum {
-    MAX_KEPT_VALUES = 65536
-};
 
 /* The parser has bounded the depth. */
 static size_t count_values(json_t *value) {
@@ -18,15 +12,10 @@ static size_t count_values(json_t *value) {
     return count;
 }
 
-/* These trees live as long as the request, and the loop frees them. */
-static bool may_keep(const json_t *document, const char *key, Problem *problem) {
-    return count_values(json_member(document, key)) <= MAX_KEPT_VALUES ||
-           reject(problem, PROBLEM_INVALID, key, "%s must have at most %d JSON values", key, MAX_KEPT_VALUES);
-}
-
-static bool has_type(const json_t *object, const char *type) {
-    const char *given = json_member_string(object, "type");
-    return given && strcmp(given, type) == 0;
+bool openai_may_keep(json_t *value, const char *parameter, Problem *problem) {
+    return count_values(value) <= MAX_KEPT_VALUES ||
+           reject(problem, PROBLEM_INVALID, parameter, "%s must have at most %d JSON values", parameter,
+                  MAX_KEPT_VALUES);
 }
 
 static bool read_tool_choice(const json_t *document, Request *request, Problem *problem) {
@@ -50,27 +39,12 @@ static bool read_tool_choice(const json_t *document, Request *request, Problem *
     return true;
 }
 
-static bool read_response_format(const json_t *document, Request *request, Problem *problem) {
-    const json_t *format = json_member(document, "response_format");
-    if (!format || has_type(format, "text"))
-        return true;
-    const json_t *described = json_member(format, "json_schema");
-    json_t *schema = json_member(described, "schema");
-    if (has_type(format, "json_schema") && (json_is_object(schema) || json_is_boolean(schema)))
-        request->schema = json_incref(schema);
-    else if (has_type(format, "json_object"))
-        request->schema = json_pack("{ss}", "type", "object");
-    else
-        return reject(problem, PROBLEM_INVALID, "response_format",
-                      "response_format must be of type text, json_object or json_schema, the last with "
-                      "\"json_schema\": {\"schema\": {...}}");
-    return true;
-}
-
 bool openai_read_tools(const json_t *document, Request *request, Problem *problem) {
-    if (!may_keep(document, "tools", problem) || !may_keep(document, "response_format", problem))
-        return false;
     json_t *tools = json_member(document, "tools");
+    if (!openai_may_keep(tools, "tools", problem))
+        return false;
+    for (size_t i = 0; request->has_first_rules && i < json_array_size(tools); i++)
+        json_object_del(json_member(json_array_get(tools, i), "function"), "strict");
     /* Templates ask whether there is a list, not whether it is empty. */
     if (!json_is_array(tools) || json_array_size(tools) > 0)
         request->tools = json_incref(tools);
@@ -78,5 +52,5 @@ bool openai_read_tools(const json_t *document, Request *request, Problem *proble
     if (!field_boolean(document, "parallel_tool_calls", &is_parallel, problem))
         return false;
     request->single_call = !is_parallel;
-    return read_tool_choice(document, request, problem) && read_response_format(document, request, problem);
+    return read_tool_choice(document, request, problem);
 }

@@ -242,6 +242,40 @@ static void write_completion_content(const Reply *reply, ReplySpan span, Buffer 
     json_write_text(json, text, length);
 }
 
+/* ---- vLLM's prompt_logprobs: for each token but the first, an object from ids to entries */
+
+/* The engine ranks only the alternatives, so a token outside them has no rank. */
+static void write_prompt_entry(const Reply *reply, ScoredToken token, int rank, Buffer *json) {
+    json_write_separate(json);
+    buffer_printf(json, "\"%d\":{\"logprob\":", token.id);
+    json_write_logprob(json, token.logprob);
+    if (rank > 0)
+        buffer_printf(json, ",\"rank\":%d,\"decoded_token\":", rank);
+    else
+        buffer_append_string(json, ",\"rank\":null,\"decoded_token\":");
+    write_token(reply, token.id, json);
+    buffer_append_byte(json, '}');
+}
+
+/* The prompt's own token comes first. */
+static void write_prompt_logprobs(const Reply *reply, Buffer *json) {
+    int alternatives = reply->request->prompt_top_count;
+    buffer_append_string(json, ",\"prompt_logprobs\":[null");
+    for (size_t position = 1; position < reply->prompt->count; position++) {
+        const ScoredToken *row = reply->prompt_scores + position * (1 + alternatives);
+        int own_rank = alternatives;
+        while (own_rank > 0 && row[own_rank].id != row[0].id)
+            own_rank--;
+        buffer_append_string(json, ",{");
+        write_prompt_entry(reply, row[0], own_rank, json);
+        for (int rank = 1; rank <= alternatives; rank++)
+            if (rank != own_rank && row[rank].id != NO_TOKEN)
+                write_prompt_entry(reply, row[rank], rank, json);
+        buffer_append_byte(json, '}');
+    }
+    buffer_append_byte(json, ']');
+}
+
 /* ---- The envelope that both share */
 
 typedef struct Shape {
@@ -280,6 +314,8 @@ static void write_choice(const Reply *reply, ReplySpan span, Buffer *json) {
         shape->write_logprobs(reply, span, json);
     else
         buffer_append_string(json, "null");
+    if (reply->prompt_scores && shape == &completion_shape)
+        write_prompt_logprobs(reply, json);
     buffer_append_string(json, ",\"finish_reason\":");
     buffer_append_string(json, finish_reasons[end_of(reply, span)]);
     buffer_append_byte(json, '}');
@@ -294,42 +330,69 @@ static void open_envelope(const Reply *reply, Buffer *json) {
     buffer_append_string(json, ",\"choices\":[");
 }
 
+typedef struct Usage {
+    size_t prompt;
+    size_t cached;
+    size_t generated;
+    size_t reasoning;
+} Usage;
+
 /* A prompt counts once, however many choices it has. */
-static void close_with_usage(const Reply *replies, Buffer *json) {
+static Usage usage_of_all(const Reply *replies) {
     const Request *request = replies->request;
-    size_t prompt = 0, cached = 0, generated = 0;
+    Usage usage = {0};
     for (const Reply *reply = replies; reply < replies + request_choice_count(request); reply++) {
         bool is_first = reply->choice % request->choices_per_prompt == 0;
-        prompt += is_first ? reply->prompt->count : 0;
-        cached += is_first ? reply->cached_tokens : 0;
-        generated += reply->generated.count;
+        usage.prompt += is_first ? reply->prompt->count : 0;
+        usage.cached += is_first ? reply->cached_tokens : 0;
+        usage.generated += reply->generated.count;
+        usage.reasoning += reply->reasoning_tokens;
     }
+    return usage;
+}
+
+static void close_with_usage(const Reply *reply, Usage usage, Buffer *json) {
     buffer_printf(json,
-                  "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
-                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}}",
-                  prompt, generated, prompt + generated, cached);
+                  ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}",
+                  usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached);
+    if (shape_of(reply) == &chat_shape && reply->model->style.reasons)
+        buffer_printf(json, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}", usage.reasoning);
+    buffer_append_string(json, "}}");
 }
 
 static void write_whole(const Reply *replies, Buffer *json) {
     open_envelope(replies, json);
     for (const Reply *reply = replies; reply < replies + request_choice_count(replies->request); reply++)
         write_choice(reply, (ReplySpan){0, reply->event_count}, json);
-    close_with_usage(replies, json);
+    buffer_append_byte(json, ']');
+    if (replies->prompt_scores && shape_of(replies) == &chat_shape)
+        write_prompt_logprobs(replies, json);
+    close_with_usage(replies, usage_of_all(replies), json);
 }
 
 static void write_event(const Reply *reply, size_t index, Buffer *stream) {
-    const ReplySpan span = {index, index + 1};
+    const Request *request = reply->request;
+    const ReplyEvent *event = &reply->events[index];
     buffer_append_string(stream, "data: ");
     open_envelope(reply, stream);
-    write_choice(reply, span, stream);
-    buffer_append_string(stream, reply->request->include_usage ? "],\"usage\":null}\n\n" : "]}\n\n");
+    write_choice(reply, (ReplySpan){index, index + 1}, stream);
+    buffer_append_byte(stream, ']');
+    if (request->continuous_usage)
+        close_with_usage(
+            reply, (Usage){reply->prompt->count, reply->cached_tokens, event->generated, event->reasoning},
+            stream);
+    else
+        buffer_append_string(stream, request->include_usage ? ",\"usage\":null}" : "}");
+    buffer_append_string(stream, "\n\n");
 }
 
 static void write_ending(const Reply *replies, Buffer *stream) {
     if (replies->request->include_usage) {
         buffer_append_string(stream, "data: ");
         open_envelope(replies, stream);
-        close_with_usage(replies, stream);
+        buffer_append_byte(stream, ']');
+        close_with_usage(replies, usage_of_all(replies), stream);
         buffer_append_string(stream, "\n\n");
     }
     buffer_append_string(stream, "data: [DONE]\n\n");
@@ -343,6 +406,12 @@ static void write_problem_event(const Reply *replies, size_t sent, const Problem
     buffer_append_string(stream, "\n\n");
 }
 
-const Dialect openai_chat = {openai_read_chat, write_whole, write_event, write_problem_event, write_ending};
-const Dialect openai_completions = {openai_read_completion, write_whole, write_event, write_problem_event,
-                                    write_ending};
+static void write_keep_alive(const Reply *unbegun, Buffer *stream) {
+    (void)unbegun;
+    buffer_append_string(stream, KEEP_ALIVE_COMMENT);
+}
+
+const Dialect openai_chat = {openai_read_chat,    write_whole,  write_event,
+                             write_problem_event, write_ending, write_keep_alive};
+const Dialect openai_completions = {openai_read_completion, write_whole,  write_event,
+                                    write_problem_event,    write_ending, write_keep_alive};

@@ -46,7 +46,6 @@ static bool add_message(json_t *messages, const json_t *item, Problem *problem) 
         return false;
     if (role < 0)
         return reject(problem, PROBLEM_INVALID, "", "role is required");
-    /* So it joins the instructions: some templates take a single system message. */
     const char *name = strcmp(roles[role], "developer") == 0 ? "system" : roles[role];
     return translate_add_text(messages, name, json_member(item, "content"), problem);
 }
@@ -59,22 +58,41 @@ static bool add_reasoning(json_t *messages, const json_t *item, Problem *problem
     return json_array_size(content) == 0 || translate_add_reasoning(messages, content, problem);
 }
 
-static bool add_item(json_t *messages, const json_t *item, Problem *problem) {
-    const char *type = json_member_string(item, "type");
-    json_t *call_id = json_member(item, "call_id");
-    if (!type || strcmp(type, "message") == 0)
-        return add_message(messages, item, problem);
-    if (strcmp(type, "reasoning") == 0)
-        return add_reasoning(messages, item, problem);
-    if (strcmp(type, "function_call") == 0)
-        return translate_add_call(messages, call_id, json_member(item, "name"),
-                                  json_member(item, "arguments"), problem);
-    if (strcmp(type, "function_call_output") == 0)
-        return translate_add_result(messages, call_id, json_member(item, "output"), problem);
-    return reject(problem, PROBLEM_UNSUPPORTED, "", "an item of type \"%.64s\" is not supported", type);
+static bool add_call(json_t *messages, const json_t *item, const json_t *origins, Problem *problem) {
+    json_auto_t *name = responses_offered_name(origins, item);
+    json_auto_t *arguments = has_type(item, "custom_tool_call")
+                                 ? json_pack("{sO}", CUSTOM_INPUT_KEY, json_member(item, "input"))
+                                 : json_incref(json_member(item, "arguments"));
+    return translate_add_call(messages, json_member(item, "call_id"), name, arguments, problem);
 }
 
-static bool translate_input(const json_t *document, json_t *messages, Problem *problem) {
+/* Such as the work of a hosted tool, or a summary that another server encrypted. */
+static bool add_other_item(json_t *messages, const json_t *item, Problem *problem) {
+    json_t *content = json_member(item, "content");
+    json_auto_t *note = content_note(item);
+    return (content && translate_add_text(messages, "user", content, problem)) ||
+           translate_add_text(messages, "user", note, problem);
+}
+
+static bool add_item(json_t *messages, const json_t *item, const json_t *origins, Problem *problem) {
+    if (!json_member_string(item, "type") || has_type(item, "message"))
+        return add_message(messages, item, problem);
+    if (has_type(item, "reasoning"))
+        return add_reasoning(messages, item, problem);
+    if (has_type(item, "function_call") || has_type(item, "custom_tool_call"))
+        return add_call(messages, item, origins, problem);
+    if (has_type(item, "function_call_output") || has_type(item, "custom_tool_call_output"))
+        return translate_add_result(messages, json_member(item, "call_id"), json_member(item, "output"),
+                                    problem);
+    if (has_type(item, "item_reference") || has_type(item, "compaction_trigger"))
+        return reject(problem, PROBLEM_UNSUPPORTED, "",
+                      "an item of type \"%s\" is not supported: this server stores nothing between requests",
+                      json_member_string(item, "type"));
+    return responses_item_brings_tools(item) || add_other_item(messages, item, problem);
+}
+
+static bool translate_input(const json_t *document, json_t *messages, const json_t *origins,
+                            Problem *problem) {
     json_t *instructions = json_member(document, "instructions"), *input = json_member(document, "input");
     if (instructions && !json_is_string(instructions))
         return reject(problem, PROBLEM_INVALID, "instructions", "instructions must be a string");
@@ -86,39 +104,16 @@ static bool translate_input(const json_t *document, json_t *messages, Problem *p
     if (json_array_size(input) == 0)
         return reject(problem, PROBLEM_INVALID, "input",
                       "input must be a string or a list of at least one item");
+    size_t newest;
+    if (!content_check_newest_turn(input, false, &newest, problem))
+        return translate_blame(problem, "input", newest);
     for (size_t i = 0; i < json_array_size(input); i++)
-        if (!add_item(messages, json_array_get(input, i), problem))
+        if (!add_item(messages, json_array_get(input, i), origins, problem))
             return translate_blame(problem, "input", i);
     return true;
 }
 
 /* ---- Options */
-
-static bool translate_tools(const json_t *document, json_t *chat, Problem *problem) {
-    const json_t *tools = json_member(document, "tools");
-    if (tools && !json_is_array(tools))
-        return reject(problem, PROBLEM_INVALID, "tools", "tools must be a list");
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i);
-        const char *type = json_member_string(tool, "type");
-        if (!translate_is_type(tool, "function"))
-            return reject(problem, PROBLEM_UNSUPPORTED, "tools",
-                          "tools[%zu]: a tool of type \"%.64s\" is not supported; only functions are", i,
-                          type ? type : "");
-        translate_add_tool(chat, tool, "parameters");
-    }
-
-    json_t *choice = json_member(document, "tool_choice");
-    const char *type = json_member_string(choice, "type");
-    if (!type)
-        json_object_set(chat, "tool_choice", choice);
-    else if (strcmp(type, "function") == 0)
-        translate_force_tool(chat, json_member(choice, "name"));
-    else
-        return reject(problem, PROBLEM_UNSUPPORTED, "tool_choice",
-                      "a tool_choice of type \"%.64s\" is not supported", type);
-    return true;
-}
 
 static bool translate_output(const json_t *document, json_t *chat, Problem *problem) {
     json_t *reasoning = NULL, *text = NULL, *format = NULL;
@@ -126,7 +121,7 @@ static bool translate_output(const json_t *document, json_t *chat, Problem *prob
         !field_object(document, "text", &text, problem) || !field_object(text, "format", &format, problem))
         return false;
     json_object_set(chat, "reasoning_effort", json_member(reasoning, "effort"));
-    if (translate_is_type(format, "json_schema"))
+    if (has_type(format, "json_schema"))
         json_object_set_new(chat, "response_format",
                             json_pack("{ss sO}", "type", "json_schema", "json_schema", format));
     else
@@ -144,11 +139,12 @@ static json_t *repeated_members(const json_t *document) {
     for (void *at = json_object_iter(members); at; at = json_object_iter_next(members, at))
         json_object_iter_set(members, at, json_member(document, json_object_iter_key(at)));
 
-    /* These may be left out of a request's tool, but not of a response's. */
+    /* These may be left out of a request's function, but not of a response's. */
     json_auto_t *required = json_pack("{sn sn}", "parameters", "strict");
     const json_t *tools = json_member(members, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
-        json_object_update_missing(json_array_get(tools, i), required);
+        if (has_type(json_array_get(tools, i), "function"))
+            json_object_update_missing(json_array_get(tools, i), required);
     return members;
 }
 
@@ -172,10 +168,13 @@ bool responses_read(const json_t *document, const ServedModel *model, Request *r
     static const Synonym synonyms[] = {{"max_output_tokens", "max_tokens"},
                                        {"parallel_tool_calls", "parallel_tool_calls"}};
     json_auto_t *chat = json_pack("{s[]}", "messages");
+    json_auto_t *origins = json_object();
     if (!refuse_unsupported(document, problem) ||
-        !translate_input(document, json_member(chat, "messages"), problem) ||
-        !translate_tools(document, chat, problem) || !translate_output(document, chat, problem) ||
+        !responses_translate_tools(document, chat, origins, problem) ||
+        !translate_input(document, json_member(chat, "messages"), origins, problem) ||
+        !translate_output(document, chat, problem) ||
         !translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem))
         return false;
+    request->tool_origins = json_object_size(origins) > 0 ? json_incref(origins) : NULL;
     return write_repeated(document, &request->repeated, problem);
 }

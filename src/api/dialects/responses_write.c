@@ -13,23 +13,67 @@ typedef struct Writer {
     size_t number; /* of the stream's next event */
 } Writer;
 
-static const struct {
+typedef struct ItemKind {
+    const char *type;
     const char *id_prefix;
     const char *delta_event;
     const char *done_event;
     const char *event_extras;
-} kinds[] = {
-    [BLOCK_REASONING] = {"rs", "response.reasoning_text.delta", "response.reasoning_text.done", ""},
-    [BLOCK_CONTENT] = {"msg", "response.output_text.delta", "response.output_text.done", ",\"logprobs\":[]"},
-    [BLOCK_CALL] = {"fc", "response.function_call_arguments.delta", "response.function_call_arguments.done",
-                    ""},
+    const char *text_key;
+} ItemKind;
+
+static const ItemKind kinds[] = {
+    [BLOCK_REASONING] = {"reasoning", "rs", "response.reasoning_text.delta", "response.reasoning_text.done",
+                         "", "text"},
+    [BLOCK_CONTENT] = {"message", "msg", "response.output_text.delta", "response.output_text.done",
+                       ",\"logprobs\":[]", "text"},
+    [BLOCK_CALL] = {"function_call", "fc", "response.function_call_arguments.delta",
+                    "response.function_call_arguments.done", "", "arguments"},
 };
+static const ItemKind custom_call = {"custom_tool_call",
+                                     "ctc",
+                                     "response.custom_tool_call_input.delta",
+                                     "response.custom_tool_call_input.done",
+                                     "",
+                                     "input"};
 
 /* ---- Output items: one for each block */
 
+/* NULL but for a call of a custom tool, or of one in a namespace. */
+static const json_t *origin_of(const Writer *writer, Block block) {
+    return block.call
+               ? json_object_get(writer->reply->request->tool_origins, buffer_string(&block.call->name))
+               : NULL;
+}
+
+static const ItemKind *kind_of(const Writer *writer, Block block) {
+    return json_is_true(json_member(origin_of(writer, block), "custom")) ? &custom_call : &kinds[block.kind];
+}
+
+/* As block_piece(), with a custom tool's input in place of the arguments. */
+static Block item_piece(const Writer *writer, size_t delta) {
+    Block piece = block_piece(writer->reply->answer, delta);
+    if (kind_of(writer, piece) == &custom_call)
+        piece.text = custom_inputs_text(&writer->reply->inputs, delta, delta, &piece.length);
+    return piece;
+}
+
+/* As block_whole(). A broken call has no input: nothing in free text would show a client that it is only
+ * half. */
+static Block item_whole(const Writer *writer, size_t delta) {
+    const Answer *answer = writer->reply->answer;
+    Block block = block_whole(answer, delta);
+    if (kind_of(writer, block) == &custom_call) {
+        block.text = custom_inputs_text(&writer->reply->inputs, block_first_delta(answer, delta), delta,
+                                        &block.length);
+        block.length = block.call->state == CALL_COMPLETE ? block.length : 0;
+    }
+    return block;
+}
+
 static void write_item_id(const Writer *writer, Block block) {
-    buffer_printf(writer->json, "\"%s_%016" PRIx64 "_%u\"", kinds[block.kind].id_prefix, writer->reply->id,
-                  block.index);
+    buffer_printf(writer->json, "\"%s_%016" PRIx64 "_%u\"", kind_of(writer, block)->id_prefix,
+                  writer->reply->id, block.index);
 }
 
 static void write_part(Block block, Buffer *json) {
@@ -41,10 +85,16 @@ static void write_part(Block block, Buffer *json) {
     buffer_append_byte(json, '}');
 }
 
-static void write_call_members(Block block, Buffer *json) {
+static void write_call_members(const Writer *writer, Block block) {
+    Buffer *json = writer->json;
+    const json_t *origin = origin_of(writer, block);
+    if (json_member(origin, "namespace")) {
+        buffer_append_string(json, ",\"namespace\":");
+        json_write_value(json, json_member(origin, "namespace"));
+    }
     buffer_append_string(json, ",\"name\":");
-    json_write_text(json, block.call->name.data, block.call->name.length);
-    buffer_append_string(json, ",\"arguments\":");
+    json_write_string(json, json_member_string(origin, "name") ?: buffer_string(&block.call->name));
+    buffer_printf(json, ",\"%s\":", kind_of(writer, block)->text_key);
     json_write_text(json, block.text, block.length);
 }
 
@@ -53,14 +103,13 @@ static void write_item(const Writer *writer, Block block, const char *status) {
     Buffer *json = writer->json;
     buffer_append_string(json, "{\"id\":");
     write_item_id(writer, block);
-    buffer_printf(json, ",\"status\":\"%s\",", status);
+    buffer_printf(json, ",\"status\":\"%s\",\"type\":\"%s\",", status, kind_of(writer, block)->type);
     if (block.kind == BLOCK_CALL) {
-        buffer_printf(json, "\"type\":\"function_call\",\"call_id\":\"%s\"", block.call->id);
-        write_call_members(block, json);
+        buffer_printf(json, "\"call_id\":\"%s\"", block.call->id);
+        write_call_members(writer, block);
     } else {
-        buffer_append_string(json, block.kind == BLOCK_REASONING
-                                       ? "\"type\":\"reasoning\",\"summary\":[],\"content\":["
-                                       : "\"type\":\"message\",\"role\":\"assistant\",\"content\":[");
+        buffer_append_string(json, block.kind == BLOCK_REASONING ? "\"summary\":[],\"content\":["
+                                                                 : "\"role\":\"assistant\",\"content\":[");
         if (block.length > 0)
             write_part(block, json);
         buffer_append_byte(json, ']');
@@ -88,16 +137,6 @@ static void open_response(const Reply *reply, const char *status, Buffer *json) 
     buffer_append(json, reply->request->repeated.data, reply->request->repeated.length);
 }
 
-/* The tokens up to the last that added reasoning. */
-static size_t count_reasoning_tokens(const Writer *writer) {
-    size_t count = 0;
-    for (size_t index = 0, delta = 0; index < writer->reply->event_count; index++)
-        for (; delta < writer->reply->events[index].delta_end; delta++)
-            if (writer->reply->answer->deltas[delta].kind == DELTA_REASONING)
-                count = index + 1;
-    return count;
-}
-
 static void write_response(const Writer *writer) {
     const Reply *reply = writer->reply;
     Buffer *json = writer->json;
@@ -107,7 +146,7 @@ static void write_response(const Writer *writer) {
                   is_cut ? "{\"reason\":\"max_output_tokens\"}" : "null");
     for (size_t delta = 0; delta < writer->reply->answer->delta_count; delta++) {
         if (block_ends_at(writer->reply->answer, delta)) {
-            Block block = block_whole(writer->reply->answer, delta);
+            Block block = item_whole(writer, delta);
             json_write_separate(json);
             write_item(writer, block,
                        final_status(writer, block, delta + 1 == writer->reply->answer->delta_count));
@@ -118,8 +157,7 @@ static void write_response(const Writer *writer) {
                   "],\"usage\":{\"input_tokens\":%zu,\"output_tokens\":%zu,\"total_tokens\":%zu,"
                   "\"input_tokens_details\":{\"cached_tokens\":%zu,\"cache_write_tokens\":0},"
                   "\"output_tokens_details\":{\"reasoning_tokens\":%zu}}}",
-                  prompt, generated, prompt + generated, reply->cached_tokens,
-                  count_reasoning_tokens(writer));
+                  prompt, generated, prompt + generated, reply->cached_tokens, reply->reasoning_tokens);
 }
 
 static void write_whole(const Reply *reply, Buffer *json) {
@@ -128,15 +166,18 @@ static void write_whole(const Reply *reply, Buffer *json) {
 
 /* ---- Streams */
 
-/* How many events the stream has had after so many deltas. There are two at its start and one for each delta.
- * Text has two more before it and three after it; a call has one more at its end. */
-static size_t count_events(const Answer *answer, size_t delta_count) {
+/* How many events the stream has had after so many deltas. There are two at its start, then one for each
+ * early keep-alive, and one for each delta. Text has two more before it and three after it; a call has one
+ * more at its end. */
+static size_t count_events(const Reply *reply, size_t delta_count) {
+    const Answer *answer = reply->answer;
+    size_t opening = 2 + reply->keep_alives;
     if (delta_count == 0)
-        return 2;
+        return opening;
     const AnswerDelta *last = &answer->deltas[delta_count - 1];
     size_t earlier_calls = last->call, earlier_texts = last->block - last->call;
     size_t own = block_text_is_open(answer, delta_count) ? 2 : last->kind == DELTA_CALL_END;
-    return 2 + delta_count + 5 * earlier_texts + earlier_calls + own;
+    return opening + delta_count + 5 * earlier_texts + earlier_calls + own;
 }
 
 static void open_event(Writer *writer, const char *type) {
@@ -185,8 +226,8 @@ static void begin_block(Writer *writer, Block block) {
 
 static void end_block(Writer *writer, Block block, bool is_last) {
     if (block.kind == BLOCK_CALL) {
-        open_block_event(writer, kinds[block.kind].done_event, block);
-        write_call_members(block, writer->json);
+        open_block_event(writer, kind_of(writer, block)->done_event, block);
+        write_call_members(writer, block);
         close_event(writer);
     } else {
         write_text_event(writer, kinds[block.kind].done_event, "text", block);
@@ -197,16 +238,16 @@ static void end_block(Writer *writer, Block block, bool is_last) {
 
 static void write_delta(Writer *writer, size_t delta) {
     const Answer *answer = writer->reply->answer;
-    Block piece = block_piece(answer, delta);
+    Block piece = item_piece(writer, delta);
     if (block_begins_at(answer, delta)) {
         if (block_text_is_open(answer, delta))
             end_block(writer, block_whole(answer, delta - 1), false);
         begin_block(writer, piece);
     }
     if (answer->deltas[delta].kind == DELTA_CALL_END)
-        end_block(writer, block_whole(answer, delta), false);
+        end_block(writer, item_whole(writer, delta), false);
     else if (answer->deltas[delta].kind != DELTA_CALL_BEGIN)
-        write_text_event(writer, kinds[piece.kind].delta_event, "delta", piece);
+        write_text_event(writer, kind_of(writer, piece)->delta_event, "delta", piece);
 }
 
 static void write_opening_event(Writer *writer, const char *type) {
@@ -217,21 +258,38 @@ static void write_opening_event(Writer *writer, const char *type) {
     close_event(writer);
 }
 
+static void open_stream_once(Writer *writer) {
+    if (writer->reply->keep_alives > 0)
+        return;
+    write_opening_event(writer, "response.created");
+    write_opening_event(writer, "response.in_progress");
+}
+
+/* Codex measures silence between events, so a comment would not carry it through a long queue or prompt. */
+static void write_keep_alive(const Reply *unbegun, Buffer *stream) {
+    if (!unbegun) {
+        buffer_append_string(stream, KEEP_ALIVE_COMMENT);
+        return;
+    }
+    Writer writer = {.reply = unbegun, .json = stream};
+    open_stream_once(&writer);
+    writer.number = count_events(unbegun, 0);
+    write_opening_event(&writer, "response.in_progress");
+}
+
 static void write_event(const Reply *reply, size_t index, Buffer *stream) {
     Writer writer = {.reply = reply, .json = stream};
-    if (index == 0) {
-        write_opening_event(&writer, "response.created");
-        write_opening_event(&writer, "response.in_progress");
-    }
+    if (index == 0)
+        open_stream_once(&writer);
     size_t first = index > 0 ? reply->events[index - 1].delta_end : 0;
-    writer.number = count_events(reply->answer, first);
+    writer.number = count_events(reply, first);
     for (size_t delta = first; delta < reply->events[index].delta_end; delta++)
         write_delta(&writer, delta);
 }
 
 static void write_ending(const Reply *reply, Buffer *stream) {
     const Answer *answer = reply->answer;
-    Writer writer = {.reply = reply, .json = stream, .number = count_events(answer, answer->delta_count)};
+    Writer writer = {.reply = reply, .json = stream, .number = count_events(reply, answer->delta_count)};
     if (block_text_is_open(answer, answer->delta_count))
         end_block(&writer, block_whole(answer, answer->delta_count - 1), true);
     open_event(&writer, reply->end == END_LENGTH ? "response.incomplete" : "response.completed");
@@ -244,7 +302,9 @@ static void write_ending(const Reply *reply, Buffer *stream) {
 static void write_problem_event(const Reply *reply, size_t sent, const Problem *problem, Buffer *stream) {
     Writer writer = {.json = stream};
     if (sent > 0)
-        writer.number = count_events(reply->answer, reply->events[sent - 1].delta_end);
+        writer.number = count_events(reply, reply->events[sent - 1].delta_end);
+    else if (reply && reply->keep_alives > 0)
+        writer.number = count_events(reply, 0);
     AUTO_BUFFER body = {0};
     problem_write(problem, &body);
     open_event(&writer, "error");
@@ -253,5 +313,5 @@ static void write_problem_event(const Reply *reply, size_t sent, const Problem *
     buffer_printf(stream, ",%s\n\n", body.data + strlen("{"));
 }
 
-const Dialect openai_responses = {responses_read, write_whole, write_event, write_problem_event,
-                                  write_ending};
+const Dialect openai_responses = {responses_read,      write_whole,  write_event,
+                                  write_problem_event, write_ending, write_keep_alive};

@@ -5,58 +5,6 @@
 
 #include "api/dialects/openai.h"
 
-static bool member_is(const json_t *object, const char *key, const char *text) {
-    const char *given = json_member_string(object, key);
-    return given && strcmp(given, text) == 0;
-}
-
-bool translate_is_type(const json_t *object, const char *type) {
-    return member_is(object, "type", type);
-}
-
-/* ---- Text */
-
-static json_t *text_of_block(json_t *block) {
-    static const struct {
-        const char *type;
-        const char *key;
-    } kinds[] = {
-        {"text", "text"},         {"input_text", "text"},     {"output_text", "text"},
-        {"refusal", "refusal"},   {"reasoning_text", "text"}, {"summary_text", "text"},
-        {"thinking", "thinking"},
-    };
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (translate_is_type(block, kinds[i].type))
-            return json_object_get(block, kinds[i].key) ?: json_null();
-    return json_member_string(block, "type") ? NULL : block;
-}
-
-static bool append_block(json_t *block, Buffer *text, Problem *problem) {
-    const json_t *words = text_of_block(block);
-    if (block && !words)
-        return reject(problem, PROBLEM_UNSUPPORTED, "",
-                      "content of type \"%.40s\" is not supported; tpd serves only text",
-                      json_member_string(block, "type"));
-    if (!json_is_string(words))
-        return reject(problem, PROBLEM_INVALID, "",
-                      "content must be a string, or blocks with a type and text");
-    if (text->length > 0)
-        buffer_append_byte(text, '\n');
-    buffer_append(text, json_string_value(words), json_string_length(words));
-    return true;
-}
-
-/* A new string, or NULL. Blocks are joined with line breaks, as a chat completion's parts are. */
-static json_t *join_text(json_t *content, Problem *problem) {
-    AUTO_BUFFER text = {0};
-    if (!json_is_array(content) && !append_block(content, &text, problem))
-        return NULL;
-    for (size_t i = 0; i < json_array_size(content); i++)
-        if (!append_block(json_array_get(content, i), &text, problem))
-            return NULL;
-    return json_stringn_nocheck(buffer_string(&text), text.length);
-}
-
 /* ---- Messages */
 
 static json_t *begin_message(json_t *messages, const char *role) {
@@ -77,15 +25,16 @@ static void append_to_member(json_t *object, const char *key, json_t *new_item) 
 }
 
 bool translate_add_text(json_t *messages, const char *role, json_t *content, Problem *problem) {
-    json_t *text = join_text(content, problem);
-    if (text)
-        append_to_member(continue_message(messages, role), "content",
-                         json_pack("{ss so}", "type", "text", "text", text));
-    return text != NULL;
+    json_auto_t *text = content_text(content, role, problem);
+    if (!text)
+        return false;
+    if (json_string_length(text) > 0 || strcmp(role, "system") != 0)
+        append_to_member(continue_message(messages, role), "content", json_incref(text));
+    return true;
 }
 
 bool translate_add_reasoning(json_t *messages, json_t *content, Problem *problem) {
-    json_t *text = join_text(content, problem);
+    json_t *text = content_text(content, "assistant", problem);
     if (!text)
         return false;
     json_t *message = continue_message(messages, "assistant");
@@ -113,16 +62,44 @@ bool translate_add_result(json_t *messages, json_t *id, json_t *content, Problem
 
 /* ---- The rest of the request */
 
+json_t *translate_function(const json_t *tool, const char *schema_key) {
+    json_t *strict = json_is_true(json_member(tool, "strict")) ? json_true() : NULL;
+    return json_pack("{sO* sO* sO* sO*}", "name", json_member(tool, "name"), "description",
+                     json_member(tool, "description"), "parameters", json_member(tool, schema_key), "strict",
+                     strict);
+}
+
 void translate_add_tool(json_t *chat, const json_t *tool, const char *schema_key) {
-    append_to_member(chat, "tools",
-                     json_pack("{ss s{sO* sO* sO*}}", "type", "function", "function", "name",
-                               json_member(tool, "name"), "description", json_member(tool, "description"),
-                               "parameters", json_member(tool, schema_key)));
+    append_to_member(
+        chat, "tools",
+        json_pack("{ss so}", "type", "function", "function", translate_function(tool, schema_key)));
 }
 
 void translate_force_tool(json_t *chat, json_t *name) {
     json_object_set_new(chat, "tool_choice",
                         json_pack("{ss s{sO*}}", "type", "function", "function", "name", name));
+}
+
+static bool offers(const json_t *chat, const char *name) {
+    const json_t *tools = json_member(chat, "tools");
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (member_is(json_member(json_array_get(tools, i), "function"), "name", name))
+            return true;
+    return false;
+}
+
+bool translate_check_hosted(const json_t *tools, const json_t *chat, Problem *problem) {
+    const char *name = json_member_string(json_member(json_member(chat, "tool_choice"), "function"), "name");
+    if (name ? offers(chat, name) : !member_is(chat, "tool_choice", "required") || json_member(chat, "tools"))
+        return true;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        if (!name || member_is(tool, "name", name))
+            return reject(problem, PROBLEM_UNSUPPORTED, "tool_choice",
+                          "tool_choice needs a tool of type \"%.64s\", which this server does not provide",
+                          json_member_string(tool, "type") ?: "");
+    }
+    return true;
 }
 
 bool translate_blame(Problem *problem, const char *list, size_t index) {
@@ -138,15 +115,36 @@ static void rename_problem(Problem *problem, const Synonym *synonym) {
         problem_set(problem, given.kind, synonym->own, "%s%s", synonym->own, given.message + length);
 }
 
+static void copy_missing(const json_t *document, json_t *chat, const char *const *keys, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!json_member(chat, keys[i]))
+            json_object_set(chat, keys[i], json_member(document, keys[i]));
+}
+
 bool translate_read(const json_t *document, json_t *chat, const Synonym *synonyms, size_t synonym_count,
                     const ServedModel *model, Request *request, Problem *problem) {
     /* Every dialect has these names, or takes them as additions. */
     static const char *const common[] = {"model", "stream",     "temperature",
                                          "top_p", "top_k",      "min_p",
                                          "seed",  "ignore_eos", "chat_template_kwargs"};
-    for (size_t i = 0; i < COUNT_OF(common); i++)
-        if (!json_member(chat, common[i]))
-            json_object_set(chat, common[i], json_member(document, common[i]));
+    static const char *const later_additions[] = {"enable_thinking",
+                                                  "cache_salt",
+                                                  "priority",
+                                                  "min_tokens",
+                                                  "stop_token_ids",
+                                                  "include_stop_str_in_output",
+                                                  "structured_outputs",
+                                                  "json_schema",
+                                                  "regex",
+                                                  "grammar",
+                                                  "presence_penalty",
+                                                  "frequency_penalty",
+                                                  "repetition_penalty"};
+    copy_missing(document, chat, common, COUNT_OF(common));
+    if (!request->has_first_rules)
+        copy_missing(document, chat, later_additions, COUNT_OF(later_additions));
+    /* Agents ask for their vendor's longest answer, whatever the context is. */
+    request->cuts_max_tokens = true;
     for (size_t i = 0; i < synonym_count; i++)
         json_object_set(chat, synonyms[i].chat, json_member(document, synonyms[i].own));
     if (openai_read_chat(chat, model, request, problem))

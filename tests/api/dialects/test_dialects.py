@@ -299,6 +299,8 @@ def test_a_call_that_is_cut_off_is_incomplete_or_left_out(daemon):
 
 # ---- Refusals
 
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+
 
 def said(*content):
     return [{"role": "user", "content": list(content)}]
@@ -308,21 +310,26 @@ def said(*content):
     ("path", "change", "words"),
     [
         (MESSAGES, {"messages": said({"type": "image"})}, 'messages[0]: content of type "image"'),
-        (
-            MESSAGES,
-            {"messages": said({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]})},
-            "only text",
-        ),
         (MESSAGES, {"messages": said({"type": "tool_use"})}, "needs its id"),
         (MESSAGES, {"messages": [{"role": "user"}]}, "content must be"),
         (MESSAGES, {"messages": []}, "at least one"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        (MESSAGES, {"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "web_search_20250305"),
+        (
+            MESSAGES,
+            {"tools": [*ANTHROPIC_TOOLS, WEB_SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},
+            "web_search_20250305",
+        ),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "absent"}}, "tool_choice"),
         (MESSAGES, {"stop_sequences": [1]}, "stop_sequences must"),
-        (MESSAGES, {"max_tokens": 5000}, "prompt is too long"),
+        (MESSAGES, {"messages": said("z" * 5000)}, "prompt is too long"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        (RESPONSES, {"tools": [{"name": "add"}]}, "tools[0] needs a type"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "a"}]}, "a list of tools"),
+        (RESPONSES, {"tools": [{"type": "custom"}]}, "name must be"),
+        (RESPONSES, {"input": [{"type": "custom_tool_call", "call_id": "c", "name": "a"}]}, "its arguments"),
         (RESPONSES, {"input": said({"type": "input_image"})}, 'input[0]: content of type "input_image"'),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": None}, "input must"),

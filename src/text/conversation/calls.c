@@ -1,13 +1,9 @@
-/* Earlier turns, as clients send them back, made fit for a chat template. */
+/* Tools and earlier calls, as clients send them, made fit for a chat template. */
 #include <ctype.h>
 
-#include "text/answer/format.h"
+#include "text/conversation/conversation.h"
 
 static const JsonLimits ARGUMENT_LIMITS = {.max_depth = 64, .max_nodes = 100000};
-
-static bool has_role(const json_t *message, const char *role) {
-    return span_is(span_of_json(json_member(message, "role")), role);
-}
 
 static bool is_short_id(Span id) {
     for (size_t i = 0; i < id.length; i++)
@@ -108,15 +104,32 @@ static void separate_parallel_calls(json_t *messages) {
         else
             json_array_append(output, json_array_get(messages, at++));
     }
-    json_array_clear(messages);
-    json_array_extend(messages, output);
+    replace_messages(messages, output);
 }
 
-bool answer_prepare_messages(json_t *messages, CallFormat format, Error *error) {
+bool conversation_normalize(json_t *messages, CallFormat format, const TemplateLimits *limits, Error *error) {
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!prepare_message(json_array_get(messages, i), answer_format(format), error))
             return fail_in(error, "messages[%zu]", i);
+    conversation_mend_turns(messages, limits);
     if (answer_format(format)->needs_one_call_a_message)
         separate_parallel_calls(messages);
     return true;
+}
+
+json_t *conversation_tools(json_t *tools, const TemplateLimits *limits) {
+    if (!limits->refuses[REFUSES_BARE_TOOL])
+        return json_incref(tools);
+    json_t *whole = json_deep_copy(tools);
+    json_auto_t *needed =
+        json_pack("{ss s{ss s{}}}", "description", "", "parameters", "type", "object", "properties");
+    const char *key;
+    json_t *value;
+    for (size_t i = 0; i < json_array_size(whole); i++) {
+        json_t *function = json_member(json_array_get(whole, i), "function");
+        json_object_foreach (needed, key, value)
+            if (!json_member(function, key))
+                json_object_set(function, key, value);
+    }
+    return whole;
 }

@@ -1,0 +1,24 @@
+/* A message's content in any dialect, as the text that the model reads. Any thread.
+ *
+ * A client sends its whole history with each request, so a refusal of anything in it would end the
+ * conversation for good. A block that the model cannot take therefore becomes a note, except where the user
+ * has just attached it and can still take it back. */
+#pragma once
+
+#include "api/problem.h"
+
+/* The object's `key` is this text. */
+bool member_is(const json_t *object, const char *key, const char *text);
+/* The object's `type` is this one. */
+bool has_type(const json_t *object, const char *type);
+
+/* `content` is a string, a block or a list of them, which are joined with line breaks. Returns a new string,
+ * or NULL. */
+json_t *content_text(const json_t *content, const char *role, Problem *problem);
+/* A new string that tells the model of a block or an item that it is not shown. */
+json_t *content_note(const json_t *block);
+
+/* Refuses what the user attached to the newest turn of `list`, a dialect's messages or items. `is_continued`:
+ * a final message of the assistant's is the beginning of the answer. `*index` is set to the message at fault.
+ */
+bool content_check_newest_turn(const json_t *list, bool is_continued, size_t *index, Problem *problem);

@@ -1,0 +1,101 @@
+/* Finds what a chat template refuses, by rendering a short conversation of each shape. */
+#include <ctype.h>
+
+#include "text/conversation/conversation.h"
+
+#define CALL_ID "probe0001" /* of the form that every template takes */
+
+/* A shape has a letter for each message: system, user, assistant, an assistant's call, and a tool's result.
+ * The text of a capital must come out, after that of the capitals before it. A dot after a letter empties it.
+ */
+static const struct {
+    Refusal refusal;
+    const char *shapes[6];
+} probes[] = {
+    {REFUSES_SYSTEM, {"Su"}},
+    {REFUSES_LATER_SYSTEM, {"SSu", "US", "sUS", "uASU", "suASU"}},
+    {REFUSES_TOOL_TURNS, {"ucT"}},
+    {REFUSES_STRAY_RESULT, {"uT", "uaT", "uaTau", "sTu"}},
+    {REFUSES_UNANSWERED_CALL, {"ucU"}},
+    {REFUSES_USER_AFTER_RESULT, {"uctU"}},
+    {REFUSES_USER_TWICE, {"UU"}},
+    {REFUSES_ASSISTANT_TWICE, {"uAAu"}},
+    {REFUSES_ASSISTANT_FIRST, {"AU"}},
+    {REFUSES_NO_USER, {"S", "a", "sa"}},
+    {REFUSES_EMPTY_MESSAGE, {"ua.u", "uau."}},
+};
+
+typedef struct Probe {
+    const ChatTemplate *chat;
+    const json_t *variables;
+    const json_t *tools; /* or NULL */
+} Probe;
+
+static char *text_at(size_t position) {
+    return string_format("probe-%zu-text", position);
+}
+
+static json_t *message_at(const char *shape, size_t position) {
+    AUTO_FREE char *text = shape[position + 1] == '.' ? string_copy("") : text_at(position);
+    int letter = tolower((unsigned char)shape[position]);
+    if (letter == 'c')
+        return json_pack("{ss ss s[{ss ss s{ss s{}}}]}", "role", "assistant", "content", "", "tool_calls",
+                         "id", CALL_ID, "type", "function", "function", "name", "probe", "arguments");
+    if (letter == 't')
+        return json_pack("{ss ss ss}", "role", "tool", "content", text, "tool_call_id", CALL_ID);
+    const char *role = letter == 's' ? "system" : letter == 'u' ? "user" : "assistant";
+    return json_pack("{ss ss}", "role", role, "content", text);
+}
+
+static bool renders(const Probe *probe, const char *shape) {
+    json_auto_t *messages = json_array();
+    for (size_t i = 0; shape[i]; i++)
+        if (shape[i] != '.')
+            json_array_append_new(messages, message_at(shape, i));
+    const ChatInput input = {.messages = messages,
+                             .tools = probe->tools,
+                             .variables = probe->variables,
+                             .add_generation_prompt = true};
+    AUTO_BUFFER prompt = {0};
+    Error ignored;
+    if (!chat_template_render(probe->chat, &input, &prompt, &ignored))
+        return false;
+    const char *rest = buffer_string(&prompt);
+    for (size_t i = 0; shape[i] && rest; i++) {
+        AUTO_FREE char *text = text_at(i);
+        rest = isupper((unsigned char)shape[i]) ? strstr(rest, text) : rest;
+    }
+    return rest != NULL;
+}
+
+static unsigned probe_efforts(Probe probe) {
+    json_auto_t *variables = json_object();
+    json_object_update(variables, (json_t *)probe.variables);
+    probe.variables = variables;
+    /* A template may check the effort only while it thinks. */
+    json_object_set_new(variables, "enable_thinking", json_true());
+    unsigned refused = 0;
+    for (int effort = 0; effort < EFFORT_COUNT; effort++) {
+        json_object_set_new(variables, "reasoning_effort", json_string(effort_names[effort]));
+        refused |= (unsigned)!renders(&probe, "u") << effort;
+    }
+    return refused;
+}
+
+TemplateLimits conversation_probe(const ChatTemplate *chat, json_t *defaults, bool with_tools) {
+    json_auto_t *bare =
+        with_tools ? json_pack("[{ss s{ss}}]", "type", "function", "function", "name", "probe") : NULL;
+    json_auto_t *tools = conversation_tools(bare, &(TemplateLimits){.refuses[REFUSES_BARE_TOOL] = true});
+    TemplateLimits limits = {.refused_efforts = probe_efforts((Probe){chat, defaults, tools})};
+    json_auto_t *variables = conversation_variables(defaults, NULL, &limits);
+    const Probe probe = {chat, variables, tools};
+    /* Such a template would refuse every shape, and no rewrite would help. */
+    if (!renders(&probe, "U"))
+        return (TemplateLimits){0};
+
+    limits.refuses[REFUSES_BARE_TOOL] = !renders(&(Probe){chat, variables, bare}, "U");
+    for (size_t i = 0; i < COUNT_OF(probes); i++)
+        for (const char *const *shape = probes[i].shapes; *shape; shape++)
+            limits.refuses[probes[i].refusal] |= !renders(&probe, *shape);
+    return limits;
+}
