@@ -19,7 +19,7 @@ MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # These goals install packages or remove files, so `make clean test` takes them in turn. Each does its work
 # in a second make, which is parallel, and finds the packages in place when it starts.
-ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan test-gpu lint fuzz install deb,$(MAKECMDGOALS)),)
+ifneq ($(filter clean run demo test test-sanitizers test-asan test-tsan test-gpu test-agents lint fuzz install deb,$(MAKECMDGOALS)),)
 .NOTPARALLEL:
 endif
 # What `make` and `make install` make for GPUs. The tests that need no GPU do without it.
