@@ -15,6 +15,7 @@ typedef struct Cluster Cluster;
 
 /* Checks the leader's address, and the secret if one is set. Touches no network. */
 bool cluster_check(const Config *config, Error *error);
+bool cluster_has_secret(const Config *config, Error *error);
 /* Touches no network either. The first two outlive it. `wake` is called when the state changes, and must not
  * block. */
 Cluster *cluster_new(const Config *config, Supervisor *supervisor, void (*wake)(void *context), void *context,

@@ -42,6 +42,8 @@ EngineState engine_state(Engine *engine, Error *error);
 typedef struct EngineLoad {
     int context;    /* the longest sequence; one of this length always fits the cache */
     int rank_count; /* on all hosts */
+    DeviceKind device_kind;
+    size_t device_bytes; /* the memory of the largest */
     int running;
     int waiting;
     /* The cache's memory, in pages that span all layers that attend. States count as the pages they displace.
@@ -94,7 +96,11 @@ void engine_drill(Engine *engine, const Drill *drill);
  * of several plans its own share, and connects no ranks. */
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
                   Error *error);
-/* The same plan for GPUs of `gpu_bytes` each, at least 2 GiB, without opening any. Where the configuration
- * names no devices, it is for the fewest that hold the model. */
+/* For a reload, on any thread: fails if that configuration names absent devices, does not suit the model, or
+ * would not fit even with all of the devices' memory free. `now` may be zeroes, before the engine is ready.
+ */
+bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const EngineLoad *now, Error *error);
+/* engine_check()'s plan for GPUs of `gpu_bytes` each, at least 2 GiB, without opening any. Where the
+ * configuration names no devices, it is for the fewest that hold the model. */
 bool engine_estimate(const Config *config, const Checkpoint *checkpoint, size_t gpu_bytes, Buffer *report,
                      Error *error);

@@ -164,6 +164,8 @@ static void submit(Call *call, size_t choice) {
     Job job = generation_job(&call->generation, choice, &tokens);
     job.id = run->name;
     job.alone = run->is_suspect;
+    if (job.constraint)
+        job.constraint = quarantine_watch_constraint(options->quarantine, run->name, job.constraint);
     engine_submit(options->engine, &job);
 }
 

@@ -127,16 +127,21 @@ bool cluster_check(const Config *config, Error *error) {
     return is_sound;
 }
 
+bool cluster_has_secret(const Config *config, Error *error) {
+    return config->cluster.secret_file ||
+           fail(error, ERROR_INVALID,
+                "several hosts need a shared secret; set \"cluster.secret_file\", or under systemd "
+                "create /etc/tpd/cluster-secret");
+}
+
 static bool prepare(Cluster *cluster, Error *error) {
     const Config *config = cluster->config;
     if (cluster->nudge < 0)
         return fail(error, ERROR_UNAVAILABLE, "cannot make an eventfd: %m");
     if (!address_check(config->cluster.leader, error))
         return false;
-    if (!config->cluster.secret_file)
-        return fail(error, ERROR_INVALID,
-                    "several hosts need a shared secret; set \"cluster.secret_file\", or under systemd "
-                    "create /etc/tpd/cluster-secret");
+    if (!cluster_has_secret(config, error))
+        return false;
     cluster->secret = secret_read(config->cluster.secret_file, error);
     return cluster->secret != NULL;
 }

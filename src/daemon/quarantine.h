@@ -53,6 +53,9 @@ void quarantine_attend(Quarantine *quarantine, uint64_t name);
 void quarantine_enter(Quarantine *quarantine, uint64_t name);
 void quarantine_leave(Quarantine *quarantine, uint64_t name);
 
+/* Wraps a constraint, so that whichever thread runs it does so like a worker. */
+Constraint *quarantine_watch_constraint(Quarantine *quarantine, uint64_t name, Constraint *constraint);
+
 /* ---- Verdicts */
 
 /* Whether the name's content is convicted. Any thread, after quarantine_begin(). */

@@ -20,6 +20,7 @@ struct Reloader {
     /* A worker's while `is_busy`. */
     int client; /* or -1 */
     bool has_keys;
+    EngineLoad load;
     Credential credentials[CREDENTIAL_COUNT];
     Keys api_keys, admin_keys;
     const char *change; /* what needs a new process, or NULL */
@@ -37,6 +38,16 @@ static bool check_keys(Reloader *reloader, const Config *config, Error *error) {
                 "there would be no API key left; to serve without keys, restart instead of reloading");
 }
 
+/* Once this process has handed over there is no way back, so this refuses whatever it can foresee. */
+static bool could_start(const Reloader *reloader, const Config *config, const Checkpoint *checkpoint,
+                        Error *error) {
+    return daemon_check(config, checkpoint, error) &&
+           listeners_check_change(reloader->server, config, error) &&
+           (config->cluster.hosts == 1 ||
+            (cluster_check(config, error) && cluster_has_secret(config, error))) &&
+           engine_foresee(config, checkpoint, &reloader->load, error);
+}
+
 static bool check_model(Reloader *reloader, const Config *config, Error *error) {
     static const char *const applied_at_once[] = {"api_key_file", "admin_key_file", "require_api_key", NULL};
     const Server *server = reloader->server;
@@ -49,8 +60,7 @@ static bool check_model(Reloader *reloader, const Config *config, Error *error) 
         reloader->change = "the model";
     if (!reloader->change && served_model_template_digest(config) != server->api.model.template_digest)
         reloader->change = "the chat template";
-    bool is_sound = !reloader->change || (daemon_check(config, checkpoint, error) &&
-                                          listeners_check_change(server, config, error));
+    bool is_sound = !reloader->change || could_start(reloader, config, checkpoint, error);
     checkpoint_close(checkpoint);
     return is_sound;
 }
@@ -146,6 +156,7 @@ static void start(Reloader *reloader, int client) {
     reloader->is_due = false;
     reloader->client = client;
     reloader->has_keys = server->api.api_keys.count > 0;
+    reloader->load = server->state == SERVER_READY ? engine_load(server->engine) : (EngineLoad){0};
     copy_credentials(reloader->credentials, reloader->in_force);
     reloader->task = (Task){.run = check, .finish = on_checked, .context = reloader};
     worker_pool_submit(server->workers, &reloader->task);

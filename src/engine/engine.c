@@ -93,6 +93,8 @@ static void publish(Engine *engine) {
     engine->load = (EngineLoad){
         .context = capacity->context,
         .rank_count = rank_pool_group_size(&engine->pool),
+        .device_kind = engine->pool.devices.names[0].kind,
+        .device_bytes = capacity->device_bytes,
         .running = load.running,
         .waiting = load.waiting,
         .pages_used = MIN((int)lround(load.blocks_used * capacity->pages_per_block), page_count),

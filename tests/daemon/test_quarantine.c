@@ -1,4 +1,5 @@
 /* Blame, over a simulated series of processes. */
+#include <setjmp.h>
 #include <unistd.h>
 
 #include "daemon/quarantine.h"
@@ -6,6 +7,7 @@
 
 static const uint64_t POISON = UINT64_C(7) << 32, SOUND = UINT64_C(8) << 32;
 
+static jmp_buf crash;
 static Journal *journal;
 static Quarantine *quarantine;
 
@@ -119,6 +121,24 @@ static void test_a_worker_is_blamed_for_a_crash_but_not_for_a_fault(void **state
     assert_false(quarantine_suspects_worker(quarantine, arrival + 1));
 }
 
+static void end_the_process(Constraint *constraint, int32_t token) {
+    longjmp(crash, 1);
+}
+
+static void free_nothing(Constraint *constraint) {
+}
+
+static void test_a_constraint_is_blamed_outside_any_step(void **state) {
+    static Constraint inner = {.advance = end_the_process, .free = free_nothing};
+    const uint64_t name = new_request(POISON);
+    Constraint *constraint = quarantine_watch_constraint(quarantine, name, &inner);
+    if (!setjmp(crash))
+        constraint->advance(constraint, 0);
+    constraint->free(constraint);
+    restart(ENDING_CRASH);
+    assert_true(is_suspect(name));
+}
+
 static bool is_blamed_after(Ending ending, bool is_attended) {
     uint64_t name = new_request(POISON);
     quarantine_attend(quarantine, name);
@@ -171,6 +191,7 @@ int main(void) {
         IN_UNIT(test_a_common_prompt_is_not_convicted_by_chance),
         IN_UNIT(test_five_kills_in_a_row_convict_and_single_ones_never),
         IN_UNIT(test_a_worker_is_blamed_for_a_crash_but_not_for_a_fault),
+        IN_UNIT(test_a_constraint_is_blamed_outside_any_step),
         IN_UNIT(test_only_the_request_that_the_loop_failed_at_is_blamed),
         IN_UNIT(test_blame_works_in_a_full_journal),
         cmocka_unit_test(test_a_document_is_known_by_its_prompt_alone),

@@ -63,6 +63,11 @@ def test_a_wrong_reload_names_the_cause_and_changes_nothing(tmp_path, tiny_model
             ({"api_key_file": str(empty)}, "has no key"),
             ({"admin_key_file": str(tmp_path / "absent")}, "absent"),
             ({"model": str(tmp_path)}, "config.json"),
+            ({"max_context": 1 << 20}, "the model has only"),
+            ({"devices": ["cpu"] * 7}, "does not split"),
+            ({"devices": ["cuda:63"]}, "GPU"),
+            ({"kv_cache_tokens": 1 << 30}, "lower max_context or kv_cache_tokens"),
+            ({"cluster": {"hosts": 2, "leader": "127.0.0.1:1"}}, "shared secret"),
             ({"listen": "nowhere"}, "HOST:PORT"),
             ({"listen": f"127.0.0.1:{taken.getsockname()[1]}"}, "already in use"),
         ]:

@@ -10,6 +10,20 @@ static int count_devices(Startup *startup, DeviceKind kind, Error *error) {
     return startup->backend ? startup->backend->count(error) : 0;
 }
 
+int devices_that_split(const Architecture *architecture, int count, int hosts) {
+    while (count > 1 && !model_can_split(architecture, count * hosts, &(Error){0}))
+        count--;
+    return count;
+}
+
+bool devices_are_present(const DeviceList *asked, int count, Error *error) {
+    for (int i = 0; i < asked->count; i++)
+        if (asked->names[i].index >= count)
+            return fail(error, ERROR_UNAVAILABLE, "there is no %s: CUDA sees %d GPU%s",
+                        device_label(asked->names[i]).text, count, count == 1 ? "" : "s");
+    return true;
+}
+
 static bool choose_automatically(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
     DeviceList *devices = &pool->devices;
@@ -26,8 +40,7 @@ static bool choose_automatically(Startup *startup, Error *error) {
         return count_devices(startup, DEVICE_CPU, error) > 0;
     }
 
-    while (count > 1 && !model_can_split(architecture_of(pool), count * hosts, error))
-        count--;
+    count = devices_that_split(architecture_of(pool), count, hosts);
     log_info("using %d of %d GPUs", count, found);
     devices->count = count;
     return true;
@@ -50,11 +63,5 @@ bool devices_choose(Startup *startup, Error *error) {
     if (!can_split(pool, error))
         return false;
     int count = count_devices(startup, asked->names[0].kind, error);
-    if (count == 0)
-        return false;
-    for (int i = 0; i < asked->count; i++)
-        if (asked->names[i].index >= count)
-            return fail(error, ERROR_UNAVAILABLE, "there is no %s: CUDA sees %d GPU%s",
-                        device_label(asked->names[i]).text, count, count == 1 ? "" : "s");
-    return true;
+    return count > 0 && devices_are_present(asked, count, error);
 }

@@ -28,6 +28,9 @@ struct Startup {
 
 /* Sets the backend, and the pool's devices. */
 bool devices_choose(Startup *startup, Error *error);
+/* The most of `count` devices on each host over which the model splits; 1 if it splits over none. */
+int devices_that_split(const Architecture *architecture, int count, int hosts);
+bool devices_are_present(const DeviceList *asked, int count, Error *error);
 
 /* These do nothing on a lone host, but for founding the group. */
 bool hosts_form(Startup *startup, DeviceList *all, Error *error);

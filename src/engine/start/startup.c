@@ -235,7 +235,11 @@ static void log_plan(const Startup *startup) {
 static Capacity capacity_of(const Startup *startup) {
     HostSizes host = sizes_of(startup);
     int vocabulary = checkpoint_architecture(startup->pool->options.checkpoint)->vocabulary;
+    size_t device_bytes = 0;
+    for (int i = 0; i < host.rank_count; i++)
+        device_bytes = MAX(device_bytes, host.ranks[i].memory.total);
     return (Capacity){
+        .device_bytes = device_bytes,
         .scheduler = plan_scheduler(&host, startup->plan, vocabulary, startup->backend->idle_cache_bytes),
         .context = startup->plan.context,
         .pages_per_block = (double)host.ranks[0].needs.block / (double)host.ranks[0].needs.page,

@@ -17,6 +17,7 @@ typedef struct Capacity {
     SchedulerLimits scheduler;
     int context;            /* the longest sequence that fits the cache */
     double pages_per_block; /* a block's worth of pages, each over all layers that attend */
+    size_t device_bytes;    /* of the largest device */
 } Capacity;
 
 /* Prepares likewise, and then loads the weights, captures the graphs and tries them. */

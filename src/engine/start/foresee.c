@@ -1,0 +1,51 @@
+/* What would stop the next process's start, as far as one that still holds the devices can tell. */
+#include "engine/start/stages.h"
+#include "tpd/engine.h"
+
+static const size_t unknown_bytes = (size_t)1 << 50;
+
+/* "auto" becomes the GPUs that are there, or the CPU. */
+static bool foresee_devices(const Config *config, const Architecture *architecture, DeviceList *devices,
+                            Error *error) {
+    *devices = config->devices;
+    if (devices->count > 0 && devices->names[0].kind == DEVICE_CPU)
+        return true;
+    const Backend *backend = backend_load(DEVICE_CUDA, error);
+    int found = backend ? backend->count(error) : 0, hosts = config->cluster.hosts;
+    if (found == 0) {
+        *devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
+        return (config->devices.count == 0 && !config->require_gpu) || fail_in(error, "no GPU can be used");
+    }
+    if (devices->count > 0)
+        return devices_are_present(devices, found, error);
+    for (; devices->count < MIN(found, MAX_RANKS / hosts); devices->count++)
+        devices->names[devices->count] = (DeviceName){DEVICE_CUDA, devices->count};
+    devices->count = devices_that_split(architecture, devices->count, hosts);
+    return true;
+}
+
+bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const EngineLoad *now, Error *error) {
+    const Architecture *architecture = checkpoint_architecture(checkpoint);
+    DeviceList devices;
+    if (!foresee_devices(config, architecture, &devices, error))
+        return false;
+    DeviceKind kind = devices.names[0].kind;
+    int group_size = devices.count * config->cluster.hosts;
+    HostSizes host = {.config = config, .rank_count = devices.count};
+    if (!model_can_split(architecture, group_size, error) ||
+        !plan_limits(config, architecture, group_size, backend_load(kind, error)->default_step_tokens,
+                     &host.limits, error))
+        return false;
+
+    DataType type = kind == DEVICE_CUDA ? gpu_type_for(architecture->stored_type) : architecture->stored_type;
+    size_t bytes = now->device_bytes > 0 && now->device_kind == kind ? now->device_bytes : unknown_bytes;
+    for (int i = 0; i < devices.count; i++) {
+        RankSizes *rank = &host.ranks[i];
+        *rank = (RankSizes){.number = devices.count * config->cluster.host + i,
+                            .device = devices.names[i],
+                            .memory = {.free = bytes, .total = bytes}};
+        if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
+            return false;
+    }
+    return plan_memory(&host, &(MemoryPlan){0}, &(bool){false}, error);
+}
