@@ -21,6 +21,10 @@ typedef struct CacheSalt {
     uint8_t bytes[32];
 } CacheSalt;
 
+enum {
+    SUSPECT_TOKENS = 2 /* one from its prefill, and one from a decode step */
+};
+
 /* One sequence to generate. */
 typedef struct Job {
     uint64_t id; /* the caller's choice; never used twice in a process */
@@ -45,7 +49,7 @@ typedef struct Job {
     CacheSalt cache_salt; /* only jobs with the same one share the prefix cache */
     int priority;         /* the lower goes first */
     bool resumed;         /* an earlier process was generating it: it goes before all that were not */
-    bool alone;           /* suspected of causing a fault: shares no step until it has drawn a token */
+    bool alone;           /* suspected of causing a fault: shares no step until it has drawn SUSPECT_TOKENS */
 } Job;
 
 /* The copy owns its arrays, and takes over the constraint. */

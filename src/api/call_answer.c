@@ -226,8 +226,10 @@ static void deliver(Call *call, size_t choice, const Event *event) {
     http_note(call->connection, calls->note.data, calls->note.length);
     call->marks[MARK_HAS_RUN] = true;
     generation_push(generation, choice, event);
-    if (reply->end != END_NONE && event->finish == FINISH_NONE)
+    if (reply->end != END_NONE && event->finish == FINISH_NONE) {
+        set_suspect(call, &call->runs[choice], false);
         engine_cancel(calls->options.engine, event->id);
+    }
     if (generation->unfinished == 0) {
         call_leave_engine(call);
         conclude(call);
@@ -245,14 +247,19 @@ void calls_deliver(Calls *calls, const Event *event) {
     if (!call || call->generation.replies[choice].end != END_NONE)
         return;
 
-    bool was_suspect = call->runs[choice].is_suspect;
-    set_suspect(call, &call->runs[choice], false);
+    bool had_suspects = calls->resumed_suspects > 0;
+    /* A first token is not enough: each process would draw one for a request whose decode steps fail. */
+    Run *run = &call->runs[choice];
+    bool is_acquitted =
+        run->is_suspect && (++run->advances == SUSPECT_TOKENS || event->finish != FINISH_NONE);
+    if (is_acquitted)
+        set_suspect(call, run, false);
     quarantine_attend(quarantine, event->id);
     deliver(call, choice, event);
     quarantine_attend(quarantine, 0);
     /* Only now, since it may be the delivery that ends each process. */
-    if (was_suspect) {
+    if (is_acquitted)
         quarantine_acquit(quarantine, event->id);
+    if (had_suspects && calls->resumed_suspects == 0)
         calls_admit(calls);
-    }
 }

@@ -31,7 +31,8 @@ typedef enum CallStage {
 typedef struct Run {
     uint64_t name;        /* its job's id; see quarantine.h */
     double last_token_at; /* 0 before the first */
-    bool is_suspect;      /* it runs alone, and has not advanced yet */
+    bool is_suspect;      /* it runs alone, until it has advanced */
+    int advances;         /* its events while it is */
 } Run;
 
 typedef struct Call {

@@ -188,12 +188,14 @@ static void collect_steps(Engine *engine) {
     }
 }
 
+static bool is_in_phase(StepContents contents, DrillPhase phase) {
+    return phase == PHASE_ANY || (phase == PHASE_PREFILL ? contents.prefills : contents.decodes);
+}
+
 static const Drill *drill_for(Engine *engine, StepContents contents) {
-    if (engine->has_poison && contents.holds_token)
+    if (engine->has_poison && contents.holds_token && is_in_phase(contents, engine->poison.phase))
         return &engine->poison;
-    DrillPhase phase = engine->drill.phase;
-    bool due = phase == PHASE_ANY || (phase == PHASE_PREFILL ? contents.prefills : contents.decodes);
-    if (!engine->has_drill || !due)
+    if (!engine->has_drill || !is_in_phase(contents, engine->drill.phase))
         return NULL;
     engine->has_drill = false;
     return &engine->drill;

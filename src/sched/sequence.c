@@ -125,7 +125,7 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
         event.kind = EVENT_TOKEN;
         token_list_append(&sequence->tokens, sampled->token.id);
         sequence->undelivered--;
-        sequence->job.alone = false;
+        sequence->job.alone &= (int)sequence->tokens.count < sequence->job.token_count + SUSPECT_TOKENS;
     }
 
     if (sampled->token.id == NO_TOKEN)

@@ -42,6 +42,17 @@ def test_an_impatient_client_is_convicted_without_a_disk_and_copies_cost_no_more
         assert [ending.status for ending in service.exits()] == [70] * 3
 
 
+def test_a_fault_in_every_decode_step_is_convicted_though_each_process_draws_a_token(tmp_path, endless_model):
+    endless = {"max_tokens": 100000, "ignore_eos": True, "logit_bias": {tiny.END_OF_TEXT: -100}}
+    with Service(tmp_path, endless_model, **SETTINGS) as service, Wire(service.port) as wire:
+        service.drill("poison", token=tiny.END_OF_TEXT, phase="decode")
+        next(wire.begin_stream(COMPLETIONS, prompt="bystander", **endless))
+        *tokens, last = service.stream(COMPLETIONS, prompt=POISON, **endless)
+        assert tokens and last["error"]["code"] == "request_causes_fault"
+        harness.wait_for(lambda: service.metric("vllm:generation_tokens_total") > 2, "the bystander to go on")
+        assert len(service.exits()) == 3
+
+
 def test_a_client_that_retries_is_convicted_where_no_request_is_kept(tmp_path, tiny_model):
     with Service(tmp_path, tiny_model, restart={"keep_requests": False}, **SETTINGS) as service:
         service.drill("poison", token=tiny.END_OF_TEXT)

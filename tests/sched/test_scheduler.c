@@ -152,11 +152,11 @@ static void the_next_step_is_planned_before_its_token_is_known(void **state) {
     world_free(world);
 }
 
-static void a_suspect_shares_no_step_until_it_has_drawn_a_token(void **state) {
+static void a_suspect_shares_no_step_until_it_has_decoded(void **state) {
     World *world = world_new(roomy, 1);
     submit(world, (Job){.token_count = 5, .max_length = 50});
     Client *suspect = submit(world, (Job){.token_count = 40, .max_length = 50, .alone = true});
-    while (suspect->length == 40) {
+    while (suspect->length < 40 + SUSPECT_TOKENS) {
         while (plan(world)) {
             assert_int_equal(world->step->sequence_count, 1);
             assert_int_equal(world->ids[0], suspect->job.id);
@@ -229,7 +229,7 @@ int main(void) {
         cmocka_unit_test(an_overflow_fails_no_job_but_its_own),
         cmocka_unit_test(a_long_prompt_goes_in_chunks_beside_the_streams),
         cmocka_unit_test(the_next_step_is_planned_before_its_token_is_known),
-        cmocka_unit_test(a_suspect_shares_no_step_until_it_has_drawn_a_token),
+        cmocka_unit_test(a_suspect_shares_no_step_until_it_has_decoded),
         cmocka_unit_test(whole_pages_of_an_earlier_conversation_are_reused),
         cmocka_unit_test(only_jobs_with_the_same_salt_share_pages),
         cmocka_unit_test(what_gave_a_nan_is_not_reused_even_if_its_job_was_cancelled),
