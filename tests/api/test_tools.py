@@ -105,7 +105,7 @@ def test_constrained_answers_parse_and_validate(daemon):
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_before_the_stream(daemon):
-    schema = record(tags={"type": "array", "uniqueItems": True})
+    schema = record(tags={"type": "array", "contains": {"const": 1}})
     tools = [{"type": "function", "function": {"name": "tag", "parameters": schema}}]
     for body, parameter in [
         ({"messages": ASK} | with_schema(schema), "response_format"),
@@ -113,7 +113,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_before_the_stream(daemon):
     ]:
         status, answer = daemon.request("POST", CHAT, body | {"stream": True})
         assert (status, answer["error"]["param"]) == (400, parameter)
-        assert "#/properties/tags/uniqueItems" in answer["error"]["message"]
+        assert "#/properties/tags/contains" in answer["error"]["message"]
     assert daemon.post(CHAT, messages=ASK, tools=tools, max_tokens=1)  # a free call is not enforced
 
 

@@ -1,10 +1,13 @@
 import json
+import lzma
 import shutil
 
 import pytest
 
+import harness
 import tiny
 from answer_driver import MARKERS, Tool
+from grammar_driver import driver
 
 
 @pytest.fixture(scope="module")
@@ -21,3 +24,23 @@ def tool(tiny_model, tmp_path_factory):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     with Tool(folder, tmp_path_factory.mktemp("template")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def ask(tiny_model):
+    with driver(tiny_model) as function:
+        yield function
+
+
+@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "llama2"])
+def ask_real(request, tmp_path_factory):
+    source, folder = (
+        harness.REFERENCE_DATA / "tokenizers" / request.param,
+        tmp_path_factory.mktemp("tokenizer"),
+    )
+    if not source.exists():
+        pytest.skip(f"{source} is missing")
+    (folder / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
+    shutil.copy(source / "tokenizer_config.json", folder)
+    with driver(folder) as function:
+        yield function

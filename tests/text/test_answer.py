@@ -269,7 +269,7 @@ def with_parameters(**parameters):
         ("hermes", {"choice": "other"}, 'tool_choice names "other"'),
         ("hermes", {"tools": [], "choice": "required"}, "there are no tools"),
         ("hermes", with_parameters(type="array"), 'tools[0].function.parameters: type must be "object"'),
-        ("hermes", with_parameters(properties={"a": {"not": STRING}}), "not"),
+        ("hermes", with_parameters(properties={"a": {"contains": STRING}}), "contains"),
         ("qwen-xml", with_parameters(minProperties=1), "minProperties cannot be enforced"),
         ("qwen-xml", with_parameters(required=["a"]), 'required names "a"'),
         ("qwen-xml", with_parameters(properties={"a>": {}}), 'cannot name the property "a>"'),

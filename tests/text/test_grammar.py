@@ -1,16 +1,12 @@
 """Constrained output, against the `jsonschema` package and Python's own parsers."""
 
-import contextlib
 import datetime
 import decimal
 import functools
 import ipaddress
 import itertools
 import json
-import lzma
 import re
-import shutil
-import subprocess
 import urllib.parse
 import uuid
 from typing import Annotated, Literal
@@ -19,56 +15,9 @@ import jsonschema
 import pydantic
 import pytest
 
-import harness
+from grammar_driver import INTEGER, NULL, SELF, STRING, check_texts, record, texts_of
 
 pytestmark = pytest.mark.one_thread
-
-TOOL = harness.BUILD / "tests" / "text" / "tool_grammar"
-
-
-@contextlib.contextmanager
-def driver(folder):
-    """Gives a function that sends one request to the tool."""
-    with subprocess.Popen([TOOL, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as tool:
-
-        def ask(grammar, **request):
-            print(json.dumps(request | {"grammar": grammar}), file=tool.stdin, flush=True)
-            return json.loads(tool.stdout.readline())
-
-        yield ask
-    assert tool.returncode == 0
-
-
-@pytest.fixture(scope="module")
-def ask(tiny_model):
-    with driver(tiny_model) as function:
-        yield function
-
-
-@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "llama2"])
-def ask_real(request, tmp_path_factory):
-    source, folder = (
-        harness.REFERENCE_DATA / "tokenizers" / request.param,
-        tmp_path_factory.mktemp("tokenizer"),
-    )
-    if not source.exists():
-        pytest.skip(f"{source} is missing")
-    (folder / "tokenizer.json").write_bytes(lzma.decompress((source / "tokenizer.json.xz").read_bytes()))
-    shutil.copy(source / "tokenizer_config.json", folder)
-    with driver(folder) as function:
-        yield function
-
-
-def texts_of(answer):
-    assert answer.get("texts"), answer
-    return [bytes.fromhex(text).decode() for text in answer["texts"]]
-
-
-def check_texts(ask, grammar, good, bad):
-    answer = ask(grammar, texts=good + bad)
-    assert "error" not in answer
-    assert list(itertools.compress(good + bad, answer["accepted"])) == good
-
 
 # ---- Schemas
 
@@ -93,13 +42,6 @@ class Owner(pydantic.BaseModel):
     heir: "Owner | None" = None
 
 
-def record(required=None, **properties):
-    required = list(properties) if required is None else required
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
-
-
-STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
-SELF = {"$ref": "#"}
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 )
@@ -149,6 +91,7 @@ SCHEMAS = {
     "siblings": record([], a=INTEGER, b=STRING) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "pattern": STRING | {"pattern": '^(ab|[α-ω😀]"){2,}c?$', "minLength": 5, "maxLength": 7},
     "search": STRING | {"pattern": r"\d\.", "maxLength": 6},
+    "unique": {"items": STRING | {"maxLength": 3}, "uniqueItems": True, "minItems": 3},
     "multiple": INTEGER | {"multipleOf": 7, "minimum": -50, "exclusiveMaximum": 700},
 }
 
@@ -316,9 +259,17 @@ FORMATS = {
         ["https://example.org:8/a%20?q=1#x"],
         ["/a", "a:b c"],
     ),
+    "regex": (
+        lambda text: re.compile(text) or True,
+        [r"^(?:a|[^b0-9]+)\.x{2,10}?$", ""],
+        ["(", "[z-a]", "a**", "a{3,2}", "\\"],
+    ),
+    "uri-template": (lambda text: text.count("{") == text.count("}"), ["/a/{b}{?c,d*}"], ["{", "{a b}"]),
+    "relative-json-pointer": (fullmatch(r"(?s)\d+(#|/.*)?"), ["0", "1#", "2/a~0"], ["", "/a", "01"]),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Possible:FutureWarning")
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(ask, name):
     parse, good, bad = FORMATS[name]
@@ -326,6 +277,20 @@ def test_formats(ask, name):
     check_texts(ask, grammar, [json.dumps(text) for text in good], [json.dumps(text) for text in bad])
     for text in texts_of(ask(grammar, walks=100, seed=5)):
         assert parse(json.loads(text))
+
+
+def test_an_unknown_format_says_nothing(ask):
+    check_texts(ask, ["schema", {"format": "int64"}], ["1", '"a"', "[]"], [])
+    check_texts(ask, ["schema", STRING | {"format": {"of": "another dialect"}}], ['"a"'], ["1"])
+
+
+def test_decimals_of_pydantic(ask):
+    price = Annotated[decimal.Decimal, pydantic.Field(max_digits=8, decimal_places=2, gt=0)]
+    schema = pydantic.TypeAdapter(price).json_schema()
+    check_texts(ask, ["schema", schema], ['"123456.78"', '"0.5"', "12.5"], ["0"])
+    pattern = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,6}$|(?=[\d.]{1,9}0*$)\d{0,6}\.\d{0,2}0*$)"
+    bad = ['""', '"-."', '"1234567"', '"1.234"']
+    check_texts(ask, ["schema", {"pattern": pattern}], ['"-00123456.7800"', '".5"'], bad)
 
 
 # ---- Grammars around JSON
@@ -386,20 +351,27 @@ def nested(depth):
 
 
 REFUSALS = [
-    (record(**{"a/b": {"not": NULL}}), '"not" at #/properties/a~1b/not'),
-    ({"$ref": "#/$defs/A", "$defs": {"A": {"uniqueItems": True}}}, '"uniqueItems" at #/$defs/A/uniqueItems'),
-    ({"anyOf": [NULL, {"patternProperties": {}}]}, "#/anyOf/1/patternProperties"),
-    ({"oneOf": [INTEGER, {"type": "number"}]}, "alternatives 0 and 1 may overlap"),
-    ({"allOf": [record(a=NULL), record(b=NULL)]}, '"allOf" at #/allOf'),
+    (record(**{"a/b": {"contains": NULL}}), '"contains" at #/properties/a~1b/contains'),
+    (
+        {"$ref": "#/$defs/A", "$defs": {"A": {"items": record(), "uniqueItems": True, "nullable": True}}},
+        '"uniqueItems" at #/$defs/A/uniqueItems',
+    ),
+    ({"anyOf": [NULL, {"patternProperties": {"(": {}}}]}, "#/anyOf/1/patternProperties"),
+    (record([], a={"oneOf": [INTEGER, INTEGER]}), '"oneOf" at #/properties/a/oneOf: no value was found'),
+    (STRING | {"not": {"format": "date"}}, '"not" at #/not: no value was found'),
+    ({"not": {"anyOf": [{"type": "object", "required": [str(i)]} for i in range(65)]}}, "more than 64"),
+    ({"patternProperties": {f"^{i}$": {} for i in range(65)}}, "at most 64"),
+    (
+        {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]},
+        "too large",
+    ),
     ({"$ref": "other.json"}, '"$ref" at #/$ref'),
     ({"type": "text"}, '"type" at #/type'),
     ({"minLength": -1}, '"minLength" at'),
     ({"required": [1]}, '"required" at'),
     ({"minProperties": 2}, '"minProperties" at'),
-    ({"maxProperties": 2}, '"maxProperties" at'),
     ({"multipleOf": 0}, '"multipleOf" at'),
     ({"multipleOf": 1e300}, '"multipleOf" at'),
-    ({"format": "regex"}, '"format" at'),
     ({"items": 3}, '"items" at'),
     (record(a=3), "#/properties/a must be an object"),
     *(
@@ -423,6 +395,8 @@ REFUSALS = [
             {"pattern": "^aaa", "maxLength": 2},
             {"minItems": 1, "items": False},
             record(["a"]),
+            {"allOf": [record(a=NULL), record(b=NULL)]},
+            {"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3},
             {"exclusiveMinimum": 1.7976931348623157e308},
         ]
     ),

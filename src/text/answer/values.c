@@ -64,22 +64,12 @@ static const json_t *target_of(const Walk *walk, const json_t *schema) {
     return reference ? schema_resolve(walk->root, reference) : NULL;
 }
 
-static int listed_types(const json_t *schema) {
-    if (json_object_get(schema, "const"))
-        return schema_type_of(json_object_get(schema, "const"));
-    const json_t *values = json_member(schema, "enum");
-    int types = values ? 0 : TYPE_ANY;
-    for (size_t i = 0; i < MIN(json_array_size(values), MAX_CHOICES); i++)
-        types |= schema_type_of(json_array_get(values, i));
-    return types;
-}
-
 /* The types of which the schema may accept some value. */
 static int possible_types(Walk *walk, const json_t *schema) {
     if (!json_is_object(schema) || ++walk->visits > MAX_VISITS)
         return TYPE_ANY;
     int declared = schema_declared_types(schema); /* none for a name that is no type */
-    int types = (declared ? declared : TYPE_ANY) & listed_types(schema) &
+    int types = (declared ? declared : TYPE_ANY) & schema_listed_types(schema, MAX_CHOICES) &
                 possible_types(walk, target_of(walk, schema));
     const json_t *parts = json_member(schema, "allOf");
     for (size_t i = 0; i < MIN(json_array_size(parts), MAX_VISITS); i++)

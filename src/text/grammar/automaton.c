@@ -25,6 +25,11 @@ Range range_trim(Range range) {
     return range;
 }
 
+int32_t range_size(Range range) {
+    int32_t surrogates = MIN(range.high, LAST_SURROGATE) - MAX(range.low, FIRST_SURROGATE) + 1;
+    return MAX(range.high - range.low + 1, 0) - MAX(surrogates, 0);
+}
+
 bool character_is_plain(int32_t character) {
     for (size_t i = 0; i < COUNT_OF(plain_ranges); i++)
         if (character <= plain_ranges[i].high)
@@ -88,6 +93,36 @@ bool automaton_accepts(const Automaton *automaton, Span text) {
     for (size_t at = 0; at < text.length && node != NO_NODE;)
         node = automaton_next(automaton, node, utf8_next(text, &at));
     return node != NO_NODE && automaton->nodes[node].distance == 0;
+}
+
+int32_t automaton_count(const Automaton *automaton, int32_t node, int32_t room, int32_t enough,
+                        uint64_t *work) {
+    int32_t distance = automaton->nodes[node].distance;
+    if (distance == UNBOUNDED || distance > room)
+        return 0;
+    /* Each entry is a node, its room, and the number of texts that lead there. Every one of those can be
+     * completed, so `count` includes it once from the start. */
+    AUTO_INTS stack = {0};
+    int_list_extend(&stack, (int32_t[]){node, room, 1}, 3);
+    int64_t count = 1;
+    while (stack.count > 0) {
+        stack.count -= 3;
+        int32_t from = stack.items[stack.count], left = stack.items[stack.count + 1];
+        int64_t ways = stack.items[stack.count + 2];
+        count -= automaton->nodes[from].distance == 0 ? 0 : ways;
+        for (const Edge *edge = automaton_seek(automaton, from, 0);
+             edge < automaton_edges_end(automaton, from); edge++) {
+            ++*work;
+            if (automaton->nodes[edge->target].distance >= left)
+                continue;
+            int64_t more = ways * range_size(edge->range);
+            count += more;
+            if (count >= enough)
+                return enough;
+            int_list_extend(&stack, (int32_t[]){edge->target, left - (left != UNBOUNDED), (int32_t)more}, 3);
+        }
+    }
+    return (int32_t)MIN(count, enough);
 }
 
 /* ---- What follows from the edges: distances, dead ends and open nodes */

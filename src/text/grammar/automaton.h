@@ -37,6 +37,7 @@ typedef struct Range {
 
 /* Moves the ends off the surrogates, which are not characters. The result may be empty. */
 Range range_trim(Range range);
+int32_t range_size(Range range); /* without the surrogates; 0 for an empty one */
 /* Plain characters stand for themselves in a JSON string, and do not end a line. */
 bool character_is_plain(int32_t character);
 
@@ -65,6 +66,13 @@ typedef struct Automaton {
 void automaton_free(Automaton *automaton);
 #define AUTO_AUTOMATON CLEANUP(automaton_free) Automaton
 
+/* Passes it on to a function that frees it, and leaves it empty. */
+static inline Automaton automaton_take(Automaton *automaton) {
+    Automaton taken = *automaton;
+    *automaton = (Automaton){0};
+    return taken;
+}
+
 void automaton_add_node(Automaton *automaton, Node node);
 void automaton_add_edge(Automaton *automaton, Edge edge);
 /* Copies `other` behind the nodes that are there, and returns its start. */
@@ -73,6 +81,9 @@ int32_t automaton_append(Automaton *automaton, const Automaton *other);
 const Edge *automaton_seek(const Automaton *automaton, int32_t node, int32_t character);
 int32_t automaton_next(const Automaton *automaton, int32_t node, int32_t character); /* or NO_NODE */
 bool automaton_accepts(const Automaton *automaton, Span text);
+/* How many texts of at most `room` characters are accepted from the node, counting only up to `enough`. */
+int32_t automaton_count(const Automaton *automaton, int32_t node, int32_t room, int32_t enough,
+                        uint64_t *work);
 
 static inline const Edge *automaton_edges_end(const Automaton *automaton, int32_t node) {
     return automaton->edges + automaton->nodes[node].first_edge + automaton->nodes[node].edge_count;

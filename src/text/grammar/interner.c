@@ -10,6 +10,11 @@ static int compare_items(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+void int_list_extend(IntList *list, const int32_t *items, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        int_list_append(list, items[i]);
+}
+
 void int_list_sort(IntList *list) {
     if (list->count < 2)
         return;

@@ -16,6 +16,7 @@ static inline void int_list_append(IntList *list, int32_t item) {
     list->items[list->count++] = item;
 }
 
+void int_list_extend(IntList *list, const int32_t *items, size_t count);
 void int_list_sort(IntList *list); /* and drops repeats */
 void int_list_free(IntList *list);
 #define AUTO_INTS CLEANUP(int_list_free) IntList

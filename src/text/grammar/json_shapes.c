@@ -12,25 +12,52 @@ Rule grammar_space(Grammar *grammar) {
     return grammar->common[COMMON_SPACE];
 }
 
-Rule grammar_object(Grammar *grammar, const Member *members, size_t count, Member other, bool may_be_empty) {
-    Rule space = grammar_space(grammar), quote = grammar_bytes(grammar, "\"");
-    Rule open = grammar_bytes(grammar, "{"), close = grammar_bytes(grammar, "}");
-    Rule colon = grammar_bytes(grammar, ":"), comma = grammar_bytes(grammar, ",");
-
-    /* Built from the back. `keys` is the rest of the object from inside the quote of a key that may come
-     * next, and `end` is the closing brace while no required member is missing. */
-    Rule member = GRAMMAR_SEQUENCE(grammar, other.key_rest, space, colon, space, other.value, space);
-    Rule more = grammar_repeat(grammar, GRAMMAR_SEQUENCE(grammar, comma, space, quote, member));
-    Rule keys = GRAMMAR_SEQUENCE(grammar, member, more, close), end = close;
-    for (size_t i = count; i-- > 0;) {
-        Rule after = GRAMMAR_CHOICE(grammar, end, GRAMMAR_SEQUENCE(grammar, comma, space, quote, keys));
-        member = GRAMMAR_SEQUENCE(grammar, members[i].key_rest, space, colon, space, members[i].value, space,
-                                  after);
-        keys = members[i].required ? member : GRAMMAR_CHOICE(grammar, member, keys);
-        end = members[i].required ? NEVER : end;
+static Rule punctuation(Grammar *grammar, CommonRule common, const char *text, bool opens_key) {
+    if (grammar->common[common] == NEVER) {
+        Rule space = grammar_space(grammar), mark = grammar_bytes(grammar, text);
+        grammar->common[common] =
+            GRAMMAR_SEQUENCE(grammar, space, mark, space, opens_key ? grammar_bytes(grammar, "\"") : NOTHING);
     }
-    Rule body = GRAMMAR_CHOICE(grammar, may_be_empty ? end : NEVER, GRAMMAR_SEQUENCE(grammar, quote, keys));
-    return GRAMMAR_SEQUENCE(grammar, open, space, body);
+    return grammar->common[common];
+}
+
+static Rule next_key(Grammar *grammar) {
+    return punctuation(grammar, COMMON_NEXT_KEY, ",", true);
+}
+
+static Rule object_end(Grammar *grammar) {
+    if (grammar->common[COMMON_OBJECT_END] == NEVER) {
+        Rule space = grammar_space(grammar);
+        grammar->common[COMMON_OBJECT_END] = GRAMMAR_SEQUENCE(grammar, space, grammar_bytes(grammar, "}"));
+    }
+    return grammar->common[COMMON_OBJECT_END];
+}
+
+Rule grammar_member(Grammar *grammar, Rule key_rest, Rule value) {
+    return GRAMMAR_SEQUENCE(grammar, key_rest, punctuation(grammar, COMMON_COLON, ":", false), value);
+}
+
+Rule grammar_member_before(Grammar *grammar, Rule member, ObjectRest rest) {
+    Rule after = GRAMMAR_SEQUENCE(grammar, next_key(grammar), rest.members);
+    if (rest.may_end)
+        after = GRAMMAR_CHOICE(grammar, object_end(grammar), after);
+    return GRAMMAR_SEQUENCE(grammar, member, after);
+}
+
+Rule grammar_last_members(Grammar *grammar, Rule member, int32_t most) {
+    if (member == NEVER || most == 0)
+        return NEVER;
+    Rule another = GRAMMAR_SEQUENCE(grammar, next_key(grammar), member);
+    Rule more = grammar_counted(grammar, another, (Range){0, most == UNBOUNDED ? UNBOUNDED : most - 1});
+    return GRAMMAR_SEQUENCE(grammar, member, more, object_end(grammar));
+}
+
+Rule grammar_object(Grammar *grammar, ObjectRest whole) {
+    Rule space = grammar_space(grammar);
+    Rule body = GRAMMAR_SEQUENCE(grammar, space, grammar_bytes(grammar, "\""), whole.members);
+    if (whole.may_end)
+        body = GRAMMAR_CHOICE(grammar, object_end(grammar), body);
+    return GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "{"), body);
 }
 
 Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range length) {
@@ -54,15 +81,32 @@ Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range len
     return GRAMMAR_SEQUENCE(grammar, open, space, items, close);
 }
 
+Rule grammar_distinct_array(Grammar *grammar, Rule item, Range length) {
+    Definition text = grammar->definitions[item];
+    uint64_t work = 0;
+    int32_t texts = automaton_count(&grammar->texts, text.start, text.maximum, MAX_DISTINCT_ITEMS, &work);
+    budget_spend(&grammar->budget, work);
+    Range times = {MAX(length.low, 1), MIN(length.high, texts)};
+
+    Rule space = grammar_space(grammar), comma = grammar_bytes(grammar, ",");
+    Rule quote = text.kind == RULE_STRING ? grammar_bytes(grammar, "\"") : NOTHING;
+    Rule separator = GRAMMAR_SEQUENCE(grammar, space, comma, space, quote);
+    Rule items = times.low <= times.high ? grammar_distinct(grammar, item, quote, separator, times) : NEVER;
+    items = GRAMMAR_SEQUENCE(grammar, items, space);
+    items = length.low == 0 ? grammar_optional(grammar, items) : items;
+    Rule open = grammar_bytes(grammar, "[");
+    return GRAMMAR_SEQUENCE(grammar, open, space, items, grammar_bytes(grammar, "]"));
+}
+
 Rule grammar_any_string_rest(Grammar *grammar) {
     AUTO_AUTOMATON automaton = automaton_of_length(0, &grammar->budget);
     return grammar_string_rest(grammar, &automaton, UNBOUNDED, true);
 }
 
 Rule grammar_json_object(Grammar *grammar) {
-    Member any = {.value = grammar_any_value(grammar)};
-    any.key_rest = grammar_any_string_rest(grammar);
-    return grammar_object(grammar, NULL, 0, any, true);
+    Rule value = grammar_any_value(grammar);
+    Rule member = grammar_member(grammar, grammar_any_string_rest(grammar), value);
+    return grammar_object(grammar, (ObjectRest){grammar_last_members(grammar, member, UNBOUNDED), true});
 }
 
 Rule grammar_any_value(Grammar *grammar) {

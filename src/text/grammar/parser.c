@@ -6,6 +6,7 @@
 #include "text/grammar/spelling.h"
 
 enum {
+    FORGOTTEN = -1, /* in place of a List */
     DONE_FRAME = 0, /* below every stack; as a thread, it says that the text is complete */
     STATE_COST = 128,
     FRAME_COST = 8,
@@ -22,8 +23,11 @@ typedef struct Frame {
     int32_t depth;
     int32_t position; /* a byte, a part, a count of repeats, or a node */
     int32_t room;     /* the characters that a text may still have, or UNBOUNDED */
-    int16_t owed;     /* continuation bytes of a character whose edge is already taken */
-    int16_t spelled;  /* bytes of a character whose edge is not yet known */
+    /* Of a RULE_DISTINCT, its items so far. Of an item, what is left of those that begin as it does. */
+    List rivals;
+    List spoken;     /* only of such an item: its characters so far, the last one first */
+    int16_t owed;    /* continuation bytes of a character whose edge is already taken */
+    int16_t spelled; /* bytes of a character whose edge is not yet known */
     char spelling[MAX_SPELLING];
 } Frame;
 
@@ -77,6 +81,7 @@ Parser parser_make(const Grammar *grammar) {
 void parser_free(Parser *parser) {
     interner_free(&parser->frames);
     interner_free(&parser->states);
+    interner_free(&parser->words.cells);
     free(parser->next);
     int_list_free(&parser->pending);
     int_list_free(&parser->threads);
@@ -85,7 +90,7 @@ void parser_free(Parser *parser) {
 
 size_t parser_bytes(const Parser *parser) {
     return interner_bytes(&parser->frames) + interner_bytes(&parser->states) +
-           interner_count(&parser->states) * sizeof *parser->next;
+           interner_bytes(&parser->words.cells) + interner_count(&parser->states) * sizeof *parser->next;
 }
 
 /* `copies` holds the number in `to` of each frame that is there already. */
@@ -97,6 +102,8 @@ static int32_t copy_stack(const Parser *from, int32_t top, Parser *to, int32_t *
         int32_t number = to->pending.items[--to->pending.count];
         Frame frame = frame_at(from, number);
         frame.parent = copies[frame.parent];
+        frame.rivals = words_copy(&from->words, frame.rivals, &to->words);
+        frame.spoken = words_copy(&from->words, frame.spoken, &to->words);
         copies[number] = add_frame(to, frame);
     }
     return copies[top];
@@ -119,16 +126,44 @@ void parser_keep_only(Parser *parser, State *states, size_t count) {
 
 /* ---- Making a state: `pending` is followed until each way waits for a byte */
 
-static void enter(Parser *parser, Rule rule, int32_t parent) {
+static Frame first_frame(const Parser *parser, Rule rule, int32_t parent) {
     const Definition *definition = &parser->grammar->definitions[rule];
-    if (!definition->productive)
-        return;
-    Frame frame = {.rule = rule,
+    return (Frame){.rule = rule,
                    .parent = parent,
                    .depth = frame_at(parser, parent).depth + 1,
                    .position = definition->start,
-                   .room = definition->maximum};
-    int_list_append(&parser->pending, add_frame(parser, frame));
+                   .room = definition->maximum,
+                   .rivals = definition->kind == RULE_DISTINCT ? EMPTY_LIST : NO_LIST};
+}
+
+static void enter(Parser *parser, Rule rule, int32_t parent) {
+    if (parser->grammar->definitions[rule].productive)
+        int_list_append(&parser->pending, add_frame(parser, first_frame(parser, rule, parent)));
+}
+
+static void enter_distinct_item(Parser *parser, Frame list) {
+    const Rule *parts = parser->grammar->parts.items + definition_of(parser, &list)->first;
+    Rule before = parts[list.position++ == 0 ? DISTINCT_OPENER : DISTINCT_SEPARATOR];
+    Frame item = first_frame(parser, parts[DISTINCT_ITEM], add_frame(parser, list));
+    item.rivals = list.rivals;
+    item.spoken = EMPTY_LIST;
+    enter(parser, before, add_frame(parser, item));
+}
+
+/* Goes on after a text that its automaton accepts. An item that must be unique is noted, or if it is not,
+ * ends nothing. */
+static void finish_text(Parser *parser, const Frame *frame) {
+    if (frame->spoken == NO_LIST) {
+        int_list_append(&parser->pending, frame->parent);
+        return;
+    }
+    if (frame->rivals == FORGOTTEN || words_include_empty(&parser->words, frame->rivals, &parser->work))
+        return;
+    Frame list = frame_at(parser, frame->parent);
+    list.rivals = frame->spoken == FORGOTTEN
+                      ? FORGOTTEN
+                      : words_add_reversed(&parser->words, list.rivals, frame->spoken, &parser->work);
+    int_list_append(&parser->pending, add_frame(parser, list));
 }
 
 /* Adds what follows from the frame without a byte. Returns whether the frame itself can read one. */
@@ -157,6 +192,11 @@ static bool expand(Parser *parser, Frame frame) {
             enter(parser, parts->items[definition->first], add_frame(parser, frame));
         }
         break;
+    case RULE_DISTINCT:
+        may_finish = frame.position >= definition->minimum;
+        if (frame.position < definition->maximum)
+            enter_distinct_item(parser, frame);
+        break;
     case RULE_BYTES:
     case RULE_LITERAL:
         may_finish = frame.position == definition->count;
@@ -166,8 +206,10 @@ static bool expand(Parser *parser, Frame frame) {
     case RULE_UNTIL:
     case RULE_MARKED: {
         const Node *node = &parser->grammar->texts.nodes[frame.position];
-        may_finish = is_between_characters(&frame) && node->distance == 0;
-        may_read = !may_finish || node->edge_count > 0;
+        bool is_accepted = is_between_characters(&frame) && node->distance == 0;
+        if (is_accepted)
+            finish_text(parser, &frame);
+        may_read = !is_accepted || node->edge_count > 0;
         break;
     }
     case RULE_STRING:
@@ -222,7 +264,25 @@ static const Edge *find_edge(const Automaton *texts, const Frame *frame, const C
     return NULL;
 }
 
-static bool move_in_text(const Parser *parser, Frame *frame, char byte) {
+/* Whether more texts go on with one of the characters than the item's `rivals` that do so have used up. */
+static bool has_unused_text(Parser *parser, const Frame *frame, const Candidates *candidates,
+                            int32_t rivals) {
+    const Automaton *texts = &parser->grammar->texts;
+    const Edge *end = automaton_edges_end(texts, frame->position);
+    int32_t room = frame->room - (frame->room != UNBOUNDED);
+    int64_t count = 0;
+    for (const Range *range = candidates->ranges; range < candidates->ranges + candidates->count; range++) {
+        for (const Edge *edge = automaton_seek(texts, frame->position, range->low);
+             edge < end && edge->range.low <= range->high && count <= rivals; edge++) {
+            Range both = {MAX(range->low, edge->range.low), MIN(range->high, edge->range.high)};
+            count += (int64_t)range_size(both) *
+                     automaton_count(texts, edge->target, room, rivals + 1, &parser->work);
+        }
+    }
+    return count > rivals;
+}
+
+static bool move_in_text(Parser *parser, Frame *frame, char byte) {
     if (frame->owed > 0) {
         frame->owed--;
         return utf8_is_continuation(byte);
@@ -232,13 +292,23 @@ static bool move_in_text(const Parser *parser, Frame *frame, char byte) {
     Candidates candidates = definition_of(parser, frame)->kind == RULE_STRING ? spelling_read_json(bytes)
                                                                               : spelling_read_utf8(bytes);
     const Edge *edge = find_edge(&parser->grammar->texts, frame, &candidates);
-    if (!edge)
+    if (!edge || frame->rivals == FORGOTTEN)
+        return false;
+    int32_t rivals = 0;
+    for (int i = 0; i < candidates.count && frame->rivals != NO_LIST; i++)
+        rivals += words_count_starting(&parser->words, frame->rivals, candidates.ranges[i], &parser->work);
+    if (rivals > 0 && !has_unused_text(parser, frame, &candidates, rivals))
         return false;
 
     /* Taking the edge as soon as it is certain saves a state for each start of a character. */
     Range range = candidates.ranges[0];
-    if (candidates.complete ||
-        (candidates.owed > 0 && edge->range.low <= range.low && edge->range.high >= range.high)) {
+    bool is_recorded = frame->spoken != NO_LIST && frame->spoken != FORGOTTEN;
+    bool is_certain = candidates.owed > 0 && edge->range.low <= range.low && edge->range.high >= range.high;
+    if (candidates.complete || (is_certain && !is_recorded && rivals == 0)) {
+        if (is_recorded)
+            frame->spoken = words_prepend_character(&parser->words, range.low, frame->spoken);
+        if (frame->rivals != NO_LIST)
+            frame->rivals = words_after(&parser->words, frame->rivals, range.low, &parser->work);
         frame->position = edge->target;
         frame->room -= frame->room != UNBOUNDED;
         frame->owed = candidates.owed;
@@ -256,7 +326,7 @@ static void move_thread(Parser *parser, int32_t thread, char byte) {
             int_list_append(&parser->pending, add_frame(parser, frame));
     } else if (definition->kind == RULE_STRING && byte == '"' && is_between_characters(&frame)) {
         if (parser->grammar->texts.nodes[frame.position].distance == 0)
-            int_list_append(&parser->pending, frame.parent);
+            finish_text(parser, &frame);
     } else if (thread != DONE_FRAME && move_in_text(parser, &frame, byte)) {
         int_list_append(&parser->pending, add_frame(parser, frame));
     }
@@ -352,23 +422,33 @@ bool parser_is_complete(const Parser *parser, State state) {
     return false;
 }
 
+static bool has_rivals(const Frame *frame) {
+    return frame->rivals != NO_LIST && frame->rivals != EMPTY_LIST;
+}
+
 State parser_simplify(Parser *parser, State state, int32_t horizon) {
     size_t count;
     const int32_t *threads = threads_of(parser, state, &count);
-    if (count != 1)
-        return state;
-    Frame frame = frame_at(parser, threads[0]);
-    const Definition *definition = definition_of(parser, &frame);
-    if (definition->kind != RULE_STRING || frame.room == UNBOUNDED ||
-        frame.room <= horizon + definition->farthest)
-        return state;
-    frame.room = UNBOUNDED;
-    int32_t thread = add_frame(parser, frame);
-    return add_state(parser, &thread, 1);
+    bool has_changed = false;
+    parser->threads.count = 0;
+    for (size_t i = 0; i < count; i++) {
+        Frame frame = frame_at(parser, threads[i]);
+        const Definition *definition = definition_of(parser, &frame);
+        bool has_room = count == 1 && definition->kind == RULE_STRING && frame.room != UNBOUNDED &&
+                        frame.room > horizon + definition->farthest && !has_rivals(&frame);
+        bool changes = has_room || frame.spoken != NO_LIST;
+        frame.room = has_room ? UNBOUNDED : frame.room;
+        frame.spoken = frame.spoken == NO_LIST ? NO_LIST : FORGOTTEN;
+        int_list_append(&parser->threads, changes ? add_frame(parser, frame) : threads[i]);
+        has_changed |= changes;
+    }
+    return has_changed ? add_state(parser, parser->threads.items, count) : state;
 }
 
 static int32_t plain_room_of(const Parser *parser, Frame frame, int32_t limit) {
     const Definition *definition = definition_of(parser, &frame);
+    if (has_rivals(&frame) && frame.room != UNBOUNDED)
+        return -1;
     if ((definition->kind != RULE_STRING && definition->kind != RULE_TEXT) ||
         !is_between_characters(&frame) || !parser->grammar->texts.nodes[frame.position].is_open)
         return -1;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "text/grammar/rules.h"
+#include "text/grammar/words.h"
 
 typedef int32_t State;
 
@@ -21,6 +22,7 @@ typedef struct Parser {
     const Grammar *grammar;
     Interner frames;
     Interner states;
+    Words words;
     State (*next)[256]; /* [states]; UNKNOWN_STATE until parser_step() is asked */
     size_t next_capacity;
     uint64_t work; /* done so far, in steps of some nanoseconds */
@@ -49,7 +51,8 @@ bool parser_may_read_special(const Parser *parser, State state);
 bool parser_is_complete(const Parser *parser, State state);
 
 /* A state that agrees with `state` on every text of up to `horizon` bytes. Far from its greatest length, a
- * string then has one state, and not one for each length. */
+ * string then has one state, and not one for each length. An item that must be unique forgets its text, so
+ * from this state a text that ends the item cannot go on into the next. */
 State parser_simplify(Parser *parser, State state, int32_t horizon);
 /* N, when a text of up to `limit` plain characters can be read exactly if it has at most N; otherwise -1. */
 int32_t parser_plain_room(const Parser *parser, State state, int32_t limit);

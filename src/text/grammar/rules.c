@@ -168,6 +168,13 @@ Rule grammar_counted(Grammar *grammar, Rule rule, Range times) {
     return add_rule(grammar, definition);
 }
 
+Rule grammar_distinct(Grammar *grammar, Rule item, Rule opener, Rule separator, Range times) {
+    Definition definition = with_parts(grammar, RULE_DISTINCT, RULE_LIST(item, opener, separator));
+    definition.minimum = times.low;
+    definition.maximum = times.high;
+    return add_rule(grammar, definition);
+}
+
 Rule grammar_repeat(Grammar *grammar, Rule rule) {
     return grammar_counted(grammar, rule, (Range){0, UNBOUNDED});
 }

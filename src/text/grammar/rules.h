@@ -8,14 +8,22 @@
 typedef enum RuleKind {
     RULE_CHOICE,
     RULE_SEQUENCE,
-    RULE_REPEAT,  /* of its one part */
-    RULE_BYTES,   /* exactly these */
-    RULE_LITERAL, /* the same, but special tokens may spell them */
-    RULE_TEXT,    /* what the automaton accepts, in UTF-8 */
-    RULE_UNTIL,   /* the same, but a special token may end it; the bytes are the terminator */
-    RULE_MARKED,  /* the same, but the special tokens that the bytes list, a line each, may be part of it */
-    RULE_STRING,  /* what the automaton accepts, with JSON's escapes, and then the closing quote */
+    RULE_REPEAT,   /* of its one part */
+    RULE_DISTINCT, /* of the parts below: items that all differ, each after its opener or a separator */
+    RULE_BYTES,    /* exactly these */
+    RULE_LITERAL,  /* the same, but special tokens may spell them */
+    RULE_TEXT,     /* what the automaton accepts, in UTF-8 */
+    RULE_UNTIL,    /* the same, but a special token may end it; the bytes are the terminator */
+    RULE_MARKED,   /* the same, but the special tokens that the bytes list, a line each, may be part of it */
+    RULE_STRING,   /* what the automaton accepts, with JSON's escapes, and then the closing quote */
 } RuleKind;
+
+enum {
+    DISTINCT_ITEM,
+    DISTINCT_OPENER,
+    DISTINCT_SEPARATOR,
+    MAX_DISTINCT_ITEMS = 1000,
+};
 
 typedef struct Definition {
     RuleKind kind;
@@ -32,6 +40,9 @@ typedef struct Definition {
 /* Rules that are made once, when first needed. */
 typedef enum CommonRule {
     COMMON_SPACE,
+    COMMON_COLON,
+    COMMON_NEXT_KEY,
+    COMMON_OBJECT_END,
     COMMON_VALUE,
     COMMON_XML_TEXT,
     COMMON_COUNT,
@@ -62,6 +73,8 @@ static inline Span grammar_bytes_of(const Grammar *grammar, const Definition *de
 
 Rule grammar_bytes(Grammar *grammar, const char *text);
 Rule grammar_counted(Grammar *grammar, Rule rule, Range times);
+/* `item` has at least `times.high` texts, and `times.low` is not 0. */
+Rule grammar_distinct(Grammar *grammar, Rule item, Rule opener, Rule separator, Range times);
 Rule grammar_text(Grammar *grammar, const Automaton *automaton);
 /* Special tokens with these texts may spell parts of it. The list ends in NULL. */
 Rule grammar_marked_text(Grammar *grammar, const Automaton *automaton, const char *const *markers);
@@ -77,15 +90,23 @@ void grammar_settle(Grammar *grammar, Rule first);
 
 /* ---- The shapes of JSON */
 
-typedef struct Member {
-    Rule key_rest; /* after its opening quote */
-    Rule value;
-    bool required;
-} Member;
+/* A member of an object, from inside the quote of its key. */
+Rule grammar_member(Grammar *grammar, Rule key_rest, Rule value);
 
-/* The members in order, then any number like `other`, whose value may be NEVER. */
-Rule grammar_object(Grammar *grammar, const Member *members, size_t count, Member other, bool may_be_empty);
+/* What may follow at some point of an object. */
+typedef struct ObjectRest {
+    Rule members; /* from inside the quote of the next key to the end of the object */
+    bool may_end;
+} ObjectRest;
+
+/* The `members` of a rest that begins with `member`. */
+Rule grammar_member_before(Grammar *grammar, Rule member, ObjectRest rest);
+/* Those of a rest that has nothing but up to `most` of this member. */
+Rule grammar_last_members(Grammar *grammar, Rule member, int32_t most);
+Rule grammar_object(Grammar *grammar, ObjectRest whole);
 /* The items of `prefix`, then any of `rest`. */
 Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range length);
+/* An array of different texts of `item`, which is a RULE_STRING or a RULE_TEXT. */
+Rule grammar_distinct_array(Grammar *grammar, Rule item, Range length);
 Rule grammar_any_string_rest(Grammar *grammar);
 Rule grammar_any_value(Grammar *grammar);

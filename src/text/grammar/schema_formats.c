@@ -36,6 +36,16 @@
 #define URI "[A-Za-z][A-Za-z0-9+.-]*:(" AUTHORITY "|/?" URI_CHARACTER(":@") "+)" SEGMENTS QUERY
 #define URI_REFERENCE "(" URI "|(" AUTHORITY SEGMENTS "|/?(" URI_CHARACTER("@") "+" SEGMENTS ")?)" QUERY ")"
 
+#define POINTER "(/([^~/]|~[01])*)*"
+#define VARIABLE "\\w+\\*?"
+
+/* Groups are one deep, and ranges and counts are those that cannot be out of order. */
+#define REGEX_ESCAPE "\\\\[dDwWsSnrt^$\\\\.*+?()[\\]{}|/]"
+#define REGEX_CLASS "\\[\\^?(a-[fz]|A-[FZ]|[01]-9|[^^\\\\[\\]-]|" REGEX_ESCAPE ")+-?\\]"
+#define REGEX_ATOM "[^^$\\\\*+?()[\\]{}|]|" REGEX_ESCAPE "|" REGEX_CLASS
+#define REGEX_COUNT "([*+?]|\\{\\d{1,3},?\\}|\\{[01],[1-9]\\d{0,2}\\}|\\{\\d,[1-9]\\d\\d?\\})\\??"
+#define REGEX_OF(atom) "([|^$]|(" atom ")(" REGEX_COUNT ")?)*"
+
 #define WHOLE(regex) "^" regex "$"
 
 static const StringFormat formats[] = {
@@ -46,6 +56,7 @@ static const StringFormat formats[] = {
     {"email", WHOLE(EMAIL), 254},
     {"idn-email", WHOLE(EMAIL), 254},
     {"hostname", WHOLE(HOSTNAME), 253},
+    {"idn-hostname", WHOLE(HOSTNAME), 253},
     {"ipv4", WHOLE(OCTET "(\\." OCTET "){3}"), UNBOUNDED},
     {"ipv6", WHOLE(IPV6), UNBOUNDED},
     {"uuid", WHOLE(HEX "{8}(-" HEX "{4}){3}-" HEX "{12}"), UNBOUNDED},
@@ -53,11 +64,12 @@ static const StringFormat formats[] = {
     {"iri", WHOLE(URI), UNBOUNDED},
     {"uri-reference", WHOLE(URI_REFERENCE), UNBOUNDED},
     {"iri-reference", WHOLE(URI_REFERENCE), UNBOUNDED},
-    {"json-pointer", WHOLE("(/([^~/]|~[01])*)*"), UNBOUNDED},
-    {.name = "idn-hostname"},
-    {.name = "regex"},
-    {.name = "relative-json-pointer"},
-    {.name = "uri-template"},
+    {"json-pointer", WHOLE(POINTER), UNBOUNDED},
+    {"relative-json-pointer", WHOLE("(0|[1-9]\\d{0,8})(#|" POINTER ")"), UNBOUNDED},
+    {"uri-template",
+     WHOLE("([\\w.~!#$&()*+,/:;=?@-]|%" HEX HEX "|\\{[+#./;?&]?" VARIABLE "(," VARIABLE ")*\\})*"),
+     UNBOUNDED},
+    {"regex", WHOLE(REGEX_OF(REGEX_ATOM "|\\((\\?:)?" REGEX_OF(REGEX_ATOM) "\\)")), UNBOUNDED},
 };
 
 const StringFormat *schema_find_format(const char *name) {

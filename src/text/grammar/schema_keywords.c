@@ -25,6 +25,8 @@ static const Keyword keywords[] = {
     {"allOf", TYPE_ANY, TYPE_ARRAY},
     {"anyOf", TYPE_ANY, TYPE_ARRAY},
     {"oneOf", TYPE_ANY, TYPE_ARRAY},
+    {"not", TYPE_ANY, SUBSCHEMA},
+    {"if", TYPE_ANY, SUBSCHEMA},
     {"minimum", TYPE_NUMBER, TYPE_NUMBER},
     {"maximum", TYPE_NUMBER, TYPE_NUMBER},
     {"exclusiveMinimum", TYPE_NUMBER, TYPE_NUMBER | TYPE_BOOLEAN},
@@ -46,16 +48,14 @@ static const Keyword keywords[] = {
     {"propertyNames", TYPE_OBJECT, SUBSCHEMA},
     {"minProperties", TYPE_OBJECT, COUNT},
     {"maxProperties", TYPE_OBJECT, COUNT},
-    {"not", TYPE_ANY, UNSUPPORTED},
-    {"if", TYPE_ANY, UNSUPPORTED},
+    {"patternProperties", TYPE_OBJECT, TYPE_OBJECT},
+    {"dependencies", TYPE_OBJECT, TYPE_OBJECT},
+    {"dependentRequired", TYPE_OBJECT, TYPE_OBJECT},
+    {"dependentSchemas", TYPE_OBJECT, TYPE_OBJECT},
     {"$dynamicRef", TYPE_ANY, UNSUPPORTED},
     {"$recursiveRef", TYPE_ANY, UNSUPPORTED},
     {"contains", TYPE_ARRAY, UNSUPPORTED},
     {"unevaluatedItems", TYPE_ARRAY, UNSUPPORTED},
-    {"patternProperties", TYPE_OBJECT, UNSUPPORTED},
-    {"dependencies", TYPE_OBJECT, UNSUPPORTED},
-    {"dependentRequired", TYPE_OBJECT, UNSUPPORTED},
-    {"dependentSchemas", TYPE_OBJECT, UNSUPPORTED},
     {"unevaluatedProperties", TYPE_OBJECT, UNSUPPORTED},
 };
 
@@ -69,7 +69,7 @@ static const struct {
 
 /* ---- Refusals */
 
-void schema_pointer_append(Buffer *pointer, const char *name) {
+static void append_to_pointer(Buffer *pointer, const char *name) {
     buffer_append_byte(pointer, '/');
     for (; *name; name++) {
         if (*name == '~' || *name == '/')
@@ -79,20 +79,54 @@ void schema_pointer_append(Buffer *pointer, const char *name) {
     }
 }
 
-void schema_set_error(Compiler *compiler, const char *keyword, const char *format, ...) {
+/* Extends `pointer`, which is that of `value`, to `sought` if that is inside. */
+static bool locate(const json_t *value, const json_t *sought, Buffer *pointer) {
+    if (value == sought)
+        return true;
+    size_t length = pointer->length, index;
+    const char *name;
+    json_t *child;
+    json_object_foreach ((json_t *)value, name, child) {
+        append_to_pointer(pointer, name);
+        if (locate(child, sought, pointer))
+            return true;
+        buffer_truncate(pointer, length);
+    }
+    json_array_foreach (value, index, child) {
+        buffer_printf(pointer, "/%zu", index);
+        if (locate(child, sought, pointer))
+            return true;
+        buffer_truncate(pointer, length);
+    }
+    return false;
+}
+
+void schema_set_error(Compiler *compiler, const json_t *schema, const char *keyword, const char *format,
+                      ...) {
     AUTO_BUFFER reason = {0};
     va_list arguments;
     va_start(arguments, format);
     buffer_vprintf(&reason, format, arguments);
     va_end(arguments);
-    error_set(compiler->error, ERROR_INVALID, "\"%s\" at %.*s%s/%s: %s", keyword, MAX_POINTER_SHOWN,
-              compiler->pointer.data, compiler->pointer.length > MAX_POINTER_SHOWN ? "..." : "", keyword,
-              reason.data);
+
+    AUTO_BUFFER pointer = {0};
+    buffer_append_byte(&pointer, '#');
+    locate(compiler->root, schema_before_rewrite(compiler, schema), &pointer);
+    if (pointer.length > MAX_POINTER_SHOWN) {
+        buffer_truncate(&pointer, MAX_POINTER_SHOWN);
+        buffer_append_string(&pointer, "...");
+    }
+    if (keyword)
+        error_set(compiler->error, ERROR_INVALID, "\"%s\" at %s/%s: %s", keyword, pointer.data, keyword,
+                  reason.data);
+    else
+        error_set(compiler->error, ERROR_INVALID, "the schema at %s %s", pointer.data, reason.data);
 }
 
-bool schema_check_budget(Compiler *compiler, const char *keyword) {
-    return !budget_is_spent(&compiler->grammar->budget) ||
-           refuse(compiler, keyword, "the schema is too large or too complex to enforce");
+bool schema_check_budget(Compiler *compiler, const json_t *schema, const char *keyword) {
+    return !budget_is_spent(compiler->budget) ||
+           refuse(compiler, schema, keyword, "%s too large or too complex to enforce",
+                  keyword ? "the schema is" : "makes the whole");
 }
 
 /* ---- Types */
@@ -124,53 +158,52 @@ int schema_declared_types(const json_t *schema) {
     return types;
 }
 
-int schema_hinted_types(const json_t *schema) {
-    int types = 0;
-    for (size_t i = 0; i < COUNT_OF(keywords); i++)
-        if (keywords[i].constrains != TYPE_ANY && json_member(schema, keywords[i].name))
-            types |= keywords[i].constrains;
-    return types;
-}
-
-json_t *schema_type_list(int types) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < COUNT_OF(type_names); i++)
-        if ((types & type_names[i].types) == type_names[i].types)
-            json_array_append_new(list, json_string(type_names[i].name));
-    return list;
-}
-
 /* ---- Keywords */
 
-/* Clients that fill in every field write null for a keyword that they do not use. */
+/* Clients that fill in every field write null for a keyword that they do not use. An unknown format says
+ * nothing either. */
 static json_t *value_of(const json_t *schema, const Keyword *keyword) {
+    if (strcmp(keyword->name, "format") == 0 && !schema_find_format(json_member_string(schema, "format")))
+        return NULL;
     return keyword->value == TYPE_ANY ? json_object_get(schema, keyword->name)
                                       : json_member(schema, keyword->name);
 }
 
-static bool check_type_names(Compiler *compiler, const json_t *type) {
+int schema_hinted_types(const json_t *schema) {
+    int types = 0;
+    for (const Keyword *keyword = keywords; keyword < keywords + COUNT_OF(keywords); keyword++)
+        if (keyword->constrains != TYPE_ANY && value_of(schema, keyword))
+            types |= keyword->constrains;
+    return types;
+}
+
+static bool check_type_names(Compiler *compiler, const json_t *schema) {
+    const json_t *type = json_member(schema, "type");
     bool valid = !json_is_string(type) || types_named(type);
     for (size_t i = 0; valid && i < json_array_size(type); i++)
         valid = i < COUNT_OF(type_names) && types_named(json_array_get(type, i));
-    return valid ||
-           refuse(compiler, "type", "the types are null, boolean, integer, number, string, array and object");
+    return valid || refuse(compiler, schema, "type",
+                           "the types are null, boolean, integer, number, string, array and object");
 }
 
-bool schema_check_keywords(Compiler *compiler, const json_t *schema) {
-    if (!check_type_names(compiler, json_member(schema, "type")))
+bool schema_check_keywords(Compiler *compiler, const json_t *schema, Reading reading) {
+    if (!check_type_names(compiler, schema))
         return false;
     int types = schema_declared_types(schema);
     for (const Keyword *keyword = keywords; keyword < keywords + COUNT_OF(keywords); keyword++) {
         const json_t *value = value_of(schema, keyword);
         if (!value || (keyword->constrains != TYPE_ANY && !(keyword->constrains & types)))
             continue;
+        if (keyword->value == UNSUPPORTED && reading == READ_LOOSELY)
+            continue;
         if (keyword->value == UNSUPPORTED)
-            return refuse(compiler, keyword->name, "this keyword cannot be enforced");
+            return refuse(compiler, schema, keyword->name, "this keyword cannot be enforced");
         int kind = schema_type_of(value);
         if (kind == TYPE_INTEGER && json_number_value(value) >= 0)
             kind |= COUNT;
         if (!(kind & keyword->value))
-            return refuse(compiler, keyword->name, "its value is not of a kind that this keyword takes");
+            return refuse(compiler, schema, keyword->name,
+                          "its value is not of a kind that this keyword takes");
     }
     return true;
 }
@@ -178,13 +211,25 @@ bool schema_check_keywords(Compiler *compiler, const json_t *schema) {
 json_t *schema_assertions(const json_t *schema, int types) {
     json_t *assertions = json_object();
     for (const Keyword *keyword = keywords; keyword < keywords + COUNT_OF(keywords); keyword++)
-        if (keyword->constrains & types && value_of(schema, keyword))
+        if (keyword->constrains & types && (types == TYPE_ANY || keyword->constrains != TYPE_ANY) &&
+            value_of(schema, keyword))
             json_object_set(assertions, keyword->name, value_of(schema, keyword));
     return assertions;
 }
 
-Range schema_counts(const json_t *schema, const char *minimum, const char *maximum) {
-    const json_t *least = json_member(schema, minimum), *most = json_member(schema, maximum);
-    return (Range){(int32_t)fmin(json_number_value(least), UNBOUNDED - 1),
-                   most ? (int32_t)fmin(json_number_value(most), UNBOUNDED) : UNBOUNDED};
+const json_t *schemas_having(const Schemas *schemas, const char *keyword) {
+    for (size_t i = 0; i < schemas->count; i++)
+        if (json_member(schemas->items[i], keyword))
+            return schemas->items[i];
+    return NULL;
+}
+
+Range schemas_counts(const Schemas *schemas, const char *minimum, const char *maximum) {
+    double least = 0, most = UNBOUNDED;
+    for (size_t i = 0; i < schemas->count; i++) {
+        const json_t *limit = json_member(schemas->items[i], maximum);
+        least = fmax(least, json_number_value(json_member(schemas->items[i], minimum)));
+        most = limit ? fmin(most, json_number_value(limit)) : most;
+    }
+    return (Range){(int32_t)fmin(least, UNBOUNDED - 1), (int32_t)most};
 }

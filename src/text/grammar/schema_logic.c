@@ -1,4 +1,5 @@
-/* Reasoning about schemas: what a $ref names, what two demand together, and whether two exclude each other.
+/* Reasoning about schemas: what a $ref names, what its logical keywords come to, and whether two exclude each
+ * other.
  */
 #include <ctype.h>
 #include <stdlib.h>
@@ -6,7 +7,8 @@
 #include "text/grammar/schema.h"
 
 enum {
-    MAX_EXCLUSION_DEPTH = 6
+    MAX_EXCLUSION_DEPTH = 6,
+    MADE_COST = 256, /* of a schema that a rewrite makes */
 };
 
 /* ---- References */
@@ -47,84 +49,114 @@ const json_t *schema_resolve(const json_t *root, const char *reference) {
     return *at ? NULL : root;
 }
 
-/* ---- Merging */
+/* ---- Rewriting */
 
-/* Keywords whose meaning depends on their neighbours, and would change if those came from another schema. */
-static const char *const families[][4] = {
-    {"properties", "additionalProperties"},
-    {"items", "prefixItems", "additionalItems"},
-};
-
-static const char *family_member(const json_t *schema, const char *const *family) {
-    while (*family && !json_member(schema, *family))
-        family++;
-    return *family;
+static json_t *negation(json_t *schema) {
+    return json_pack("{so}", "not", schema);
 }
 
-bool schema_merge(Compiler *compiler, const char *keyword, json_t *merged, const json_t *other) {
-    if (json_is_false(other))
-        json_object_set_new(merged, "type", json_array());
-    if (json_is_boolean(other))
-        return true;
-    if (!json_is_object(other))
-        return refuse(compiler, keyword, "a schema must be an object or a boolean");
-    if (!schema_check_keywords(compiler, other))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(families); i++)
-        if (family_member(merged, families[i]) && family_member(other, families[i]))
-            return refuse(compiler, keyword, "schemas with \"%s\" and \"%s\" cannot be combined",
-                          family_member(merged, families[i]), family_member(other, families[i]));
-
-    json_auto_t *added = schema_assertions(other, TYPE_ANY);
-    const char *name;
-    json_t *value;
-    json_object_foreach (added, name, value) {
-        json_t *present = json_object_get(merged, name);
-        budget_spend(&compiler->grammar->budget, 64 +
-                                                     8 * (json_array_size(present) + json_array_size(value)) +
-                                                     json_string_length(value) / 64);
-        if (!present) {
-            json_object_set(merged, name, value);
-        } else if (strcmp(name, "type") == 0) {
-            int both = schema_declared_types(merged) & schema_declared_types(other);
-            json_object_set_new(merged, name, schema_type_list(both));
-        } else if (strcmp(name, "required") == 0) {
-            json_t *both = json_copy(present);
-            json_array_extend(both, value);
-            json_object_set_new(merged, name, both);
-        } else if (json_is_array(value) || json_is_object(value) || !json_equal(present, value)) {
-            return refuse(compiler, keyword, "schemas that both have \"%s\" cannot be combined", name);
+/* Each alternative, but none of the others that it may overlap. */
+static json_t *exactly_one(Compiler *compiler, const json_t *alternatives) {
+    size_t count = json_array_size(alternatives);
+    json_t *options = json_array();
+    for (size_t i = 0; i < count; i++)
+        json_array_append_new(options, json_pack("{s[O]}", "allOf", json_array_get(alternatives, i)));
+    for (size_t i = 0; i < count && !budget_is_spent(compiler->budget); i++) {
+        for (size_t j = 0; j < i; j++) {
+            json_t *later = json_array_get(alternatives, i), *earlier = json_array_get(alternatives, j);
+            if (schema_excludes(compiler, earlier, later, 0) ||
+                !budget_spend(compiler->budget, 2 * MADE_COST))
+                continue;
+            json_array_append_new(json_member(json_array_get(options, i), "allOf"),
+                                  negation(json_incref(earlier)));
+            json_array_append_new(json_member(json_array_get(options, j), "allOf"),
+                                  negation(json_incref(later)));
         }
     }
-    return schema_check_budget(compiler, keyword);
+    return json_pack("{so}", "anyOf", options);
+}
+
+/* The two outcomes may be NULL. */
+static json_t *conditional(json_t *condition, json_t *then, json_t *otherwise) {
+    return json_pack("{s[{s[OO*]} {s[oO*]}]}", "anyOf", "allOf", condition, then, "allOf",
+                     negation(json_incref(condition)), otherwise);
+}
+
+static void add_dependency(Compiler *compiler, const char *name, json_t *needs, json_t *parts) {
+    json_auto_t *has_name = json_pack("{ss s[s]}", "type", "object", "required", name);
+    if (!json_is_array(needs)) {
+        json_array_append_new(parts, conditional(has_name, needs, NULL));
+        return;
+    }
+    /* As things to avoid, dependencies do not multiply each other's cases. */
+    for (size_t i = 0; i < json_array_size(needs) && budget_spend(compiler->budget, MADE_COST + strlen(name));
+         i++) {
+        json_t *lacking = json_copy(has_name);
+        json_object_set_new(lacking, "properties",
+                            json_pack("{sb}", span_of_json(json_array_get(needs, i)).data, false));
+        json_array_append_new(parts, negation(lacking));
+    }
+}
+
+static const char *const dependency_keywords[] = {"dependencies", "dependentRequired", "dependentSchemas"};
+
+static json_t *rewrite(Compiler *compiler, const json_t *schema) {
+    json_t *plain = schema_assertions(schema, TYPE_ANY), *parts = json_array();
+    json_array_extend(parts, json_member(schema, "allOf"));
+    json_object_set_new(plain, "allOf", parts);
+    if (json_member(schema, "oneOf"))
+        json_array_append_new(parts, exactly_one(compiler, json_member(schema, "oneOf")));
+    json_t *then = json_member(schema, "then"), *otherwise = json_member(schema, "else");
+    if (json_member(schema, "if") && (then || otherwise))
+        json_array_append_new(parts, conditional(json_member(schema, "if"), then, otherwise));
+    json_object_del(plain, "oneOf");
+    json_object_del(plain, "if");
+    for (size_t i = 0; i < COUNT_OF(dependency_keywords); i++) {
+        const char *name;
+        json_t *needs;
+        json_object_foreach (json_member(schema, dependency_keywords[i]), name, needs)
+            if (budget_spend(compiler->budget, MADE_COST + strlen(name)))
+                add_dependency(compiler, name, needs, parts);
+        json_object_del(plain, dependency_keywords[i]);
+    }
+    if (!json_is_true(json_member(schema, "nullable")))
+        return plain;
+    return json_pack("{s[o{ss}]}", "anyOf", plain, "type", "null");
+}
+
+const json_t *schema_rewrite(Compiler *compiler, const json_t *schema) {
+    bool is_plain = !json_member(schema, "oneOf") && !json_member(schema, "if") &&
+                    !json_is_true(json_member(schema, "nullable"));
+    for (size_t i = 0; i < COUNT_OF(dependency_keywords); i++)
+        is_plain &= !json_member(schema, dependency_keywords[i]);
+    if (is_plain)
+        return schema;
+    size_t number = interner_add(&compiler->rewritten, &schema, sizeof(json_t *));
+    if (number == json_array_size(compiler->rewrites))
+        json_array_append_new(compiler->rewrites, rewrite(compiler, schema));
+    return json_array_get(compiler->rewrites, number);
+}
+
+const json_t *schema_before_rewrite(const Compiler *compiler, const json_t *schema) {
+    for (size_t i = 0, size; i < json_array_size(compiler->rewrites); i++) {
+        const json_t *source = *(const json_t *const *)interner_key(&compiler->rewritten, i, &size);
+        const json_t *made = json_array_get(compiler->rewrites, i);
+        if (json_is_true(json_member(source, "nullable")))
+            made = json_array_get(json_member(made, "anyOf"), 0);
+        if (made == schema)
+            return source;
+    }
+    return schema;
 }
 
 /* ---- Exclusion */
 
-static size_t value_count(const json_t *schema) {
-    return json_object_get(schema, "const") ? 1 : json_array_size(json_object_get(schema, "enum"));
-}
-
-static const json_t *value_at(const json_t *schema, size_t index) {
-    const json_t *only = json_object_get(schema, "const");
-    return only ? only : json_array_get(json_object_get(schema, "enum"), index);
-}
-
-/* Errs towards true, since 1 and 1.0 are equal inside arrays and objects too. */
-static bool may_be_equal(const json_t *left, const json_t *right) {
-    if (json_is_number(left) && json_is_number(right))
-        return json_number_value(left) == json_number_value(right);
-    if (json_is_array(left) || json_is_object(left))
-        return json_typeof(left) == json_typeof(right);
-    return json_equal(left, right);
-}
-
 static bool values_differ(Budget *budget, const json_t *left, const json_t *right) {
-    size_t left_count = value_count(left), right_count = value_count(right);
+    size_t left_count = schema_list_size(left), right_count = schema_list_size(right);
     for (size_t i = 0; i < left_count; i++)
         for (size_t j = 0; j < right_count; j++)
-            if (!budget_spend(budget, 8 + json_string_length(value_at(left, i)) / 64) ||
-                may_be_equal(value_at(left, i), value_at(right, j)))
+            if (schema_values_equal(schema_list_item(left, i), schema_list_item(right, j), budget) ||
+                budget_is_spent(budget))
                 return false;
     return left_count > 0 && right_count > 0;
 }
@@ -135,11 +167,12 @@ static bool property_differs(Compiler *compiler, const json_t *left, const json_
     const json_t *required = json_member(left, "required"), *item;
     json_array_foreach (required, i, item) {
         const char *name = json_string_value(item);
-        if (!name || !budget_spend(&compiler->grammar->budget, 16 + json_string_length(item)))
+        if (!name || !budget_spend(compiler->budget, 16 + json_string_length(item)))
             return false;
         const json_t *ours = json_object_get(json_member(left, "properties"), name);
         const json_t *theirs = json_object_get(json_member(right, "properties"), name);
-        if (!theirs && json_is_false(json_member(right, "additionalProperties")))
+        if (!theirs && json_is_false(json_member(right, "additionalProperties")) &&
+            !json_member(right, "patternProperties"))
             return true;
         if (ours && theirs && schema_excludes(compiler, ours, theirs, depth + 1))
             return true;
@@ -148,7 +181,7 @@ static bool property_differs(Compiler *compiler, const json_t *left, const json_
 }
 
 bool schema_excludes(Compiler *compiler, const json_t *left, const json_t *right, int depth) {
-    Budget *budget = &compiler->grammar->budget;
+    Budget *budget = compiler->budget;
     if (depth > MAX_EXCLUSION_DEPTH || !budget_spend(budget, 32) ||
         json_is_true(json_member(left, "nullable")) || json_is_true(json_member(right, "nullable")))
         return false;
