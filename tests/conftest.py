@@ -17,6 +17,14 @@ TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMED_FOLDERS = {"cluster", "comm", "daemon", "engine", "supervise"}
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Spares each process of the timed run the seconds that importing all the other tests takes."""
+    if config.option.markexpr.startswith("timed") and collection_path.match("test_*.py"):
+        is_timed = collection_path.parent.name in TIMED_FOLDERS or "mark.timed" in collection_path.read_text()
+        return None if is_timed else True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
