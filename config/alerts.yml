@@ -53,6 +53,23 @@ groups:
           summary: "tpd on {{ $labels.instance }} is answering 429"
           description: "Its queue is full. Add capacity, or raise max_queue."
 
+      - alert: TpdRequestMemoryFull
+        expr: rate(tpd_requests_over_budget_total{job="tpd"}[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "tpd on {{ $labels.instance }} is refusing requests for want of memory"
+          description: "Look for a client that does not read its answers, or raise request_memory_mib."
+
+      - alert: TpdRequestsNotKept
+        expr: increase(tpd_requests_unkept_total{job="tpd"}[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "tpd on {{ $labels.instance }} has had requests that a restart would end"
+          description: "Its log gives the cause."
+
       - alert: TpdCacheTooSmall
         expr: rate(vllm:num_preemptions_total{job="tpd"}[5m]) > 0.1
         for: 15m

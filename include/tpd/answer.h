@@ -45,6 +45,7 @@ typedef struct AnswerRules {
     bool single_call;
     const json_t *schema; /* what the content must match, or NULL */
     const char *pattern;  /* or a regular expression that all of it must match, or NULL */
+    bool is_hurried;      /* answer_constraints() gives up soon, with ERROR_UNAVAILABLE */
 } AnswerRules;
 
 /* The functions below take only rules that have passed. The message starts with the parameter at fault. */

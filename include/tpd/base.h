@@ -107,6 +107,7 @@ struct Constraint {
     /* Writes bit id % 32 of allowed[id / 32] for every id of the model's vocabulary. One at least is set. */
     void (*write_mask)(Constraint *constraint, uint32_t *allowed);
     void (*free)(Constraint *constraint);
+    size_t bytes; /* of memory that it shares with the others of its grammar */
 };
 
 /* ---- Files */
@@ -166,6 +167,9 @@ json_t *json_text(const char *bytes, size_t length);
 void buffer_append_json(Buffer *buffer, const json_t *value); /* compact */
 /* Appends `bytes`, with U+FFFD for each maximal run that is not UTF-8, as Python and Rust do. */
 void buffer_append_utf8(Buffer *buffer, const char *bytes, size_t length);
+
+/* Roughly the memory that a tree takes; 0 for NULL. */
+size_t json_memory(const json_t *value);
 
 /* Typed members. Each leaves `*value` alone when the member is absent or null. */
 bool json_read_boolean(const json_t *object, const char *key, bool *value, Error *error);

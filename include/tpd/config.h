@@ -33,6 +33,7 @@ typedef struct Config {
     int max_context;    /* 0: the model's own, or as much of it as fits */
     int max_sequences;
     int max_queue;
+    int request_memory_mib;
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
     bool prefix_cache;

@@ -24,6 +24,10 @@ typedef struct Grammar Grammar;
 typedef int32_t Rule;
 
 Grammar *grammar_new(void);
+/* Leaves a new grammar some ten milliseconds of work instead of half a second. */
+void grammar_hurry(Grammar *grammar);
+/* Building has failed for want of work to spend. */
+bool grammar_is_exhausted(const Grammar *grammar);
 void grammar_free(Grammar *grammar);
 
 /* Exactly this UTF-8 text. A special token that it spells, such as [TOOL_CALLS], may stand for that part. */

@@ -62,6 +62,19 @@ bool http_is_streaming(const HttpConnection *connection);
 /* The client is not keeping up. Write no more until `drained` is called. */
 bool http_is_congested(const HttpConnection *connection);
 
+/* ---- The budget for all that requests hold. Bodies and answers are counted here; a handler adds its own. */
+
+#define HTTP_OVER_BUDGET "the server's memory for requests is in use; try again"
+
+/* Until the request has been answered, its handler holds so many bytes for it. */
+void http_budget_hold(HttpConnection *connection, size_t bytes);
+/* Whether there is room for new work: what the request holds, and `more` that is to be kept as well. */
+bool http_budget_admits(HttpConnection *connection, size_t more);
+/* Whether accepted work may go on with what it holds now. Only large requests are ever stopped. */
+bool http_budget_lets_grow(HttpConnection *connection);
+/* Whether there is room for a whole answer, in place of all that the request holds. */
+bool http_budget_admits_answer(HttpConnection *connection, size_t length);
+
 /* ---- Outliving the process
  *
  * A kept connection is a socket, an HttpState and three tracks of bytes, all held by a keeper. Bytes from the
@@ -100,7 +113,8 @@ typedef struct HttpRecord HttpRecord; /* the keeper's own */
 
 typedef struct HttpKeeper {
     bool (*is_busy)(void *context); /* asked before each accept: true leaves the client waiting */
-    HttpRecord *(*keep)(void *context, int socket, const HttpState *state); /* NULL: no room */
+    /* Or NULL. Then `*obstacle` is set to the reason, unless no connection is meant to be kept. */
+    HttpRecord *(*keep)(void *context, int socket, const HttpState *state, const char **obstacle);
     bool (*append)(HttpRecord *record, HttpTrack track, const void *bytes,
                    size_t length); /* false: no room */
     void (*clear)(HttpRecord *record, HttpTrack track);
@@ -108,6 +122,9 @@ typedef struct HttpKeeper {
     void (*commit)(HttpRecord *record, const HttpState *state);
     void (*forget)(HttpRecord *record);
     void (*leave)(HttpRecord *record); /* ends the record, but not its last commit */
+    /* Hears, once for each, of the requests with a body that were meant to outlive the process and will not.
+     */
+    void (*report_unkept)(void *context, const char *reason);
     void *context;
 } HttpKeeper;
 
@@ -126,7 +143,7 @@ typedef struct HttpLimits {
     size_t connections;
     size_t head_bytes;
     size_t body_bytes;
-    size_t all_body_bytes;    /* of all unanswered requests together */
+    size_t all_request_bytes; /* the budget */
     double idle_timeout_s;    /* between requests */
     double request_timeout_s; /* for a head, and for a body beyond what its length allows it */
     double body_bytes_per_s;
@@ -172,6 +189,15 @@ bool http_server_adopt(HttpServer *server, int socket, HttpRecord *record, const
 void http_server_flush(HttpServer *server);
 /* For a process that is ending: answers the requests that are half received and not kept, or all of them. */
 void http_server_refuse_partial(HttpServer *server, bool kept_too, const char *reason);
-size_t http_server_connections(const HttpServer *server);
+
+typedef struct HttpLoad {
+    size_t connections;
+    size_t held_bytes; /* of the budget */
+    uint64_t refusals; /* by the budget, so far */
+    size_t unkept;     /* requests that have been reported as such and are not over */
+    uint64_t ever_unkept;
+} HttpLoad;
+
+HttpLoad http_server_load(const HttpServer *server);
 /* Whether any request is half received, unanswered or not yet written out. */
 bool http_server_is_busy(const HttpServer *server);

@@ -126,12 +126,13 @@ static void on_patience_over(struct ev_loop *loop, ev_timer *timer, int events) 
 
 /* ---- With the workers */
 
-void call_give_to_workers(Call *call, CallStage stage, void (*run)(void *), void (*finish)(void *)) {
+void call_give_to_workers(Call *call, CallStage stage, Lane lane, void (*run)(void *),
+                          void (*finish)(void *)) {
     Calls *calls = call->calls;
     calls->is_trying_suspect |= call->is_worker_suspect;
     calls->with_workers++;
     call->stage = stage;
-    call->task = (Task){.run = run, .finish = finish, .context = call};
+    call->task = (Task){.run = run, .finish = finish, .context = call, .lane = lane};
     worker_pool_submit(calls->options.workers, &call->task);
 }
 
@@ -166,10 +167,31 @@ static void go_on_prepared(Call *call) {
     }
 }
 
+/* What an earlier process had accepted is not new work. */
+static bool budget_takes(Call *call) {
+    http_budget_hold(call->connection, call->generation.bytes);
+    return call->has_notes || http_budget_admits(call->connection, call->notes.length) ||
+           reject(&call->problem, PROBLEM_UNAVAILABLE, "", HTTP_OVER_BUDGET);
+}
+
+/* Compiling is part of preparing, but queues apart: first for a short try, and then for a full one. */
+static void queue_to_constrain(Call *call) {
+    call->task.lane = call->task.lane == LANE_GRAMMAR ? LANE_SLOW_GRAMMAR : LANE_GRAMMAR;
+    call->task.run = call_constrain;
+    worker_pool_submit(call->calls->options.workers, &call->task);
+}
+
 static void on_prepared(void *context) {
     Call *call = context;
     Calls *calls = call->calls;
     Quarantine *quarantine = calls->options.quarantine;
+    if (!call->is_over && !call->has_failed && !call->handler->compute) {
+        call->has_failed = !budget_takes(call);
+        if (!call->has_failed && call->generation.lacks_constraints) {
+            queue_to_constrain(call);
+            return;
+        }
+    }
     call_leave_workers(call);
     if (call->is_worker_suspect) {
         quarantine_acquit(quarantine, call->body_name);
@@ -197,7 +219,8 @@ void calls_admit(Calls *calls) {
         if (calls->is_trying_suspect || (call->is_worker_suspect && calls->with_workers > 0))
             return;
         calls->waiting--;
-        call_give_to_workers(call, CALL_PREPARING, call_prepare, on_prepared);
+        Lane lane = lane_for_bytes(call->body.length + call->notes.length);
+        call_give_to_workers(call, CALL_PREPARING, lane, call_prepare, on_prepared);
     }
 }
 

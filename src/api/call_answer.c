@@ -21,6 +21,11 @@ static bool has_replies(const Call *call) {
 /* ---- Endings */
 
 void call_end_with_answer(Call *call) {
+    if (!http_budget_admits_answer(call->connection, call->answer.length)) {
+        problem_set(&call->problem, PROBLEM_UNAVAILABLE, "", HTTP_OVER_BUDGET);
+        call_end_with_problem(call, &call->problem);
+        return;
+    }
     http_respond(call->connection, 200, JSON_HEADERS, &call->answer);
     call_end(call);
 }
@@ -139,7 +144,8 @@ static void conclude(Call *call) {
         call_end_with_answer(call);
     } else {
         call->calls->being_written++;
-        call_give_to_workers(call, CALL_WRITING, call_write_whole, on_written);
+        call_give_to_workers(call, CALL_WRITING, lane_for_bytes(generation->bytes), call_write_whole,
+                             on_written);
     }
 }
 
@@ -210,10 +216,18 @@ static void measure(Call *call, const Reply *reply, const Event *event) {
     run->last_token_at = now;
 }
 
+static bool may_grow(Call *call) {
+    http_budget_hold(call->connection, call->generation.bytes + call->answer.capacity);
+    return http_budget_lets_grow(call->connection) ||
+           reject(
+               &call->problem, PROBLEM_UNAVAILABLE, "",
+               "the answer has outgrown the server's memory for requests; lower max_tokens, n or logprobs");
+}
+
 static void deliver(Call *call, size_t choice, const Event *event) {
     Calls *calls = call->calls;
     Generation *generation = &call->generation;
-    if (!generation_accepts(generation, choice, event, &call->problem)) {
+    if (!generation_accepts(generation, choice, event, &call->problem) || !may_grow(call)) {
         call_end_with_problem(call, &call->problem);
         return;
     }

@@ -95,7 +95,8 @@ static inline void call_count(Call *call, Counter counter, uint64_t amount) {
 void call_free(Call *call);
 /* Takes the call from wherever it is. Its connection has been answered, or is gone. */
 void call_end(Call *call);
-void call_give_to_workers(Call *call, CallStage stage, void (*run)(void *), void (*finish)(void *));
+void call_give_to_workers(Call *call, CallStage stage, Lane lane, void (*run)(void *),
+                          void (*finish)(void *));
 void call_leave_workers(Call *call);
 /* Starts the waiting calls that may start. */
 void calls_admit(Calls *calls);
@@ -104,6 +105,8 @@ void calls_admit(Calls *calls);
 
 /* Reads the body, and makes the answer or the generation and its runs. */
 void call_prepare(void *context);
+/* Then, for a generation that needs it; in a hurry unless the task is in LANE_SLOW_GRAMMAR. */
+void call_constrain(void *context);
 void call_write_whole(void *context);
 
 /* ---- call_answer.c */

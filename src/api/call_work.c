@@ -59,6 +59,15 @@ void call_prepare(void *context) {
     quarantine_leave(quarantine, call->body_name);
 }
 
+void call_constrain(void *context) {
+    Call *call = context;
+    Quarantine *quarantine = call->calls->options.quarantine;
+    quarantine_enter(quarantine, call->document_name);
+    bool is_hurried = call->task.lane != LANE_SLOW_GRAMMAR;
+    call->has_failed = !generation_constrain(&call->generation, is_hurried, &call->problem);
+    quarantine_leave(quarantine, call->document_name);
+}
+
 void call_write_whole(void *context) {
     Call *call = context;
     Quarantine *quarantine = call->calls->options.quarantine;

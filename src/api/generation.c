@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/footprint.h"
 #include "tpd/journal.h"
 
 /* ---- The replies */
@@ -12,6 +13,7 @@ static void add_place(Generation *generation, size_t choice, size_t event) {
     generation->order = array_reserve(generation->order, &generation->event_capacity,
                                       generation->event_count + 1, sizeof *generation->order);
     generation->order[generation->event_count++] = (EventPlace){(uint32_t)choice, (uint32_t)event};
+    generation->bytes += sizeof(EventPlace);
 }
 
 static void start_replies(Generation *generation, const ServedModel *model, uint64_t id, int64_t created) {
@@ -24,13 +26,16 @@ static void start_replies(Generation *generation, const ServedModel *model, uint
         for (size_t event = 0; event < reply->event_count; event++)
             add_place(generation, choice, event);
         generation->unfinished += reply->end == END_NONE;
+        generation->bytes += footprint_of_reply(reply);
     }
 }
 
 void generation_push(Generation *generation, size_t choice, const Event *event) {
     Reply *reply = &generation->replies[choice];
     size_t known = reply->event_count;
+    generation->bytes -= footprint_of_reply(reply);
     reply_push(reply, event);
+    generation->bytes += footprint_of_reply(reply);
     if (reply->event_count > known)
         add_place(generation, reply->choice, known);
     generation->unfinished -= reply->end != END_NONE;
@@ -172,7 +177,21 @@ bool generation_prepare(Generation *generation, const Dialect *dialect, const Se
                        (is_new ? begin(generation, model, id, notes, problem)
                                : resume(generation, model, id, earlier, problem));
     request_release_chat(&generation->request);
-    return has_replies && request_constrain(&generation->request, model, generation->constraints, problem);
+    if (!has_replies)
+        return false;
+    const AnswerRules rules = request_rules(&generation->request, model);
+    generation->lacks_constraints = answer_is_constrained(&rules);
+    generation->bytes += footprint_of_request(&generation->request);
+    return true;
+}
+
+bool generation_constrain(Generation *generation, bool is_hurried, Problem *problem) {
+    if (!request_constrain(&generation->request, generation->replies->model, is_hurried,
+                           generation->constraints, problem))
+        return false;
+    generation->lacks_constraints = !generation->constraints[0];
+    generation->bytes += generation->lacks_constraints ? 0 : generation->constraints[0]->bytes;
+    return true;
 }
 
 bool generation_accepts(const Generation *generation, size_t choice, const Event *event, Problem *problem) {

@@ -21,12 +21,16 @@ typedef struct Generation {
     EventPlace *order;        /* the events of all replies, as a stream has them */
     size_t event_count;
     size_t event_capacity;
+    size_t bytes;           /* of memory, for the budget */
+    bool lacks_constraints; /* see generation_constrain() */
 } Generation;
 
 /* With no `notes`, reads a new request and writes its first note into them. With the notes of an earlier
  * process, reads the same request and replays its events. */
 bool generation_prepare(Generation *generation, const Dialect *dialect, const ServedModel *model, uint64_t id,
                         const json_t *document, Buffer *notes, Problem *problem);
+/* For a prepared generation that lacks constraints. In a hurry it may succeed and still lack them. */
+bool generation_constrain(Generation *generation, bool is_hurried, Problem *problem);
 void generation_free(Generation *generation);
 
 /* Whether the engine's event can be part of the answer. If not, the whole request has failed. */

@@ -45,6 +45,10 @@ static const Metric load_metrics[] = {
     {"tpd_steps_total", "Steps that the engine has run.", "steps"},
     {"tpd_connections", "Open client connections.", "connections"},
     {"tpd_journal_bytes", "Memory that the request journal has in use.", "journal_bytes"},
+    {"tpd_request_memory_bytes", "Memory that requests hold, of request_memory_mib.", "request_memory_bytes"},
+    {"tpd_requests_over_budget_total", "Requests refused or ended for want of that memory.", "over_budget"},
+    {"tpd_requests_unkept", "Requests under way that would not survive a restart.", "unkept_requests"},
+    {"tpd_requests_unkept_total", "Requests that could not be kept for a restart.", "ever_unkept"},
 };
 
 /* The detail is a key of the status. */

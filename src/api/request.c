@@ -92,11 +92,10 @@ bool request_check_rules(const Request *request, const ServedModel *model, Probl
     return answer_rules_check(&rules, &error) || reject_as(&error, problem);
 }
 
-bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,
-                       Problem *problem) {
-    const AnswerRules rules = request_rules(request, model);
-    if (!answer_is_constrained(&rules))
-        return true;
+bool request_constrain(const Request *request, const ServedModel *model, bool is_hurried,
+                       Constraint **constraints, Problem *problem) {
+    AnswerRules rules = request_rules(request, model);
+    rules.is_hurried = is_hurried;
     const char *parameter = request->format_parameter
                                 ?: request->tool_choice == TOOLS_AUTO ? "tools"
                                                                       : "tool_choice";
@@ -105,7 +104,8 @@ bool request_constrain(const Request *request, const ServedModel *model, Constra
                       "%s is not supported with this model: it has no end token", parameter);
     Error error;
     if (answer_constraints(&rules, model->tokenizer, &request->prompts[0], served_model_token_index(model),
-                           constraints, request_choice_count(request), &error))
+                           constraints, request_choice_count(request), &error) ||
+        error.kind == ERROR_UNAVAILABLE)
         return true;
     bool blames_tool = strncmp(error.message, "tools[", strlen("tools[")) == 0;
     if (blames_tool)

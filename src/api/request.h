@@ -92,9 +92,10 @@ bool request_tokenize(Request *request, const ServedModel *model, time_t now, Pr
 /* Checks that each prompt and its answer fit the context, and that a whole answer is not too large. Cuts
  * `max_tokens` if it may. */
 bool request_fit(Request *request, const ServedModel *model, Problem *problem);
-/* Makes a fresh constraint for each choice, if the request needs them. Too slow for the loop. */
-bool request_constrain(const Request *request, const ServedModel *model, Constraint **constraints,
-                       Problem *problem);
+/* Makes a fresh constraint for each choice of a request that needs them. Too slow for the loop. In a hurry,
+ * it makes none from a grammar that would take long. */
+bool request_constrain(const Request *request, const ServedModel *model, bool is_hurried,
+                       Constraint **constraints, Problem *problem);
 /* The prompt's own log-probabilities are wanted. */
 bool request_scores_prompt(const Request *request);
 /* How many alternatives the engine must give with each token. */

@@ -9,7 +9,8 @@
 #include "tpd/base.h"
 
 enum {
-    MAX_FILE_BYTES = 256 << 20
+    MAX_FILE_BYTES = 256 << 20,
+    NODE_BYTES = 80, /* what jansson allocates for a value, or for a member of an object */
 };
 
 /* The length of the longest prefix that is, or could grow into, one character. At least 1. */
@@ -231,6 +232,17 @@ json_t *json_text(const char *bytes, size_t length) {
     AUTO_BUFFER text = {0};
     buffer_append_utf8(&text, bytes, length);
     return json_stringn_nocheck(text.data, text.length);
+}
+
+size_t json_memory(const json_t *value) {
+    size_t bytes = value ? NODE_BYTES + json_string_length(value) : 0;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        bytes += json_memory(json_array_get(value, i));
+    const char *key;
+    const json_t *member;
+    json_object_foreach ((json_t *)value, key, member)
+        bytes += NODE_BYTES + strlen(key) + json_memory(member);
+    return bytes;
 }
 
 static int append_dumped(const char *bytes, size_t length, void *buffer) {

@@ -23,6 +23,7 @@ const ConfigKey config_keys[] = {
     {FIELD(max_context), KEY_INTEGER, "0", 2, MAX_POSITIONS},
     {FIELD(max_sequences), KEY_INTEGER, "256", 1, STEP_MAX_SEQUENCES},
     {FIELD(max_queue), KEY_INTEGER, "1024", 0, 65536},
+    {FIELD(request_memory_mib), KEY_INTEGER, "896", 1, 1 << 20},
     {FIELD(max_step_tokens), KEY_INTEGER, "0", 16, STEP_MAX_TOKENS},
     {FIELD(kv_cache_tokens), KEY_INTEGER, "0", PAGE_TOKENS, 1 << 30},
     {FIELD(prefix_cache), KEY_BOOLEAN, "true", 0, 0},

@@ -14,7 +14,7 @@
 _Static_assert((int)HTTP_STATE_BYTES <= (int)JOURNAL_STATE_BYTES && (int)TRACK_COUNT <= (int)JOURNAL_TRACKS,
                "a connection fits an entry");
 
-static const double PATIENCE_S = 0.5, RETRY_S = 0.002;
+static const double PATIENCE_S = 0.5, RETRY_S = 0.002, WARNING_GAP_S = 10;
 
 struct HttpRecord {
     SLIST_ENTRY(HttpRecord) link;
@@ -82,17 +82,24 @@ static void commit_state(ConnectionStore *connections, JournalEntry *entry, cons
     journal_commit(entry, connections->state.data, connections->state.length);
 }
 
-static HttpRecord *keep(void *context, int socket, const HttpState *state) {
+static HttpRecord *keep(void *context, int socket, const HttpState *state, const char **obstacle) {
     ConnectionStore *connections = context;
-    if (!connections->is_keeping || connections->busy_since > 0)
+    if (!connections->is_keeping)
         return NULL;
+    if (connections->busy_since > 0) {
+        *obstacle = "systemd is not reading its messages";
+        return NULL;
+    }
     uint64_t key = socket_key(socket);
     JournalEntry *entry = journal_add(connections->journal, key);
-    if (!entry)
+    if (!entry) {
+        *obstacle = "the request journal is full";
         return NULL;
+    }
     commit_state(connections, entry, state);
     AUTO_FREE char *name = string_format(CLIENT_PREFIX "%ju", (uintmax_t)key);
     if (!store_put(connections->store, name, socket)) {
+        *obstacle = "systemd's descriptor store is full";
         journal_remove(entry);
         return NULL;
     }
@@ -120,8 +127,17 @@ static void leave(HttpRecord *record) {
     free(record);
 }
 
+static void report_unkept(void *context, const char *reason) {
+    ConnectionStore *connections = context;
+    double now = clock_seconds();
+    if (now < connections->warning_due)
+        return;
+    connections->warning_due = now + WARNING_GAP_S;
+    log_warning("a request will not survive a restart: %s; /status counts all such requests", reason);
+}
+
 HttpKeeper connection_store_for_http(ConnectionStore *connections) {
-    return (HttpKeeper){is_busy, keep, append, clear, commit, forget, leave, connections};
+    return (HttpKeeper){is_busy, keep, append, clear, commit, forget, leave, report_unkept, connections};
 }
 
 /* ---- At the start */

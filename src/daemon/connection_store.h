@@ -18,6 +18,8 @@ typedef struct ConnectionStore {
     double busy_since;                  /* 0 while systemd keeps up */
     SLIST_HEAD(, HttpRecord) to_remove; /* from the store */
     ev_timer removal;
+
+    double warning_due; /* clients must not be able to fill the log */
 } ConnectionStore;
 
 /* Recovers the earlier process's request journal, or starts one. Cannot fail: without one, nothing is kept.

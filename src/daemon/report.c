@@ -24,6 +24,7 @@ const char *report_state(void *context) {
 static json_t *describe_load(Server *server) {
     /* The context is known from the moment the engine is ready. */
     EngineLoad load = server->api.model.context > 0 ? engine_load(server->engine) : (EngineLoad){0};
+    HttpLoad http = http_server_load(server->http);
     const struct {
         const char *key;
         uint64_t value;
@@ -37,7 +38,11 @@ static json_t *describe_load(Server *server) {
         {"prefix_queries", load.prefix_queries},
         {"prefix_hits", load.prefix_hits},
         {"steps", load.steps},
-        {"connections", http_server_connections(server->http)},
+        {"connections", http.connections},
+        {"request_memory_bytes", http.held_bytes},
+        {"over_budget", http.refusals},
+        {"unkept_requests", http.unkept},
+        {"ever_unkept", http.ever_unkept},
         {"journal_bytes", server->connections.journal ? journal_used_bytes(server->connections.journal) : 0},
     };
     json_t *object = json_pack("{s:f}", "kv_cache_usage", (double)load.pages_used / MAX(load.page_count, 1));

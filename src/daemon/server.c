@@ -17,7 +17,6 @@ static const double FOLLOWER_GRACE_S = 1;
 static const HttpLimits http_limits = {
     .head_bytes = 32 << 10,
     .body_bytes = 32 << 20,
-    .all_body_bytes = 384 << 20,
     .idle_timeout_s = 120,
     .request_timeout_s = 30,
     .body_bytes_per_s = 4096,
@@ -286,6 +285,7 @@ static bool start_http(Server *server, Error *error) {
                            .cors_origins = server->config->cors_origins,
                            .handlers = routes_handlers(&server->api),
                            .keeper = connection_store_for_http(&server->connections)};
+    options.limits.all_request_bytes = (size_t)server->config->request_memory_mib << 20;
     options.limits.connections = listeners_connection_limit();
     server->http = http_server_new(&options);
     return listeners_open(server, error);

@@ -1,4 +1,5 @@
-/* A few threads for the work that would hold up the loop. These functions are for the loop. */
+/* Threads for the work that would hold up the loop. Each lane has a queue and threads of its own, so a task
+ * waits only behind those of a like cost. These functions are for the loop. */
 #pragma once
 
 #include <ev.h>
@@ -8,10 +9,27 @@
 
 typedef struct WorkerPool WorkerPool;
 
+typedef enum Lane {
+    /* Work that grows with its input; see lane_for_bytes(). */
+    LANE_SMALL,
+    LANE_MEDIUM,
+    LANE_LARGE,
+    LANE_HUGE,
+    /* A grammar's cost cannot be told from its size. It gets a short try, and if that fails a full one. */
+    LANE_GRAMMAR,
+    LANE_SLOW_GRAMMAR,
+    LANE_COUNT,
+} Lane;
+
+Lane lane_for_bytes(size_t bytes);
+
 typedef struct Task {
     void (*run)(void *context);    /* on a worker */
     void (*finish)(void *context); /* then on the loop; may free the task */
     void *context;
+    Lane lane;
+
+    /* The pool's own. */
     TAILQ_ENTRY(Task) link;
     bool is_queued;
 } Task;

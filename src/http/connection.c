@@ -21,15 +21,36 @@ void http_forget(HttpConnection *connection) {
     connection->is_kept = false;
 }
 
+void connection_report_unkept(HttpConnection *connection) {
+    HttpServer *server = connection->server;
+    const HttpKeeper *keeper = &server->options.keeper;
+    if (!connection->loss || connection->is_reported || !head_has_body(&connection->head))
+        return;
+    connection->is_reported = true;
+    server->ever_unkept++;
+    keeper->report_unkept(keeper->context, connection->loss);
+}
+
+void connection_lose_record(HttpConnection *connection, const char *reason) {
+    if (connection->is_kept)
+        connection->loss = reason;
+    http_forget(connection);
+    connection_report_unkept(connection);
+}
+
 void connection_keep(HttpConnection *connection, HttpTrack track, const void *bytes, size_t length) {
     const HttpKeeper *keeper = &connection->server->options.keeper;
     if (connection->is_kept && !keeper->append(connection->record, track, bytes, length))
-        http_forget(connection);
+        connection_lose_record(connection, "the request journal is full");
+    connection->track_bytes[track] += length;
+    budget_count(connection);
 }
 
 void connection_clear(HttpConnection *connection, HttpTrack track) {
     if (connection->is_kept)
         connection->server->options.keeper.clear(connection->record, track);
+    connection->track_bytes[track] = 0;
+    budget_count(connection);
 }
 
 void http_commit(HttpConnection *connection) {
@@ -69,6 +90,7 @@ void connection_set_deadline(HttpConnection *connection, double seconds) {
 
 static void read_again(HttpConnection *connection, Stage stage, double timeout_s) {
     connection->state.phase = stage;
+    budget_end_request(connection);
     connection_set_deadline(connection, timeout_s);
     ev_timer_stop(connection->server->options.loop, &connection->second_look);
     ev_io_start(connection->server->options.loop, &connection->reader);
@@ -77,13 +99,13 @@ static void read_again(HttpConnection *connection, Stage stage, double timeout_s
 void connection_await_request(HttpConnection *connection) {
     memset(&connection->head, 0, sizeof connection->head);
     connection->head_seen = 0;
+    connection->is_reported = false;
     buffer_free(&connection->output);
     read_again(connection, STAGE_HEAD, connection->server->options.limits.idle_timeout_s);
 }
 
 void connection_end_request(HttpConnection *connection) {
-    connection->server->body_bytes -= connection->body_bytes;
-    connection->body_bytes = 0;
+    connection->body_bytes = connection->handler_bytes = 0;
     buffer_free(&connection->body);
     http_body_parser_free(connection->body_parser);
     connection->body_parser = NULL;
@@ -118,6 +140,7 @@ static void stop_serving(HttpConnection *connection) {
 
     HttpObserver observer = connection->observer;
     connection_end_request(connection);
+    budget_end_request(connection);
     if (observer.gone)
         observer.gone(observer.context);
 }

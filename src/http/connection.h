@@ -27,7 +27,10 @@ struct HttpConnection {
     int socket;
     bool is_tcp;
     bool is_kept;
+    const char *loss; /* why it has no record, if it was meant to have one */
+    bool is_reported; /* this request, as unkept */
     HttpRecord *record;
+    size_t track_bytes[TRACK_COUNT];
     HttpState state;
     Buffer output;     /* what TRACK_OUTPUT holds */
     Buffer large_body; /* and after that */
@@ -36,9 +39,11 @@ struct HttpConnection {
     size_t head_seen; /* bytes of an incomplete head at the last look */
     BodyParser *body_parser;
     Buffer body;
-    size_t body_bytes; /* as they arrived; counted in the server's total */
+    size_t body_bytes; /* as they arrived */
     double body_started;
     HttpObserver observer;
+    size_t handler_bytes;
+    size_t counted_bytes; /* in the server's `held_bytes` */
 
     ev_io reader;
     ev_io writer;
@@ -56,10 +61,20 @@ struct HttpServer {
     LIST_HEAD(, Listener) listeners;
     LIST_HEAD(, HttpConnection) connections;
     size_t connection_count;
-    size_t body_bytes;
+    size_t held_bytes;
+    HttpConnection *outsider; /* see budget.c */
+    uint64_t refusals;
+    uint64_t ever_unkept;
     ev_timer accept_pause;
     char scratch[READ_BYTES];
 };
+
+/* ---- budget.c */
+
+/* Brings the server's total up to date with what the connection holds. */
+void budget_count(HttpConnection *connection);
+/* Its answer has been sent, or never will be. */
+void budget_end_request(HttpConnection *connection);
 
 /* ---- connection.c */
 
@@ -74,6 +89,9 @@ void connection_end_request(HttpConnection *connection);
 void connection_linger(HttpConnection *connection);
 /* Answers through the `refuse` handler, and reads no further request. */
 void connection_refuse(HttpConnection *connection, int status, const char *reason);
+/* Goes on without a record, and has the keeper told. */
+void connection_lose_record(HttpConnection *connection, const char *reason);
+void connection_report_unkept(HttpConnection *connection);
 void connection_keep(HttpConnection *connection, HttpTrack track, const void *bytes, size_t length);
 void connection_clear(HttpConnection *connection, HttpTrack track);
 

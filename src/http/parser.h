@@ -9,6 +9,10 @@ typedef enum Parsed {
     PARSED_BAD,
 } Parsed;
 
+static inline bool head_has_body(const HttpHead *head) {
+    return head->chunked || head->content_length > 0;
+}
+
 /* Parses a head from its first byte. For a whole one, `*used` is its length. */
 Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer *credential, size_t *used,
                        Error *error);

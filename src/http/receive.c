@@ -61,24 +61,18 @@ static void hand_over(HttpConnection *connection) {
 /* ---- Bodies */
 
 static bool body_fits(HttpConnection *connection, uint64_t more) {
-    const HttpServer *server = connection->server;
-    const HttpLimits *limits = &server->options.limits;
+    const HttpLimits *limits = &connection->server->options.limits;
     if (more > limits->body_bytes - connection->body_bytes) {
         AUTO_FREE char *reason =
             string_format("the request's body is larger than the limit of %zu bytes", limits->body_bytes);
         connection_refuse(connection, 413, reason);
         return false;
     }
-    if (server->body_bytes + more > limits->all_body_bytes) {
-        connection_refuse(connection, 503, "the server is holding too many large requests; try again");
+    if (more > 0 && !http_budget_admits(connection, more)) {
+        connection_refuse(connection, 503, HTTP_OVER_BUDGET);
         return false;
     }
     return true;
-}
-
-static void count_body(HttpConnection *connection, size_t length) {
-    connection->body_bytes += length;
-    connection->server->body_bytes += length;
 }
 
 /* A body may fall behind the slowest allowed rate by the timeout, and may pause for no longer than that. */
@@ -109,7 +103,7 @@ static void receive_body(HttpConnection *connection) {
     if (!body_fits(connection, used))
         return;
 
-    count_body(connection, used);
+    connection->body_bytes += used;
     connection_keep(connection, TRACK_REQUEST, bytes, used);
     if (parsed == PARSED_WHOLE)
         connection->state.phase = STAGE_HANDLING;
@@ -127,7 +121,7 @@ static void begin_request(HttpConnection *connection, const char *credential, si
     static const char go_on[] = "HTTP/1.1 100 Continue\r\n\r\n";
     const HttpOptions *options = &connection->server->options;
     const HttpHead *head = &connection->head;
-    bool has_body = head->chunked || head->content_length > 0;
+    bool has_body = head_has_body(head);
     ev_timer_stop(options->loop, &connection->second_look);
     ev_io_start(options->loop, &connection->reader);
 
@@ -135,7 +129,9 @@ static void begin_request(HttpConnection *connection, const char *credential, si
     connection->state.closing = has_body || !head->keep_alive;
     options->handlers.screen(options->handlers.context, connection, credential);
     if (connection->state.phase == STAGE_HEAD && body_fits(connection, head->content_length)) {
-        connection->state.closing = !head->keep_alive;
+        /* The client's next connection may well be kept. */
+        connection->state.closing = !head->keep_alive || (has_body && connection->loss);
+        connection_report_unkept(connection);
         connection->state.phase = has_body ? STAGE_BODY : STAGE_HANDLING;
         AUTO_BUFFER record = {0};
         http_head_write(head, &record);
@@ -239,7 +235,7 @@ static bool restore_request(HttpConnection *connection, const Buffer *track) {
     Record rest = {track->data, track->length};
     if (!http_head_read(&rest, &connection->head))
         return false;
-    count_body(connection, rest.left);
+    connection->body_bytes = rest.left;
     begin_body(connection);
 
     size_t used;

@@ -136,6 +136,8 @@ static void on_all_written(HttpConnection *connection) {
     state->output_start += state->output_sent;
     state->output_sent = 0;
     buffer_truncate(&connection->output, 0);
+    if (connection->output.capacity > 4 * CONGESTED_BYTES)
+        buffer_free(&connection->output); /* the budget counts only what it has in it */
     buffer_free(&connection->large_body);
     connection_clear(connection, TRACK_OUTPUT);
 

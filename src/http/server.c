@@ -48,7 +48,7 @@ static void welcome(HttpServer *server, int socket) {
         connection_refuse(connection, 503, reason);
         return;
     }
-    connection->record = keeper->keep(keeper->context, socket, &connection->state);
+    connection->record = keeper->keep(keeper->context, socket, &connection->state, &connection->loss);
     connection->is_kept = connection->record != NULL;
 }
 
@@ -109,6 +109,9 @@ bool http_server_adopt(HttpServer *server, int socket, HttpRecord *record, const
         connection_close(connection);
         return false;
     }
+    for (int track = 0; track < TRACK_COUNT; track++)
+        connection->track_bytes[track] = tracks[track].length;
+    budget_count(connection);
     if (state->phase == STAGE_HANDLING || state->phase == STAGE_STREAMING) {
         connection_set_deadline(connection, 0);
         handlers->resume(handlers->context, connection, &tracks[TRACK_NOTES]);
@@ -134,8 +137,15 @@ void http_server_refuse_partial(HttpServer *server, bool kept_too, const char *r
             connection_refuse(connection, 503, reason);
 }
 
-size_t http_server_connections(const HttpServer *server) {
-    return server->connection_count;
+HttpLoad http_server_load(const HttpServer *server) {
+    HttpLoad load = {.connections = server->connection_count,
+                     .held_bytes = server->held_bytes,
+                     .refusals = server->refusals,
+                     .ever_unkept = server->ever_unkept};
+    const HttpConnection *connection;
+    LIST_FOREACH (connection, &server->connections, link)
+        load.unkept += connection->is_reported && connection->state.phase < STAGE_LINGERING;
+    return load;
 }
 
 bool http_server_is_busy(const HttpServer *server) {

@@ -423,7 +423,10 @@ def test_a_stuck_systemd_holds_up_nobody_and_nothing_is_left_in_its_store(servic
     try:
         for _ in range(depth + 10):  # each connection is two messages for its queue
             service.get("/v1/models")
-        assert service.post(COMPLETIONS, prompt="a", max_tokens=2)
+        with Wire(service.port) as wire:
+            status, headers, _ = wire.ask("POST", COMPLETIONS, {"prompt": "a", "max_tokens": 2})
+        assert (status, headers["connection"], service.load()["ever_unkept"]) == (200, "close", 1)
+        assert "will not survive a restart: systemd is not reading its messages" in service.log()
     finally:
         os.kill(service.manager.pid, signal.SIGCONT)
     wait_for_empty_store(service)

@@ -7,7 +7,7 @@
 static const HttpLimits LIMITS = {.connections = 1,
                                   .head_bytes = 1024,
                                   .body_bytes = 512,
-                                  .all_body_bytes = 512,
+                                  .all_request_bytes = 1 << 24,
                                   .idle_timeout_s = 60,
                                   .request_timeout_s = 60,
                                   .body_bytes_per_s = 1,

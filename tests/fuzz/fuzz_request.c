@@ -43,7 +43,8 @@ static void serve(const Dialect *dialect, const Buffer *body) {
     AUTO_BUFFER stream = {0};
     Problem problem;
     json_auto_t *document = fields_parse(body, &problem);
-    if (document && generation_prepare(&generation, dialect, served_model(), 1, document, &notes, &problem)) {
+    if (document && generation_prepare(&generation, dialect, served_model(), 1, document, &notes, &problem) &&
+        (!generation.lacks_constraints || generation_constrain(&generation, false, &problem))) {
         for (size_t i = 0; i < generation.choice_count; i++)
             generate(&generation, &generation.replies[i]);
         dialect->write_whole(generation.replies, &whole);

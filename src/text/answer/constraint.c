@@ -239,6 +239,8 @@ static bool whole_answer(Grammar *grammar, const AnswerRules *rules, Reasoning r
 bool answer_constraints(const AnswerRules *rules, const Tokenizer *tokenizer, const TokenList *prompt,
                         TokenIndex *index, Constraint **constraints, size_t count, Error *error) {
     Grammar *grammar = grammar_new();
+    if (rules->is_hurried)
+        grammar_hurry(grammar);
     Reasoning reasoning = answer_reasoning_after(rules->style, tokenizer, prompt);
     Rule whole = NEVER;
     bool is_made = whole_answer(grammar, rules, reasoning, &whole, error);
@@ -246,6 +248,8 @@ bool answer_constraints(const AnswerRules *rules, const Tokenizer *tokenizer, co
         constraints[i] = grammar_constraint(grammar, whole, index, error);
         is_made = constraints[i] != NULL;
     }
+    if (!is_made && rules->is_hurried && grammar_is_exhausted(grammar))
+        error->kind = ERROR_UNAVAILABLE;
     grammar_free(grammar);
     return is_made;
 }

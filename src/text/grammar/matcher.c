@@ -4,7 +4,11 @@
 #include "text/grammar/masks.h"
 
 enum {
-    CACHE_BYTES = 16 << 20, /* a matcher that has grown by this much starts afresh */
+    /* A matcher starts afresh when it has grown by the first, or by the second while all have by the third.
+     */
+    CACHE_BYTES = 16 << 20,
+    ASSURED_CACHE_BYTES = 1 << 20,
+    ALL_CACHE_BYTES = 256 << 20,
     MAX_IDLE_MATCHERS = 8,
 };
 
@@ -26,7 +30,8 @@ struct Matcher {
     pthread_mutex_t mutex; /* guards what follows, and the state of each cursor */
     Parser parser;
     MaskCache masks;
-    size_t byte_limit;
+    size_t fresh_bytes; /* what it had when it last started afresh */
+    size_t grown_bytes; /* since then, as counted in the index */
     LIST_HEAD(, Cursor) cursors;
 };
 
@@ -36,11 +41,18 @@ static Matcher *matcher_new(TokenIndex *index, const Grammar *grammar) {
     matcher->grammar = grammar_copy(grammar);
     pthread_mutex_init(&matcher->mutex, NULL);
     matcher->parser = parser_make(matcher->grammar);
-    matcher->byte_limit = CACHE_BYTES;
     return matcher;
 }
 
+/* Returns the growth of all matchers. */
+static size_t count_growth(Matcher *matcher, size_t grown_bytes) {
+    size_t change = grown_bytes - matcher->grown_bytes; /* wraps when it shrinks */
+    matcher->grown_bytes = grown_bytes;
+    return atomic_fetch_add(&matcher->index->cache_bytes, change) + change;
+}
+
 static void matcher_free(Matcher *matcher) {
+    count_growth(matcher, 0);
     mask_cache_clear(&matcher->masks);
     parser_free(&matcher->parser);
     pthread_mutex_destroy(&matcher->mutex);
@@ -99,12 +111,15 @@ static void start_afresh(Matcher *matcher) {
     for (size_t i = 0; i < states.count; i++, cursor = LIST_NEXT(cursor, link))
         cursor->state = states.items[i];
     mask_cache_clear(&matcher->masks);
-    matcher->byte_limit = parser_bytes(&matcher->parser) + CACHE_BYTES;
+    matcher->fresh_bytes = parser_bytes(&matcher->parser);
+    count_growth(matcher, 0);
 }
 
 static void matcher_lock(Matcher *matcher) {
     pthread_mutex_lock(&matcher->mutex);
-    if (parser_bytes(&matcher->parser) + matcher->masks.bytes > matcher->byte_limit)
+    size_t grown = parser_bytes(&matcher->parser) + matcher->masks.bytes - matcher->fresh_bytes;
+    bool is_crowded = count_growth(matcher, grown) > ALL_CACHE_BYTES;
+    if (grown > (is_crowded ? ASSURED_CACHE_BYTES : CACHE_BYTES))
         start_afresh(matcher);
 }
 
@@ -156,7 +171,8 @@ Constraint *grammar_constraint(const Grammar *grammar, Rule rule, TokenIndex *in
     if (!check_usable(grammar, rule, index, error))
         return NULL;
     Cursor *cursor = allocate(1, sizeof *cursor);
-    cursor->constraint = (Constraint){cursor_advance, cursor_write_mask, cursor_free};
+    cursor->constraint = (Constraint){cursor_advance, cursor_write_mask, cursor_free,
+                                      grammar_memory(grammar) + ASSURED_CACHE_BYTES};
     Matcher *matcher = cursor->matcher = matcher_acquire(index, grammar);
     matcher_lock(matcher);
     cursor->state = parser_start(&matcher->parser, rule);

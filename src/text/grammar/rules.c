@@ -5,6 +5,7 @@
 
 enum {
     GRAMMAR_BUDGET = 24000000,
+    HURRIED_BUDGET = GRAMMAR_BUDGET / 50,
     RULE_COST = 64,
 };
 
@@ -63,6 +64,14 @@ Grammar *grammar_new(void) {
     return grammar;
 }
 
+void grammar_hurry(Grammar *grammar) {
+    grammar->budget.left = HURRIED_BUDGET;
+}
+
+bool grammar_is_exhausted(const Grammar *grammar) {
+    return budget_is_spent(&grammar->budget);
+}
+
 void grammar_free(Grammar *grammar) {
     if (!grammar)
         return;
@@ -86,6 +95,12 @@ Grammar *grammar_copy(const Grammar *grammar) {
     copy->texts.edges = duplicate(texts->edges, texts->edge_count, sizeof(Edge));
     copy->texts.edge_count = copy->texts.edge_capacity = texts->edge_count;
     return copy;
+}
+
+size_t grammar_memory(const Grammar *grammar) {
+    return grammar->rule_count * sizeof(Definition) + grammar->parts.count * sizeof(Rule) +
+           grammar->bytes.length + grammar->texts.node_count * sizeof(Node) +
+           grammar->texts.edge_count * sizeof(Edge);
 }
 
 #define SAME_ARRAY(items, count)                                                                             \

@@ -65,6 +65,7 @@ struct Grammar {
 };
 
 Grammar *grammar_copy(const Grammar *grammar);
+size_t grammar_memory(const Grammar *grammar); /* of a copy, in bytes */
 bool grammar_equals(const Grammar *left, const Grammar *right);
 
 static inline Span grammar_bytes_of(const Grammar *grammar, const Definition *definition) {

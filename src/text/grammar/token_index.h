@@ -50,6 +50,7 @@ struct TokenIndex {
     uint32_t *plain_masks; /* [MAX_PLAIN_LENGTH + 1][mask_words]: those of at most so many characters */
     Trie others;
 
+    atomic_size_t cache_bytes;                 /* what all matchers have grown by */
     pthread_mutex_t mutex;                     /* guards the list, and the `references` of its members */
     TAILQ_HEAD(MatcherList, Matcher) matchers; /* the most recently used is first */
 };
