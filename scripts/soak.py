@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Soaks the shipped unit under a private systemd, prints the figures, and fails on the first broken promise.
 
-  faults    random faults under load: each must end the process in its bound, with the right cause on record
+  faults    random faults, reloads and rude clients: each fault must end the process in its bound, with the
+            right cause on record, and polite clients must lose nothing
   overload  more clients than the queue holds, on busy cores: no fault, and no growth
 
 Needs root, a build, and the tests' Python environment. docs/faults.md describes the method.
@@ -12,6 +13,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib
+import json
 import os
 import pathlib
 import random
@@ -20,94 +22,23 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-# The tests' helpers have no annotations, so they are imported as values of no particular type.
-sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent / "tests"))
-harness: Any = importlib.import_module("harness")
+from soak_clients import HARMLESS, POISON_TOKEN, Broken, Crowd, Poisonous, Polite, Rude, harness, require
+
 fault_harness: Any = importlib.import_module("fault_harness")
 systemd_harness: Any = importlib.import_module("systemd_harness")
 
 SIGNALS = {"kill": (signal.SIGKILL, "killed"), "crash": (signal.SIGABRT, "crash")}
-# A watchdog-hang takes several times as long as the others.
-WEIGHTS = dict.fromkeys([*fault_harness.DRILLS, *SIGNALS], 4) | {"watchdog-hang": 1}
-REQUEST_COUNT = 8
-CLIENTS_DURING_FAULTS = 2
-
-
-class Broken(Exception):
-    """A promise was not kept."""
-
-
-def require(condition: object, complaint: str) -> None:
-    if not condition:
-        raise Broken(complaint)
-
-
-class Traffic:
-    """Clients that repeat a few seeded requests, and compare each answer with an undisturbed one."""
-
-    def __init__(self, service: Any) -> None:
-        self.service = service
-        start = time.monotonic()
-        self.undisturbed = [self.ask(number).text for number in range(REQUEST_COUNT)]
-        self.request_seconds = (time.monotonic() - start) / REQUEST_COUNT
-        self.endings: collections.Counter[str] = collections.Counter()
-        self.problems: list[str] = []
-        self.lock = threading.Lock()
-
-    def ask(self, number: int) -> Any:
-        prompt = "The quick brown fox. " * (1 + number)
-        return fault_harness.complete(self.service, prompt, max_tokens=64, temperature=1, seed=number)
-
-    def ask_and_check(self) -> None:
-        number = random.randrange(REQUEST_COUNT)
-        answer, expected = self.ask(number), self.undisturbed[number]
-        with self.lock:
-            self.endings[answer.ending] += 1
-        # A GPU's rounding depends on the batch, so only CPU ranks repeat their text exactly.
-        if "cuda" not in os.environ.get("TPD_TEST_DEVICES", ""):
-            is_right = (
-                answer.text == expected if answer.ending == "finished" else expected.startswith(answer.text)
-            )
-            require(is_right, f"a client got {answer} instead of {expected!r}")
-        time.sleep(0.02 if answer.ending == "finished" else 0.1)
-
-    def abandon(self) -> None:
-        body = {"prompt": "Hello " * random.randrange(1, 50), "max_tokens": 200, "stream": True}
-        with self.service.open("POST", "/v1/completions", body) as response:
-            response.read(random.randrange(500))
-        time.sleep(0.1)
-
-    @contextlib.contextmanager
-    def running(self, clients: list[Callable[[], None]]) -> Iterator[None]:
-        """Each client repeats its function until the block ends. One that times out has met a hang."""
-        should_stop = threading.Event()
-
-        def repeat(client: Callable[[], None]) -> None:
-            try:
-                while not should_stop.is_set():
-                    client()
-            except Exception as error:
-                self.problems.append(repr(error))
-
-        threads = [threading.Thread(target=repeat, args=[client], daemon=True) for client in clients]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            should_stop.set()
-        for thread in threads:
-            thread.join()
-        require(not self.problems, "; ".join(self.problems))
-
-    def summary(self) -> str:
-        finished, failed, cut = (self.endings[ending] for ending in ("finished", "error", "cut"))
-        return f"requests: {finished} finished, {failed} got an error, {cut} were cut off"
+# A watchdog-hang and a poisonous prompt take several times as long as the others.
+FAULTS = dict.fromkeys([*fault_harness.DRILLS, *SIGNALS], 4) | {"watchdog-hang": 1, "poison": 2}
+CHORES = {"reload": 1, "reload-changed": 1, "reload-wrong": 1, "restart": 1, "fill-or-empty-state": 1}
+STRIKE_LIMIT = 3
+STATE_MOUNT = "/var/lib/private"  # holds the state directory of a DynamicUser=
+# The greedy client alone asks for more than this.
+REQUEST_MEMORY_MIB = 64
 
 
 @contextlib.contextmanager
@@ -133,49 +64,164 @@ def serving(options: argparse.Namespace, **settings: object) -> Iterator[Any]:
 # ---- Faults
 
 
-def healthy_status(service: Any) -> Any:
-    harness.wait_for(service.is_healthy, "the service to be ready")
-    return service.get("/status")
+class Soak:
+    """Disturbs a service in one way after another, and checks what follows each."""
 
+    def __init__(self, service: Any, options: argparse.Namespace) -> None:
+        self.service, self.options = service, options
+        self.chance = random.Random(options.seed)
+        self.crowd, self.polite, self.rude = Crowd(), Polite(service.port), Rude(service.port)
+        self.exit_count = 0  # those that have been accounted for
+        self.times: dict[str, list[float]] = collections.defaultdict(list)
+        self.chores: collections.Counter[str] = collections.Counter()
+        self.poisons = 0
+        self.filler = pathlib.Path(f"/proc/{service.manager.pid}/root{STATE_MOUNT}/filler")
 
-def cause_fault(service: Any, name: str, rank: int, chance: random.Random) -> float:
-    """Returns the time from which its bound runs."""
-    if name in SIGNALS:
-        return float(service.kill(SIGNALS[name][0]))
-    service.drill(name, rank, **chance.choice([{}, {"phase": "prefill"}, {"phase": "decode"}]))
-    began = time.monotonic()
-    # The drill's step comes now at the latest.
-    fault_harness.complete(service, f"Request {chance.random()}", max_tokens=3)
-    return began
+    def fault_count(self) -> int:
+        return sum(map(len, self.times.values()))
 
+    def status(self) -> Any:
+        def healthy_status() -> Any:
+            self.crowd.check()
+            return self.service.is_healthy() and self.service.get("/status")
 
-def run_fault(
-    traffic: Traffic, index: int, name: str, options: argparse.Namespace, chance: random.Random
-) -> float:
-    """Returns how long the process took to be gone."""
-    service = traffic.service
-    before = healthy_status(service)
-    rank = chance.randrange(len(before["ranks"]))
-    time.sleep(chance.uniform(0, 0.05))
-    began = cause_fault(service, name, rank, chance)
-    ending = service.wait_for_exit(index)
-    seconds = float(ending.time - began)
-    incident = healthy_status(service)["incidents"][0]
-    what = f"fault {index} ({name}, rank {rank}) ended in {ending} after {seconds:.2f} s, with {incident}"
-    require(ending.pid == incident["pid"] == before["pid"], f"another process died: {what}")
+        return harness.wait_for(healthy_status, "the service to be ready")
 
-    if name in SIGNALS:
-        require((ending.status, incident["cause"]) == SIGNALS[name], what)
-        return seconds
-    fault_harness.assert_blamed(incident, name, rank)
-    # A drill waits for its step, behind the work of the other clients.
-    waiting = CLIENTS_DURING_FAULTS * traffic.request_seconds
-    if name == "watchdog-hang":
-        require(ending.result == "watchdog" and seconds < waiting + watchdog_sec(options) + 1, what)
-    else:
-        bound = waiting + fault_harness.DRILLS[name].bound(timeouts(options))
-        require(ending.status == fault_harness.EX_SOFTWARE and seconds < bound, what)
-    return seconds
+    def next_exit(self) -> Any:
+        self.exit_count += 1
+        return self.service.wait_for_exit(self.exit_count - 1)
+
+    def settle(self) -> None:
+        """Lets a request through, since faults that leave it no time to advance convict it by design. Then
+        gives the next disturbance all of the shipped start limit, which no one of them may use up."""
+        finished = self.crowd.endings["steady finished"]
+        harness.wait_for(
+            lambda: self.crowd.problems or self.crowd.endings["steady finished"] > finished, "an answer"
+        )
+        self.crowd.check()
+        exits = self.service.exits()[self.exit_count :]
+        require(not exits, f"the process ended by itself: {exits}; {self.status()['incidents'][:1]}")
+        self.service.manager.systemctl("reset-failed", self.service.name)
+        time.sleep(self.chance.uniform(0, 0.05))
+
+    def cause_fault(self, name: str, rank: int) -> float:
+        """Returns the time from which its bound runs."""
+        if name in SIGNALS:
+            return float(self.service.kill(SIGNALS[name][0]))
+        self.service.drill(name, rank, **self.chance.choice([{}, {"phase": "prefill"}, {"phase": "decode"}]))
+        began = time.monotonic()
+        # The drill's step comes now at the latest.
+        fault_harness.complete(self.service, f"Request {self.chance.random()}", max_tokens=3, **HARMLESS)
+        return began
+
+    def fault(self, name: str) -> None:
+        before = self.status()
+        rank = self.chance.randrange(len(before["ranks"]))
+        began = self.cause_fault(name, rank)
+        ending = self.next_exit()
+        seconds = float(ending.time - began)
+        self.times[name].append(seconds)
+        incidents = self.status()["incidents"]
+        what = f"{name} on rank {rank} ended in {ending} after {seconds:.2f} s, with {incidents[:1]}"
+        require(ending.pid == before["pid"], f"another process died: {what}")
+
+        # A drill waits for its step, behind the work of the other clients.
+        waiting = 4 * self.polite.request_seconds
+        if name in SIGNALS:
+            require(ending.status == SIGNALS[name][0], what)
+        elif name == "watchdog-hang":
+            bound = waiting + watchdog_sec(self.options) + fault_harness.EXIT_S
+            require(ending.result == "watchdog" and seconds < bound, what)
+        else:
+            bound = waiting + fault_harness.DRILLS[name].bound(timeouts(self.options))
+            require(ending.status == fault_harness.EX_SOFTWARE and seconds < bound, what)
+
+        if not self.filler.exists():
+            require(incidents and incidents[0]["pid"] == before["pid"], f"no record: {what}")
+            if name in SIGNALS:
+                require(incidents[0]["cause"] == SIGNALS[name][1], what)
+            else:
+                fault_harness.assert_blamed(incidents[0], name, rank)
+
+    def poison(self) -> None:
+        manner = Poisonous.MANNERS[self.poisons % len(Poisonous.MANNERS)]
+        self.poisons += 1
+        client, began = Poisonous(self.service.port, manner, self.chance), time.monotonic()
+        while True:
+            is_refused = client.is_refused()
+            exits = self.service.exits()[self.exit_count :]
+            require(len(exits) <= STRIKE_LIMIT, f"a poisonous client that {manner} has caused {exits}")
+            if is_refused:
+                break
+        require(len(exits) == STRIKE_LIMIT, f"a poisonous client that {manner} was refused after {exits}")
+        for ending in exits:
+            self.times["poison"].append(self.next_exit().time - began)
+            began = ending.time
+
+    def reload(self, name: str) -> None:
+        pid, text = self.status()["pid"], self.service.config.read_text()
+        if name == "reload-wrong":
+            self.service.config.write_text(text[:-1])
+        elif name == "reload-changed":
+            config = json.loads(text)
+            text = json.dumps(config | {"max_sequences": config["max_sequences"] ^ 1})
+            self.service.config.write_text(text)
+        verb = "restart" if name == "restart" else "reload"
+        result = self.service.manager.systemctl(verb, self.service.name, check=False)
+        self.service.config.write_text(text)
+        require(bool(result.returncode) == (name == "reload-wrong"), f"{name}: {result}")
+        if name in ("restart", "reload-changed"):
+            require(self.next_exit().pid == pid != self.status()["pid"], f"{name} left the old process")
+        else:
+            require(self.status()["pid"] == pid, f"{name} cost a restart")
+
+    def fill_or_empty_state(self) -> None:
+        if self.filler.exists():
+            self.filler.unlink()
+            return
+        with self.filler.open("wb", buffering=0) as filler, contextlib.suppress(OSError):
+            while filler.write(bytes(4096)):
+                pass
+
+    def disturb(self, name: str) -> None:
+        self.settle()
+        if name in CHORES:
+            self.chores[name] += 1
+        if name == "poison":
+            self.poison()
+        elif name == "fill-or-empty-state":
+            self.fill_or_empty_state()
+        elif name in CHORES:
+            self.reload(name)
+        else:
+            self.fault(name)
+
+    def run(self) -> None:
+        """Every kind comes once, so that a short run has them all, and then they are drawn at random."""
+        self.service.drill("poison", token=POISON_TOKEN)
+        weights = FAULTS | CHORES
+        first = self.chance.sample(list(weights), len(weights))
+        polite, rude = self.polite, self.rude
+        with (
+            contextlib.closing(polite),
+            contextlib.closing(rude),
+            self.crowd.running(
+                [polite.steady, polite.slow, polite.fresh, rude.impatient, rude.greedy, rude.costly]
+            ),
+        ):
+            while first or self.fault_count() < self.options.count:
+                hundreds = self.fault_count() // 100
+                self.disturb(
+                    first.pop() if first else self.chance.choices([*weights], [*weights.values()])[0]
+                )
+                if self.fault_count() // 100 > hundreds:
+                    print(f"{self.fault_count()} faults so far", file=sys.stderr)
+            self.settle()
+
+        endings, kills = self.crowd.endings, len(self.times["kill"]) + len(self.times["crash"])
+        require(
+            not endings["fresh refused"] and endings["fresh reset"] <= 1 + kills // 20, self.crowd.summary()
+        )
 
 
 def timeouts(options: argparse.Namespace) -> dict[str, float]:
@@ -187,29 +233,26 @@ def watchdog_sec(options: argparse.Namespace) -> float:
 
 
 def soak_faults(options: argparse.Namespace) -> list[str]:
-    chance = random.Random(options.seed)
-    names = chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=options.count)
-    unit = systemd_harness.NO_START_LIMIT | {"RestartSec": "10ms", "WatchdogSec": watchdog_sec(options)}
-    times = collections.defaultdict(list)
-    with serving(options, unit=unit, watchdog=timeouts(options)) as service:
-        traffic = Traffic(service)
-        start = time.monotonic()
-        with traffic.running([traffic.ask_and_check] * CLIENTS_DURING_FAULTS):
-            for index, name in enumerate(names):
-                times[name].append(run_fault(traffic, index, name, options, chance))
-                if index % 100 == 99:
-                    print(f"{index + 1} faults so far", file=sys.stderr)
+    print(f"seed {options.seed}", file=sys.stderr)
+    unit = {"RestartSec": "10ms", "WatchdogSec": watchdog_sec(options)}
+    settings = {"max_sequences": 8, "kv_cache_tokens": 8192, "request_memory_mib": REQUEST_MEMORY_MIB}
+    with serving(options, start=False, unit=unit, watchdog=timeouts(options), **settings) as service:
+        service.manager.run("mkdir", "-p", "-m", "700", STATE_MOUNT)
+        service.manager.run("mount", "-t", "tmpfs", "-o", "size=1m,mode=700", "tmpfs", STATE_MOUNT)
+        service.start()
+        soak, start = Soak(service, options), time.monotonic()
+        soak.run()
         elapsed = time.monotonic() - start
-        require(len(service.exits()) == options.count, "the process ended more often than it was made to")
 
     return [
-        f"{options.count} faults in {elapsed:.0f} s with seed {options.seed}: no hang",
+        f"{soak.fault_count()} faults in {elapsed:.0f} s with seed {options.seed}: no hang",
         f"{'fault':14} {'count':>5} {'median s':>9} {'longest s':>10}",
         *(
             f"{name:14} {len(seconds):5} {statistics.median(seconds):9.2f} {max(seconds):10.2f}"
-            for name, seconds in sorted(times.items())
+            for name, seconds in sorted(soak.times.items())
         ),
-        traffic.summary(),
+        "between them: " + ", ".join(f"{count} {name}" for name, count in sorted(soak.chores.items())),
+        soak.crowd.summary(),
     ]
 
 
@@ -256,19 +299,21 @@ def busy_cores() -> Iterator[int]:
 
 def soak_overload(options: argparse.Namespace) -> list[str]:
     with serving(options, max_sequences=4, max_queue=8, kv_cache_tokens=1024) as service:
-        traffic = Traffic(service)
         idle = measure(service)
-        clients = [traffic.ask_and_check] * 20 + [traffic.abandon] * 4
+        crowd = Crowd()
+        clients = [Polite(service.port).fresh] * 20 + [Rude(service.port).impatient] * 4
         footprints = []
         with busy_cores() as spinner_count:
             for _ in range(options.rounds):
-                with traffic.running(clients):
+                with crowd.running(clients):
                     time.sleep(options.seconds / options.rounds)
                 require(not service.exits(), f"a false alarm: {service.get('/status')['incidents']}")
                 footprints.append(measure_at_rest(service, idle))
 
-    require(traffic.endings["finished"] and traffic.endings["error"], f"no overload: {traffic.summary()}")
-    require(not traffic.endings["cut"], traffic.summary())
+    require(
+        crowd.endings["fresh finished"] and crowd.endings["fresh refused"], f"no overload: {crowd.summary()}"
+    )
+    require(not crowd.endings["fresh reset"], crowd.summary())
     # The first round fills the caches and the allocator's pools.
     growth = footprints[-1].resident_mib - footprints[0].resident_mib
     require(growth <= options.max_growth, f"memory grew by {growth:.1f} MiB: {footprints}")
@@ -279,7 +324,7 @@ def soak_overload(options: argparse.Namespace) -> list[str]:
             f"{number:5} {each.resident_mib:13.1f} {each.descriptors:12} {each.stored:7}"
             for number, each in enumerate(footprints, 1)
         ),
-        traffic.summary(),
+        crowd.summary(),
     ]
 
 
@@ -291,7 +336,7 @@ def main() -> int:
     modes = parser.add_subparsers(required=True)
     faults = modes.add_parser("faults")
     faults.set_defaults(run=soak_faults)
-    faults.add_argument("--count", type=int, default=1000)
+    faults.add_argument("--count", type=int, default=2000)
     faults.add_argument("--seed", type=int, default=random.randrange(10**6))
     faults.add_argument("--stall-timeout", type=float, default=0.3, metavar="SECONDS")
     faults.add_argument("--abort-timeout", type=float, default=0.1, metavar="SECONDS")
