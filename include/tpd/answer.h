@@ -122,8 +122,8 @@ enum {
 typedef struct AnswerStops AnswerStops;
 
 /* With a style of all zeroes, the whole text is the answer. */
-AnswerStops *answer_stops_new(const Buffer *strings, size_t count, AnswerStyle style,
-                              const Tokenizer *tokenizer, const TokenList *prompt);
+AnswerStops *answer_stops_new(const StopStrings *strings, AnswerStyle style, const Tokenizer *tokenizer,
+                              const TokenList *prompt);
 void answer_stops_free(AnswerStops *stops);
 /* The text so far does not end inside the reasoning. */
 bool answer_stops_apply(const AnswerStops *stops);

@@ -48,9 +48,19 @@ void detokenizer_flush(Detokenizer *detokenizer, Buffer *text);
 
 /* ---- Stop strings */
 
+/* What the matchers of one request share. All zeroes has no string. */
+typedef struct StopStrings {
+    const Buffer *strings; /* borrowed; none is empty */
+    size_t count;
+    uint32_t **borders; /* [string][i]: the longest proper prefix of its bytes 0..i that also ends them */
+} StopStrings;
+
+StopStrings stop_strings_make(const Buffer *strings, size_t count);
+void stop_strings_free(StopStrings *stops);
+
 typedef struct StopMatcher StopMatcher;
 
-StopMatcher *stop_matcher_new(const Buffer *stops, size_t count); /* copies them; none may be empty */
+StopMatcher *stop_matcher_new(const StopStrings *stops); /* which outlive it */
 void stop_matcher_free(StopMatcher *matcher);
 /* Appends to `released` the text that can no longer be part of a stop string, in whole characters.
  * Returns true once one has matched; it and what follows are never released. */

@@ -5,7 +5,7 @@ size_t footprint_of_request(const Request *request) {
                    json_memory(request->tools) + json_memory(request->schema) +
                    json_memory(request->tool_origins) + request->repeated.length;
     for (size_t i = 0; i < request->stop_count; i++)
-        bytes += request->stops[i].length * (2 + sizeof(size_t));
+        bytes += request->stops[i].length * (1 + sizeof(uint32_t));
     for (size_t i = 0; i < request->prompt_count; i++)
         bytes += request->prompts[i].count * sizeof(int32_t) * (1 + request->choices_per_prompt);
     return bytes + request->bias_count * sizeof(LogitBias) * (1 + request_choice_count(request));

@@ -17,12 +17,14 @@ static void add_place(Generation *generation, size_t choice, size_t event) {
 }
 
 static void start_replies(Generation *generation, const ServedModel *model, uint64_t id, int64_t created) {
-    generation->choice_count = request_choice_count(&generation->request);
+    Request *request = &generation->request;
+    request->stop_strings = stop_strings_make(request->stops, request->stop_count);
+    generation->choice_count = request_choice_count(request);
     generation->replies = allocate(generation->choice_count, sizeof(Reply));
     generation->constraints = allocate(generation->choice_count, sizeof(Constraint *));
     for (size_t choice = 0; choice < generation->choice_count; choice++) {
         Reply *reply = &generation->replies[choice];
-        reply_init(reply, &generation->request, model, id, created, choice);
+        reply_init(reply, request, model, id, created, choice);
         for (size_t event = 0; event < reply->event_count; event++)
             add_place(generation, choice, event);
         generation->unfinished += reply->end == END_NONE;

@@ -224,9 +224,9 @@ void reply_init(Reply *reply, const Request *request, const ServedModel *model, 
         .detokenizer = {.tokenizer = model->tokenizer, .at_start = request->echo || is_new_message},
     };
     const AnswerRules rules = request_rules(request, model);
-    reply->stops = answer_stops_new(request->stops, request->stop_count,
-                                    request->has_first_rules ? (AnswerStyle){0} : rules.style,
-                                    model->tokenizer, reply->prompt);
+    reply->stops =
+        answer_stops_new(&request->stop_strings, request->has_first_rules ? (AnswerStyle){0} : rules.style,
+                         model->tokenizer, reply->prompt);
     if (is_chat(reply)) {
         reply->parser = answer_parser_new(&rules, model->tokenizer, reply->prompt, id + choice);
         reply->answer = answer_parser_result(reply->parser);

@@ -38,6 +38,7 @@ void request_free(Request *request) {
     for (size_t i = 0; i < request->prompt_count; i++)
         token_list_free(&request->prompts[i]);
     free(request->prompts);
+    stop_strings_free(&request->stop_strings);
     for (size_t i = 0; i < request->stop_count; i++)
         buffer_free(&request->stops[i]);
     *request = (Request){0};

@@ -54,7 +54,8 @@ typedef struct Request {
     bool ignore_eos;
     Buffer stops[MAX_STOPS];
     size_t stop_count;
-    TokenList end_tokens; /* the client's stop tokens, then those of the model that apply */
+    StopStrings stop_strings; /* made of those, for the replies */
+    TokenList end_tokens;     /* the client's stop tokens, then those of the model that apply */
     size_t stop_token_count;
     bool includes_stop; /* the text has the string or the client's token that ended it */
     int priority;

@@ -5,62 +5,62 @@
 #include "text/utf8.h"
 #include "tpd/text.h"
 
-typedef struct Stop {
-    char *text;
-    size_t length;
-    size_t *borders; /* [i]: the length of the longest proper prefix of text[0..i] that also ends it */
-    size_t matched;  /* the stream ends with this much of `text` */
-} Stop;
-
 struct StopMatcher {
-    Stop *stops;
-    size_t count;
+    const StopStrings *stops;
+    uint32_t *matched; /* [string]: the stream ends with this much of it */
     Buffer recent;     /* the end of the stream */
     size_t held_start; /* what comes before this in `recent` has been released */
     bool stopped;
 };
 
-static size_t advance(const Stop *stop, size_t matched, char byte) {
-    while (matched > 0 && stop->text[matched] != byte)
-        matched = stop->borders[matched - 1];
-    return matched + (stop->text[matched] == byte);
+static uint32_t advance(const StopStrings *stops, size_t index, uint32_t matched, char byte) {
+    const char *text = stops->strings[index].data;
+    while (matched > 0 && text[matched] != byte)
+        matched = stops->borders[index][matched - 1];
+    return matched + (text[matched] == byte);
 }
 
-StopMatcher *stop_matcher_new(const Buffer *stops, size_t count) {
-    StopMatcher *matcher = allocate(1, sizeof *matcher);
-    matcher->stops = allocate(count, sizeof *matcher->stops);
-    matcher->count = count;
+StopStrings stop_strings_make(const Buffer *strings, size_t count) {
+    StopStrings stops = {strings, count, allocate(count, sizeof *stops.borders)};
     for (size_t i = 0; i < count; i++) {
-        Stop *stop = &matcher->stops[i];
-        stop->text = duplicate(stops[i].data, stops[i].length, 1);
-        stop->length = stops[i].length;
-        stop->borders = allocate(stop->length, sizeof *stop->borders);
-        for (size_t at = 1; at < stop->length; at++)
-            stop->borders[at] = advance(stop, stop->borders[at - 1], stop->text[at]);
+        uint32_t *borders = stops.borders[i] = allocate(strings[i].length, sizeof *borders);
+        for (size_t at = 1; at < strings[i].length; at++)
+            borders[at] = advance(&stops, i, borders[at - 1], strings[i].data[at]);
     }
+    return stops;
+}
+
+void stop_strings_free(StopStrings *stops) {
+    for (size_t i = 0; i < stops->count; i++)
+        free(stops->borders[i]);
+    free(stops->borders);
+    *stops = (StopStrings){0};
+}
+
+StopMatcher *stop_matcher_new(const StopStrings *stops) {
+    StopMatcher *matcher = allocate(1, sizeof *matcher);
+    matcher->stops = stops;
+    matcher->matched = allocate(stops->count, sizeof *matcher->matched);
     return matcher;
 }
 
 void stop_matcher_free(StopMatcher *matcher) {
     if (!matcher)
         return;
-    for (size_t i = 0; i < matcher->count; i++) {
-        free(matcher->stops[i].text);
-        free(matcher->stops[i].borders);
-    }
-    free(matcher->stops);
+    free(matcher->matched);
     buffer_free(&matcher->recent);
     free(matcher);
 }
 
 /* Returns how many of the stream's last bytes belong to a stop string, or may yet. */
 static size_t read_byte(StopMatcher *matcher, char byte) {
+    const StopStrings *stops = matcher->stops;
     size_t partial = 0, whole = 0;
-    for (Stop *stop = matcher->stops; stop < matcher->stops + matcher->count; stop++) {
-        stop->matched = advance(stop, stop->matched, byte);
-        partial = MAX(partial, stop->matched);
-        if (stop->matched == stop->length)
-            whole = MAX(whole, stop->length);
+    for (size_t i = 0; i < stops->count; i++) {
+        size_t matched = matcher->matched[i] = advance(stops, i, matcher->matched[i], byte);
+        partial = MAX(partial, matched);
+        if (matched == stops->strings[i].length)
+            whole = MAX(whole, matched);
     }
     matcher->stopped = whole > 0;
     return matcher->stopped ? whole : partial;
@@ -98,17 +98,17 @@ void stop_matcher_flush(StopMatcher *matcher, Buffer *released) {
     if (matcher->stopped)
         return;
     release(matcher, held_text(matcher).length, released);
-    for (size_t i = 0; i < matcher->count; i++)
-        matcher->stops[i].matched = 0;
+    for (size_t i = 0; i < matcher->stops->count; i++)
+        matcher->matched[i] = 0;
 }
 
 size_t stop_matcher_found(const StopMatcher *matcher) {
     size_t found = 0, longest = 0;
-    for (size_t i = 0; i < matcher->count; i++) {
-        const Stop *stop = &matcher->stops[i];
-        if (stop->matched == stop->length && stop->length > longest) {
+    for (size_t i = 0; i < matcher->stops->count; i++) {
+        size_t length = matcher->stops->strings[i].length;
+        if (matcher->matched[i] == length && length > longest) {
             found = i;
-            longest = stop->length;
+            longest = length;
         }
     }
     return found;

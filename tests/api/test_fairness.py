@@ -1,6 +1,7 @@
 """One client can neither hold up the others' reading nor take the memory that they need."""
 
 import contextlib
+import itertools
 import socket
 
 import pytest
@@ -129,3 +130,14 @@ def test_an_unread_stream_that_outgrows_the_budget_ends_with_an_error(tmp_path, 
         events = wire.begin_stream(COMPLETIONS, **body)
         harness.wait_for(lambda: daemon.load()["over_budget"], "the stream to be ended")
         assert "outgrown" in list(events)[-1]["error"]["message"]
+
+
+def test_stop_strings_are_built_once_for_all_choices(daemon):
+    def peak_mib():
+        with open(f"/proc/{daemon.process.pid}/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+    stops = ["".join(pair) * 2048 for pair in itertools.product("abcdefgh", repeat=2)]
+    before = peak_mib()
+    daemon.post(COMPLETIONS, prompt=["a", "b"], n=128, max_tokens=0, stop=stops)
+    assert peak_mib() - before < 200  # a copy for each choice takes 576 MiB

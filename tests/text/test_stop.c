@@ -14,15 +14,18 @@ typedef struct Case {
     const char *released;
 } Case;
 
+/* One at a time: the strings last until the next call. */
 static StopMatcher *matcher_for(const char *const stops[MAX_STOPS]) {
-    Buffer buffers[MAX_STOPS] = {0};
+    static Buffer buffers[MAX_STOPS];
+    static StopStrings strings;
+    stop_strings_free(&strings);
     size_t count = 0;
-    for (; count < MAX_STOPS && stops[count]; count++)
+    for (; count < MAX_STOPS && stops[count]; count++) {
+        buffer_truncate(&buffers[count], 0);
         buffer_append_string(&buffers[count], stops[count]);
-    StopMatcher *matcher = stop_matcher_new(buffers, count);
-    for (size_t i = 0; i < count; i++)
-        buffer_free(&buffers[i]);
-    return matcher;
+    }
+    strings = stop_strings_make(buffers, count);
+    return stop_matcher_new(&strings);
 }
 
 static void assert_whole_characters(const Buffer *text) {

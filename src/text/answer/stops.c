@@ -18,16 +18,17 @@ struct AnswerStops {
     int end_of_thinking; /* the index of a stop string that is THINK_CLOSE, or NO_STOP */
 };
 
-AnswerStops *answer_stops_new(const Buffer *strings, size_t count, AnswerStyle style,
-                              const Tokenizer *tokenizer, const TokenList *prompt) {
+AnswerStops *answer_stops_new(const StopStrings *strings, AnswerStyle style, const Tokenizer *tokenizer,
+                              const TokenList *prompt) {
     static const Part first_parts[] = {
         [REASONING_NONE] = PART_ANSWER, [REASONING_OPTIONAL] = PART_START, [REASONING_OPEN] = PART_REASONING};
     AnswerStops *stops = allocate(1, sizeof *stops);
-    stops->matcher = stop_matcher_new(strings, count);
-    stops->part = count > 0 ? first_parts[answer_reasoning_after(style, tokenizer, prompt)] : PART_ANSWER;
+    stops->matcher = stop_matcher_new(strings);
+    stops->part =
+        strings->count > 0 ? first_parts[answer_reasoning_after(style, tokenizer, prompt)] : PART_ANSWER;
     stops->end_of_thinking = NO_STOP;
-    for (size_t i = 0; i < count; i++)
-        if (span_is(span_of_buffer(&strings[i]), THINK_CLOSE))
+    for (size_t i = 0; i < strings->count; i++)
+        if (span_is(span_of_buffer(&strings->strings[i]), THINK_CLOSE))
             stops->end_of_thinking = (int)i;
     return stops;
 }
