@@ -46,6 +46,9 @@ typedef struct AnswerRules {
     const json_t *schema; /* what the content must match, or NULL */
     const char *pattern;  /* or a regular expression that all of it must match, or NULL */
     bool is_hurried;      /* answer_constraints() gives up soon, with ERROR_UNAVAILABLE */
+    /* Version 0.1.0 has streamed a part of this answer. Each token must release just what it did then, or
+     * some text would be sent twice. So calls are read only where and when that version read them. */
+    bool has_first_rules;
 } AnswerRules;
 
 /* The functions below take only rules that have passed. The message starts with the parameter at fault. */

@@ -78,7 +78,8 @@ AnswerRules request_rules(const Request *request, const ServedModel *model) {
                          .function = request->function,
                          .single_call = request->single_call,
                          .schema = request->schema,
-                         .pattern = request->pattern};
+                         .pattern = request->pattern,
+                         .has_first_rules = request->has_first_rules};
 }
 
 /* For an error whose message starts with the parameter at fault. */

@@ -211,7 +211,7 @@ bool parser_read_after_call(AnswerParser *parser) {
 /* Under a grammar for the whole answer, calls stand only where they belong. */
 static bool may_misplace_calls(const AnswerParser *parser) {
     return answer_allows_calls(&parser->rules) && parser->format->unopened &&
-           !answer_is_wholly_constrained(&parser->rules);
+           !answer_is_wholly_constrained(&parser->rules) && !parser->rules.has_first_rules;
 }
 
 /* `is_opened` tells whether the call begins with the opener. */

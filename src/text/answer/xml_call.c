@@ -21,12 +21,17 @@ static void add_escaped(AnswerParser *parser, const Buffer *text) {
     parser_add_arguments(parser, span_of_buffer(&json));
 }
 
-/* It waits for the value, since an empty one may leave the parameter out. */
-static void add_key(AnswerParser *parser) {
+static void write_key(AnswerParser *parser) {
     bool is_first = parser->answer.calls[parser->answer.call_count - 1].arguments.length == strlen("{");
     add_literal(parser, is_first ? "\"" : ", \"");
     add_escaped(parser, &parser->draft.key);
     add_literal(parser, "\": ");
+}
+
+/* The key waits for its value, since an empty one may leave the parameter out. */
+static void add_key(AnswerParser *parser) {
+    if (!parser->rules.has_first_rules)
+        write_key(parser);
 }
 
 /* Passes on `draft.word` as part of a string, and empties it. */
@@ -44,7 +49,8 @@ static void stream_as_string(AnswerParser *parser) {
 static void end_value(AnswerParser *parser) {
     Draft *draft = &parser->draft;
     AUTO_BUFFER json = {0};
-    if (draft->value.is_streaming || !value_to_json(draft->form, span_of_buffer(&draft->word), &json)) {
+    if (draft->value.is_streaming || !value_to_json(draft->form, span_of_buffer(&draft->word), &json) ||
+        (json.length == 0 && parser->rules.has_first_rules)) {
         stream_as_string(parser);
         add_literal(parser, "\"");
     } else if (json.length > 0) {
@@ -99,6 +105,8 @@ static bool enter_parameter(AnswerParser *parser, Tag tag) {
                       ? value_constrained_form(draft->schema, value_property(draft->schema, tag.word))
                       : value_free_form(draft->schema, tag.word);
     parser_take(parser, tag.end);
+    if (parser->rules.has_first_rules)
+        write_key(parser);
     return parser_go(parser, read_value_start);
 }
 
@@ -145,6 +153,8 @@ static bool read_name(AnswerParser *parser) {
     draft->schema = json_member(json_object_get(parser->functions, draft->name.data), "parameters");
     draft->is_constrained = is_strict || answer_is_wholly_constrained(&parser->rules);
     draft->given = json_object();
+    if (parser->rules.has_first_rules)
+        begin_call(parser);
     return parser_go(parser, read_between_parameters);
 }
 

@@ -77,9 +77,30 @@ static ValueEnd note_quoted_call(AnswerParser *parser, Tag function) {
     return goes_on;
 }
 
+/* By the first rules only the exact closing tag counts, and only just before another tag of the call. */
+static ValueEnd first_rules_end(const AnswerParser *parser, size_t at) {
+    enum {
+        MAX_BLANKS = 16
+    };
+    bool may_close = at > 0 || parser->draft.form.spelling != SPELLING_JSON;
+    Match match = may_close ? parser_match_at(parser, at, XML_PARAMETER_CLOSE) : MATCH_NO;
+    size_t end = at + strlen(XML_PARAMETER_CLOSE), next = end;
+    if (match == MATCH_YES) {
+        while (next < MIN(parser->rest.length, end + MAX_BLANKS) && is_blank(parser->rest.data[next]))
+            next++;
+        Match parameter = parser_match_at(parser, next, XML_PARAMETER_OPEN);
+        Match function = parser_match_at(parser, next, XML_FUNCTION_CLOSE);
+        Match call = parser_match_at(parser, next, parser->format->closer);
+        match = MAX(parameter, MAX(function, call));
+    }
+    return match == MATCH_YES ? (ValueEnd){VALUE_ENDS, end} : match == MATCH_NO ? goes_on : undecided;
+}
+
 ValueEnd parser_find_value_end(AnswerParser *parser) {
     Draft *draft = &parser->draft;
     size_t at = parser->rest.data[0] == '\n';
+    if (parser->rules.has_first_rules)
+        return first_rules_end(parser, at);
     bool starts_line = at > 0 || !draft->value.has_text;
     Tag tag = tag_at(parser, at);
     if (tag.kind == TAG_NONE || tag.kind == TAG_UNDECIDED)
