@@ -9,6 +9,8 @@
 
 /* Returns what record_end() needs. */
 size_t record_begin(Buffer *bytes);
+/* The same, in a series of several kinds: its first byte tells which. */
+size_t record_begin_kind(Buffer *bytes, uint8_t kind);
 void record_end(Buffer *bytes, size_t start);
 /* The lowest `size` bytes of the value; 8 at most. */
 void record_put(Buffer *bytes, uint64_t value, size_t size);

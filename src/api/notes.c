@@ -10,12 +10,6 @@ enum {
     STORED_LENGTH = 2,
 };
 
-static size_t begin_note(Buffer *notes, NoteKind kind) {
-    size_t start = record_begin(notes);
-    record_put(notes, kind, 1);
-    return start;
-}
-
 bool notes_next(Record *notes, NoteKind *kind, Record *note) {
     if (!record_next(notes, note))
         return false;
@@ -24,13 +18,13 @@ bool notes_next(Record *notes, NoteKind *kind, Record *note) {
 }
 
 void notes_write_keep_alive(Buffer *notes) {
-    record_end(notes, begin_note(notes, NOTE_KEEP_ALIVE));
+    record_end(notes, record_begin_kind(notes, NOTE_KEEP_ALIVE));
 }
 
 /* ---- The plan */
 
 void notes_write_plan(Buffer *notes, const Plan *plan) {
-    size_t start = begin_note(notes, NOTE_PLAN);
+    size_t start = record_begin_kind(notes, NOTE_PLAN);
     record_put(notes, plan->version, 1);
     record_put(notes, plan->model, 8);
     record_put(notes, plan->created, 8);
@@ -74,7 +68,7 @@ static bool is_token(int32_t id, int vocabulary) {
 }
 
 void notes_write_prompt(Buffer *notes, const TokenList *prompt) {
-    size_t start = begin_note(notes, NOTE_PROMPT);
+    size_t start = record_begin_kind(notes, NOTE_PROMPT);
     record_put(notes, prompt->count, 4);
     for (size_t i = 0; i < prompt->count; i++)
         record_put(notes, prompt->ids[i], 4);
@@ -121,7 +115,7 @@ static ScoredToken take_token(Record *note) {
 }
 
 void notes_write_event(Buffer *notes, size_t choice, const Event *event) {
-    size_t start = begin_note(notes, NOTE_EVENT);
+    size_t start = record_begin_kind(notes, NOTE_EVENT);
     record_put(notes, choice, 2);
     record_put(notes, event->kind == EVENT_TOKEN, 1);
     record_put(notes, stored_finish(event->finish), 1);

@@ -14,6 +14,12 @@ size_t record_begin(Buffer *bytes) {
     return bytes->length;
 }
 
+size_t record_begin_kind(Buffer *bytes, uint8_t kind) {
+    size_t start = record_begin(bytes);
+    record_put(bytes, kind, 1);
+    return start;
+}
+
 void record_end(Buffer *bytes, size_t start) {
     uint32_t length = htole32((uint32_t)(bytes->length - start));
     memcpy(bytes->data + start - LENGTH_BYTES, &length, LENGTH_BYTES);

@@ -90,14 +90,8 @@ uint64_t quarantine_content_of_prompt(const TokenList *prompt) {
 
 /* ---- What is stored. Add fields only at the end of a record. */
 
-static size_t begin_record(Buffer *track, StoredKind kind) {
-    size_t start = record_begin(track);
-    record_put(track, kind, 1);
-    return start;
-}
-
 void quarantine_write_strike(Buffer *track, const Strike *strike) {
-    size_t start = begin_record(track, STORED_STRIKE);
+    size_t start = record_begin_kind(track, STORED_STRIKE);
     record_put(track, strike->name, 8);
     record_put(track, strike->failure, 4);
     record_put(track, strike->is_for_kill, 1);
@@ -106,14 +100,14 @@ void quarantine_write_strike(Buffer *track, const Strike *strike) {
 }
 
 void quarantine_write_conviction(Buffer *track, const Conviction *conviction) {
-    size_t start = begin_record(track, STORED_CONVICTION);
+    size_t start = record_begin_kind(track, STORED_CONVICTION);
     record_put(track, conviction->content, 4);
     record_put(track, (uint64_t)conviction->until, 8);
     record_end(track, start);
 }
 
 void quarantine_write_drill(Buffer *track, const Drill *drill) {
-    size_t start = begin_record(track, STORED_DRILL);
+    size_t start = record_begin_kind(track, STORED_DRILL);
     record_put(track, drill->rank, 4);
     record_put(track, drill->token, 4);
     record_put(track, drill->phase == PHASE_PREFILL, 1);

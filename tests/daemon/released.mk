@@ -7,6 +7,6 @@ test-programs: $(RELEASED)/build/tpd
 $(RELEASED)/build/tpd:
 	@if git cat-file -e '$(RELEASED_COMMIT)^{commit}' 2>/dev/null; then \
 		echo "tpd: building $(RELEASED_COMMIT) in $(RELEASED)" && mkdir -p $(RELEASED) && \
-		git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED) && \
+		exec 9>$(RELEASED).lock && flock 9 && git archive $(RELEASED_COMMIT) | tar -x -C $(RELEASED) && \
 		$(MAKE) --silent -C $(RELEASED) all BUILD=build CFLAGS=-O0 NVCC= SANITIZE= WERROR=; \
 	fi

@@ -30,10 +30,6 @@ STREAMS = [
 WHOLE = request_bytes("POST", "/v1/completions", SEEDED | {"prompt": "whole"})
 POISON = {"prompt": [1, tiny.END_OF_TEXT]}
 
-pytestmark = pytest.mark.skipif(
-    not RELEASED.exists(), reason="the released tpd is not built; `make test` does that from the git history"
-)
-
 
 def read_events(wire):
     """Of any dialect, up to the last chunk."""
@@ -53,6 +49,8 @@ def begin_streams(stack, service, streams):
 
 def released_service(folder, model, **settings):
     """It runs the released tpd until its override is replaced."""
+    if not RELEASED.exists():
+        harness.lack("the released tpd is not built; `make test` does that from the git history")
     service = Service(folder, model, served_name="tiny", cpu_threads=1, **settings)
     command = f"{service.manager.share(RELEASED)} serve --config /etc/tpd/tpd.json"
     service.override(ExecStart=["", command], **NO_START_LIMIT)

@@ -195,6 +195,36 @@ static void survives_kills_at_random_instructions(void **state) {
     journal_close(origin);
 }
 
+/* An answer can have hundreds of megabytes, which must not look like a loop that hangs. */
+static void keeping_and_dropping_a_large_track_ticks_for_each_block(void **state) {
+    static const char bytes[100 * JOURNAL_BLOCK_BYTES];
+    Progress progress = {0};
+    Journal *journal = create();
+    journal_set_progress(journal, &progress);
+    JournalEntry *entry = journal_add(journal, 1);
+    assert_true(journal_append(entry, 0, bytes, sizeof bytes));
+    assert_int_equal(progress.ticks, 100);
+    journal_remove(entry);
+    assert_int_equal(progress.ticks, 200);
+    journal_close(journal);
+}
+
+static void an_entry_is_rewritten_even_in_a_journal_that_is_full(void **state) {
+    const Buffer old = {.data = allocate(1 << 20, 1), .length = 1 << 20}, new = {.data = "new", .length = 3};
+    Journal *first = create();
+    JournalEntry *entry = journal_add(first, 1), *hog = journal_add(first, 2);
+    journal_append(entry, 0, old.data, old.length);
+    journal_commit(entry, "", 0);
+    while (journal_append(hog, 0, old.data, JOURNAL_BLOCK_BYTES))
+        continue;
+    journal_rewrite(entry, &new, (Buffer[JOURNAL_TRACKS]){new, old});
+    Journal *second = recover(first, 0);
+    assert_track(journal_claim(second, 1), 0, "new");
+    journal_close(first);
+    journal_close(second);
+    free(old.data);
+}
+
 /* Flips a bit in each of many bytes that are in use, one at a time. */
 static void damage_drops_an_entry_and_never_changes_one(void **state) {
     const size_t size = 4 << 20; /* the tables and the first blocks */
@@ -235,6 +265,8 @@ int main(void) {
         cmocka_unit_test(shows_only_what_was_committed),
         cmocka_unit_test(is_bounded_and_gives_memory_back),
         cmocka_unit_test(survives_kills_at_random_instructions),
+        cmocka_unit_test(keeping_and_dropping_a_large_track_ticks_for_each_block),
+        cmocka_unit_test(an_entry_is_rewritten_even_in_a_journal_that_is_full),
         cmocka_unit_test(damage_drops_an_entry_and_never_changes_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
