@@ -15,7 +15,8 @@ import jsonschema
 import pydantic
 import pytest
 
-from grammar_driver import INTEGER, NULL, SELF, STRING, check_texts, record, texts_of
+import tiny
+from grammar_driver import INTEGER, NULL, SELF, STRING, check_texts, driver, record, texts_of
 
 pytestmark = pytest.mark.one_thread
 
@@ -335,12 +336,29 @@ def test_more_readings_than_threads(ask):
     check_texts(ask, ["schema", schema], ["[" * 200 + "]" * 200], ["[" * 200 + "]" * 199])
 
 
+# A thousand strings at once are too much work to follow for every token.
+COSTLY = {"anyOf": [{"pattern": f"^[^x]{{{i % 5}}}$", "maxLength": 5 + i} for i in range(1000)]}
+
+
 def test_a_costly_mask_still_allows_every_text(ask):
-    """A thousand strings at once are too much work to follow for every token."""
-    schema = {"anyOf": [{"pattern": f"^[^x]{{{i % 5}}}$", "maxLength": 5 + i} for i in range(1000)]}
-    check_texts(ask, ["schema", schema], ['"z~é"', '""'], ['"x"', '"zzzzz"'])
-    for text in texts_of(ask(["schema", schema], walks=3, seed=8)):
-        check_valid(schema, text)
+    check_texts(ask, ["schema", COSTLY], ['"z~é"', '""'], ['"x"', '"zzzzz"'])
+    for text in texts_of(ask(["schema", COSTLY], walks=3, seed=8)):
+        check_valid(COSTLY, text)
+
+
+def test_a_costly_mask_is_the_same_whatever_ran_before(tiny_model):
+    """Each history has a process of its own, so the empty one is a restart."""
+
+    def mask_after(history, schema=COSTLY):
+        with driver(tiny_model) as ask:
+            for text in history:
+                ask(["schema", schema], after=text)
+            return ask(["schema", schema], after='"')["allowed"]
+
+    restarted = mask_after([])
+    assert set(restarted) < set(mask_after([], {"pattern": "^[^x]{0,4}$"})), "the limit was not reached"
+    assert mask_after([""]) == restarted
+    assert mask_after([f'"{left}{right}' for left, right in tiny.MERGES if left.isascii()]) == restarted
 
 
 # ---- Refusals

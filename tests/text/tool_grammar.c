@@ -2,6 +2,7 @@
  * is answered by one on standard output, which is {"error": …} if the grammar is refused:
  *
  *     {"texts": […]}               ->  {"accepted": [whether each is allowed token by token, and may end]}
+ *     {"after": "…"}               ->  {"allowed": [the tokens of the one mask after that text is replayed]}
  *     {"walks": 9, "seed": 1}      ->  {"texts": [those that ended, in hexadecimal], and the masks' times}
  *     with "verify": true          ->  also {"wrong": bits of masks that differ from reading each token}
  *
@@ -89,6 +90,24 @@ static bool accepts(const Rig *rig, Span text) {
     }
     constraint->free(constraint);
     return allowed;
+}
+
+static json_t *mask_after(const Rig *rig, Span text) {
+    AUTO_TOKENS tokens = {0};
+    AUTO_FREE uint32_t *mask = allocate(divide_up(rig->size, 32), sizeof *mask);
+    Error error;
+    if (!tokenizer_encode(rig->tokenizer, text.data, text.length, false, &tokens, &error))
+        abort();
+    Constraint *constraint = start(rig);
+    for (size_t i = 0; i < tokens.count; i++)
+        constraint->advance(constraint, tokens.ids[i]);
+    constraint->write_mask(constraint, mask);
+    constraint->free(constraint);
+    json_t *allowed = json_array();
+    for (int32_t token = 0; token < rig->size; token++)
+        if (allows(mask, token))
+            json_array_append_new(allowed, json_integer(token));
+    return json_pack("{so}", "allowed", allowed);
 }
 
 /* ---- Walks */
@@ -204,6 +223,8 @@ static json_t *answer(Rig *rig, const json_t *request) {
         return json_pack("{ss}", "error", error.message);
     constraint->free(constraint);
 
+    if (json_member(request, "after"))
+        return mask_after(rig, span_of_json(json_member(request, "after")));
     const json_t *texts = json_member(request, "texts");
     if (!texts)
         return walk(rig, request, &error);

@@ -4,20 +4,60 @@
 #include <stdlib.h>
 
 enum {
-    /* Past this, a mask looks only at further tokens of one byte. It then allows fewer tokens than it
-     * could, but the same texts. Only schemas with hundreds of overlapping alternatives get here. */
+    /* Past this, a mask takes no new steps, except to find the tokens of one byte. It then allows fewer
+     * tokens than it could, but the same texts. Only schemas with hundreds of overlapping alternatives get
+     * here. */
     MAX_MASK_WORK = 500000,
+    STATE_COST = 128,
 };
 
-static void walk(const Trie *trie, Parser *parser, State state, uint32_t *allowed) {
-    uint64_t work_limit = parser->work + MAX_MASK_WORK;
-    State path[MAX_TOKEN_BYTES + 1] = {state};
+/* The steps that one mask has taken. It pays for each of them once, whether or not the parser knew it
+ * already, so what the limit leaves out does not depend on earlier masks. Its own number for a state is a
+ * row. */
+typedef struct Walk {
+    Parser *parser;
+    Interner states;      /* by row; DEAD_STATE is also a row */
+    int32_t (*next)[256]; /* [rows]; UNKNOWN_STATE until the step is taken */
+    size_t capacity;
+    uint64_t work;
+} Walk;
+
+static void walk_free(Walk *walk) {
+    interner_free(&walk->states);
+    free(walk->next);
+}
+
+static int32_t row_of(Walk *walk, State state) {
+    size_t known = interner_count(&walk->states);
+    int32_t row = interner_add(&walk->states, &state, sizeof state);
+    if ((size_t)row == known) {
+        walk->next = array_reserve(walk->next, &walk->capacity, known + 1, sizeof *walk->next);
+        memset(walk->next[row], 0xFF, sizeof *walk->next); /* UNKNOWN_STATE */
+        walk->work += STATE_COST;
+    }
+    return row;
+}
+
+static int32_t take_step(Walk *walk, int32_t row, uint8_t byte) {
+    size_t size;
+    State state = *(const State *)interner_key(&walk->states, row, &size);
+    State next = parser_step(walk->parser, state, byte);
+    walk->work += (uint64_t)walk->parser->steps[state].cost[byte] * COST_UNIT;
+    int32_t next_row = next == DEAD_STATE ? DEAD_STATE : row_of(walk, next);
+    walk->next[row][byte] = next_row;
+    return next_row;
+}
+
+static void walk_trie(const Trie *trie, Parser *parser, State state, uint32_t *allowed) {
+    CLEANUP(walk_free) Walk walk = {.parser = parser};
+    row_of(&walk, DEAD_STATE);
+    int32_t path[MAX_TOKEN_BYTES + 1] = {row_of(&walk, state)};
     const TrieEntry *entries = trie->entries;
     for (size_t at = 0, count = trie->count; at < count;) {
         TrieEntry entry = entries[at];
-        State next = parser->next[path[entry.depth]][entry.byte];
-        if (next == UNKNOWN_STATE && parser->work < work_limit) {
-            next = parser_step(parser, path[entry.depth], entry.byte);
+        int32_t next = walk.next[path[entry.depth]][entry.byte];
+        if (next == UNKNOWN_STATE && walk.work < MAX_MASK_WORK) {
+            next = take_step(&walk, path[entry.depth], entry.byte);
         } else if (next == UNKNOWN_STATE) {
             if (entry.depth == 0 && entry.ends_token && parser_can_step(parser, state, entry.byte))
                 mask_allow(allowed, entry.token);
@@ -44,7 +84,7 @@ static void compute(const TokenIndex *index, Parser *parser, State state, uint32
     int32_t room = parser_plain_room(parser, state, MAX_PLAIN_LENGTH);
     memcpy(allowed, index->plain_masks + MAX(room, 0) * index->mask_words,
            index->mask_words * sizeof *allowed);
-    walk(room >= 0 ? &index->others : &index->all, parser, state, allowed);
+    walk_trie(room >= 0 ? &index->others : &index->all, parser, state, allowed);
 
     size_t special_count = parser_may_read_special(parser, state) ? index->special_tokens.count : 0;
     for (size_t i = 0; i < special_count; i++) {

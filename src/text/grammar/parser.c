@@ -8,7 +8,6 @@
 enum {
     FORGOTTEN = -1, /* in place of a List */
     DONE_FRAME = 0, /* below every stack; as a thread, it says that the text is complete */
-    STATE_COST = 128,
     FRAME_COST = 8,
     MAX_STEP_WORK = 100000,
     /* Deep stacks get fewer threads, which bounds the memory of one state. */
@@ -64,9 +63,8 @@ static State add_state(Parser *parser, const int32_t *threads, size_t count) {
     size_t known = interner_count(&parser->states);
     State state = interner_add(&parser->states, threads, count * sizeof *threads);
     if ((size_t)state == known) {
-        parser->next = array_reserve(parser->next, &parser->next_capacity, known + 1, sizeof *parser->next);
-        memset(parser->next[state], 0xFF, sizeof *parser->next); /* UNKNOWN_STATE */
-        parser->work += STATE_COST;
+        parser->steps = array_reserve(parser->steps, &parser->step_capacity, known + 1, sizeof(Steps));
+        memset(parser->steps[state].next, 0xFF, sizeof parser->steps->next); /* UNKNOWN_STATE */
     }
     return state;
 }
@@ -82,7 +80,7 @@ void parser_free(Parser *parser) {
     interner_free(&parser->frames);
     interner_free(&parser->states);
     interner_free(&parser->words.cells);
-    free(parser->next);
+    free(parser->steps);
     int_list_free(&parser->pending);
     int_list_free(&parser->threads);
     int_list_free(&parser->visits);
@@ -90,7 +88,7 @@ void parser_free(Parser *parser) {
 
 size_t parser_bytes(const Parser *parser) {
     return interner_bytes(&parser->frames) + interner_bytes(&parser->states) +
-           interner_bytes(&parser->words.cells) + interner_count(&parser->states) * sizeof *parser->next;
+           interner_bytes(&parser->words.cells) + interner_count(&parser->states) * sizeof(Steps);
 }
 
 /* `copies` holds the number in `to` of each frame that is there already. */
@@ -333,16 +331,19 @@ static void move_thread(Parser *parser, int32_t thread, char byte) {
 }
 
 State parser_step(Parser *parser, State state, uint8_t byte) {
-    if (parser->next[state][byte] == UNKNOWN_STATE) {
+    if (parser->steps[state].next[byte] == UNKNOWN_STATE) {
+        uint64_t before = parser->work;
         size_t count;
         const int32_t *threads = threads_of(parser, state, &count);
         parser->work += count;
         while (count-- > 0) /* `pending` is a stack, and the threads keep their order */
             move_thread(parser, threads[count], (char)byte);
         State next = finish_state(parser);
-        parser->next[state][byte] = next;
+        parser->steps[state].next[byte] = next;
+        parser->steps[state].cost[byte] =
+            MIN(divide_up((int64_t)(parser->work - before), COST_UNIT), UINT16_MAX);
     }
-    return parser->next[state][byte];
+    return parser->steps[state].next[byte];
 }
 
 bool parser_can_step(Parser *parser, State state, uint8_t byte) {

@@ -16,15 +16,22 @@ enum {
     UNKNOWN_STATE = -1,
     /* Past this many readings of one text, the later ones are dropped. What remains is still valid. */
     MAX_THREADS = 1024,
+    COST_UNIT = 8,
 };
+
+/* What each byte does to one state. */
+typedef struct Steps {
+    State next[256];    /* UNKNOWN_STATE until parser_step() is asked */
+    uint16_t cost[256]; /* of finding that out, in units of COST_UNIT; the same whatever else is known */
+} Steps;
 
 typedef struct Parser {
     const Grammar *grammar;
     Interner frames;
     Interner states;
     Words words;
-    State (*next)[256]; /* [states]; UNKNOWN_STATE until parser_step() is asked */
-    size_t next_capacity;
+    Steps *steps; /* [states] */
+    size_t step_capacity;
     uint64_t work; /* done so far, in steps of some nanoseconds */
 
     /* The state being made */
