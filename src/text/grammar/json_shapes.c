@@ -12,29 +12,30 @@ Rule grammar_space(Grammar *grammar) {
     return grammar->common[COMMON_SPACE];
 }
 
-static Rule punctuation(Grammar *grammar, CommonRule common, const char *text, bool opens_key) {
+/* A mark, the space after it, and then `sequel`. */
+static Rule punctuation(Grammar *grammar, CommonRule common, const char *mark, const char *sequel) {
     if (grammar->common[common] == NEVER) {
-        Rule space = grammar_space(grammar), mark = grammar_bytes(grammar, text);
+        Rule first = grammar_bytes(grammar, mark), space = grammar_space(grammar);
         grammar->common[common] =
-            GRAMMAR_SEQUENCE(grammar, space, mark, space, opens_key ? grammar_bytes(grammar, "\"") : NOTHING);
+            GRAMMAR_SEQUENCE(grammar, first, space, *sequel ? grammar_bytes(grammar, sequel) : NOTHING);
     }
     return grammar->common[common];
 }
 
 static Rule next_key(Grammar *grammar) {
-    return punctuation(grammar, COMMON_NEXT_KEY, ",", true);
+    return punctuation(grammar, COMMON_NEXT_KEY, ",", "\"");
 }
 
 static Rule object_end(Grammar *grammar) {
-    if (grammar->common[COMMON_OBJECT_END] == NEVER) {
-        Rule space = grammar_space(grammar);
-        grammar->common[COMMON_OBJECT_END] = GRAMMAR_SEQUENCE(grammar, space, grammar_bytes(grammar, "}"));
-    }
+    if (grammar->common[COMMON_OBJECT_END] == NEVER)
+        grammar->common[COMMON_OBJECT_END] = grammar_bytes(grammar, "}");
     return grammar->common[COMMON_OBJECT_END];
 }
 
 Rule grammar_member(Grammar *grammar, Rule key_rest, Rule value) {
-    return GRAMMAR_SEQUENCE(grammar, key_rest, punctuation(grammar, COMMON_COLON, ":", false), value);
+    Rule space = grammar_space(grammar);
+    return GRAMMAR_SEQUENCE(grammar, key_rest, space, punctuation(grammar, COMMON_COLON, ":", ""), value,
+                            space);
 }
 
 Rule grammar_member_before(Grammar *grammar, Rule member, ObjectRest rest) {
@@ -53,11 +54,11 @@ Rule grammar_last_members(Grammar *grammar, Rule member, int32_t most) {
 }
 
 Rule grammar_object(Grammar *grammar, ObjectRest whole) {
-    Rule space = grammar_space(grammar);
-    Rule body = GRAMMAR_SEQUENCE(grammar, space, grammar_bytes(grammar, "\""), whole.members);
+    Rule body = GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "\""), whole.members);
     if (whole.may_end)
         body = GRAMMAR_CHOICE(grammar, object_end(grammar), body);
-    return GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "{"), body);
+    Rule space = grammar_space(grammar);
+    return GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "{"), space, body);
 }
 
 Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range length) {

@@ -91,7 +91,7 @@ void grammar_settle(Grammar *grammar, Rule first);
 
 /* ---- The shapes of JSON */
 
-/* A member of an object, from inside the quote of its key. */
+/* A member of an object, from inside the quote of its key, with the space after it. */
 Rule grammar_member(Grammar *grammar, Rule key_rest, Rule value);
 
 /* What may follow at some point of an object. */
