@@ -12,6 +12,9 @@ enum {
     STATES = MAX_PAGE_GROUPS, /* as a block's owner */
 };
 
+/* For the inner loops, where calls into cmocka would be most of the run. */
+#define check(condition) ((condition) ? (void)0 : _assert_true(false, #condition, __FILE__, __LINE__))
+
 /* What a page holds for one position, or a state for all so far. */
 typedef struct Entry {
     int length; /* the position plus one; 0 is rubbish */
@@ -34,7 +37,7 @@ static inline uint32_t hash_on(uint32_t hash, int32_t id) {
 static inline Entry *entry_at(SimulatedCache *cache, int group, int32_t index, bool writes) {
     int in_block =
         group == STATES ? 1 : cache->limits.layout.page_groups[group].pages_per_block * PAGE_TOKENS;
-    assert_in_range(index, 0, cache->limits.blocks * in_block - 1);
+    check(index >= 0 && index < cache->limits.blocks * in_block);
     int block = index / in_block;
     if (cache->owners[block] != group) {
         assert_true(writes);
@@ -47,9 +50,9 @@ static inline Entry *entry_at(SimulatedCache *cache, int group, int32_t index, b
 static inline Entry read_position(SimulatedCache *cache, const Step *step, const StepSequence *sequence,
                                   int group, int position) {
     int index = sequence->first_page[group] + position / PAGE_TOKENS;
-    assert_in_range(index, 0, step->page_count - 1);
+    check(index >= 0 && index < step->page_count);
     Entry entry = *entry_at(cache, group, step->pages[index] * PAGE_TOKENS + position % PAGE_TOKENS, false);
-    assert_int_equal(entry.length, position + 1);
+    check(entry.length == position + 1);
     return entry;
 }
 
@@ -64,7 +67,7 @@ static inline Entry attend(SimulatedCache *cache, const Step *step, const StepSe
         for (int at = first; at <= position; at++) {
             Entry entry = read_position(cache, step, sequence, group, at);
             hash = at > first ? hash_on(hash, entry.id) : hash;
-            assert_int_equal(entry.hash, hash);
+            check(entry.hash == hash);
             own.is_spoilt |= entry.is_spoilt;
         }
         assert_int_equal(hash, own.hash);

@@ -188,7 +188,7 @@ static inline void run_step(World *world) {
         run_rows(world, &step->sequences[i], &world->clients[world->ids[i]]);
     for (int i = 0; i < step->sequence_count && world->limits.layout.has_states; i++)
         spoilt_states[i] = advance_state(&world->cache, step, &step->sequences[i]);
-    for (int i = 0; i < step->sequence_count; i++)
+    for (int i = step->decode_count; i < step->sequence_count; i++) /* the others have samples */
         attend(&world->cache, step, &step->sequences[i], step->tokens[step->sequences[i].first_row].position);
     for (int i = 0; i < step->sample_count; i++)
         world->results[world->planned % STEPS_IN_FLIGHT][i] = run_sample(world, i, spoilt_states);
