@@ -133,10 +133,10 @@ static int find_stop_with(const Reply *reply, int32_t id, bool is_all_of_it) {
     return NO_STOP;
 }
 
-static bool is_skipped(const Reply *reply, int32_t id) {
+static bool is_skipped(const Reply *reply, int32_t id, bool may_stop) {
     return reply->request->skip_special_tokens && tokenizer_is_special(reply->model->tokenizer, id) &&
            !(is_chat(reply) && answer_parser_needs(reply->parser, id)) &&
-           !(answer_stops_apply(reply->stops) && find_stop_with(reply, id, false) != NO_STOP);
+           !(may_stop && answer_stops_apply(reply->stops) && find_stop_with(reply, id, false) != NO_STOP);
 }
 
 /* Gives the parser the text from `start` on. */
@@ -168,7 +168,7 @@ static void push_generated_token(Reply *reply, const Event *drawn) {
     /* A special token is no prose, so as a stop string it ends the reasoning too. */
     int special_stop = may_stop && !is_end_token ? find_stop_with(reply, id, true) : NO_STOP;
     bool is_last = drawn->finish != FINISH_NONE || special_stop != NO_STOP;
-    bool is_silent = special_stop != NO_STOP || is_skipped(reply, id) ||
+    bool is_silent = special_stop != NO_STOP || is_skipped(reply, id, may_stop) ||
                      (is_end_token && !(request->includes_stop && is_stop_token(request, id)));
     size_t released = reply->text.length;
     AUTO_BUFFER piece = {0};

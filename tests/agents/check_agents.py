@@ -41,6 +41,8 @@ class Agent:
     """One conversation, with a home folder of its own. Each turn is a new process that resumes it."""
 
     def __init__(self, folder):
+        routes = subprocess.run(["ip", "route"], capture_output=True, check=True).stdout
+        assert not routes, "the agents must reach nothing but loopback; use `make test-agents`"
         self.home, self.project = folder / "home", folder / "project"
         self.home.mkdir()
         self.project.mkdir()
@@ -55,13 +57,15 @@ class Agent:
         [text] = [block for block in blocks if marker in block]
         return text.replace(RECIPE_URL, url).replace(str(RECIPE_CONTEXT), str(context))
 
-    def begin_turn(self, prompt):
-        command, self.has_begun = self.command(prompt), True
+    def begin_turn(self, *prompt):
+        command, self.has_begun = self.command(*prompt), True
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=self.project, env=self.environment, **pipes)
 
 
 class Codex(Agent):
+    ATTACHING = ("Look.", "--image", "chart.png")
+
     def calls(self):
         return {
             "@shell": call("exec_command", cmd="cat note.txt", yield_time_ms=30000),
@@ -80,12 +84,14 @@ class Codex(Agent):
             self.recipe("toml", "base_url", url, context) + quiet + mcp
         )
 
-    def command(self, prompt):
+    def command(self, *prompt):
         resume = ["resume", "--last"] if self.has_begun else []
-        return [self.programs / "codex_cli_bin/bin/codex", "exec", "--skip-git-repo-check", *resume, prompt]
+        return [self.programs / "codex_cli_bin/bin/codex", "exec", "--skip-git-repo-check", *resume, *prompt]
 
 
 class ClaudeCode(Agent):
+    ATTACHING = ("Look at @chart.png",)
+
     def calls(self):
         """It offers an MCP server's tools only once the model has searched for them."""
         return {
@@ -102,11 +108,11 @@ class ClaudeCode(Agent):
         quiet = ["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING"]
         self.environment |= dict.fromkeys(quiet, "1")
 
-    def command(self, prompt):
+    def command(self, *prompt):
         servers = {"mcpServers": {"tickets": {"command": MCP_SERVER[0], "args": MCP_SERVER[1:]}}}
         options = ["--mcp-config", json.dumps(servers), "--allowedTools", "Bash(cat *),mcp__tickets"]
         options += ["--continue"] if self.has_begun else []
-        return [self.programs / "claude_agent_sdk/_bundled/claude", "--print", prompt, *options]
+        return [self.programs / "claude_agent_sdk/_bundled/claude", "--print", *prompt, *options]
 
 
 def write_model(folder, calls, context):
@@ -136,8 +142,6 @@ def last_words(process):
 @pytest.mark.parametrize("context", [RECIPE_CONTEXT, SMALL_CONTEXT])
 @pytest.mark.parametrize("kind", [Codex, ClaudeCode])
 def test_an_agent_works_through_tools_pictures_and_a_kill(tmp_path, kind, context):
-    routes = subprocess.run(["ip", "route"], capture_output=True, check=True).stdout
-    assert not routes, "the agents must reach nothing but loopback; use `make test-agents`"
     agent = kind(tmp_path)
     model = write_model(tmp_path / "model", agent.calls(), context)
     settings = {"served_name": "qwen", "unit": NO_START_LIMIT, "watchdog": {"stall_timeout_s": 600}}
@@ -163,3 +167,18 @@ def test_an_agent_works_through_tools_pictures_and_a_kill(tmp_path, kind, contex
     use = [each.cache_use() for each in exchanges]
     logging.warning("%s: cached of prompt: %s", kind.__name__, ", ".join(f"{c} of {p}" for p, c in use))
     assert all(cached >= 0.9 * prompt for prompt, cached in use[1:])
+
+
+@pytest.mark.parametrize("kind", [Codex, ClaudeCode])
+def test_a_refused_attachment_does_not_end_the_conversation(tmp_path, kind):
+    agent = kind(tmp_path)
+    model = write_model(tmp_path / "model", agent.calls(), RECIPE_CONTEXT)
+    with (
+        harness.Daemon(tmp_path, model, served_name="qwen") as daemon,
+        recording(daemon.port) as (url, exchanges),
+    ):
+        agent.configure(url, RECIPE_CONTEXT)
+        assert last_words(agent.begin_turn("Read the note. @shell")) == "I read it."
+        agent.begin_turn(*agent.ATTACHING).communicate(timeout=600)
+        assert last_words(agent.begin_turn("Then sum it up. @summary")) == LAST_WORDS
+    assert [each.status for each in exchanges if each.status != 200] == [400]

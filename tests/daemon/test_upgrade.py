@@ -59,7 +59,7 @@ def released_service(folder, model, **settings):
 
 def meaning(stream):
     """What a stream says, without what differs from one request to the next, or a later version adds."""
-    first, *_ = events = list(stream)
+    first, *_ = events = [event for event in stream if event.get("type") != "ping"]
     assert not any("error" in event for event in events), events[-1]
     if "choices" in first:
         assert len({(event["id"], event["created"]) for event in events}) == 1

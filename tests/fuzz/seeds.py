@@ -8,6 +8,7 @@ import pathlib
 import re
 import sys
 
+import scripted
 import tiny
 
 SOURCES = pathlib.Path(__file__).resolve().parents[2] / "src"
@@ -96,6 +97,20 @@ def request():
             "tools": [function | {"type": "function", "parameters": SCHEMA}],
         },
         {"input": "a", "text": {"format": output_format}, "metadata": {"a": "b"}, "max_output_tokens": 9},
+    ]
+    custom = {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": "start: x"}}
+    group = {"type": "namespace", "name": "n", "tools": [function | {"type": "function"}, custom]}
+    used = {"type": "custom_tool_call", "call_id": "a", "namespace": "n", "name": "g", "input": "x"}
+    found = [{"type": "tool_reference", "tool_name": "g"}, {"type": "image"}]
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "h"}}}
+    bodies += [
+        {"input": [used, {"type": "additional_tools", "tools": [custom]}], "tools": [group, {"type": "mcp"}]},
+        {
+            "messages": [{"role": "user", "content": [blocks[2] | {"content": found}, added]}],
+            "tools": [function, {"name": "g", "defer_loading": True}],
+        },
+        {"prompt": "ab", "prompt_logprobs": 1, "stop_token_ids": [1], "min_tokens": 1, "cache_salt": "s"},
+        {"messages": MESSAGES, "structured_outputs": {"choice": ["a", "b"]}, "reasoning_effort": "none"},
     ]
     return [json.dumps(options | body) for body in bodies]
 
@@ -216,7 +231,7 @@ def dictionary(folders):
 
 def main():
     folder = pathlib.Path(sys.argv[1])
-    tiny.write(folder / "model")
+    (tiny.write(folder / "model") / "chat_template.jinja").write_text(scripted.TEMPLATE)
     for seeds, sources in TARGETS.items():
         corpus = folder / "corpus" / seeds.__name__
         corpus.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,15 @@ static bool add_message(json_t *messages, const json_t *message, Problem *proble
     return true;
 }
 
+/* Claude Code joins a refused message with the user's next one, and so would send the block for ever. It
+ * drops a block that an error names by such a path. */
+static bool blame_block(BlockPlace place, Problem *problem) {
+    const Problem inner = *problem;
+    problem_set(problem, inner.kind, "", "%s (messages.%zu.content.%zu.%.40s)", inner.message, place.message,
+                place.block, place.type);
+    return translate_blame(problem, "messages", place.message);
+}
+
 static bool translate_messages(const json_t *document, json_t *chat, Problem *problem) {
     json_t *messages = json_member(chat, "messages"), *system = json_member(document, "system");
     const json_t *given = json_member(document, "messages");
@@ -43,9 +52,9 @@ static bool translate_messages(const json_t *document, json_t *chat, Problem *pr
     if (count == 0)
         return reject(problem, PROBLEM_INVALID, "messages",
                       "messages must be a list of at least one message");
-    size_t newest;
-    if (!content_check_newest_turn(given, true, &newest, problem))
-        return translate_blame(problem, "messages", newest);
+    BlockPlace attached;
+    if (!content_check_newest_turn(given, true, &attached, problem))
+        return blame_block(attached, problem);
     if (system && !translate_add_text(messages, "system", system, problem))
         return translate_blame(problem, "system", 0);
     for (size_t i = 0; i < count; i++)

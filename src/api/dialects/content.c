@@ -103,7 +103,7 @@ static bool is_instruction(const json_t *message) {
     return member_is(message, "role", "system") || member_is(message, "role", "developer");
 }
 
-bool content_check_newest_turn(const json_t *list, bool is_continued, size_t *index, Problem *problem) {
+bool content_check_newest_turn(const json_t *list, bool is_continued, BlockPlace *place, Problem *problem) {
     size_t at = json_array_size(list) - 1;
     at -= is_continued && member_is(json_array_get(list, at), "role", "assistant");
     while (is_instruction(json_array_get(list, at)))
@@ -113,13 +113,12 @@ bool content_check_newest_turn(const json_t *list, bool is_continued, size_t *in
     if (!member_is(message, "role", "user") || holds_result(message) ||
         holds_result(json_array_get(list, at - 1)))
         return true;
-    *index = at;
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *block = json_array_get(content, i);
+        *place = (BlockPlace){at, i, json_member_string(block, "type")};
         if (!inside_of(block) && !has_type(block, "tool_use"))
             return reject(problem, PROBLEM_UNSUPPORTED, "content",
-                          "content of type \"%.40s\" is not supported; tpd serves only text",
-                          json_member_string(block, "type"));
+                          "content of type \"%.40s\" is not supported; tpd serves only text", place->type);
     }
     return true;
 }

@@ -18,7 +18,13 @@ json_t *content_text(const json_t *content, const char *role, Problem *problem);
 /* A new string that tells the model of a block or an item that it is not shown. */
 json_t *content_note(const json_t *block);
 
+typedef struct BlockPlace {
+    size_t message;
+    size_t block;
+    const char *type;
+} BlockPlace;
+
 /* Refuses what the user attached to the newest turn of `list`, a dialect's messages or items. `is_continued`:
- * a final message of the assistant's is the beginning of the answer. `*index` is set to the message at fault.
+ * a final message of the assistant's is the beginning of the answer. `*place` is set to the block at fault.
  */
-bool content_check_newest_turn(const json_t *list, bool is_continued, size_t *index, Problem *problem);
+bool content_check_newest_turn(const json_t *list, bool is_continued, BlockPlace *place, Problem *problem);

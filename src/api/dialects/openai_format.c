@@ -62,6 +62,9 @@ static bool read_response_format(json_t *format, const char *parameter, Request 
     json_t *schema = json_member(json_member(format, "json_schema"), "schema");
     if (has_type(format, "json_schema") && (json_is_object(schema) || json_is_boolean(schema)))
         return read_schema(schema, parameter, request, problem);
+    /* llama.cpp's spelling. */
+    if (has_type(format, "json_object") && json_member(format, "schema") && !request->has_first_rules)
+        return read_schema(json_member(format, "schema"), parameter, request, problem);
     if (has_type(format, "json_object"))
         return read_json_object(json_true(), parameter, request, problem);
     return reject(problem, PROBLEM_INVALID, parameter,

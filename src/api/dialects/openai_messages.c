@@ -62,9 +62,9 @@ static bool read_each_message(json_t *messages, bool is_continued, Problem *prob
     if (json_array_size(messages) == 0)
         return reject(problem, PROBLEM_INVALID, "messages",
                       "messages must be a list of at least one message");
-    size_t newest;
-    if (!content_check_newest_turn(messages, is_continued, &newest, problem))
-        return blame_message(newest, problem);
+    BlockPlace attached;
+    if (!content_check_newest_turn(messages, is_continued, &attached, problem))
+        return blame_message(attached.message, problem);
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!read_message(json_array_get(messages, i), problem))
             return blame_message(i, problem);

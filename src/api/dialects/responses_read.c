@@ -104,9 +104,9 @@ static bool translate_input(const json_t *document, json_t *messages, const json
     if (json_array_size(input) == 0)
         return reject(problem, PROBLEM_INVALID, "input",
                       "input must be a string or a list of at least one item");
-    size_t newest;
-    if (!content_check_newest_turn(input, false, &newest, problem))
-        return translate_blame(problem, "input", newest);
+    BlockPlace attached;
+    if (!content_check_newest_turn(input, false, &attached, problem))
+        return translate_blame(problem, "input", attached.message);
     for (size_t i = 0; i < json_array_size(input); i++)
         if (!add_item(messages, json_array_get(input, i), origins, problem))
             return translate_blame(problem, "input", i);

@@ -86,13 +86,15 @@ TemplateLimits conversation_probe(const ChatTemplate *chat, json_t *defaults, bo
     json_auto_t *bare =
         with_tools ? json_pack("[{ss s{ss}}]", "type", "function", "function", "name", "probe") : NULL;
     json_auto_t *tools = conversation_tools(bare, &(TemplateLimits){.refuses[REFUSES_BARE_TOOL] = true});
-    TemplateLimits limits = {.refused_efforts = probe_efforts((Probe){chat, defaults, tools})};
-    json_auto_t *variables = conversation_variables(defaults, NULL, &limits);
+    json_auto_t *variables = json_object();
+    json_object_update(variables, defaults);
+    json_object_del(variables, "reasoning_effort");
     const Probe probe = {chat, variables, tools};
     /* Such a template would refuse every shape, and no rewrite would help. */
     if (!renders(&probe, "U"))
         return (TemplateLimits){0};
 
+    TemplateLimits limits = {.refused_efforts = probe_efforts(probe)};
     limits.refuses[REFUSES_BARE_TOOL] = !renders(&(Probe){chat, variables, bare}, "U");
     for (size_t i = 0; i < COUNT_OF(probes); i++)
         for (const char *const *shape = probes[i].shapes; *shape; shape++)

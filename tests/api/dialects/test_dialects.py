@@ -310,6 +310,7 @@ def said(*content):
     ("path", "change", "words"),
     [
         (MESSAGES, {"messages": said({"type": "image"})}, 'messages[0]: content of type "image"'),
+        (MESSAGES, {"messages": said("See", {"type": "document"})}, "messages.0.content.1.document"),
         (MESSAGES, {"messages": said({"type": "tool_use"})}, "needs its id"),
         (MESSAGES, {"messages": [{"role": "user"}]}, "content must be"),
         (MESSAGES, {"messages": []}, "at least one"),
