@@ -1,9 +1,13 @@
 #include "api/footprint.h"
 
+#include <string.h>
+
 size_t footprint_of_request(const Request *request) {
     size_t bytes = json_memory(request->source) + json_memory(request->variables) +
                    json_memory(request->tools) + json_memory(request->schema) +
                    json_memory(request->tool_origins) + request->repeated.length;
+    if (request->pattern)
+        bytes += strlen(request->pattern);
     for (size_t i = 0; i < request->stop_count; i++)
         bytes += request->stops[i].length * (1 + sizeof(uint32_t));
     for (size_t i = 0; i < request->prompt_count; i++)
@@ -17,6 +21,7 @@ size_t footprint_of_reply(const Reply *reply) {
                    reply->top_count * sizeof(ScoredToken) + 2 * reply->generated.count * sizeof(int32_t);
     if (reply->answer)
         bytes += reply->text.length + reply->answer->delta_count * sizeof(AnswerDelta);
+    bytes += reply->inputs.text.length + reply->inputs.count * sizeof *reply->inputs.ends;
     if (reply->prompt_scores)
         bytes += reply->prompt->count * (1 + reply->request->prompt_top_count) * sizeof(ScoredToken);
     return bytes;
