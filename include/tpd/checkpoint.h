@@ -5,7 +5,10 @@
 #include "tpd/base.h"
 #include "tpd/step.h"
 
-/* The folder that `model` names: itself, or a snapshot in the Hugging Face cache. The caller frees it. */
+#define SYSTEM_CACHE "/var/cache/tpd" /* the service's HF_HOME */
+
+/* The folder that `model` names: itself, or a snapshot in the user's Hugging Face cache, or else in the
+ * system's. The caller frees it. */
 char *checkpoint_locate(const char *model, Error *error);
 /* The cache's folder for ORG/NAME, whether or not it exists yet. The caller frees it. */
 char *checkpoint_cache_folder(const char *name, Error *error);
@@ -129,6 +132,8 @@ Checkpoint *checkpoint_open(const char *folder, Error *error);
 /* The same, but a folder without weights gets the matrices that its config.json implies. Those cannot be
  * read. */
 Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error);
+/* Whether config.json describes a model that tpd can run. No other file is read. */
+bool checkpoint_check_config(const char *folder, Error *error);
 void checkpoint_close(Checkpoint *checkpoint);
 
 const char *checkpoint_folder(const Checkpoint *checkpoint);

@@ -311,6 +311,15 @@ Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error) {
     return open_folder(folder, false, error);
 }
 
+bool checkpoint_check_config(const char *folder, Error *error) {
+    Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
+    checkpoint->folder = string_copy(folder);
+    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    bool is_supported = config && hf_config_architecture(config, &checkpoint->architecture, error);
+    checkpoint_close(checkpoint);
+    return is_supported;
+}
+
 void checkpoint_close(Checkpoint *checkpoint) {
     if (!checkpoint)
         return;

@@ -15,7 +15,8 @@
 enum {
     MAX_REDIRECTS = 10,
     MAX_ANSWER_BYTES = 32 << 20,
-    MAX_PAUSE_SECONDS = 60,
+    MAX_PAUSE_SECONDS = 600, /* the hub counts requests in windows of five minutes */
+    MAX_PLAIN_GIGABYTES = 50,
 };
 
 static void read_token(Hub *hub) {
@@ -280,6 +281,29 @@ static bool attempt(Request *request, Error *error) {
            fail(error, ERROR_UNAVAILABLE, "the hub sent only part of the file");
 }
 
+/* The seconds until a quota is renewed, by a header such as `"api";r=0;t=55`, if that quota is used up. */
+static double seconds_to_renewal(const char *limits) {
+    double longest = 0;
+    for (const char *item = limits; *item; item += strspn(item, ",")) {
+        double remaining = -1, seconds = 0;
+        for (; *item && *item != ','; item += strcspn(item, ";,")) {
+            item += strspn(item, "; ");
+            if (starts_with(item, "r="))
+                remaining = strtod(item + 2, NULL);
+            else if (starts_with(item, "t="))
+                seconds = strtod(item + 2, NULL);
+        }
+        longest = remaining == 0 && seconds > longest ? seconds : longest;
+    }
+    return longest;
+}
+
+static double seconds_asked(const Request *request) {
+    double after = strtod(header(request, "retry-after"), NULL);
+    double renewal = request->status == 429 ? seconds_to_renewal(header(request, "ratelimit")) : 0;
+    return after > renewal ? after : renewal;
+}
+
 static bool perform(Request *request, Error *error) {
     int64_t furthest = request->offset;
     for (int failures = 1; !attempt(request, error); failures++) {
@@ -289,7 +313,7 @@ static bool perform(Request *request, Error *error) {
         }
         if (!request->may_retry || failures >= request->hub->attempts)
             return false;
-        double asked = strtod(header(request, "retry-after"), NULL), doubling = 0.125 * (1 << failures);
+        double asked = seconds_asked(request), doubling = 0.125 * (1 << failures);
         double pause = asked > doubling ? MIN(asked, MAX_PAUSE_SECONDS) : doubling;
         meter_break_line(&request->meter);
         log_warning("%s; trying again in %g s", error->message, pause);
@@ -348,5 +372,11 @@ bool hub_download(const Hub *hub, const HubFile *file, int descriptor, Error *er
     request.meter = meter_start(file->name, request.offset, file->size);
     bool succeeded = perform(&request, error);
     meter_finish(&request.meter, request.offset);
+    /* It is tried first, since a mirror may have no such limit. */
+    if (!succeeded && error->kind == ERROR_INVALID && (double)file->size > MAX_PLAIN_GIGABYTES * 1e9)
+        return fail(error, ERROR_INVALID,
+                    "it has %.1f GB, and the hub serves no file over %d GB by plain HTTP (it answered %ld); "
+                    "\"hf download %s\" uses its Xet protocol, and fills the same cache",
+                    (double)file->size / 1e9, MAX_PLAIN_GIGABYTES, request.status, hub->model);
     return succeeded;
 }

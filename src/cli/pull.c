@@ -11,7 +11,6 @@
 #include "cli/transfer.h"
 #include "tpd/checkpoint.h"
 
-#define SYSTEM_CACHE "/var/cache/tpd"
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 
@@ -107,12 +106,23 @@ static bool fetch_shards(const char *folder, const Hub *hub, const char *commit,
     return shards != NULL;
 }
 
-static bool fetch_files(const char *folder, const Hub *hub, const json_t *description, Error *error) {
+static bool check_config(const char *folder, const char *commit, Error *error) {
+    AUTO_FREE char *snapshot = hub_cache_snapshot(folder, commit);
+    Error reason;
+    return checkpoint_check_config(snapshot, &reason) ||
+           fail(error, ERROR_INVALID, "tpd cannot run it (--force downloads it anyway): %s", reason.message);
+}
+
+static bool fetch_files(const char *folder, const Hub *hub, const json_t *description, bool is_forced,
+                        Error *error) {
     const char *commit = json_member_string(description, "sha");
-    for (size_t i = 0; i < COUNT_OF(small_files); i++)
-        if (is_listed(description, small_files[i].name) &&
-            !hub_cache_fetch(folder, hub, commit, small_files[i].name, error))
+    for (size_t i = 0; i < COUNT_OF(small_files); i++) {
+        const char *name = small_files[i].name;
+        if (is_listed(description, name) && !hub_cache_fetch(folder, hub, commit, name, error))
             return false;
+        if (strcmp(name, "config.json") == 0 && !is_forced && !check_config(folder, commit, error))
+            return false;
+    }
     return is_listed(description, SINGLE_FILE) ? hub_cache_fetch(folder, hub, commit, SINGLE_FILE, error)
                                                : fetch_shards(folder, hub, commit, error);
 }
@@ -124,7 +134,7 @@ static bool is_offline(void) {
 
 /* Leaves `revision` standing for a complete snapshot. The reference moves last, so a daemon that starts
  * meanwhile still finds the old one. */
-static bool pull(const char *folder, const Hub *hub, const char *revision, Error *error) {
+static bool pull(const char *folder, const Hub *hub, const char *revision, bool is_forced, Error *error) {
     AUTO_FREE char *cached = hub_cache_snapshot(folder, revision);
     bool has_copy = cached && is_complete(cached);
     if (is_offline())
@@ -144,7 +154,7 @@ static bool pull(const char *folder, const Hub *hub, const char *revision, Error
     const char *commit = json_member_string(description, "sha");
     if (hub_is_hash(revision, SHA1_DIGITS) && strcmp(revision, commit) != 0)
         return fail(error, ERROR_INVALID, "the hub offers commit %s instead", commit);
-    return check_listing(description, error) && fetch_files(folder, hub, description, error) &&
+    return check_listing(description, error) && fetch_files(folder, hub, description, is_forced, error) &&
            hub_cache_write_reference(folder, revision, commit, error);
 }
 
@@ -161,11 +171,12 @@ static bool use_system_cache(Error *error) {
 
 bool command_pull(int argc, char **argv, Error *error) {
     const char *model = NULL, *revision = "main";
-    bool for_system = false;
+    bool for_system = false, is_forced = false;
     const Flag flags[] = {
         {FLAG_OPERAND, "ORG/NAME", "", "The model's name on the hub", .text = &model},
         {FLAG_TEXT, "--revision", "REVISION", "A branch, tag or commit (main)", .text = &revision},
         {FLAG_SWITCH, "--system", "", "Fill the service's cache, " SYSTEM_CACHE, .on = &for_system},
+        {FLAG_SWITCH, "--force", "", "Download it even if tpd cannot run it", .on = &is_forced},
     };
     if (!flags_parse(
             argc, argv,
@@ -185,7 +196,7 @@ bool command_pull(int argc, char **argv, Error *error) {
         error->kind = ERROR_USAGE;
         return false;
     }
-    if (!pull(folder, &hub, revision, error))
+    if (!pull(folder, &hub, revision, is_forced, error))
         return fail_in(error, "cannot pull %s at revision %s", model, revision);
     AUTO_FREE char *snapshot = hub_cache_snapshot(folder, revision);
     if (!snapshot || puts(snapshot) < 0 || fflush(stdout) != 0)

@@ -6,16 +6,18 @@ import json
 import os
 import pathlib
 import random
+import shutil
 import subprocess
 
 import pytest
 
 import harness
 import mock_server
+import tiny
 
 WEIGHTS = random.Random(0).randbytes(300_000)
 NEEDED = {
-    "config.json": b"{}",
+    "config.json": json.dumps(tiny.FAMILIES[tiny.DEFAULT].config).encode(),
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
     "additional_chat_templates/tool_use.jinja": b"tools",
@@ -43,11 +45,15 @@ class Hub:
         self.commit = "a" * 40
         self.files = NEEDED | dict.fromkeys(UNNEEDED, b"unneeded")
         self.refusal = None  # a status and an error code for every request
+        self.limits = []  # the headers with which the next requests get 429
+        self.weight_size = None  # what the hub claims
         self.mishaps = []  # what goes wrong with the next downloads from storage
         self.hub_tokens, self.storage_tokens, self.ranges = set(), set(), []
 
     def respond(self, request):
         self.hub_tokens.add(request.headers["Authorization"])
+        if self.limits:
+            return request.answer(429, headers=self.limits.pop(0))
         if self.refusal:
             return request.answer(self.refusal[0], headers={"X-Error-Code": self.refusal[1]})
         if request.path.startswith("/api/models/org/name/revision/"):
@@ -61,7 +67,7 @@ class Hub:
             headers = {
                 "Location": f"{self.storage}/{name}",
                 "X-Linked-Etag": tag,
-                "X-Linked-Size": len(content),
+                "X-Linked-Size": self.weight_size or len(content),
             }
             return request.answer(302, headers=headers)
         if request.path.startswith("/org/name/resolve/"):
@@ -74,6 +80,8 @@ class Hub:
         self.ranges.append(start)
         mishap = self.mishaps.pop(0) if self.mishaps else None
         content = self.files[request.path[1:]]
+        if mishap == "refused":
+            return request.answer(400, b"no")
         if mishap == "busy":
             return request.answer(503, b"busy")
         if mishap in ("no ranges", "damage"):
@@ -223,6 +231,49 @@ def test_a_model_that_cannot_be_served_is_not_downloaded(hub, name):
     assert result.returncode == 78
     assert name in result.stderr
     assert not hub.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "other", "architectures": ["Other"]}, "ther"),
+        ({"quantization_config": {"quant_method": "new"}}, "new"),
+    ],
+)
+def test_the_configuration_is_checked_before_anything_else_is_fetched(hub, change, message):
+    hub.files["config.json"] = json.dumps(json.loads(NEEDED["config.json"]) | change).encode()
+    result = hub.pull()
+    assert result.returncode == 78
+    assert message in result.stderr.partition("--force")[2]
+    assert len(list((hub.folder / "blobs").iterdir())) == 1
+    assert hub.pulled("--force").keys() == NEEDED.keys()
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"RateLimit": '"api";r=0;t=1'}, "1"),
+        ({"RateLimit": '"pages";r=9;t=200, "api"; t=1; r=0', "Retry-After": "0"}, "1"),
+        ({"RateLimit": "r=0;t=nan,;,", "Retry-After": "soon"}, "0.25"),
+    ],
+)
+def test_it_waits_until_the_quota_is_renewed(hub, headers, seconds):
+    hub.limits = [headers]
+    result = hub.pull()
+    assert result.returncode == 0
+    assert f"HTTP 429; trying again in {seconds} s" in result.stderr
+
+
+def test_a_file_too_large_for_plain_http_is_explained(hub):
+    hub.weight_size, hub.mishaps = 60_000_000_000, ["refused"]
+    hub.leave_partial(b"")
+    # With a hole for the most of it, the test needs no such disk.
+    os.truncate(next((hub.folder / "blobs").iterdir()), hub.weight_size - 1)
+    result = hub.pull()
+    shutil.rmtree(hub.folder)
+    assert result.returncode == 78
+    assert "model.safetensors: it has 60.0 GB" in result.stderr
+    assert "hf download org/name" in result.stderr
 
 
 def test_without_the_hub_only_a_complete_copy_will_do(hub):
