@@ -8,6 +8,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 INSTALLED := $(DESTDIR)$(PREFIX)
 INSTALLED_UNITS := $(DESTDIR)$(UNITDIR)
 INSTALLED_CONFIG := $(DESTDIR)$(SYSCONFDIR)/tpd/tpd.json
+INSTALLED_COMPLETION := $(INSTALLED)/share/bash-completion/completions/tpd
 RELOAD_SYSTEMD := $(if $(DESTDIR),,if [ -w /run/systemd/system ]; then systemctl daemon-reload; fi)
 
 # $(call install_with_paths,SOURCE,TARGET)
@@ -25,6 +26,7 @@ install:
 	$(call install_with_paths,systemd/tpd.service,$(INSTALLED_UNITS)/tpd@.service)
 	install -D -m 644 -t '$(INSTALLED_UNITS)' systemd/tpd.socket
 	$(call install_with_paths,docs/tpd.1,$(INSTALLED)/share/man/man1/tpd.1)
+	install -D -m 644 scripts/completion.bash '$(INSTALLED_COMPLETION)'
 	install -D -m 644 -t '$(INSTALLED)/share/doc/tpd' $(wildcard README.md docs/*.md)
 	install -D -m 644 -t '$(INSTALLED)/share/tpd' $(wildcard config/*)
 	test -e '$(INSTALLED_CONFIG)' || install -D -m 644 config/tpd.json '$(INSTALLED_CONFIG)'
@@ -32,7 +34,7 @@ install:
 
 # The configuration, the keys, the state and the models stay.
 uninstall:
-	rm -f '$(INSTALLED)/bin/tpd' '$(INSTALLED)/share/man/man1/tpd.1'
+	rm -f '$(INSTALLED)/bin/tpd' '$(INSTALLED)/share/man/man1/tpd.1' '$(INSTALLED_COMPLETION)'
 	rm -f $(foreach unit,tpd.service tpd@.service tpd.socket,'$(INSTALLED_UNITS)/$(unit)')
 	rm -rf '$(INSTALLED)/lib/tpd' '$(INSTALLED)/share/doc/tpd' '$(INSTALLED)/share/tpd'
 	@$(RELOAD_SYSTEMD)

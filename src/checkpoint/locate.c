@@ -52,14 +52,18 @@ static bool is_hub_name(const char *name) {
     return *rest && word_length(rest) == strlen(rest);
 }
 
+static char *repository_in(const char *root, const char *name) {
+    int slash = (int)strcspn(name, "/");
+    return string_format("%s/models--%.*s--%s", root, slash, name, name + slash + 1);
+}
+
 char *checkpoint_cache_folder(const char *name, Error *error) {
     if (!is_hub_name(name)) {
         error_set(error, ERROR_INVALID, "\"%s\" is not a model name of the form ORG/NAME", name);
         return NULL;
     }
     AUTO_FREE char *root = cache_root(error);
-    int slash = (int)strcspn(name, "/");
-    return root ? string_format("%s/models--%.*s--%s", root, slash, name, name + slash + 1) : NULL;
+    return root ? repository_in(root, name) : NULL;
 }
 
 static bool is_folder(const char *path) {
@@ -95,10 +99,10 @@ static char *find_snapshot(const char *repository) {
 
 static char *locate_in_cache(const char *name, Error *error) {
     AUTO_FREE char *repository = checkpoint_cache_folder(name, error);
-    if (!repository)
-        return NULL;
-    char *snapshot = find_snapshot(repository);
-    if (snapshot)
+    AUTO_FREE char *of_system = repository_in(SYSTEM_CACHE "/hub", name);
+    char *snapshot = repository ? find_snapshot(repository) : NULL;
+    snapshot = snapshot ? snapshot : find_snapshot(of_system);
+    if (snapshot || !repository)
         return snapshot;
     if (access(repository, R_OK | X_OK) < 0 && errno == EACCES)
         error_set(error, ERROR_INVALID, "cannot read %s: %m", repository);

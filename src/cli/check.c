@@ -5,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "cli/setup.h"
+#include "tpd/answer.h"
 #include "tpd/daemon.h"
 #include "tpd/engine.h"
 #include "tpd/supervise.h"
@@ -20,6 +21,21 @@ static bool check_devices(const Setup *setup, Buffer *plan, Error *error) {
     return supervisor && engine_check(&config, setup->checkpoint, supervisor, plan, error);
 }
 
+static bool describe_chat(const Setup *setup, Buffer *text, Error *error) {
+    ChatTemplate *chat =
+        chat_template_load_with(checkpoint_folder(setup->checkpoint), setup->config.chat_template, error);
+    if (!chat)
+        return false;
+    AnswerStyle style = answer_style_of(chat);
+    chat_template_free(chat);
+    if (style.calls == CALLS_UNKNOWN)
+        buffer_append_string(text, "tools: no\n");
+    else
+        buffer_printf(text, "tools: yes, in the %s format\n", answer_format_name(style.calls));
+    buffer_printf(text, "reasoning: %s\n", style.reasons ? "yes" : "no");
+    return true;
+}
+
 bool command_check(int argc, char **argv, Error *error) {
     const char *summary =
         "Checks the configuration, the model, the devices and the memory plan, without serving.";
@@ -29,17 +45,19 @@ bool command_check(int argc, char **argv, Error *error) {
         return false;
 
     const char *folder = checkpoint_folder(setup.checkpoint);
+    AUTO_BUFFER chat = {0};
     AUTO_BUFFER plan = {0};
-    bool fits = setup.gpu_gibibytes > 0 ? engine_estimate(&setup.config, setup.checkpoint,
-                                                          (size_t)setup.gpu_gibibytes << 30, &plan, error)
-                                        : daemon_check_keys(&setup.config, error) &&
-                                              daemon_check(&setup.config, setup.checkpoint, error) &&
-                                              check_devices(&setup, &plan, error);
+    bool fits = setup.gpu_gibibytes > 0
+                    ? engine_estimate(&setup.config, setup.checkpoint, (size_t)setup.gpu_gibibytes << 30,
+                                      &plan, error)
+                    : daemon_check_keys(&setup.config, error) &&
+                          daemon_check(&setup.config, setup.checkpoint, error) &&
+                          describe_chat(&setup, &chat, error) && check_devices(&setup, &plan, error);
     if (!fits)
         return false;
 
     const Architecture *model = checkpoint_architecture(setup.checkpoint);
     printf("model: %s, with %d layers, in %s\n", model->family, model->layer_count, folder);
-    printf("listen: %s\n%s", setup.config.listen, buffer_string(&plan));
+    printf("%slisten: %s\n%s", buffer_string(&chat), setup.config.listen, buffer_string(&plan));
     return true;
 }

@@ -6,11 +6,15 @@
 
 #include "cli/flags.h"
 
+static bool is_operand(const Flag *flag) {
+    return flag->kind == FLAG_OPERAND || flag->kind == FLAG_OPTIONAL_OPERAND;
+}
+
 static void print_help(const char *command, const char *summary, const Flag *flags, size_t flag_count) {
     printf("usage: tpd %s [FLAG...]", command);
     for (size_t i = 0; i < flag_count; i++)
-        if (flags[i].kind == FLAG_OPERAND)
-            printf(" %s", flags[i].name);
+        if (is_operand(&flags[i]))
+            printf(flags[i].kind == FLAG_OPERAND ? " %s" : " [%s]", flags[i].name);
     printf("\n\n%s\n\n", summary);
 
     for (size_t i = 0; i < flag_count; i++) {
@@ -30,7 +34,7 @@ static const Flag *find_flag(const Flag *flags, size_t flag_count, const char *n
 /* The operand that comes after `filled` others, or NULL. */
 static const Flag *find_operand(const Flag *flags, size_t flag_count, size_t filled) {
     for (size_t i = 0; i < flag_count; i++)
-        if (flags[i].kind == FLAG_OPERAND && filled-- == 0)
+        if (is_operand(&flags[i]) && filled-- == 0)
             return &flags[i];
     return NULL;
 }
@@ -99,7 +103,7 @@ bool flags_parse(int argc, char **argv, const char *summary, const Flag *flags, 
     }
 
     const Flag *missing = find_operand(flags, flag_count, operand_count);
-    if (missing)
+    if (missing && missing->kind == FLAG_OPERAND)
         return fail(error, ERROR_USAGE, "%s is missing; see \"tpd %s --help\"", missing->name, command);
     return true;
 }

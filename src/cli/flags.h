@@ -5,11 +5,12 @@
 #include "tpd/base.h"
 
 typedef enum FlagKind {
-    FLAG_SWITCH,  /* takes no value; sets `on` */
-    FLAG_TEXT,    /* sets `text` */
-    FLAG_INTEGER, /* sets `integer`, from `minimum` to `maximum` */
-    FLAG_LIST,    /* may be repeated; appends to `list` */
-    FLAG_OPERAND, /* a required word that is no flag, such as ORG/NAME; sets `text` */
+    FLAG_SWITCH,           /* takes no value; sets `on` */
+    FLAG_TEXT,             /* sets `text` */
+    FLAG_INTEGER,          /* sets `integer`, from `minimum` to `maximum` */
+    FLAG_LIST,             /* may be repeated; appends to `list` */
+    FLAG_OPERAND,          /* a required word that is no flag, such as ORG/NAME; sets `text` */
+    FLAG_OPTIONAL_OPERAND, /* one that may be left out; it comes after the required ones */
 } FlagKind;
 
 /* All zeroes is an empty list. The command frees `items`. */

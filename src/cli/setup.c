@@ -3,11 +3,13 @@
 #include <string.h>
 
 #include "cli/flags.h"
+#include "cli/foreign_flags.h"
 #include "cli/setup.h"
 
 typedef struct Arguments {
     const char *file;
     const char *model;
+    const char *model_operand;
     const char *listen;
     const char *devices;
     bool require_gpu;
@@ -29,13 +31,16 @@ static bool assign(Config *config, const char *assignment, Error *error) {
 
 static bool configure(Config *config, const Arguments *arguments, Error *error) {
     config_init(config);
+    if (arguments->model && arguments->model_operand)
+        return fail(error, ERROR_USAGE, "unexpected argument \"%s\": --model names the model already",
+                    arguments->model_operand);
     if (arguments->file && !config_read_file(config, arguments->file, error))
         return false;
     for (size_t i = 0; i < arguments->assignments.count; i++)
         if (!assign(config, arguments->assignments.items[i], error))
             return false;
     config->require_gpu |= arguments->require_gpu;
-    return override(config, "model", arguments->model, error) &&
+    return override(config, "model", arguments->model ? arguments->model : arguments->model_operand, error) &&
            override(config, "listen", arguments->listen, error) &&
            override(config, "devices", arguments->devices, error) && config_finish(config, error);
 }
@@ -43,6 +48,7 @@ static bool configure(Config *config, const Arguments *arguments, Error *error) 
 bool setup_configure(Setup *setup, int argc, char **argv, const char *summary, Error *error) {
     Arguments given = {0};
     const Flag flags[] = {
+        {FLAG_OPTIONAL_OPERAND, "MODEL", "", "The same as --model", .text = &given.model_operand},
         {FLAG_TEXT, "--config", "FILE", "Read this JSON file; flags override it", .text = &given.file},
         {FLAG_TEXT, "--model", "MODEL", "A folder, or ORG/NAME in the Hugging Face cache",
          .text = &given.model},
@@ -57,7 +63,8 @@ bool setup_configure(Setup *setup, int argc, char **argv, const char *summary, E
          .integer = &setup->gpu_gibibytes, .minimum = 2, .maximum = 1 << 16},
     };
     size_t flag_count = COUNT_OF(flags) - (setup->only_checks ? 0 : 1);
-    bool configured = flags_parse(argc, argv, summary, flags, flag_count, error) &&
+    bool configured = foreign_flags_refuse(argc, argv, error) &&
+                      flags_parse(argc, argv, summary, flags, flag_count, error) &&
                       configure(&setup->config, &given, error);
     free(given.assignments.items);
     return configured;

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 import harness
+import tiny
 
 COMMANDS = ["serve", "check", "reload", "pull", "status", "bench"]
 
@@ -45,7 +46,12 @@ def test_man_page_has_every_flag_of_the_help(command):
         ([], "usage: tpd COMMAND"),
         (["sreve"], 'unknown command "sreve"'),
         (["serve", "--modle", "x"], 'unknown flag "--modle"'),
-        (["serve", "folder"], 'unexpected argument "folder"'),
+        (["serve", "folder", "other"], 'unexpected argument "other"'),
+        (["serve", "folder", "--model", "other"], "--model names the model already"),
+        (["serve", "x", "--tensor-parallel-size", "2"], "--devices cuda:0,cuda:1"),
+        (["serve", "--max_model_len=8"], "--max-model-len is not a flag of tpd; use --set max_context="),
+        (["check", "-ngl", "99"], "-ngl is not a flag of tpd"),
+        (["serve", "--portal"], 'unknown flag "--portal"'),
         (["serve", "--model"], "--model needs a value"),
         (["serve", "--model", "--listen", ":1"], "--model needs a value"),
         (["serve", "--require-gpu=no"], "--require-gpu takes no value"),
@@ -60,6 +66,59 @@ def test_wrong_usage_exits_64(arguments, message):
     result = tpd(*arguments)
     assert (result.returncode, result.stdout) == (64, "")
     assert message in result.stderr
+
+
+def test_the_advice_for_other_servers_flags_names_real_keys():
+    source = (harness.ROOT / "src/cli/foreign_flags.c").read_text()
+    keys = set(re.findall(r"--set ([\w.]+)=", source))
+    manual = (harness.ROOT / "docs/configuration.md").read_text()
+    assert keys and [key for key in keys if f"| `{key}` |" not in manual] == []
+
+
+def test_a_key_given_to_another_servers_flag_is_not_repeated():
+    assert "secret" not in tpd("serve", "--api-key=secret").stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", [*COMMANDS, "--help", "--version"]),
+        ("s", ["serve", "status"]),
+        ("pull --r", ["--revision"]),
+        ("serve a", []),
+    ],
+)
+def test_the_shell_completes_commands_and_flags(line, words):
+    script = """. "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+        _tpd "$1" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}" """
+    command = ["bash", "-c", script, harness.ROOT / "scripts/completion.bash", harness.TPD, *line.split(" ")]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() == words
+
+
+def test_check_says_what_the_template_offers(tmp_path, tiny_model):
+    assert "tools: no\nreasoning: no\n" in tpd("check", tiny_model, "--devices", "cpu").stdout
+    template = tmp_path / "template.jinja"
+    template.write_text(tiny.CHAT_TEMPLATE + "{# <think> <tool_call> <parameter= #}")
+    result = tpd("check", "--devices", "cpu", tiny_model, "--set", f"chat_template={template}")
+    assert "tools: yes, in the qwen-xml format\nreasoning: yes\n" in result.stdout
+
+
+def test_a_model_is_found_in_the_systems_cache_after_the_users(tmp_path, tiny_model):
+    def check():
+        alone = ["unshare", "--user", "--map-root-user", "--mount"]  # with a /var/cache of its own
+        script = 'mount --bind "$0" /var/cache || exit 99; exec "$1" check org/name --devices cpu'
+        command = [*alone, "sh", "-c", script, tmp_path / "system", harness.TPD]
+        environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "user")}
+        result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+        if result.returncode == 99 or result.stderr.startswith("unshare:"):
+            pytest.skip(f"cannot mount here: {result.stderr}")
+        return result.stdout
+
+    snapshot = "models--org--name/snapshots/1"
+    shutil.copytree(tiny_model, tmp_path / "system/tpd/hub" / snapshot)
+    assert f"/var/cache/tpd/hub/{snapshot}" in check()
+    shutil.copytree(tiny_model, tmp_path / "user" / snapshot)
+    assert str(tmp_path / "user" / snapshot) in check()
 
 
 def test_check_prints_the_plan_and_flags_override_the_file(tmp_path, tiny_model):

@@ -64,6 +64,7 @@ def test_install_follows_the_prefix_and_keeps_the_configuration(tmp_path):
     make("install", *where)
     top = tmp_path / "opt/tpd"
     assert {"bin/tpd", "share/man/man1/tpd.1", "lib/systemd/system/tpd.socket"} <= files_in(top)
+    assert "share/bash-completion/completions/tpd" in files_in(top)
     for name in ("tpd.service", "tpd@.service"):
         unit = (top / "lib/systemd/system" / name).read_text()
         assert "ExecStart=/opt/tpd/bin/tpd serve --config /opt/tpd/etc/tpd/%N.json" in unit
