@@ -87,15 +87,18 @@ def request_bytes(method, path, body=b"", headers=None):
 class Wire:
     """One connection, byte for byte, and strict about framing. `address` is a port or a Unix socket's path.
 
-    A small `window` makes a client that the server soon has to wait for.
+    A small `window` makes a client that the server soon has to wait for. A small `segment` also keeps the
+    server's socket from taking megabytes.
     """
 
-    def __init__(self, address, window=None):
+    def __init__(self, address, window=None, segment=None):
         is_port = isinstance(address, int)
         self.socket = socket.socket(socket.AF_INET if is_port else socket.AF_UNIX)
         self.socket.settimeout(120)
         if window:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+        if segment:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment)
         self.socket.connect(("127.0.0.1", address) if is_port else str(address))
         self.file = self.socket.makefile("rb")
         self.send = self.socket.sendall

@@ -9,7 +9,7 @@ enum {
     LANE_WORKERS = 2,
     SMALL_BYTES = 32 << 10, /* a few milliseconds of tokenising */
     LANE_RATIO = 8,         /* of one lane's largest input to that of the lane before */
-    SLOW_NICENESS = 10,
+    SLOW_NICENESS = 5,      /* a quarter of a contended core */
 };
 
 typedef struct Queue {

@@ -11,9 +11,10 @@ from harness import Wire, request_bytes
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MIB = 1 << 20
-BUDGET_MIB = 64
-# Its answer has 6 MB, which is more than a socket takes, and needs no step.
-ECHO = {"prompt": ["\x01" * 4000] * 2, "n": 128, "echo": True, "max_tokens": 0}
+BUDGET_MIB = 8
+# Its answer has 0.8 MB, which is more than the socket of a DEAF client takes, and needs no step.
+ECHO = {"prompt": "\x01" * 1000, "n": 128, "echo": True, "max_tokens": 0}
+DEAF = {"window": 16384, "segment": 1024}
 
 
 def constrained(schema):
@@ -61,7 +62,7 @@ def daemon(tmp_path, tiny_model):
 
 @pytest.mark.parametrize(
     ("path", "body"),
-    [("/tokenize", {"prompt": "The quick brown fox. " * 110_000}), (CHAT, constrained(slow_schema(20)))],
+    [("/tokenize", {"prompt": "The quick brown fox. " * 70_000}), (CHAT, constrained(slow_schema(20)))],
     ids=["texts", "schemas"],
 )
 def test_cheap_requests_pass_costly_ones(tmp_path, tiny_model, path, body):
@@ -78,15 +79,9 @@ def test_cheap_requests_pass_costly_ones(tmp_path, tiny_model, path, body):
         assert daemon.load()["waiting"] > 8
 
 
-def test_a_schema_that_is_slow_to_compile_is_served_and_counted(daemon):
+def test_a_schema_that_is_slow_to_compile_is_served(daemon):
     body = constrained(slow_schema(3) | {"required": ["p0"]}) | {"max_tokens": 12}
     assert daemon.post(CHAT, **body)["choices"][0]["message"]["content"].lstrip().startswith("{")
-
-    with contextlib.ExitStack() as stack:
-        wire = stack.enter_context(Wire(daemon.port))
-        endless = constrained({"type": "string", "minLength": 3000}) | {"max_tokens": 3000, "n": 64}
-        wire.begin_stream(CHAT, **endless)
-        assert held(daemon) > MIB
 
 
 # ---- The budget
@@ -95,8 +90,8 @@ def test_a_schema_that_is_slow_to_compile_is_served_and_counted(daemon):
 def test_unread_answers_are_refused_in_time_for_small_requests_to_go_on(daemon, stack):
     wires = []
     while not wires or peek_status(wires[-1]) == 200:
-        assert len(wires) * 6e6 < BUDGET_MIB * MIB
-        wires.append(stack.enter_context(Wire(daemon.port, window=4096)))
+        assert len(wires) * 750_000 < BUDGET_MIB * MIB
+        wires.append(stack.enter_context(Wire(daemon.port, **DEAF)))
         wires[-1].send(request_bytes("POST", COMPLETIONS, ECHO))
     status, headers, refusal = wires.pop().read_answer()
     assert (status, headers["retry-after"]) == (503, "1") and "memory" in refusal["error"]["message"]
@@ -106,30 +101,38 @@ def test_unread_answers_are_refused_in_time_for_small_requests_to_go_on(daemon, 
 
     # A body is refused by its length, before it is sent.
     with Wire(daemon.port) as wire:
-        assert wire.ask("POST", "/tokenize", b"", {"Content-Length": 7 * MIB})[0] == 503
+        assert wire.ask("POST", "/tokenize", b"", {"Content-Length": MIB})[0] == 503
 
-    wires[0].socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, MIB)
-    assert len(wires[0].read_answer()[2]["choices"]) == 256
-    assert len(daemon.post(COMPLETIONS, **ECHO)["choices"]) == 256
+    assert len(wires[0].read_answer()[2]["choices"]) == 128
+    assert len(daemon.post(COMPLETIONS, **ECHO)["choices"]) == 128
 
 
 def test_one_request_at_a_time_may_be_larger_than_the_budget_allows(daemon, stack):
     first, second = (stack.enter_context(Wire(daemon.port)) for _ in range(2))
-    head = {"Content-Length": 30 * MIB, "Expect": "100-continue"}
+    head = {"Content-Length": 3 * MIB, "Expect": "100-continue"}
     first.send(request_bytes("POST", "/tokenize", b"", head))
     assert first.read_head()[0] == 100
     assert second.ask("POST", "/tokenize", b"", head)[0] == 503
     daemon.post(COMPLETIONS, prompt="Hi", max_tokens=1)
-    first.send(b'{"prompt": "Hi"}'.ljust(30 * MIB))
+    first.send(b'{"prompt": "Hi"}'.ljust(3 * MIB))
     assert first.read_answer()[0] == 200
 
 
 def test_an_unread_stream_that_outgrows_the_budget_ends_with_an_error(tmp_path, tiny_model):
     body = {"prompt": "a", "n": 128, "max_tokens": 4000, "logprobs": 20, "ignore_eos": True}
-    with serve(tmp_path, tiny_model, request_memory_mib=1) as daemon, Wire(daemon.port) as wire:
+    with serve(tmp_path, tiny_model, request_memory_mib=1) as daemon, Wire(daemon.port, **DEAF) as wire:
         events = wire.begin_stream(COMPLETIONS, **body)
         harness.wait_for(lambda: daemon.load()["over_budget"], "the stream to be ended")
         assert "outgrown" in list(events)[-1]["error"]["message"]
+
+
+def test_a_grammar_counts_while_its_request_waits(tmp_path, tiny_model):
+    with serve(tmp_path, tiny_model, max_sequences=1) as daemon, Wire(daemon.port) as hog:
+        hog.begin_stream(COMPLETIONS, prompt="a", n=128, max_tokens=4000, ignore_eos=True)
+        before = held(daemon)
+        with Wire(daemon.port) as wire:
+            wire.begin_stream(CHAT, **constrained({"type": "string"}), priority=1)
+            assert held(daemon) > before + MIB - 100_000  # the first stream's output comes and goes
 
 
 def test_stop_strings_are_built_once_for_all_choices(daemon):

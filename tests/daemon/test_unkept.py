@@ -9,14 +9,15 @@ from harness import Wire, request_bytes
 from systemd_harness import Service
 
 COMPLETIONS = "/v1/completions"
-ECHO = {"prompt": ["\x01" * 4000] * 2, "n": 128, "echo": True, "max_tokens": 0}  # an answer of 6 MB
+ECHO = {"prompt": "\x01" * 1000, "n": 128, "echo": True, "max_tokens": 0}  # an answer of 0.8 MB
+DEAF = {"window": 16384, "segment": 1024}
 SMALL = {"prompt": "Hi", "max_tokens": 30, "ignore_eos": True, "seed": 1, "stream": True}
 WARNING = "a request will not survive a restart"
 
 
 def test_unread_answers_count_twice_and_cost_no_other_request_its_record(tmp_path, tiny_model):
-    with Service(tmp_path, tiny_model, request_memory_mib=100) as service, contextlib.ExitStack() as stack:
-        *greedy, polite = (stack.enter_context(Wire(service.port, window=4096)) for _ in range(10))
+    with Service(tmp_path, tiny_model, request_memory_mib=12) as service, contextlib.ExitStack() as stack:
+        *greedy, polite = (stack.enter_context(Wire(service.port, **DEAF)) for _ in range(10))
         for wire in greedy:
             wire.send(request_bytes("POST", COMPLETIONS, ECHO))
             wire.socket.recv(1, socket.MSG_PEEK)
@@ -25,7 +26,7 @@ def test_unread_answers_count_twice_and_cost_no_other_request_its_record(tmp_pat
         polite.send(request[:-1])
 
         before = service.load()
-        assert before["over_budget"] > 0 and 30e6 < before["journal_bytes"] < 50 << 20
+        assert before["over_budget"] > 0 and 4e6 < before["journal_bytes"] < 6 << 20
         service.restart()
         assert abs(service.load()["request_memory_bytes"] - before["request_memory_bytes"]) < 10_000
         polite.send(request[-1:])
@@ -34,8 +35,8 @@ def test_unread_answers_count_twice_and_cost_no_other_request_its_record(tmp_pat
 
 
 def test_a_request_that_is_not_kept_shows_in_the_log_the_status_and_the_metrics(tmp_path, tiny_model):
-    with Service(tmp_path, tiny_model, request_memory_mib=4) as service:
-        with Wire(service.port, window=4096) as wire:
+    with Service(tmp_path, tiny_model, request_memory_mib=1) as service:
+        with Wire(service.port, **DEAF) as wire:
             wire.send(request_bytes("POST", COMPLETIONS, ECHO))
             assert wire.read_head()[0] == 200
             assert service.load()["unkept_requests"] == service.metric("tpd_requests_unkept") == 1
