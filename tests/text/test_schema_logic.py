@@ -175,6 +175,12 @@ def test_older_drafts(ask):
     )
 
 
+def test_conditions_on_one_property_do_not_multiply(ask):
+    rules = [{"if": having(kind={"const": i}) | needs("kind"), "then": needs(f"a{i}")} for i in range(30)]
+    schema = {"type": "object", "allOf": rules} | having(kind={"enum": list(range(40))})
+    check_texts(ask, ["schema", schema], ['{"kind":29,"a29":1}', '{"kind":30}', "{}"], ['{"kind":29}'])
+
+
 def test_a_large_choice_of_one_is_accepted(ask):
     check_texts(ask, ["schema", {"oneOf": [{"const": i} for i in range(1000)]}], ["999"], ["1000"])
     kinds = {"oneOf": [record(kind={"const": str(i)}, text=STRING) for i in range(300)]}

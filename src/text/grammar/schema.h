@@ -147,6 +147,8 @@ const json_t *schema_rewrite(Compiler *compiler, const json_t *schema);
 const json_t *schema_before_rewrite(const Compiler *compiler, const json_t *schema);
 /* True if no value can satisfy both; false if one can, or if that is not plain to see. */
 bool schema_excludes(Compiler *compiler, const json_t *left, const json_t *right, int depth);
+/* The same of objects, by the two schemas' own properties. */
+bool schema_excludes_objects(Compiler *compiler, const json_t *left, const json_t *right, int depth);
 
 /* ---- schema_lists.c: "enum" and "const" */
 

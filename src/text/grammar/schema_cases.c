@@ -218,6 +218,17 @@ static void add_case(Expansion *expansion) {
     cases_append(expansion->cases, plain);
 }
 
+/* Ends a case whose schemas from `first` on leave no object. Otherwise n conditions on one property would
+ * make 2^n cases. */
+static void drop_contradiction(Expansion *expansion, size_t first) {
+    Case *plain = &expansion->so_far;
+    const Schemas *schemas = &plain->demand.schemas;
+    for (size_t i = first; i < schemas->count && plain->types == TYPE_OBJECT; i++)
+        for (size_t j = 0; j < first && budget_spend(expansion->compiler->budget, 8); j++)
+            if (schema_excludes_objects(expansion->compiler, schemas->items[j], schemas->items[i], 0))
+                plain->types = 0;
+}
+
 /* Tries each alternative of the choices from `next` on. */
 static bool choose(Expansion *expansion, size_t next) {
     if (expansion->so_far.types == 0)
@@ -232,7 +243,10 @@ static bool choose(Expansion *expansion, size_t next) {
     if (++expansion->depth > MAX_SCHEMA_DEPTH)
         return refuse(expansion->compiler, expansion->visited.items[owner], NULL, "is nested too deeply");
     for (size_t i = 0; i < json_array_size(options); i++) {
-        if (!visit(expansion, json_array_get(options, i), owner) || !choose(expansion, next + 1))
+        if (!visit(expansion, json_array_get(options, i), owner))
+            return false;
+        drop_contradiction(expansion, before.so_far.demand.schemas.count);
+        if (!choose(expansion, next + 1))
             return false;
         expansion->so_far.types = before.so_far.types;
         expansion->so_far.demand.schemas.count = before.so_far.demand.schemas.count;

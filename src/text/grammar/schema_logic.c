@@ -180,6 +180,10 @@ static bool property_differs(Compiler *compiler, const json_t *left, const json_
     return false;
 }
 
+bool schema_excludes_objects(Compiler *compiler, const json_t *left, const json_t *right, int depth) {
+    return property_differs(compiler, left, right, depth) || property_differs(compiler, right, left, depth);
+}
+
 bool schema_excludes(Compiler *compiler, const json_t *left, const json_t *right, int depth) {
     Budget *budget = compiler->budget;
     if (depth > MAX_EXCLUSION_DEPTH || !budget_spend(budget, 32) ||
@@ -195,6 +199,5 @@ bool schema_excludes(Compiler *compiler, const json_t *left, const json_t *right
     int common = schema_declared_types(left) & schema_declared_types(right);
     if (common == 0 || values_differ(budget, left, right))
         return true;
-    return common == TYPE_OBJECT &&
-           (property_differs(compiler, left, right, depth) || property_differs(compiler, right, left, depth));
+    return common == TYPE_OBJECT && schema_excludes_objects(compiler, left, right, depth);
 }
