@@ -6,7 +6,7 @@
 #include "api/respond.h"
 
 /* For how long one resumed call that is slow to prepare may hold up those that arrived after it. */
-static const double ORDER_PATIENCE_S = 2;
+static const double ORDER_PATIENCE_S = 5;
 
 size_t calls_count(const Calls *calls) {
     return calls->count;

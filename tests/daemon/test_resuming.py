@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
+import socket
 
 import pytest
 
@@ -34,24 +36,26 @@ def assert_goes_on(service):
     assert service.metric("tpd_requests_failed_total") == 0
 
 
+def with_tokens(wires):
+    readable = select.select([wire.socket for wire in wires], [], [], 0)[0]
+    return [w for w in wires if w.socket in readable and b"data:" in w.socket.recv(4096, socket.MSG_PEEK)]
+
+
 def test_the_running_stream_goes_first_and_the_rest_keep_their_order(service):
     with contextlib.ExitStack() as stack:
         # A pool of connections: their age says nothing about their requests'.
         wires = [stack.enter_context(Wire(service.port)) for _ in range(7)]
         running, *queued = [wires[index] for index in (3, 6, 0, 5, 1, 4, 2)]
         next(running.begin_stream(COMPLETIONS, **ENDLESS))
-        # The first is by far the slowest to read again.
-        streams = [
-            wire.begin_stream(COMPLETIONS, **ENDLESS, padding=" " * (4 << 20) * (wire is queued[0]))
-            for wire in queued
-        ]
+        for wire in queued:  # the first is the slowest to read again
+            wire.begin_stream(COMPLETIONS, **ENDLESS, padding=" " * (256 << 10) * (wire is queued[0]))
         service.restart()
         assert_goes_on(service)
-        running.close()
-        for wire, events in zip(queued, streams, strict=True):
-            wire.socket.settimeout(30)  # it has the only place, or never gets it
-            assert next(events)["choices"]
-            wire.close()
+        assert not with_tokens(queued)
+        while queued:
+            running.close()  # it had the only place
+            assert harness.wait_for(lambda: with_tokens(queued), "the next stream") == queued[:1]
+            running = queued.pop(0)
 
 
 def test_a_chmod_a_copy_and_a_new_name_end_nothing(service, model):
