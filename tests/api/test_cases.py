@@ -49,14 +49,15 @@ SCRIPTS |= {
 
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory):
-    """Returns the daemon for a template, which it starts once. Only Qwen3.8's pays for a real tokenizer."""
+    """Returns the daemon for a template, which it starts once. A real tokenizer is slow to load."""
     folder, daemons = tmp_path_factory.mktemp("cases"), {}
     settings = {"served_name": ["qwen", "claude-*"], "cpu_threads": 1, "max_step_tokens": 64}
     with contextlib.ExitStack() as stack:
 
         def daemon_for(template):
             if template not in daemons:
-                tokenizer = scripted.qwen3_tokenizer() if "Qwen3.8" in template.name else None
+                is_real = "Qwen3.8" in template.name and not harness.is_sanitized()
+                tokenizer = scripted.qwen3_tokenizer() if is_real else None
                 model = scripted.write(
                     folder / template.stem, SCRIPTS, tokenizer=tokenizer, sliding_window=256
                 )
@@ -110,7 +111,7 @@ class Case:
 def billing_header(case):
     first, second = (case.changed("NONCE", nonce) for nonce in ["1", "2"])
     for body in first, second:
-        body["system"][1]["text"] = "word " * 2000
+        body["system"][1]["text"] = " the" * 2000
     case.body = first
     case.reads_as(second)
 
@@ -246,7 +247,7 @@ def cache_salt(case):
 
 
 def claude_max_tokens(case):
-    message = case.post(case.changed("<REPEAT 12000> cat", " cat" * 12000))
+    message = case.post(case.changed("<REPEAT 12000> cat", " the" * 12000))
     assert message["usage"]["input_tokens"] > 40960 - 32000 and message["stop_reason"] == "end_turn"
 
 

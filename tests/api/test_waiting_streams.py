@@ -43,6 +43,7 @@ def data_of(events):
     return [json.loads(event.partition("data: ")[2]) for event in events if "data: {" in event]
 
 
+@pytest.mark.timed
 def test_a_silent_stream_gets_keep_alives_that_its_client_and_a_restart_can_follow(tmp_path, model):
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
@@ -53,12 +54,12 @@ def test_a_silent_stream_gets_keep_alives_that_its_client_and_a_restart_can_foll
         official_chat = enter(gpt.chat.completions.stream(model="", messages=ASK))
         official_message = enter(claude.messages.stream(model="", messages=ASK, max_tokens=99))
         official_response = enter(gpt.responses.stream(model="", input=ASK))
-        started = time.monotonic()
         chat, message, response = (
             begin(enter(Wire(service.port)), path, messages=ASK, input=ASK)
             for path in [CHAT, MESSAGES, RESPONSES]
         )
 
+        started = time.monotonic()
         assert next(chat) == ": keep-alive"
         assert next(message) == 'event: ping\ndata: {"type":"ping"}'
         opening = data_of(itertools.islice(response, 3))
