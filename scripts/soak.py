@@ -38,7 +38,7 @@ CHORES = {"reload": 1, "reload-changed": 1, "reload-wrong": 1, "restart": 1, "fi
 STRIKE_LIMIT = 3
 STATE_MOUNT = "/var/lib/private"  # holds the state directory of a DynamicUser=
 # The greedy client alone asks for more than this.
-REQUEST_MEMORY_MIB = 64
+REQUEST_MEMORY_MIB = 16
 
 
 @contextlib.contextmanager
@@ -92,9 +92,10 @@ class Soak:
         return self.service.wait_for_exit(self.exit_count - 1)
 
     def settle(self) -> None:
-        """Lets a request through, since faults that leave it no time to advance convict it by design. Then
-        gives the next disturbance all of the shipped start limit, which no one of them may use up."""
-        finished = self.crowd.endings["steady finished"]
+        """Lets a new request through, behind those that were resumed: faults that leave a request no time to
+        advance convict it by design. Then gives the next disturbance all of the shipped start limit, which no
+        one of them may use up."""
+        finished = self.crowd.endings["steady finished"] + 1  # the one under way may be older
         harness.wait_for(
             lambda: self.crowd.problems or self.crowd.endings["steady finished"] > finished, "an answer"
         )

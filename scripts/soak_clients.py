@@ -9,6 +9,7 @@ import os
 import pathlib
 import random
 import socket
+import string
 import sys
 import threading
 import time
@@ -152,8 +153,8 @@ class Rude:
         self.port = port
         self.unread: collections.deque[Any] = collections.deque()
 
-    def send(self, path: str, body: dict[str, object], window: int | None = None) -> Any:
-        wire = harness.Wire(self.port, window)
+    def send(self, path: str, body: dict[str, object], **sizes: int) -> Any:
+        wire = harness.Wire(self.port, **sizes)
         with contextlib.suppress(ConnectionError):
             wire.send(harness.request_bytes("POST", path, body))
         return wire
@@ -170,12 +171,12 @@ class Rude:
         return "impatient left"
 
     def greedy(self) -> str:
-        """Asks for answers of megabytes and never reads them, more than the budget covers."""
-        prompt = f"{random.random()}" + "\x01" * random.randrange(3000, 4000)
-        wire = self.send(PATH, {"prompt": [prompt] * 2, "n": 128, "echo": True, "max_tokens": 0}, window=2048)
+        """Asks for answers of a megabyte and never reads them, more than the budget covers."""
+        prompt = f"{random.random()}" + "\x01" * random.randrange(800, 1500)
+        wire = self.send(PATH, {"prompt": prompt, "n": 128, "echo": True, "max_tokens": 0}, **harness.DEAF)
         self.unread.append(wire)
         time.sleep(0.3)
-        if len(self.unread) > 6:
+        if len(self.unread) > 10:
             self.unread.popleft().close()
         with contextlib.suppress(ConnectionError):
             if wire.socket.recv(len("HTTP/1.1 200"), socket.MSG_PEEK).endswith(b"200"):
@@ -194,7 +195,7 @@ class Rude:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
         ways: list[tuple[str, dict[str, object]]] = [
             ("/v1/chat/completions", body),
-            ("/tokenize", {"prompt": f"{word} " * 30_000}),
+            ("/tokenize", {"prompt": f"{word} " * 10_000}),
         ]
         with self.send(*random.choice(ways)) as wire, contextlib.suppress(*CONNECTION_ERRORS):
             wire.read_answer()
@@ -209,13 +210,17 @@ class Poisonous:
 
     def __init__(self, port: int, manner: str, chance: random.Random) -> None:
         self.rude, self.manner, self.chance = Rude(port), manner, chance
-        self.prompt = [*chance.choices(range(32, 127), k=12), POISON_TOKEN]
+        self.text = "".join(chance.choices(string.ascii_letters, k=12)) + chr(POISON_TOKEN)
+        self.prompt = harness.Client(port).post("/tokenize", prompt=self.text)["tokens"]
+        # Another tokenizer may have no text for the token, and then only ids are sent.
+        self.has_text = POISON_TOKEN in self.prompt
+        self.prompt += [] if self.has_text else [POISON_TOKEN]
 
     def send(self) -> Any:
         body: dict[str, object] = {"prompt": self.prompt, "max_tokens": 4}
         if self.manner == "varies":
-            if self.chance.random() < 0.5:
-                body["prompt"] = bytes(self.prompt).decode()
+            if self.has_text and self.chance.random() < 0.5:
+                body["prompt"] = self.text
             body |= {"seed": self.chance.randrange(99), "n": self.chance.randrange(1, 4), "user": "someone"}
         return self.rude.send(PATH, body)
 

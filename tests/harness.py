@@ -17,6 +17,7 @@ BUILD = ROOT / os.environ.get("TPD_BUILD", "build")
 TPD = BUILD / "tpd"
 REFERENCE_DATA = pathlib.Path(os.environ.get("TPD_REFERENCE_DATA", ROOT.parent / "shared" / "data"))
 ADMIN_KEY = "test-admin-key"
+DEAF = {"window": 16384, "segment": 1024}  # for a Wire whose unread answer must stay with the daemon
 MAX_RESERVATIONS = 200  # each is a descriptor
 
 _reservations = collections.deque()

@@ -7,14 +7,13 @@ import socket
 import pytest
 
 import harness
-from harness import Wire, request_bytes
+from harness import DEAF, Wire, request_bytes
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MIB = 1 << 20
 BUDGET_MIB = 8
 # Its answer has 0.8 MB, which is more than the socket of a DEAF client takes, and needs no step.
 ECHO = {"prompt": "\x01" * 1000, "n": 128, "echo": True, "max_tokens": 0}
-DEAF = {"window": 16384, "segment": 1024}
 
 
 def constrained(schema):

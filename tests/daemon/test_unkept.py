@@ -5,12 +5,11 @@ import socket
 
 import harness
 import streams
-from harness import Wire, request_bytes
+from harness import DEAF, Wire, request_bytes
 from systemd_harness import Service
 
 COMPLETIONS = "/v1/completions"
 ECHO = {"prompt": "\x01" * 1000, "n": 128, "echo": True, "max_tokens": 0}  # an answer of 0.8 MB
-DEAF = {"window": 16384, "segment": 1024}
 SMALL = {"prompt": "Hi", "max_tokens": 30, "ignore_eos": True, "seed": 1, "stream": True}
 WARNING = "a request will not survive a restart"
 

@@ -15,7 +15,7 @@ def soak(model, *arguments):
     if reason := systemd_harness.why_unavailable():
         pytest.skip(reason)
     command = [sys.executable, harness.ROOT / "scripts/soak.py", "--model", model, *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     print(result.stdout)
     return result.stdout
