@@ -36,5 +36,13 @@ enum {
 
 extern const char *const credential_names[CREDENTIAL_COUNT];
 
+/* The values cross the control socket. */
+typedef enum ReloadOutcome {
+    RELOAD_FAILED = 0,
+    RELOAD_APPLIED = 1,
+    RELOAD_HANDED_OVER = 2,
+} ReloadOutcome;
+
 /* Has the daemon reload, and waits for the outcome. `sources` has each credential's file, or NULL. */
-bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], Buffer *outcome, Error *error);
+bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], ReloadOutcome *outcome,
+                          Buffer *sentence, Error *error);

@@ -73,6 +73,8 @@ void supervisor_drill_watchdog_hang(Supervisor *supervisor);
 /* The file that a unit's LoadCredential= names for this credential, or NULL if it names none by an absolute
  * path. The caller frees it. For a command that the unit runs with full privileges. */
 bool unit_credential_source(const char *unit, const char *name, char **source, Error *error);
+/* Likewise: what `systemctl reset-failed` does. */
+bool unit_reset_start_limit(const char *unit, Error *error);
 
 /* ---- Descriptors from and for systemd. Without systemd the store is empty and has no room. */
 

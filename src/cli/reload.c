@@ -26,10 +26,14 @@ bool command_reload(int argc, char **argv, Error *error) {
     bool is_done = true;
     for (int i = 0; unit && is_done && i < CREDENTIAL_COUNT; i++)
         is_done = unit_credential_source(unit, credential_names[i], &sources[i], error);
-    AUTO_BUFFER outcome = {0};
-    is_done = is_done && daemon_ask_to_reload(pid, sources, &outcome, error);
+    ReloadOutcome outcome = RELOAD_FAILED;
+    AUTO_BUFFER sentence = {0};
+    is_done = is_done && daemon_ask_to_reload(pid, sources, &outcome, &sentence, error);
     if (is_done)
-        puts(buffer_string(&outcome));
+        puts(buffer_string(&sentence));
+    /* The start limit is for a daemon that keeps failing, not for one whose operator keeps changing it. */
+    if (unit && outcome == RELOAD_HANDED_OVER && !unit_reset_start_limit(unit, error))
+        log_warning("%s", error->message);
     for (int i = 0; i < CREDENTIAL_COUNT; i++)
         free(sources[i]);
     return is_done;

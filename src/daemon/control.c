@@ -1,5 +1,5 @@
 /* Both ends of the control socket. The request is a record for each credential: its name, its source and its
- * text. The answer is one record: whether the reload succeeded, and a sentence. */
+ * text. The answer is one record: the outcome, and a sentence. */
 #include "daemon/control.h"
 
 #include <errno.h>
@@ -73,7 +73,7 @@ int control_accept(int listener) {
         return -1;
     uid_t user = peer_of(client).uid;
     if (user != 0 && user != geteuid()) {
-        control_answer(client, false, "only root and the daemon's own user may reload it");
+        control_answer(client, RELOAD_FAILED, "only root and the daemon's own user may reload it");
         descriptor_close(&client);
     }
     return client;
@@ -101,10 +101,10 @@ bool control_receive(int client, Credential credentials[CREDENTIAL_COUNT], Error
            fail(error, ERROR_UNAVAILABLE, "the request to reload did not arrive whole");
 }
 
-void control_answer(int client, bool has_succeeded, const char *text) {
+void control_answer(int client, ReloadOutcome outcome, const char *text) {
     AUTO_BUFFER answer = {0};
     size_t start = record_begin(&answer);
-    record_put(&answer, has_succeeded, 1);
+    record_put(&answer, outcome, 1);
     record_put_text(&answer, text);
     record_end(&answer, start);
     send(client, answer.data, answer.length, MSG_NOSIGNAL | MSG_DONTWAIT);
@@ -124,7 +124,8 @@ static bool write_credential(Buffer *request, const char *name, const char *sour
     return true;
 }
 
-bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], Buffer *outcome, Error *error) {
+bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], ReloadOutcome *outcome,
+                          Buffer *sentence, Error *error) {
     AUTO_BUFFER request = {0};
     for (int i = 0; i < CREDENTIAL_COUNT; i++)
         if (sources[i] && !write_credential(&request, credential_names[i], sources[i], error))
@@ -146,9 +147,9 @@ bool daemon_ask_to_reload(int pid, char *const sources[CREDENTIAL_COUNT], Buffer
     Record record;
     if (!record_next(&(Record){answer.data, answer.length}, &record))
         return fail(error, ERROR_UNAVAILABLE, "process %d did not answer; see its log", pid);
-    bool has_succeeded = record_take(&record, 1);
+    *outcome = (ReloadOutcome)record_take(&record, 1);
     char text[sizeof error->message];
     record_take_text(&record, text, sizeof text);
-    buffer_append_string(outcome, text);
-    return has_succeeded || fail(error, ERROR_INVALID, "%s", text);
+    buffer_append_string(sentence, text);
+    return *outcome != RELOAD_FAILED || fail(error, ERROR_INVALID, "%s", text);
 }

@@ -10,4 +10,4 @@ int control_listen(Error *error);
 int control_accept(int listener);
 /* This one waits, for a few seconds at most. Replaces the credentials that the client brings. */
 bool control_receive(int client, Credential credentials[CREDENTIAL_COUNT], Error *error);
-void control_answer(int client, bool has_succeeded, const char *text);
+void control_answer(int client, ReloadOutcome outcome, const char *text);

@@ -92,10 +92,10 @@ static void replace_keys(Keys *keys, Keys *fresh) {
     *fresh = (Keys){0};
 }
 
-static void report(Reloader *reloader, LogLevel level, const char *text) {
+static void report(Reloader *reloader, ReloadOutcome outcome, LogLevel level, const char *text) {
     log_write(level, "%s", text);
     if (reloader->client >= 0)
-        control_answer(reloader->client, level != LEVEL_ERROR, text);
+        control_answer(reloader->client, outcome, text);
 }
 
 static void apply(Reloader *reloader) {
@@ -106,7 +106,7 @@ static void apply(Reloader *reloader) {
     access_log(&server->api.api_keys);
     if (!reloader->change) {
         bool lacks_credentials = reloader->client < 0 && getenv("CREDENTIALS_DIRECTORY");
-        report(reloader, LEVEL_INFO,
+        report(reloader, RELOAD_APPLIED, LEVEL_INFO,
                lacks_credentials
                    ? "reloaded; but only \"systemctl reload\" reads the unit's credentials again"
                    : "reloaded");
@@ -114,11 +114,11 @@ static void apply(Reloader *reloader) {
         AUTO_FREE char *text =
             string_format("reloaded only the keys; %s has changed, which without systemd needs a restart",
                           reloader->change);
-        report(reloader, LEVEL_WARNING, text);
+        report(reloader, RELOAD_APPLIED, LEVEL_WARNING, text);
     } else {
         AUTO_FREE char *text =
             string_format("reloaded; %s has changed, which needs a new process", reloader->change);
-        report(reloader, LEVEL_INFO, text);
+        report(reloader, RELOAD_HANDED_OVER, LEVEL_INFO, text);
         server_hand_over(server, EXIT_HANDED_OVER);
     }
 }
@@ -132,7 +132,7 @@ static void on_checked(void *context) {
         reloader->has_failed = !fail(&reloader->error, ERROR_UNAVAILABLE, "this process is ending");
     if (reloader->has_failed) {
         error_prefix(&reloader->error, "the reload failed and changed nothing");
-        report(reloader, LEVEL_ERROR, reloader->error.message);
+        report(reloader, RELOAD_FAILED, LEVEL_ERROR, reloader->error.message);
     } else {
         apply(reloader);
     }

@@ -1,5 +1,5 @@
-/* Asks systemd about a unit. A host need not run a bus, so this uses the manager's own socket, as systemctl
- * does for root. */
+/* Talks to systemd about a unit. A host need not run a bus, so this uses the manager's own socket, as
+ * systemctl does for root. */
 #include <stdlib.h>
 #include <string.h>
 #include <systemd/sd-bus.h>
@@ -40,10 +40,26 @@ static int find_source(const char *unit, const char *name, char **source, sd_bus
     return status;
 }
 
+static const char *cause_of(int status, const sd_bus_error *complaint) {
+    return complaint->message ? complaint->message : strerror(-status);
+}
+
 bool unit_credential_source(const char *unit, const char *name, char **source, Error *error) {
     CLEANUP(sd_bus_error_free) sd_bus_error complaint = SD_BUS_ERROR_NULL;
     *source = NULL;
     int status = find_source(unit, name, source, &complaint);
     return status >= 0 || fail(error, ERROR_UNAVAILABLE, "cannot ask systemd for the credentials of %s: %s",
-                               unit, complaint.message ? complaint.message : strerror(-status));
+                               unit, cause_of(status, &complaint));
+}
+
+bool unit_reset_start_limit(const char *unit, Error *error) {
+    CLEANUP(sd_bus_error_free) sd_bus_error complaint = SD_BUS_ERROR_NULL;
+    CLEANUP(sd_bus_close_unrefp) sd_bus *bus = NULL;
+    int status = call_manager(&bus);
+    if (status >= 0)
+        status = sd_bus_call_method(bus, "org.freedesktop.systemd1", "/org/freedesktop/systemd1",
+                                    "org.freedesktop.systemd1.Manager", "ResetFailedUnit", &complaint, NULL,
+                                    "s", unit);
+    return status >= 0 || fail(error, ERROR_UNAVAILABLE, "cannot reset the start limit of %s: %s", unit,
+                               cause_of(status, &complaint));
 }

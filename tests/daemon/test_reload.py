@@ -95,6 +95,15 @@ def reload_unit(service):
     return service.manager.systemctl("reload", service.name, check=False).returncode
 
 
+def test_reloads_that_hand_over_do_not_use_up_the_start_limit(tmp_path, tiny_model):
+    with Service(tmp_path, tiny_model, unit={"StartLimitBurst": 2}) as service:
+        for count in range(3):
+            harness.change_config(service.config, max_queue=count)
+            assert reload_unit(service) == 0
+            assert service.wait_for_exit(count).status == 75
+            service.wait_until_ready()
+
+
 def test_a_signal_by_hand_does_not_leave_the_unit_down(service):
     assert "requests need no API key" in service.log()
     with Wire(service.port) as wire:
