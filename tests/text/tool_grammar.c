@@ -11,6 +11,7 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "text/grammar/parser.h"
 
@@ -152,6 +153,13 @@ static int32_t pick(Walker *walker, const uint32_t *mask, size_t length) {
     return token;
 }
 
+/* Processor time, so that other work on the machine is not counted. */
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
 static void walk_once(Walker *walker) {
     const Rig *rig = walker->rig;
     bool verify = json_is_true(json_member(walker->request, "verify"));
@@ -161,9 +169,9 @@ static void walk_once(Walker *walker) {
     State state = parser_start(&parser, rig->rule);
     Constraint *constraint = start(rig);
     for (size_t length = 0; length < MAX_WALK_TOKENS; length++) {
-        double before = clock_seconds();
+        double before = thread_seconds();
         constraint->write_mask(constraint, mask);
-        double seconds = clock_seconds() - before;
+        double seconds = thread_seconds() - before;
         walker->masks++;
         walker->seconds += seconds;
         walker->worst_seconds = MAX(walker->worst_seconds, seconds);
