@@ -4,7 +4,7 @@
 #include "text/jinja/value.h"
 
 const char *jinja_operator_symbol(Operator operation) {
-    static const char *const symbols[OPERATOR_COUNT] = {
+    static const char *const symbols[] = {
         [OPERATOR_ADD] = "+",           [OPERATOR_SUBTRACT] = "-",
         [OPERATOR_MULTIPLY] = "*",      [OPERATOR_DIVIDE] = "/",
         [OPERATOR_FLOOR_DIVIDE] = "//", [OPERATOR_MODULO] = "%",
@@ -77,7 +77,6 @@ static double real_arithmetic(Operator operation, double a, double b) {
     case OPERATOR_GREATER_OR_EQUAL:
     case OPERATOR_IN:
     case OPERATOR_NOT_IN:
-    case OPERATOR_COUNT:
         break;
     }
     return pow(a, b);
@@ -181,7 +180,6 @@ Value jinja_operate(Run *run, Operator operation, Value left, Value right) {
     case OPERATOR_FLOOR_DIVIDE:
     case OPERATOR_MODULO:
     case OPERATOR_POWER:
-    case OPERATOR_COUNT:
         break;
     }
     return arithmetic(run, operation, left, right);

@@ -190,7 +190,6 @@ typedef enum Operator {
     OPERATOR_GREATER_OR_EQUAL,
     OPERATOR_IN,
     OPERATOR_NOT_IN,
-    OPERATOR_COUNT,
 } Operator;
 
 const char *jinja_operator_symbol(Operator operation);
