@@ -97,13 +97,28 @@ def many_streams(server: Server, streams: int, tokens_in: int = 896, tokens_out:
     )
 
 
-def prefill_rate(server: Server) -> float:
-    return float(4096 / server.load(1, 4096, 1, rounds=5)["first_token_s"]["median"])
+def prefill_rate(server: Server, tokens: int = 4096, rounds: int = 5) -> float:
+    return float(tokens / server.load(1, tokens, 1, rounds=rounds)["first_token_s"]["median"])
 
 
 def prefill(server: Server) -> str:
     rate, products = prefill_rate(server), server.baseline("products")
     return f"{rate:,.0f} tokens/s, {rate / products:.1%} of the products alone ({products:,.0f})"
+
+
+def long_prefill(server: Server) -> str:
+    return f"{prefill_rate(server, 32000, 2):,.0f} tokens/s"
+
+
+def agents_work(server: Server) -> list[str]:
+    """A few streams and long prompts, for the models that have no rows of their own for them."""
+    streams = [f"{n} streams: {many_streams(server, n)}" for n in (2, 8)]
+    return [*streams, f"prefill of 32,000: {long_prefill(server)}"]
+
+
+def other_kind(server: Server) -> str:
+    lines = [one_stream(server), *agents_work(server), f"prefill: {prefill_rate(server):,.0f} tokens/s"]
+    return "\n  ".join([*lines, f"64 streams: {many_streams(server, 64)}"])
 
 
 def crowd_rate(server: Server) -> float:
@@ -112,7 +127,7 @@ def crowd_rate(server: Server) -> float:
 
 def quantised(server: Server) -> str:
     """A card's speed moves with its temperature, so the quantised model and the one in bf16 take turns."""
-    lines = [one_stream(server)]
+    lines = [one_stream(server), *agents_work(server)]
     with serve(server.build, server.model.parent, LARGE, server.bandwidth, 0.4) as plain:
         for name, measure, turns in ("64 streams", crowd_rate, 1), ("prefill", prefill_rate, 7):
             pairs = [(measure(server), measure(plain)) for _ in range(turns)]
@@ -177,19 +192,21 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "8b": (LARGE, one_stream),
     "sampled": (LARGE, sampled),
     "long": (LARGE, lambda server: one_stream(server, 32768, 128)),
+    "2-streams": (LARGE, lambda server: many_streams(server, 2)),
     "8-streams": (LARGE, lambda server: many_streams(server, 8)),
     "64-streams": (LARGE, lambda server: many_streams(server, 64)),
     "256-streams": (LARGE, lambda server: many_streams(server, 256, 768, 512)),
     "agents": (LARGE, lambda server: many_streams(server, 8, 20000, 2000)),
     "prefill": (LARGE, prefill),
+    "long-prefill": (LARGE, long_prefill),
     "prefix": (LARGE, prefix),
     "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
     "fp8": (f"{LARGE}-fp8", quantised),
     "4-bit": (f"{LARGE}-awq", quantised),
-    "hybrid": ("qwen3.5-27b", one_stream),
-    "experts": ("qwen3-30b-a3b", one_stream),
+    "hybrid": ("qwen3.5-27b", other_kind),
+    "experts": ("qwen3-30b-a3b", other_kind),
 }
 
 

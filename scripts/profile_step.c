@@ -19,15 +19,16 @@ static const struct {
     const char *name;
     size_t offset;
 } operations[] = {
-    {"norm+qkv+rope", offsetof(DeviceOps, norm_qkv)}, {"norm+matmul", offsetof(DeviceOps, norm_matmul)},
-    {"attend", offsetof(DeviceOps, attend)},          {"norm+gate+up", offsetof(DeviceOps, norm_glu)},
-    {"recur", offsetof(DeviceOps, delta_net)},        {"experts", offsetof(DeviceOps, moe)},
-    {"matmul", offsetof(DeviceOps, matmul)},          {"sample", offsetof(DeviceOps, sample)},
+    {"norm+matmul", offsetof(DeviceOps, norm_matmul)},
+    {"attend", offsetof(DeviceOps, attend)},
+    {"norm+glu", offsetof(DeviceOps, norm_glu)},
+    {"delta_net", offsetof(DeviceOps, delta_net)},
+    {"moe", offsetof(DeviceOps, moe)},
+    {"matmul", offsetof(DeviceOps, matmul)},
+    {"sample", offsetof(DeviceOps, sample)},
 };
 
 static bool is_used(size_t offset, const DeviceLimits *limits) {
-    if (offset == offsetof(DeviceOps, norm_matmul))
-        return limits->recurrence.value_heads > 0 || limits->experts > 0;
     if (offset == offsetof(DeviceOps, delta_net))
         return limits->recurrence.value_heads > 0;
     return offset != offsetof(DeviceOps, moe) || limits->experts > 0;
@@ -157,6 +158,7 @@ static bool run(const char *folder, char **shapes, Error *error) {
         .block_count = blocks,
     };
     model_place(model, buffers);
+    model_pack(model);
     for (; *shapes; shapes++)
         if (!profile(device, model, &options.limits, *shapes, error))
             return false;

@@ -46,6 +46,9 @@ bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void
 /* `gathered` is [rank count][count]. */
 bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
                      void *stream, Error *error);
+/* Both are [rank count][count]: each rank gets its own part of every rank's `values`. */
+bool comm_all_to_all(Comm *comm, const void *values, void *received, size_t count, DataType type,
+                     void *stream, Error *error);
 /* The orderly end, on the rank's thread, after its graphs are destroyed. A communicator that cannot be
  * finalized is aborted. The watchdog may go on polling until comm_free(). */
 void comm_disconnect(Comm *comm);

@@ -32,10 +32,10 @@ typedef struct DeviceLimits {
     int experts; /* 0 without any */
     int chosen_experts;
     int expert_width;
-    Recurrence recurrence;   /* its sizes alone; all 0 without recurrent layers */
-    size_t quantised_matrix; /* elements of the largest one, not counting experts'; 0 without any */
-    int reordered;           /* the widest that reorder() gives to a quantised product; 0 without any */
-    int vocabulary_rows;     /* this rank's, with padding */
+    Recurrence recurrence; /* its sizes alone; all 0 without recurrent layers */
+    bool is_quantised;
+    int reordered;       /* the widest that reorder() gives to a quantised product; 0 without any */
+    int vocabulary_rows; /* this rank's, with padding */
 } DeviceLimits;
 
 /* The most entries in Step.pages. */
@@ -89,6 +89,9 @@ typedef struct DeviceOps {
     /* ---- Operations. Activations have the device's activation type unless a comment says f32. The weight
      * of any product may be quantised. */
 
+    /* Once for each matrix that a product or embed() will read, after its upload: puts it, with its scales,
+     * into the order that the backend likes. NULL where that is the order of tensor.h. */
+    void (*pack)(Device *device, Tensor weight);
     /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
     void (*embed)(Device *device, Tensor out, Tensor table, int first_id);
     /* out[row][j] = in[row][order[j]], or zero where that is negative. `order` is [out.columns] of weights'
@@ -103,17 +106,14 @@ typedef struct DeviceOps {
     void (*all_reduce)(Device *device, Tensor values);
     /* Counts as one collective, even with one rank. */
     void (*reduce_add_norm)(Device *device, const AddNorm *add_norm);
-    /* qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
-     * gates as it has queries. Turns queries in place; stores keys and values. */
-    void (*rope_store)(Device *device, Tensor qkv, const Attention *attention);
-    /* reduce_add_norm() and matmul(), which a backend may fuse. It still writes `normed`. */
-    void (*norm_matmul)(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight);
-    /* reduce_add_norm(), matmul() and rope_store(); and reduce_add_norm() and matmul_glu(). A backend may
-     * fuse them, and then need not write `normed`. */
-    void (*norm_qkv)(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
-                     const Attention *attention);
+    /* reduce_add_norm() and then matmul() or matmul_glu(), which a backend may fuse. */
+    void (*norm_matmul)(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight,
+                        const float *bias);
     void (*norm_glu)(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
-    /* out is [rows][heads][head_size]: causal attention over each sequence's pages. */
+    /* RoPE, the KV write, and causal attention over each sequence's pages. out is [rows][heads][head_size].
+     * qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
+     * gates as it has queries. Its queries may be turned in place, and the rest of a sequence's last page may
+     * be cleared. */
     void (*attend)(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
     /* Gated DeltaNet, from the convolution to the gated norm. in is [rows][channels, then a gate for each
      * value], and may be spoilt. f32 `rates` is [rows][value_heads of b, as many of a, then padding].
@@ -162,6 +162,7 @@ struct Device {
     DataType weight_type; /* what matrices are converted to as they load */
     DataType activation_type;
     uint64_t identity; /* of the hardware, whatever its ordinal */
+    uint64_t packing;  /* differs wherever pack() may order weights differently */
     bool has_graphs;
     bool can_keep;
     bool can_use_peers;
@@ -214,9 +215,8 @@ const Backend *backend_load(DeviceKind kind, Error *error);
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);
 void device_fail_in_comm(Device *device, const Error *error);
 /* The fused operations, made of their parts. */
-void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight);
-void device_norm_qkv(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
-                     const Attention *attention);
+void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight,
+                        const float *bias);
 void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
 /* Copies host memory of any size to the device. */
 void device_upload(Device *device, void *destination, const void *source, size_t bytes);

@@ -49,6 +49,8 @@ typedef bool LoadObserver(void *context, size_t loaded_bytes);
 /* Reads this rank's slices, and nothing else, into the weights' buffer. `progress` ticks far more often than
  * there are pieces, and from several threads. */
 bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error);
+/* The end of model_load(), for weights that came another way: lets the device pack its matrices. */
+void model_pack(Model *model);
 
 /* The forward pass over the device's current step, in two parts so that each has graphs of its own sizes. */
 void model_run_layers(Model *model, int rows, StepKind kind);

@@ -153,6 +153,11 @@ bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void
     return run(comm, &(Collective){COLLECTIVE_ALL_REDUCE, values, values, count, type, stream}, error);
 }
 
+bool comm_all_to_all(Comm *comm, const void *values, void *received, size_t count, DataType type,
+                     void *stream, Error *error) {
+    return run(comm, &(Collective){COLLECTIVE_ALL_TO_ALL, values, received, count, type, stream}, error);
+}
+
 bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
                      void *stream, Error *error) {
     return run(comm, &(Collective){COLLECTIVE_ALL_GATHER, values, gathered, count, type, stream}, error);

@@ -30,6 +30,10 @@ enum {
     X(ncclCommGetAsyncError)                                                                                 \
     X(ncclAllReduce)                                                                                         \
     X(ncclAllGather)                                                                                         \
+    X(ncclGroupStart)                                                                                        \
+    X(ncclSend)                                                                                              \
+    X(ncclRecv)                                                                                              \
+    X(ncclGroupEnd)                                                                                          \
     X(ncclCommFinalize)                                                                                      \
     X(ncclCommDestroy)                                                                                       \
     X(ncclCommAbort)
@@ -124,17 +128,40 @@ static ncclDataType_t nccl_type(DataType type) {
     wrong_type();
 }
 
+/* Inside a group, sends and receives are only noted. A failed one fails the group's end too. */
+static ncclResult_t all_to_all(const Link *link, const Collective *collective) {
+    const NcclGroup *nccl = link->nccl;
+    ncclDataType_t type = nccl_type(collective->type);
+    size_t bytes = collective->count * type_size(collective->type);
+    ncclResult_t result = nccl->ncclGroupStart();
+    if (result != ncclSuccess)
+        return result;
+    for (int peer = 0; peer < nccl->base.rank_count; peer++) {
+        nccl->ncclSend((const char *)collective->input + peer * bytes, collective->count, type, peer,
+                       link->handle, collective->stream);
+        nccl->ncclRecv((char *)collective->output + peer * bytes, collective->count, type, peer, link->handle,
+                       collective->stream);
+    }
+    return nccl->ncclGroupEnd();
+}
+
 static LinkStatus nccl_start(Link *link, const Collective *collective, Error *error) {
     ncclDataType_t type = nccl_type(collective->type);
-    if (collective->kind == COLLECTIVE_ALL_REDUCE) {
-        ncclResult_t result =
-            link->nccl->ncclAllReduce(collective->input, collective->output, collective->count, type, ncclSum,
-                                      link->handle, collective->stream);
-        return called(link, "ncclAllReduce", result, error);
+    switch (collective->kind) {
+    case COLLECTIVE_ALL_REDUCE:
+        return called(link, "ncclAllReduce",
+                      link->nccl->ncclAllReduce(collective->input, collective->output, collective->count,
+                                                type, ncclSum, link->handle, collective->stream),
+                      error);
+    case COLLECTIVE_ALL_GATHER:
+        return called(link, "ncclAllGather",
+                      link->nccl->ncclAllGather(collective->input, collective->output, collective->count,
+                                                type, link->handle, collective->stream),
+                      error);
+    case COLLECTIVE_ALL_TO_ALL:
+        return called(link, "ncclGroupEnd", all_to_all(link, collective), error);
     }
-    ncclResult_t result = link->nccl->ncclAllGather(collective->input, collective->output, collective->count,
-                                                    type, link->handle, collective->stream);
-    return called(link, "ncclAllGather", result, error);
+    __builtin_trap();
 }
 
 static LinkStatus nccl_finalize(Link *link, Error *error) {

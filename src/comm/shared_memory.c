@@ -83,8 +83,10 @@ static LinkStatus shared_advance(Link *link, Error *error) {
         }
         if (collective->count == 0)
             continue;
-        if (collective->kind == COLLECTIVE_ALL_GATHER || rank == 0)
-            memcpy((char *)collective->output + rank * part->length, bytes_of(link, rank), part->length);
+        size_t length = collective->count * type_size(collective->type);
+        size_t own_part = collective->kind == COLLECTIVE_ALL_TO_ALL ? link->rank * length : 0;
+        if (collective->kind != COLLECTIVE_ALL_REDUCE || rank == 0)
+            memcpy((char *)collective->output + rank * length, bytes_of(link, rank) + own_part, length);
         else
             add(collective->output, (const float *)bytes_of(link, rank), collective->count);
     }
@@ -93,7 +95,8 @@ static LinkStatus shared_advance(Link *link, Error *error) {
 
 static LinkStatus shared_start(Link *link, const Collective *collective, Error *error) {
     SharedGroup *group = link->group;
-    size_t length = collective->count * type_size(collective->type);
+    size_t parts = collective->kind == COLLECTIVE_ALL_TO_ALL ? group->base.rank_count : 1;
+    size_t length = parts * collective->count * type_size(collective->type);
     if (group->base.rank_count == 1) {
         if (collective->output != collective->input)
             memmove(collective->output, collective->input, length);

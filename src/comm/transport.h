@@ -17,6 +17,7 @@ typedef enum LinkStatus {
 typedef enum CollectiveKind {
     COLLECTIVE_ALL_REDUCE,
     COLLECTIVE_ALL_GATHER,
+    COLLECTIVE_ALL_TO_ALL,
 } CollectiveKind;
 
 typedef struct Collective {

@@ -13,8 +13,9 @@ static const Backend *load_cuda(Error *error) {
     const char *folder = program ? dirname(program) : ".";
     AUTO_FREE char *beside = string_format("%s/libtpd-cuda.so", folder);
     AUTO_FREE char *installed = string_format("%s/../lib/tpd/libtpd-cuda.so", folder);
-    const char *path = file_exists(beside) ? beside : installed;
-    if (!file_exists(path)) {
+    const char *named = getenv("TPD_CUDA_LIBRARY"); /* for tests of another build of it */
+    const char *path = named ?: file_exists(beside) ? beside : installed;
+    if (!named && !file_exists(path)) {
         error_set(error, ERROR_UNAVAILABLE,
                   "this tpd was built without CUDA (there is no libtpd-cuda.so); install the CUDA Toolkit "
                   "and build it again");
@@ -48,16 +49,10 @@ void device_fail_in_comm(Device *device, const Error *error) {
     device_fail(device, ERROR_FAULT, "%s", error->message);
 }
 
-void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight) {
+void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight,
+                        const float *bias) {
     device->ops->reduce_add_norm(device, add_norm);
-    device->ops->matmul(device, out, add_norm->normed, weight, NULL);
-}
-
-void device_norm_qkv(Device *device, Tensor qkv, const AddNorm *add_norm, Tensor weight, const float *bias,
-                     const Attention *attention) {
-    device->ops->reduce_add_norm(device, add_norm);
-    device->ops->matmul(device, qkv, add_norm->normed, weight, bias);
-    device->ops->rope_store(device, qkv, attention);
+    device->ops->matmul(device, out, add_norm->normed, weight, bias);
 }
 
 void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight) {

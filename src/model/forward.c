@@ -1,20 +1,9 @@
 /* The forward pass, for every family and every backend. */
 #include "model/layout.h"
 
-static Tensor weight(const Model *model, int layer, Weight which) {
-    Placement placed = model->weights[layer][which];
-    Tensor tensor =
-        tensor_of(model->buffers.weights + placed.offset, placed.type, placed.rows, placed.columns);
-    if (type_is_quantised(placed.type)) {
-        tensor.group = placed.group;
-        tensor.scales = (const float *)(model->buffers.weights + placed.scales_offset);
-    }
-    return tensor;
-}
-
 /* NULL where the model has none. */
 static const float *vector(const Model *model, int layer, Weight which) {
-    Tensor tensor = weight(model, layer, which);
+    Tensor tensor = model_weight(model, layer, which);
     return tensor.rows > 0 ? tensor.data : NULL;
 }
 
@@ -52,25 +41,21 @@ static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm)
 
 /* ---- Products */
 
-/* A product with one of a layer's weights, and the work on either side that a backend may fuse with it. */
+/* A product with one of a layer's weights, and the work beside it that a backend may fuse with it. */
 typedef struct Projection {
     const AddNorm *add_norm; /* gives the input; without it, `in` does */
     Tensor in;
     Weight weight;
     const float *bias;
     bool is_glu;
-    const Attention *attention; /* RoPE and the KV write follow; or NULL */
     Activation out;
 } Projection;
 
 static void project_fused(Device *device, Tensor out, Tensor matrix, const Projection *projection) {
-    if (projection->attention)
-        device->ops->norm_qkv(device, out, projection->add_norm, matrix, projection->bias,
-                              projection->attention);
-    else if (projection->is_glu)
+    if (projection->is_glu)
         device->ops->norm_glu(device, out, projection->add_norm, matrix);
     else
-        device->ops->norm_matmul(device, out, projection->add_norm, matrix);
+        device->ops->norm_matmul(device, out, projection->add_norm, matrix, projection->bias);
 }
 
 /* A matrix in activation order has had its columns sorted, so its input is sorted too, and nothing can be
@@ -78,7 +63,7 @@ static void project_fused(Device *device, Tensor out, Tensor matrix, const Proje
 static Tensor project(const Model *model, int layer, Projection projection) {
     Device *device = model->device;
     const Placement *placed = &model->weights[layer][projection.weight];
-    Tensor matrix = weight(model, layer, projection.weight);
+    Tensor matrix = model_weight(model, layer, projection.weight);
     Tensor in = projection.add_norm ? projection.add_norm->normed : projection.in;
     Tensor out =
         activation_of_width(model, projection.out, in.rows, matrix.rows / (projection.is_glu ? 2 : 1));
@@ -99,8 +84,6 @@ static Tensor project(const Model *model, int layer, Projection projection) {
         device->ops->matmul_glu(device, out, in, matrix);
     else
         device->ops->matmul(device, out, in, matrix, projection.bias);
-    if (projection.attention)
-        device->ops->rope_store(device, out, projection.attention);
     return out;
 }
 
@@ -136,7 +119,6 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .add_norm = &into,
         .weight = WEIGHT_QKV,
         .bias = vector(model, layer, WEIGHT_QKV_BIAS),
-        .attention = &attention,
         .out = ACTIVATION_QKV,
     };
     Tensor attended = activation_of_width(model, ACTIVATION_ATTENDED, rows, spec.heads * spec.head_size);
@@ -186,8 +168,8 @@ static void run_moe(const Model *model, int layer, const AddNorm *into) {
         .chosen = spec->chosen,
         .renormalizes = spec->renormalizes,
         .has_shared = spec->has_shared,
-        .gate_up = weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
-        .down = weight(model, layer, WEIGHT_EXPERTS_DOWN),
+        .gate_up = model_weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
+        .down = model_weight(model, layer, WEIGHT_EXPERTS_DOWN),
     };
     const Projection to_scores = {.add_norm = into, .weight = WEIGHT_ROUTER, .out = ACTIVATION_SCORES};
 
@@ -219,7 +201,8 @@ static void run_layer(const Model *model, int layer, int rows, StepKind kind) {
 void model_run_layers(Model *model, int rows, StepKind kind) {
     Device *device = model->device;
     device->ops->embed(device, activation(model, ACTIVATION_PARTIAL, rows),
-                       weight(model, 0, WEIGHT_EMBEDDING), model_share(model, 0, AXIS_VOCABULARY).own.first);
+                       model_weight(model, 0, WEIGHT_EMBEDDING),
+                       model_share(model, 0, AXIS_VOCABULARY).own.first);
     for (int layer = 0; layer < model->architecture->layer_count; layer++)
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
@@ -233,6 +216,6 @@ void model_run_head(Model *model, int samples) {
     Tensor logits = activation(model, ACTIVATION_LOGITS, samples);     /* [samples][vocabulary_rows] */
 
     ops->select(device, selected, activation(model, ACTIVATION_NORMED, model->limits.tokens));
-    ops->matmul(device, logits, selected, weight(model, 0, WEIGHT_HEAD), NULL);
+    ops->matmul(device, logits, selected, model_weight(model, 0, WEIGHT_HEAD), NULL);
     ops->sample(device, logits, model->architecture->vocabulary);
 }

@@ -99,3 +99,14 @@ bool model_estimate(const Checkpoint *checkpoint, DataType type, int rank, int r
 void model_place(Model *model, ModelBuffers buffers) {
     model->buffers = buffers;
 }
+
+Tensor model_weight(const Model *model, int layer, Weight which) {
+    Placement placed = model->weights[layer][which];
+    Tensor tensor =
+        tensor_of(model->buffers.weights + placed.offset, placed.type, placed.rows, placed.columns);
+    if (type_is_quantised(placed.type)) {
+        tensor.group = placed.group;
+        tensor.scales = (const float *)(model->buffers.weights + placed.scales_offset);
+    }
+    return tensor;
+}

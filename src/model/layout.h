@@ -94,5 +94,8 @@ static inline Share model_share(const Model *model, int layer, Axis axis) {
     return share_of(model->architecture, layer, axis, model->rank, model->rank_count);
 }
 
+/* Once the model is placed. */
+Tensor model_weight(const Model *model, int layer, Weight which);
+
 /* Fills in `weights`, `ropes`, `slices` and `memory.weights`. */
 bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error);

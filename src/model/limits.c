@@ -17,14 +17,12 @@ static int widest_reordered(const Architecture *architecture, int layer, int ran
     return widest;
 }
 
-/* Returns the width of the layer's widest matrix, not counting experts. */
-static int cover_layer(const Architecture *architecture, int layer, int rank_count, DeviceLimits *limits) {
+static void cover_layer(const Architecture *architecture, int layer, int rank_count, DeviceLimits *limits) {
     const LayerSpec *spec = &architecture->layers[layer];
     AttentionSpec attention = attention_of_rank(spec->attention, rank_count);
     raise_to(&limits->heads, attention.heads);
     raise_to(&limits->kv_heads, attention.kv_heads);
     raise_to(&limits->head_size, attention.head_size);
-    int qkv = ((attention.gated ? 2 : 1) * attention.heads + 2 * attention.kv_heads) * attention.head_size;
 
     Recurrence recurrence = recurrence_of_rank(spec->recurrence, rank_count);
     raise_to(&limits->recurrence.key_heads, recurrence.key_heads);
@@ -32,7 +30,6 @@ static int cover_layer(const Architecture *architecture, int layer, int rank_cou
     raise_to(&limits->recurrence.key_size, recurrence.key_size);
     raise_to(&limits->recurrence.value_size, recurrence.value_size);
     raise_to(&limits->recurrence.taps, recurrence.taps);
-    int channels = recurrence_channels(&recurrence) + recurrence.value_heads * recurrence.value_size;
 
     raise_to(&limits->feed_forward, share_of(architecture, layer, AXIS_FEED_FORWARD, 0, rank_count).padded);
     raise_to(&limits->experts, spec->experts.count);
@@ -41,7 +38,6 @@ static int cover_layer(const Architecture *architecture, int layer, int rank_cou
 
     int reordered = widest_reordered(architecture, layer, rank_count);
     raise_to(&limits->reordered, reordered > 0 ? MAX(reordered, architecture->hidden) : 0);
-    return MAX(MAX(qkv, channels), MAX(2 * limits->feed_forward, reordered));
 }
 
 void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits) {
@@ -52,10 +48,9 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
         .context = limits->context,
         .page_groups = count_page_groups(architecture),
         .hidden = architecture->hidden,
+        .is_quantised = architecture->quantisation.method != 0,
         .vocabulary_rows = share_of(architecture, 0, AXIS_VOCABULARY, 0, rank_count).padded,
     };
-    int widest = 0;
     for (int layer = 0; layer < architecture->layer_count; layer++)
-        raise_to(&widest, cover_layer(architecture, layer, rank_count, limits));
-    limits->quantised_matrix = architecture->quantisation.method ? (size_t)widest * limits->hidden : 0;
+        cover_layer(architecture, layer, rank_count, limits);
 }

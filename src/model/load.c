@@ -161,6 +161,18 @@ static bool load_piece(const Model *model, Piece *piece, Error *error) {
     return !device->failed;
 }
 
+void model_pack(Model *model) {
+    Device *device = model->device;
+    for (int layer = 0; device->ops->pack && layer < model->architecture->layer_count; layer++) {
+        for (Weight which = 0; which < WEIGHT_COUNT; which++) {
+            Tensor weight = model_weight(model, layer, which);
+            bool is_embedding_again = which == WEIGHT_HEAD && model->architecture->tied;
+            if (weight.rows > 0 && weight.type != TYPE_F32 && !is_embedding_again)
+                device->ops->pack(device, weight);
+        }
+    }
+}
+
 bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *context, Error *error) {
     for (int i = 0; i < model->architecture->rope_count; i++)
         device_upload(model->device, model->buffers.weights + model->ropes[i].offset,
@@ -177,5 +189,7 @@ bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *
             (observer(context, piece.end) || fail(error, ERROR_FAULT, "loading the weights was stopped"));
     }
     free(piece.bands);
+    if (loading)
+        model_pack(model);
     return loading;
 }

@@ -260,6 +260,32 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
     return begin(comm, __func__, OPERATION_GATHER);
 }
 
+/* Only more than two GPU ranks send to one another; tests/gpu has those. */
+static ncclResult_t point_to_point(void) {
+    require(false, "CPU ranks have no use for sends and receives");
+    return ncclInvalidUsage;
+}
+
+ncclResult_t ncclGroupStart(void) {
+    return point_to_point();
+}
+
+ncclResult_t ncclGroupEnd(void) {
+    return point_to_point();
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    (void)sendbuff, (void)count, (void)datatype, (void)peer, (void)comm, (void)stream;
+    return point_to_point();
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    (void)recvbuff, (void)count, (void)datatype, (void)peer, (void)comm, (void)stream;
+    return point_to_point();
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     enter(comm);
     Action action =

@@ -57,16 +57,19 @@ static bool exchange_many(Comm *comm, Error *error) {
     int rank = comm_rank(comm);
     for (int round = 0; round < ROUNDS; round++) {
         float sums[2] = {(float)(round + rank), order_sensitive[rank]};
-        uint16_t own = (uint16_t)(round * RANKS + rank), all[RANKS];
+        uint16_t own = (uint16_t)(round * RANKS + rank), all[RANKS], parts[RANKS], received[RANKS];
+        for (int other = 0; other < RANKS; other++)
+            parts[other] = (uint16_t)(own + 7 * other);
         if (!comm_all_reduce(comm, sums, 2, TYPE_F32, NULL, error) ||
-            !comm_all_gather(comm, &own, all, 1, TYPE_BF16, NULL, error))
+            !comm_all_gather(comm, &own, all, 1, TYPE_BF16, NULL, error) ||
+            !comm_all_to_all(comm, parts, received, 1, TYPE_BF16, NULL, error))
             return false;
         if (sums[0] != (float)(RANKS * round + 3) || sums[1] != 0)
             return fail(error, ERROR_FAULT, "round %d summed to %g and %g", round, sums[0], sums[1]);
         for (int other = 0; other < RANKS; other++)
-            if (all[other] != round * RANKS + other)
-                return fail(error, ERROR_FAULT, "round %d gathered %d from rank %d", round, all[other],
-                            other);
+            if (all[other] != round * RANKS + other || received[other] != all[other] + 7 * rank)
+                return fail(error, ERROR_FAULT, "round %d brought %d and %d from rank %d", round, all[other],
+                            received[other], other);
     }
     return true;
 }

@@ -158,7 +158,6 @@ static void check_attention(Rig *rig, Attention attention) {
     }
 
     rig->ops->begin_step(rig->device, step);
-    rig->ops->rope_store(rig->device, qkv, &attention);
     rig->ops->attend(rig->device, out, qkv, &attention, STEP_MIXED);
     rig->ops->end_step(rig->device);
     assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_DONE);

@@ -3,18 +3,39 @@
 The choice goes into the environment, where the systemd harness and the daemon find it.
 """
 
+import functools
 import os
 import statistics
 import subprocess
 
 import pytest
 
+import make_checkpoint
+from harness import BUILD
+
+FEW = {"num_hidden_layers": 2, "vocab_size": 32768, "eos_token_id": 32767}
+HYBRID = make_checkpoint.SHAPES["qwen3.5-27b"]["text_config"] | FEW
+WIDE_MODELS = {
+    "dense": ("llama-3.1-8b", FEW),
+    "fp8": ("llama-3.1-8b-fp8", FEW),
+    "4-bit": ("llama-3.1-8b-awq", FEW),
+    "experts": ("qwen3-30b-a3b", FEW),
+    "hybrid": (
+        "qwen3.5-27b",
+        {"text_config": HYBRID | {"layer_types": ["linear_attention", "full_attention"]}},
+    ),
+}
+
 if "TPD_TEST_DEVICES" not in os.environ:
     _count = subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True).count("GPU ")
     os.environ["TPD_TEST_DEVICES"] = "cuda:0,cuda:1" if _count > 1 else "cuda:0,cuda:0"
 if os.environ["TPD_TEST_DEVICES"] == "cuda:0,cuda:0":
     os.environ.update(
-        NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS="4", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        NCCL_MULTI_RANK_GPU_ENABLE="1",
+        NCCL_MAX_CTAS="4",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        CUDA_DEVICE_MAX_CONNECTIONS="32",
     )
 
 
@@ -31,10 +52,28 @@ def assert_within_tolerance():
     return check
 
 
+@pytest.fixture(scope="session")
+def wide_models(tmp_path_factory):
+    """Gives the folder of a kind of model, at a real width but with two layers."""
+    root = tmp_path_factory.mktemp("wide")
+    return functools.cache(
+        lambda kind: make_checkpoint.write(root / kind, WIDE_MODELS[kind][0], **WIDE_MODELS[kind][1])
+    )
+
+
+@pytest.fixture(scope="session")
+def as_an_a100():
+    """The environment in which a program runs the sm_80 build's PTX, with no more than the least GPU has."""
+    return {"TPD_GPU_KERNELS": "portable", "TPD_CUDA_LIBRARY": str(BUILD / "sm80" / "libtpd-cuda.so")}
+
+
 @pytest.fixture(params=["one-rank", "two-ranks", "peer-memory"])
-def gpu_settings(request):
+def gpu_settings(request, as_an_a100):
     return {
-        "devices": os.environ["TPD_TEST_DEVICES"].split(",")[: 1 if request.param == "one-rank" else 2],
+        "devices": os.environ["TPD_TEST_DEVICES"].split(",")[
+            : 1 if request.param in ("one-rank", "portable") else 2
+        ],
         "nccl": {"library": os.environ.get("TPD_TEST_NCCL", "libnccl.so.2")},
         "peer_all_reduce": request.param == "peer-memory",
+        "environment": as_an_a100 if request.param == "portable" else {},
     }

@@ -7,7 +7,7 @@ HAS_GPU_PACKAGES = $(shell python3 -c 'import importlib.util as u; \
 	print(all(map(u.find_spec, ["pytest", "torch", "transformers"])))' 2>/dev/null)
 GPU_PYTHON ?= $(if $(filter True,$(HAS_GPU_PACKAGES)),python3,$(GPU_VENV)/bin/python)
 
-.PHONY: test-gpu gpu-programs gpu-suite
+.PHONY: test-gpu gpu-programs gpu-suite sm80-library
 
 test-gpu:
 	@test -n '$(NVCC)' || { echo 'make test-gpu needs the CUDA Toolkit: nvcc was not found' >&2; exit 1; }
@@ -17,7 +17,11 @@ test-gpu:
 	@$(MAKE) gpu-suite
 
 TWIN_TESTS := $(patsubst tests/gpu/test_%.c,$(BUILD)/test-%,$(wildcard tests/gpu/test_*.c))
-gpu-programs: all $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step
+gpu-programs: all sm80-library $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step
+
+# A newer GPU compiles its PTX, and then runs what an A100 does.
+sm80-library:
+	@$(MAKE) BUILD=$(BUILD)/sm80 CUDA_ARCHS=80 $(BUILD)/sm80/libtpd-cuda.so
 
 # These sit beside libtpd-cuda.so, and have every symbol that the library calls back into.
 $(TWIN_TESTS): $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \

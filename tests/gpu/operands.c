@@ -27,8 +27,8 @@ int write_step(Step *step, const Extent *extents, int count, int decode_count) {
     step->sequence_count = count;
     step->decode_count = decode_count;
     for (int i = 0; i < count; i++) {
-        step->sequences[i] = (StepSequence){step->token_count, extents[i].rows, extents[i].length,
-                                            step->page_count,  NO_STATE,        i};
+        step->sequences[i] = (StepSequence){step->token_count,  extents[i].rows, extents[i].length,
+                                            {step->page_count}, NO_STATE,        i};
         const int32_t *pages = step->pages + step->page_count;
         for (int at = 0; at < extents[i].length; at += PAGE_TOKENS, step->page_count++)
             step->pages[step->page_count] = step->page_count * 7919 % total;
@@ -41,7 +41,8 @@ int write_step(Step *step, const Extent *extents, int count, int decode_count) {
     return total;
 }
 
-Pair make_cache(Twins *twins, int page_count, float beyond) {
+/* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
+static Pair make_cache(Twins *twins, int page_count, float beyond) {
     int size = twins->limits.head_size, page_rows = twins->limits.kv_heads * 2 * PAGE_TOKENS;
     AUTO_FREE float *values = allocate((size_t)page_count * page_rows * size, sizeof(float));
     for (const StepSequence *sequence = twins->step->sequences;
@@ -56,10 +57,11 @@ Pair make_cache(Twins *twins, int page_count, float beyond) {
     return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
 }
 
-Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count, int singles,
-                           float beyond) {
+Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
+                           int decode_count, float beyond) {
     int size = attention.head_size, queries = attention.heads * size;
-    Attentions made = {.cache = make_cache(twins, write_step(twins->step, extents, count, singles), beyond),
+    Attentions made = {.cache =
+                           make_cache(twins, write_step(twins->step, extents, count, decode_count), beyond),
                        .query_columns = queries,
                        .qkv_columns = queries * (attention.gated ? 2 : 1) + 2 * attention.kv_heads * size};
     Pair frequencies = pair_random(twins, ROLE_F32, 1, attention.rotary / 2, 1);
@@ -70,9 +72,17 @@ Attentions make_attentions(Twins *twins, Attention attention, const Extent *exte
         attention.key_norm = attention.query_norm + size;
         attention.epsilon = 0.01f;
         attention.cache = made.cache.on[side].data;
+        attention.page_stride =
+            elements_size(made.cache.on[side].type, (size_t)attention.kv_heads * 2 * PAGE_TOKENS * size);
         made.on[side] = attention;
     }
     return made;
+}
+
+Tensor rows_of(Tensor tensor, int first, int count) {
+    tensor.data = (char *)tensor.data + elements_size(tensor.type, (size_t)first * tensor.columns);
+    tensor.rows = count;
+    return tensor;
 }
 
 void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings, const char *name,
@@ -95,6 +105,7 @@ Pair make_quantised(Twins *twins, Format format, int rows, int columns, const ui
             device->ops->allocate(device, bytes), format.type, rows, columns, group, held.on[side].data};
         device_upload(device, pair.on[side].data, elements, bytes);
     }
+    pair_pack(twins, pair);
     return pair;
 }
 

@@ -8,6 +8,8 @@ enum {
     SPARE_ROWS = 3
 };
 
+Tensor rows_of(Tensor tensor, int first, int count);
+
 typedef struct AddNorms {
     AddNorm on[SIDE_COUNT];
     Pair after, normed;
@@ -21,8 +23,6 @@ typedef struct Extent {
 
 /* Lays the sequences out over pages in a scattered order, and returns how many pages that takes. */
 int write_step(Step *step, const Extent *extents, int count, int decode_count);
-/* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
-Pair make_cache(Twins *twins, int page_count, float beyond);
 
 typedef struct Attentions {
     Attention on[SIDE_COUNT];
@@ -30,9 +30,9 @@ typedef struct Attentions {
     int query_columns, qkv_columns;
 } Attentions;
 
-/* Also writes the step. */
-Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count, int singles,
-                           float beyond);
+/* Also writes the step. What lies in the cache beyond a sequence's end is `beyond`. */
+Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
+                           int decode_count, float beyond);
 /* Compares the queries and the cache. */
 void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings, const char *name,
                          size_t index);

@@ -1,4 +1,4 @@
-/* Every operation of the CUDA backend against its CPU twin. */
+/* The CUDA backend against its CPU twin, for 16-bit products, norms, sampling and kept memory. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -21,8 +21,9 @@ static const DeviceLimits usual = {
 /* Rows on both sides of each kernel's limit; sizes that leave a block and a warp partly empty. */
 static const struct {
     int rows, outputs, depth;
-} products[] = {{1, 520, 2312}, {1, 24, 14344}, {1, 264, 576}, {2, 12808, 520}, {12, 12808, 72}, {3, 8, 8},
-                {8, 264, 1024}, {9, 72, 1160},  {16, 256, 64}, {17, 136, 200},  {200, 512, 576}};
+} products[] = {{1, 520, 2312},  {1, 24, 14344},  {1, 264, 576},    {2, 12808, 520}, {12, 12808, 72},
+                {3, 8, 8},       {8, 264, 1024},  {9, 72, 1160},    {16, 256, 64},   {17, 136, 200},
+                {200, 512, 576}, {40, 264, 2312}, {500, 4104, 1160}};
 
 static void products_agree(void **state) {
     for (size_t t = 0; t < COUNT_OF(types); t++) {
@@ -37,7 +38,7 @@ static void products_agree(void **state) {
             Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
             Pair wide = pair_random(twins, ROLE_F32, rows, outputs, NAN);
             ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
-            ON_BOTH(twins, matmul, wide.on[side], in.on[side], weight.on[side], NULL);
+            ON_BOTH(twins, matmul, wide.on[side], in.on[side], weight.on[side], bias.on[side].data);
             ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side]);
             assert_twins_agree(twins, biased, rows, 2);
             assert_twins_agree(twins, wide, rows, 1);
@@ -48,7 +49,7 @@ static void products_agree(void **state) {
 }
 
 static void norms_agree_and_count_as_collectives(void **state) {
-    static const int widths[] = {8, 576, 4096, 5128};
+    static const int widths[] = {8, 576, 4096, 5128, 8200};
     for (size_t t = 0; t < COUNT_OF(types); t++) {
         for (size_t w = 0; w < COUNT_OF(widths); w++) {
             DeviceLimits limits = usual;
@@ -70,132 +71,30 @@ static void norms_agree_and_count_as_collectives(void **state) {
     }
 }
 
-static const struct {
-    DataType type;
-    int heads, kv_heads, head_size, window;
-} attentions[] = {
-    {TYPE_BF16, 8, 2, 128, 0}, {TYPE_F16, 9, 3, 64, 0},    {TYPE_BF16, 20, 1, 32, 0},
-    {TYPE_F16, 2, 2, 96, 37},  {TYPE_BF16, 7, 1, 64, 300}, {TYPE_F16, 4, 1, 128, 1},
-};
-
-static Twins *open_for_attention(size_t a, Attention *attention) {
-    DeviceLimits limits = usual;
-    *attention = (Attention){
-        .heads = limits.heads = attentions[a].heads,
-        .kv_heads = limits.kv_heads = attentions[a].kv_heads,
-        .head_size = limits.head_size = attentions[a].head_size,
-        .window = attentions[a].window,
-        .rotary = attentions[a].head_size,
-        .amplitude = 1,
-        .epsilon = 0.01f,
-    };
-    return twins_open(attentions[a].type, limits);
-}
-
-/* Single rows, then chunks: at the start of a sequence, deep inside one, and of one row. */
-static const Extent extents[] = {{1, 1},     {1, 16},    {1, 17}, {1, 3000}, {1, 200},
-                                 {150, 150}, {70, 1111}, {1, 40}, {2, 2}};
-enum {
-    SINGLES = 5
-};
-
-/* The rest of qkv is undefined once keys and values are stored. */
-static void assert_queries_agree(Twins *twins, Pair qkv, int rows, float roundings) {
-    for (int row = 0; row < rows; row++) {
-        Pair queries;
-        EACH_SIDE (side) {
-            Tensor all = qkv.on[side];
-            queries.on[side] = tensor_of((char *)all.data + (size_t)row * all.columns * type_size(all.type),
-                                         all.type, 1, twins->limits.heads * twins->limits.head_size);
-        }
-        assert_twins_agree(twins, queries, 1, roundings);
-    }
-}
-
-static void rope_and_stored_pages_agree(void **state) {
-    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
-        Attention attention;
-        Twins *twins = open_for_attention(a, &attention);
-        Pair cache = make_cache(twins, write_step(twins->step, extents, COUNT_OF(extents), SINGLES), 0);
-        int rows = twins->step->token_count, size = attention.head_size;
-        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS,
-                               (attention.heads + 2 * attention.kv_heads) * size, 2);
-        Pair frequencies = pair_random(twins, ROLE_F32, 1, size / 2, 1);
-        Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
-        qkv.on[SIDE_CPU].rows = rows;
-        twins_begin_step(twins);
-        EACH_SIDE (side) {
-            attention.frequencies = frequencies.on[side].data;
-            attention.normalizes = a % 2 == 0;
-            attention.query_norm = norms.on[side].data;
-            attention.key_norm = attention.query_norm + size;
-            attention.cache = cache.on[side].data;
-            twins->devices[side]->ops->rope_store(twins->devices[side], qkv.on[side], &attention);
-        }
-        twins_finish_step(twins);
-        assert_twins_agree(twins, cache, cache.on[SIDE_CPU].rows, 1.01f);
-        assert_queries_agree(twins, qkv, rows, 1.01f);
-        twins_close(twins);
-    }
-}
-
 /* The norm is rounded before the product, and the product before it is stored: a few roundings in all. */
 static void fused_products_agree_with_their_parts(void **state) {
-    static const int widths[] = {5128, 576, 2056, 4096, 64, 1024}, counts[] = {1, 1, 3, 4, 2, 2};
-    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
-        Attention attention;
-        Twins *twins = open_for_attention(a, &attention);
-        int rows = counts[a], width = widths[a], size = attention.head_size;
-        int outputs = (attention.heads + 2 * attention.kv_heads) * size;
-        Pair cache = make_cache(twins, write_step(twins->step, extents, rows, rows), 0);
+    static const struct {
+        int rows, width, outputs;
+    } shapes[] = {{1, 5128, 1536}, {1, 576, 960}, {3, 2056, 704},
+                  {4, 4096, 576},  {2, 64, 576},  {2, 1024, 768}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        Twins *twins = twins_open(types[i % 2], usual);
+        int rows = shapes[i].rows, width = shapes[i].width, outputs = shapes[i].outputs;
         Pair weight = pair_random(twins, ROLE_WEIGHT, outputs, width, 2 / sqrtf((float)width));
-        Pair vectors = pair_random(twins, ROLE_F32, 1, outputs, 1);
-        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+        Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
+        Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs / 2, NAN);
         AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
         AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
-        twins_begin_step(twins);
-        EACH_SIDE (side) {
-            Device *device = twins->devices[side];
-            attention.frequencies = attention.query_norm = attention.key_norm = vectors.on[side].data;
-            attention.normalizes = a == 4;
-            attention.cache = cache.on[side].data;
-            device->ops->norm_qkv(device, qkv.on[side], &first.on[side], weight.on[side],
-                                  vectors.on[side].data, &attention);
-            device->ops->norm_glu(device, gated.on[side], &second.on[side], weight.on[side]);
-        }
-        twins_finish_step(twins);
+        ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
+        ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side]);
         assert_twins_agree(twins, first.after, rows, 0);
         assert_twins_agree(twins, second.after, rows, 0);
-        assert_twins_agree(twins, cache, cache.on[SIDE_CPU].rows, 3);
+        assert_twins_agree(twins, biased, rows, 3);
         assert_twins_agree(twins, gated, rows, 4);
-        assert_queries_agree(twins, qkv, rows, 3);
-        assert_int_equal(twins->progress[SIDE_GPU]->left, 2);
-        twins_close(twins);
-    }
-}
-
-static void attention_agrees_and_ignores_stale_slots(void **state) {
-    for (size_t a = 0; a < COUNT_OF(attentions); a++) {
-        Attention attention;
-        Twins *twins = open_for_attention(a, &attention);
-        for (StepKind kind = STEP_DECODE; kind <= STEP_MIXED; kind++) {
-            int count = kind == STEP_MIXED ? COUNT_OF(extents) : SINGLES;
-            Pair cache = make_cache(twins, write_step(twins->step, extents, count, SINGLES), NAN);
-            int rows = twins->step->token_count, size = attention.head_size;
-            Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS,
-                                   (attention.heads + 2 * attention.kv_heads) * size, 4);
-            Pair out = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, attention.heads * size, NAN);
-            qkv.on[SIDE_CPU].rows = out.on[SIDE_CPU].rows = rows;
-            twins_begin_step(twins);
-            EACH_SIDE (side) {
-                attention.cache = cache.on[side].data;
-                twins->devices[side]->ops->attend(twins->devices[side], out.on[side], qkv.on[side],
-                                                  &attention, kind);
-            }
-            twins_finish_step(twins);
-            assert_twins_agree(twins, out, rows, 3);
-        }
+        ON_BOTH(twins, reduce_add_norm, &first.on[side]); /* which reports all three */
+        assert_twins_agree(twins, first.normed, rows, 1.01f);
+        assert_int_equal(twins->progress[SIDE_GPU]->left, 3);
         twins_close(twins);
     }
 }
@@ -282,7 +181,7 @@ static void check_draws(int graph_rows) {
         step->samples[i].row = i * 7 % SAMPLES;
     }
     twins_begin_step(twins);
-    ON_BOTH(twins, gather, rows.on[side], table.on[side], 10000);
+    ON_BOTH(twins, embed, rows.on[side], table.on[side], 10000);
     ON_BOTH(twins, select, selected.on[side], rows.on[side]);
     twins_finish_step(twins);
     assert_twins_agree(twins, rows, SAMPLES, 0);
@@ -325,9 +224,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(products_agree),
         cmocka_unit_test(norms_agree_and_count_as_collectives),
-        cmocka_unit_test(rope_and_stored_pages_agree),
         cmocka_unit_test(fused_products_agree_with_their_parts),
-        cmocka_unit_test(attention_agrees_and_ignores_stale_slots),
         cmocka_unit_test(draws_agree_and_feed_the_next_step),
         cmocka_unit_test(kept_memory_outlives_its_mapping_and_shows_any_change),
     };

@@ -1,15 +1,15 @@
-/* The CUDA backend against its CPU twin, for what lies beyond a plain dense model: other kinds of attention,
- * recurrent layers and experts. An argument runs only the tests that match it. */
+/* The CUDA backend against its CPU twin, for attention, recurrent layers and experts. An argument runs only
+ * the tests that match it. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "operands.h"
 
 static const DeviceLimits usual = {
-    .tokens = 320,
+    .tokens = 512,
     .sequences = 16,
     .samples = 16,
-    .context = 1024,
+    .context = 4096,
     .hidden = 4224,
     .heads = 4,
     .kv_heads = 2,
@@ -36,9 +36,42 @@ static const struct {
     {TYPE_BF16,
      {.heads = 4, .kv_heads = 2, .head_size = 128, .rotary = 128, .amplitude = 1.14f, .normalizes = true}},
     {TYPE_BF16, {.heads = 2, .kv_heads = 2, .head_size = 64, .rotary = 18, .amplitude = 1, .gated = true}},
+    {TYPE_BF16,
+     {.heads = 8, .kv_heads = 2, .head_size = 128, .rotary = 128, .amplitude = 1, .normalizes = true}},
+    {TYPE_F16, {.heads = 9, .kv_heads = 3, .head_size = 64, .rotary = 64, .amplitude = 1}},
+    {TYPE_BF16,
+     {.heads = 20, .kv_heads = 1, .head_size = 32, .rotary = 32, .amplitude = 1, .normalizes = true}},
+    {TYPE_F16, {.heads = 2, .kv_heads = 2, .head_size = 96, .rotary = 96, .amplitude = 1, .window = 37}},
+    {TYPE_BF16,
+     {.heads = 7,
+      .kv_heads = 1,
+      .head_size = 64,
+      .rotary = 64,
+      .amplitude = 1,
+      .window = 300,
+      .normalizes = true}},
+    {TYPE_F16, {.heads = 4, .kv_heads = 1, .head_size = 128, .rotary = 128, .amplitude = 1, .window = 1}},
 };
 
-static const Extent extents[] = {{1, 1}, {1, 17}, {1, 700}, {45, 45}, {23, 150}, {1, 40}};
+/* Single rows, then chunks: at the start of a sequence, deep inside one, and short ones. */
+static const Extent extents[] = {{1, 1},     {1, 16},    {1, 17}, {1, 3000}, {1, 200},
+                                 {150, 150}, {70, 1111}, {1, 40}, {2, 2},    {7, 700}};
+enum {
+    DECODE_COUNT = 5
+};
+
+/* Returns the result. */
+static Pair attend(Twins *twins, const Attentions *made, StepKind kind, Pair *qkv) {
+    int rows = twins->step->token_count;
+    Pair out = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made->query_columns, NAN);
+    *qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made->qkv_columns, NAN);
+    pair_refill(twins, *qkv, rows, 3);
+    qkv->on[SIDE_CPU].rows = out.on[SIDE_CPU].rows = rows;
+    twins_begin_step(twins);
+    ON_BOTH(twins, attend, out.on[side], qkv->on[side], &made->on[side], kind);
+    twins_finish_step(twins);
+    return out;
+}
 
 static void attention_agrees(void **state) {
     size_t a = (size_t)*state;
@@ -49,32 +82,22 @@ static void attention_agrees(void **state) {
     limits.head_size = attention.head_size;
     Twins *twins = twins_open(attentions[a].type, limits);
 
-    Attentions made = make_attentions(twins, attention, extents, COUNT_OF(extents), 3, NAN);
-    int rows = twins->step->token_count;
-    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.qkv_columns, NAN);
-    Pair out = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.query_columns, NAN);
-    pair_refill(twins, qkv, rows, 3);
-    qkv.on[SIDE_CPU].rows = out.on[SIDE_CPU].rows = rows;
-    twins_begin_step(twins);
-    ON_BOTH(twins, attend, out.on[side], qkv.on[side], &made.on[side], STEP_MIXED);
-    twins_finish_step(twins);
-    expect_twins_agree(twins, out, rows, made.query_columns, 3, "attention %zu", a);
-
-    made = make_attentions(twins, attention, extents, COUNT_OF(extents), 3, 0);
-    twins_begin_step(twins);
-    ON_BOTH(twins, rope_store, qkv.on[side], &made.on[side]);
-    twins_finish_step(twins);
+    Pair qkv;
+    Attentions made = make_attentions(twins, attention, extents, COUNT_OF(extents), DECODE_COUNT, 0);
+    attend(twins, &made, STEP_MIXED, &qkv);
     expect_stored_alike(twins, &made, qkv, 1.01f, "RoPE", a);
 
-    /* A lone row's product may end in RoPE only where that is the plain one. */
-    made = make_attentions(twins, attention, extents + 1, 1, 1, 0);
-    AddNorms add_norms = make_add_norms(twins, 1, 64, RESIDUAL_ADD);
-    Pair weight = make_weights(twins, (Format){TYPE_F32, 0}, made.qkv_columns, 64);
-    qkv.on[SIDE_CPU].rows = qkv.on[SIDE_GPU].rows = 1;
-    twins_begin_step(twins);
-    ON_BOTH(twins, norm_qkv, qkv.on[side], &add_norms.on[side], weight.on[side], NULL, &made.on[side]);
-    twins_finish_step(twins);
-    expect_stored_alike(twins, &made, qkv, 3, "entering attention", a);
+    /* Where nothing turns, both sides attend with the same queries and keys. Stale slots hold NaNs. */
+    attention.normalizes = false;
+    for (StepKind kind = STEP_DECODE; kind <= STEP_MIXED; kind++) {
+        made = make_attentions(twins, attention, extents,
+                               kind == STEP_MIXED ? COUNT_OF(extents) : DECODE_COUNT, DECODE_COUNT, NAN);
+        EACH_SIDE (side)
+            made.on[side].rotary = 0;
+        Pair out = attend(twins, &made, kind, &qkv);
+        expect_twins_agree(twins, out, twins->step->token_count, made.query_columns, 3, "attention %zu, %s",
+                           a, kind == STEP_MIXED ? "mixed" : "decode");
+    }
     twins_close(twins);
 }
 
@@ -104,8 +127,7 @@ static void refill_scores(Twins *twins, Pair scores, int rows) {
 }
 
 static Tensor first_rows(Tensor tensor, int rows) {
-    tensor.rows = rows;
-    return tensor;
+    return rows_of(tensor, 0, rows);
 }
 
 static void check_mixture(Twins *twins, const Experts *experts, int graph_rows, size_t m) {
@@ -152,7 +174,7 @@ static void experts_agree(void **state) {
                                   mixtures[m].has_shared,
                                   gate_up.on[side],
                                   down.on[side]};
-    static const int graph_rows[] = {1, 8, 9, 170};
+    static const int graph_rows[] = {1, 8, 9, 24, 170, 300};
     for (size_t i = 0; i < COUNT_OF(graph_rows); i++)
         check_mixture(twins, experts, graph_rows[i], m);
     twins_close(twins);
@@ -177,7 +199,7 @@ enum {
 
 /* Starts, short chunks, snapshots that are taken and used, and single rows. */
 static const struct {
-    int singles;
+    int decode_count;
     struct {
         int rows, before, after;
     } sequences[TURN_SEQUENCES];
@@ -194,7 +216,7 @@ static void write_turn(Step *step, size_t turn) {
     int count = 0;
     for (; count < TURN_SEQUENCES && turns[turn].sequences[count].rows > 0; count++)
         lengths[count] = (Extent){turns[turn].sequences[count].rows, 64};
-    write_step(step, lengths, count, turns[turn].singles);
+    write_step(step, lengths, count, turns[turn].decode_count);
     for (int i = 0; i < count; i++) {
         step->sequences[i].state_before = turns[turn].sequences[i].before;
         step->sequences[i].state_after = turns[turn].sequences[i].after;
@@ -216,6 +238,7 @@ static Pair make_recurrences(Twins *twins, Recurrence layers[SIDE_COUNT]) {
         layer.decay_biases = decay_biases.on[side].data;
         layer.norm = (Norm){norm.on[side].data, 1e-4f};
         layer.states = states.on[side].data;
+        layer.state_stride = recurrence_state_floats(&layer) * sizeof(float);
         layers[side] = layer;
     }
     return states;
@@ -245,7 +268,7 @@ static void recurrence_agrees_from_step_to_step(void **state) {
     for (size_t turn = 0; turn < COUNT_OF(turns); turn++) {
         write_turn(twins->step, turn);
         int rows = twins->step->token_count;
-        StepKind kind = rows == turns[turn].singles ? STEP_DECODE : STEP_MIXED;
+        StepKind kind = rows == turns[turn].decode_count ? STEP_DECODE : STEP_MIXED;
         pair_refill(twins, in, rows, 2);
         pair_refill(twins, rates, rows, 2);
         twins_begin_step(twins);
@@ -253,7 +276,6 @@ static void recurrence_agrees_from_step_to_step(void **state) {
                             first_rows(rates.on[SIDE_CPU], rows), &layers[SIDE_CPU], kind);
         gpu->ops->replay(gpu, graphs[kind]);
         twins_finish_step(twins);
-        /* Each operand of each of the rule's products is rounded on the GPU. */
         expect_twins_agree(twins, out, rows, values, 6, "recurrence %zu, step %zu", r, turn);
     }
     EACH_SIDE (side) {
@@ -287,6 +309,12 @@ int main(int argc, char **argv) {
         CASE(attention_agrees, 2),
         CASE(attention_agrees, 3),
         CASE(attention_agrees, 4),
+        CASE(attention_agrees, 5),
+        CASE(attention_agrees, 6),
+        CASE(attention_agrees, 7),
+        CASE(attention_agrees, 8),
+        CASE(attention_agrees, 9),
+        CASE(attention_agrees, 10),
         CASE(recurrence_agrees_from_step_to_step, 0),
         CASE(recurrence_agrees_from_step_to_step, 1),
         CASE(recurrence_agrees_from_step_to_step, 2),

@@ -17,7 +17,7 @@ import transformers
 
 import make_checkpoint
 import tiny
-from harness import Daemon
+from harness import ROOT, Daemon
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def folders(tmp_path_factory):
 def test_each_family_agrees_alone_and_in_a_crowd(
     family, folders, gpu_settings, tmp_path, assert_within_tolerance
 ):
-    # The crowd outgrows the cache, so it is chunked and preempted, and passes through every size of graph.
+    # The crowd outgrows the cache, so it is chunked and preempted.
     with Daemon(tmp_path, folders(family), max_sequences=32, kv_cache_tokens=2048, **gpu_settings) as daemon:
         sequences = generate_together(daemon, [700], 40) + generate_together(daemon, range(1, 120, 5), 90)
     assert "peer_all_reduce is not used" not in daemon.log()
@@ -98,6 +98,15 @@ def test_a_wrong_rope_base_is_outside_the_tolerance(folders, tmp_path, assert_wi
         found = errors(folders("llama3"), generate_together(daemon, [300], 20))
     with pytest.raises(AssertionError):
         assert_within_tolerance(*found)
+
+
+def test_trained_weights_agree(trained_model, tmp_path, assert_within_tolerance):
+    """Unlike seeded ones, they have outliers."""
+    text = (ROOT / "docs/architecture.md").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(trained_model)(text).input_ids
+    with Daemon(tmp_path, trained_model, devices=["cuda:0"], kv_cache_tokens=8192) as daemon:
+        sequences = [generate(daemon, tokens[:length], 100) for length in (20, 300, 2200)]
+    assert_within_tolerance(*errors(trained_model, sequences))
 
 
 @pytest.fixture(scope="module")
@@ -146,11 +155,12 @@ def wide_fp8_models(tmp_path_factory):
     return stored, exact
 
 
-@pytest.mark.parametrize("kernels", ["", "portable"], ids=["best", "portable"])
-def test_quantised_layers_of_a_real_width_agree(wide_fp8_models, kernels, tmp_path, assert_within_tolerance):
+@pytest.mark.parametrize("gpu_settings", ["one-rank", "portable"], indirect=True)
+def test_quantised_layers_of_a_real_width_agree(
+    wide_fp8_models, gpu_settings, tmp_path, assert_within_tolerance
+):
     stored, exact = wide_fp8_models
-    settings = {"devices": ["cuda:0"], "kv_cache_tokens": 16384, "environment": {"TPD_GPU_KERNELS": kernels}}
-    with Daemon(tmp_path, stored, **settings) as daemon:
+    with Daemon(tmp_path, stored, kv_cache_tokens=16384, **gpu_settings) as daemon:
         crowd = generate_together(daemon, range(1, 100, 5), 40) + generate_together(daemon, [10], 100)
         after_chunks = generate(daemon, *prompts([2500]), 1000, echo=False)
     assert_within_tolerance(*errors(exact, crowd))

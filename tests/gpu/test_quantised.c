@@ -17,7 +17,7 @@ static const DeviceLimits usual = {
     .heads = 4,
     .kv_heads = 2,
     .head_size = 64,
-    .quantised_matrix = 1 << 22,
+    .is_quantised = true,
     .vocabulary_rows = 64,
 };
 
@@ -72,67 +72,27 @@ static void check_products(Twins *twins, DataType type, const Product *products,
 }
 
 static void check_fused_products(Twins *twins, DataType type, int rows, int width) {
-    static const Extent singles[] = {{1, 17}, {1, 700}};
-    Attention attention = {.heads = 4, .kv_heads = 2, .head_size = 64, .rotary = 64, .amplitude = 1};
-    Attentions made = make_attentions(twins, attention, singles, rows, rows, 0);
-    Pair weight = make_weights(twins, (Format){type, 32}, made.qkv_columns, width);
-    Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
-    Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
-    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns / 2, NAN);
+    enum {
+        OUTPUTS = 512
+    };
+    Pair weight = make_weights(twins, (Format){type, 32}, OUTPUTS, width);
+    Pair bias = pair_random(twins, ROLE_F32, 1, OUTPUTS, 1);
+    Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, OUTPUTS, NAN);
+    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, OUTPUTS / 2, NAN);
     AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
     AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
-    AddNorms third = make_add_norms(twins, rows, width, RESIDUAL_ADD);
-    Pair plain = pair_random(twins, ROLE_ACTIVATION, rows, made.qkv_columns, NAN);
     uint64_t left = twins->progress[SIDE_GPU]->left;
-    twins_begin_step(twins);
-    ON_BOTH(twins, norm_qkv, qkv.on[side], &first.on[side], weight.on[side], bias.on[side].data,
-            &made.on[side]);
+    ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
     ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side]);
-    ON_BOTH(twins, norm_matmul, plain.on[side], &third.on[side], weight.on[side]);
-    twins_finish_step(twins);
-    expect_stored_alike(twins, &made, qkv, 4, "quantised entry, rows:", rows);
-    expect_twins_agree(twins, gated, rows, made.qkv_columns / 2, 6, "%s feed-forward, %d rows",
-                       type_names[type], rows);
-    expect_twins_agree(twins, plain, rows, made.qkv_columns, 4, "%s entry, %d rows", type_names[type], rows);
-    expect_twins_agree(twins, third.normed, rows, width, 1.01f, "its norm");
+    expect_twins_agree(twins, biased, rows, OUTPUTS, 4, "%s after a norm, %d rows", type_names[type], rows);
+    expect_twins_agree(twins, gated, rows, OUTPUTS / 2, 6, "%s GLU after a norm, %d rows", type_names[type],
+                       rows);
+    expect_twins_agree(twins, first.normed, rows, width, 1.01f, "its norm");
     expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
     expect_twins_agree(twins, second.after, rows, width, 0, "second residual");
+    ON_BOTH(twins, reduce_add_norm, &second.on[side]); /* which reports all three */
+    expect_twins_agree(twins, second.normed, rows, width, 1.01f, "a norm by itself");
     assert_int_equal(twins->progress[SIDE_GPU]->left, left + 3);
-}
-
-/* Where heads have 128 elements, Hopper's product of many rows has RoPE inside. The graph has spare rows. */
-static void prompt_entries_agree(void **state) {
-    static const Extent lengths[] = {{1, 700}, {45, 45}, {23, 150}, {600, 1000}};
-    static const struct { int sequences, heads, width; } entries[] = {{3, 2, 2208}, {4, 27, 160}};
-    for (size_t i = 0; i < 2 * COUNT_OF(entries); i++) {
-        DeviceLimits limits = usual;
-        limits.heads = entries[i / 2].heads;
-        limits.kv_heads = 1;
-        limits.head_size = 128;
-        Twins *twins = twins_open(types[(size_t)*state], limits);
-        Attention attention = {.heads = limits.heads,
-                               .kv_heads = 1,
-                               .head_size = 128,
-                               .rotary = 128,
-                               .amplitude = 1,
-                               .normalizes = i % 3 == 0};
-        Attentions made = make_attentions(twins, attention, lengths, entries[i / 2].sequences, 1, 0);
-        int rows = twins->step->token_count, width = entries[i / 2].width;
-        Pair weight =
-            make_weights(twins, (Format){i % 2 ? TYPE_INT4 : TYPE_FP8, 32}, made.qkv_columns, width);
-        Pair bias = pair_random(twins, ROLE_F32, 1, made.qkv_columns, 1);
-        Pair qkv = pair_random(twins, ROLE_ACTIVATION, rows + SPARE_ROWS, made.qkv_columns, NAN);
-        AddNorms add_norms = make_add_norms(twins, rows + SPARE_ROWS, width, RESIDUAL_ADD);
-        AddNorm *exact = &add_norms.on[SIDE_CPU];
-        qkv.on[SIDE_CPU].rows = exact->partial.rows = exact->before.rows = exact->after.rows =
-            exact->normed.rows = rows;
-        twins_begin_step(twins);
-        ON_BOTH(twins, norm_qkv, qkv.on[side], &add_norms.on[side], weight.on[side], bias.on[side].data,
-                &made.on[side]);
-        twins_finish_step(twins);
-        expect_stored_alike(twins, &made, qkv, 4, "quantised entry of many rows", i);
-        twins_close(twins);
-    }
 }
 
 static void check_reordering(Twins *twins, int rows, int in_columns, int out_columns) {
@@ -182,8 +142,10 @@ static void quantised_products_agree(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        CASE(quantised_products_agree, 0), CASE(quantised_products_agree, 1), CASE(prompt_products_agree, 0),
-        CASE(prompt_products_agree, 1),    CASE(prompt_entries_agree, 0),     CASE(prompt_entries_agree, 1),
+        CASE(quantised_products_agree, 0),
+        CASE(quantised_products_agree, 1),
+        CASE(prompt_products_agree, 0),
+        CASE(prompt_products_agree, 1),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

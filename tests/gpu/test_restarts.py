@@ -1,8 +1,7 @@
 """Eight streams of a Llama-3.1-8B shape go on across a restart, under the shipped unit and default timeouts.
 
-The pauses are printed, not asserted. A GPU does not repeat a run bit for bit once it is batched differently,
-so the answers are scored again afterwards. The yardstick is how far the tokens before the pause are from
-those scores.
+Their tokens and log-probabilities are those of undisturbed streams, bit for bit. The pauses are printed, not
+asserted.
 """
 
 import contextlib
@@ -18,7 +17,7 @@ import make_checkpoint
 from streams import Caller
 from systemd_harness import Service
 
-BEFORE, TOKENS = 100, 260
+BEFORE = 100
 SCORES = {"logprobs": 0, "return_tokens_as_token_ids": True}
 
 
@@ -28,49 +27,65 @@ def model():
     return make_checkpoint.write(folder / "llama-3.1-8b", "llama-3.1-8b")
 
 
-def disturbed_streams(service, disturb):
-    options = SCORES | {"max_tokens": TOKENS, "ignore_eos": True, "stream": True}
-    bodies = [options | {"prompt": random.choices(range(100000), k=1000), "seed": seed} for seed in range(8)]
+def streams(service, tokens, disturb=None):
+    """Each one's tokens with their log-probabilities, and the longest gap."""
+    options = SCORES | {"max_tokens": tokens, "ignore_eos": True, "stream": True}
+    bodies = [
+        options | {"prompt": random.Random(seed).choices(range(32000), k=1000), "seed": seed}
+        for seed in range(8)
+    ]
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(Caller(service.port, "/v1/completions", body)) for body in bodies]
         pid, exits = service.host_pid(), len(service.exits())
-        harness.wait_for(lambda: all(caller.has_heard(BEFORE) for caller in callers), "every stream to begin")
-        disturb(pid)
-    assert len(service.exits()) == exits + 1
-    return callers
+        callers = [stack.enter_context(Caller(service.port, "/v1/completions", body)) for body in bodies]
+        if disturb:
+            harness.wait_for(
+                lambda: all(caller.has_heard(BEFORE) for caller in callers), "every stream to begin"
+            )
+            disturb(pid)
+    assert len(service.exits()) == exits + bool(disturb)
+    answers = [caller.answers[0] for caller in callers]
+    return [scored_tokens(answer, tokens) for answer in answers], max(
+        answer.longest_gap for answer in answers
+    )
 
 
-def errors_around_the_pause(service, caller):
-    answer = caller.answers[0]
+def scored_tokens(answer, count):
     assert not answer.error
     parts = [choice["logprobs"] for choice in answer.choices if choice["logprobs"]]
-    tokens = [int(token.removeprefix("token_id:")) for part in parts for token in part["tokens"]]
-    assert len(tokens) == TOKENS
-    again = service.post(
-        "/v1/completions", prompt=caller.body["prompt"] + tokens, max_tokens=0, echo=True, **SCORES
-    )
-    streamed = [logprob for part in parts for logprob in part["token_logprobs"]]
-    scored = again["choices"][0]["logprobs"]["token_logprobs"][-TOKENS:]
-    errors = [abs(first - second) for first, second in zip(streamed, scored, strict=True)]
-    pause = max(range(1, TOKENS), key=lambda at: answer.times[at] - answer.times[at - 1])
-    return errors[:pause], errors[pause:]
+    pairs = [pair for part in parts for pair in zip(part["tokens"], part["token_logprobs"], strict=True)]
+    assert len(pairs) == count
+    return pairs
 
 
-def errors_across(service, name, disturb):
-    callers = disturbed_streams(service, disturb)
-    halves = [errors_around_the_pause(service, caller) for caller in callers]
-    before, after = ([error for half in side for error in half] for side in zip(*halves, strict=True))
-    print(f"{name}: the longest gap was {max(caller.answers[0].longest_gap for caller in callers):.2f} s")
-    return after, before
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_streams_go_on_with_the_kept_weights(ranks, model, tmp_path, assert_within_tolerance):
+def check_restarts(folder, model, ranks, tokens, **settings):
     devices = os.environ["TPD_TEST_DEVICES"].split(",")[:ranks]
-    with Service(tmp_path, model, devices=devices) as service:
+    with Service(folder, model, devices=devices, **settings) as service:
+        undisturbed, _ = streams(service, tokens)
         for name, disturb in {
             "SIGKILL": lambda pid: os.kill(pid, signal.SIGKILL),
             "wedge": lambda _: service.drill("wedge", ranks - 1, phase="decode"),
         }.items():
-            assert_within_tolerance(*errors_across(service, f"{name}, {ranks} ranks", disturb))
+            answers, gap = streams(service, tokens, disturb)
+            print(f"{name}, {ranks} ranks: the longest gap was {gap:.2f} s")
+            assert answers == undisturbed and gap > 0.2  # no restart is as quick, so they were interrupted
         assert service.log().count("(kept and verified)") == 2 * ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_streams_go_on_with_the_kept_weights(ranks, model, tmp_path):
+    check_restarts(tmp_path, model, ranks, tokens=260)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", ["fp8", "4-bit", "experts", "hybrid"])
+def test_so_do_those_of_each_other_kind_of_model(kind, ranks, wide_models, tmp_path):
+    """With so few layers, only long answers are sure to be still running when the fault comes."""
+    check_restarts(
+        tmp_path,
+        wide_models(kind),
+        ranks,
+        tokens=2500,
+        kv_cache_tokens=32768,
+        max_context=4096,
+        max_sequences=8,
+    )

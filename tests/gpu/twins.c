@@ -83,9 +83,15 @@ static Pair pair_new(Twins *twins, Role role, int rows, int columns) {
     return pair;
 }
 
+void pair_pack(Twins *twins, Pair weight) {
+    twins->devices[SIDE_GPU]->ops->pack(twins->devices[SIDE_GPU], weight.on[SIDE_GPU]);
+}
+
 Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values) {
     Pair pair = pair_new(twins, role, rows, columns);
     pair_upload(twins, pair, values);
+    if (role == ROLE_WEIGHT)
+        pair_pack(twins, pair);
     return pair;
 }
 
@@ -100,6 +106,8 @@ void pair_refill(Twins *twins, Pair pair, int rows, float scale) {
 Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale) {
     Pair pair = pair_new(twins, role, rows, columns);
     pair_refill(twins, pair, rows, scale);
+    if (role == ROLE_WEIGHT)
+        pair_pack(twins, pair);
     return pair;
 }
 

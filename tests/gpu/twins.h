@@ -50,6 +50,7 @@ void twins_close(Twins *twins);
 
 /* Seeded, and uniform between -1 and 1. */
 float random_value(void);
+void pair_pack(Twins *twins, Pair weight); /* which the next two do for ROLE_WEIGHT */
 Pair pair_from(Twins *twins, Role role, int rows, int columns, const float *values);
 /* A scale of NAN makes an output in which any element that was not written shows. */
 Pair pair_random(Twins *twins, Role role, int rows, int columns, float scale);

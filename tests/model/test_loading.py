@@ -410,7 +410,7 @@ def as_stored(folder, rank, ranks, weight):
     """The report, and the matrix with its order undone. Each column must be there once."""
     report, matrix = load(folder, rank, ranks)
     rows, width = matrix(weight).shape
-    assert width <= report["reordered"] and rows * width <= report["quantised_matrix"]
+    assert width <= report["reordered"]
     assert np.isfinite(matrix(weight)).all()
     order = np.fromfile(folder / "block", "<i4", width, offset=report["orders"][weight])
     places = np.argsort(order)[np.count_nonzero(order < 0) :]

@@ -63,10 +63,9 @@ static void print_plan(const Model *model) {
                                           (json_int_t)placed.scales_offset));
     }
     ModelMemory memory = model_memory(model);
-    json_auto_t *plan = json_pack("{s:I, s:I, s:I, s:o, s:o, s:i, s:I}", "bytes", (json_int_t)memory.weights,
+    json_auto_t *plan = json_pack("{s:I, s:I, s:I, s:o, s:o, s:i}", "bytes", (json_int_t)memory.weights,
                                   "page", (json_int_t)memory.page, "block", (json_int_t)memory.block,
-                                  "weights", weights, "orders", orders, "reordered", model->limits.reordered,
-                                  "quantised_matrix", (json_int_t)model->limits.quantised_matrix);
+                                  "weights", weights, "orders", orders, "reordered", model->limits.reordered);
     json_dumpf(plan, stdout, 0);
     putchar('\n');
 }

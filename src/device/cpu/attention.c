@@ -59,7 +59,7 @@ static void rotate_and_store(void *context, int row, int thread) {
     }
 }
 
-void cpu_rope_store(Device *device, Tensor qkv, const Attention *attention) {
+static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Cpu *cpu = cpu_of(device);
     AttentionWork work = {.cpu = cpu, .attention = attention, .qkv = qkv};
     cpu_run(cpu, rotate_and_store, &work, cpu->step->token_count);
@@ -151,6 +151,7 @@ static void attend_heads(void *context, int index, int thread) {
 
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     (void)kind;
+    rope_store(device, qkv, attention);
     Cpu *cpu = cpu_of(device);
     int rows = cpu->step->token_count;
     /* Heads that share keys go together, unless that leaves threads without work. */

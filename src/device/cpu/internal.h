@@ -136,7 +136,6 @@ void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
 
 /* ---- attention.c */
 
-void cpu_rope_store(Device *device, Tensor qkv, const Attention *attention);
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
 
 /* ---- recurrence.c */

@@ -12,7 +12,7 @@ CUDA_NEWEST = $(lastword $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n))
 # (177) when a template names it only inside braces.
 NVCC_WARNINGS := $(if $(findstring release 13.0,$(shell $(NVCC) --version)), \
 	-Werror all-warnings -Xcompiler -Werror,-diag-suppress 177)
-NVCC_FLAGS = -std=c++17 -O3 -lineinfo $(NVCC_WARNINGS) -Xcompiler -fPIC,-Wall,-Wextra,-Wno-psabi \
+NVCC_FLAGS = -std=c++17 -O3 -lineinfo --fmad=false $(NVCC_WARNINGS) -Xcompiler -fPIC,-Wall,-Wextra,-Wno-psabi \
 	-Xfatbin -compress-all $(CUDA_TARGETS) $(NVCCFLAGS)
 CUDA_TARGETS = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)
@@ -20,7 +20,7 @@ CUDA_TARGETS = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=s
 CUDA_C_OBJECTS := $(patsubst %,$(BUILD)/%.pic.o,$(filter %.c,$(CUDA_SOURCES)))
 KERNEL_OBJECTS := $(patsubst %,$(BUILD)/%.o,$(shell find src/device/cuda/kernels -name '*.cu' | sort))
 # What lies in a folder named sm90 uses instructions that only Hopper has.
-SM90_OBJECTS := $(foreach object,$(KERNEL_OBJECTS),$(if $(findstring /sm90/,$(object))$(findstring /hopper/,$(object)),$(object)))
+SM90_OBJECTS := $(foreach object,$(KERNEL_OBJECTS),$(if $(findstring /sm90/,$(object)),$(object)))
 $(SM90_OBJECTS): CUDA_TARGETS = -gencode arch=compute_90a,code=sm_90a
 
 $(call track_flags,cuda,$(realpath $(NVCC)) $(NVCC_FLAGS))
@@ -41,7 +41,7 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/flags/cuda
 
 $(BUILD)/libtpd-cuda.so: $(CUDA_C_OBJECTS) $(KERNEL_OBJECTS) $(BUILD)/flags/link
 	$(call step,LINK)$(CXX) -shared $(TPD_LDFLAGS) $(filter %.o,$^) -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib \
-		-Wl,-rpath,$(CUDA_ROOT)/lib64 -lcublasLt -lcudart_static -ldl -lrt -o $@
+		-Wl,-rpath,$(CUDA_ROOT)/lib64 -lcudart_static -ldl -lrt -o $@
 
 $(BUILD)/read-bandwidth: scripts/read_bandwidth.cu $(BUILD)/flags/cuda
 	$(call step,NVCC)$(NVCC) $(NVCC_FLAGS) $< -o $@

@@ -18,13 +18,14 @@ Launch gpu_launch(Gpu *gpu) {
     Launch launch = {.hardware = gpu->hardware,
                      .stream = gpu->stream,
                      .step = gpu->step,
-                     .overlap = gpu->can_overlap && gpu->follows_kernel};
+                     .scratch = gpu->scratch,
+                     .pdl = gpu->has_pdl && gpu->follows_kernel};
     gpu->follows_kernel = true;
     return launch;
 }
 
 cudaStream_t gpu_stream(Gpu *gpu) {
-    gpu->follows_kernel = false;
+    gpu->follows_kernel = gpu->has_gap = false;
     return gpu->stream;
 }
 
@@ -37,14 +38,31 @@ bool gpu_is_usable(int ordinal, Error *error) {
     return true;
 }
 
-static bool choose_kernels(Hardware *hardware, Error *error) {
+/* TPD_GPU_KERNELS=portable leaves any GPU no more than the least one has: an RTX card's shared memory. */
+static bool choose_kernels(Gpu *gpu, const struct cudaDeviceProp *properties) {
+    enum {
+        LEAST_SHARED_BYTES = 99 << 10,
+        STATIC_SHARED_BYTES = 256
+    };
     const char *wanted = getenv("TPD_GPU_KERNELS");
-    if (!wanted || !*wanted)
-        return true;
-    hardware->is_hopper = false;
-    return strcmp(wanted, "portable") == 0 ||
-           fail(error, ERROR_INVALID, "TPD_GPU_KERNELS=%s names no kernels; unset it, or use portable",
-                wanted);
+    bool is_portable = wanted && *wanted;
+    if (is_portable && strcmp(wanted, "portable") != 0)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "TPD_GPU_KERNELS=%s names no kernels; unset it, or use portable", wanted);
+    cudaError_t status = prepare_upkeep();
+    if (status == cudaErrorNoKernelImageForDevice)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "this build has no kernels for %s; build it with other CUDA_ARCHS",
+                    gpu->device.description);
+    gpu->has_pdl = !is_portable && kernels_have_sm90();
+    gpu->hardware = (Hardware){
+        .multiprocessors = properties->multiProcessorCount,
+        .max_shared_bytes = (is_portable ? LEAST_SHARED_BYTES : (int)properties->sharedMemPerBlockOptin) -
+                            STATIC_SHARED_BYTES,
+        .is_hopper = gpu->has_pdl && properties->major == 9,
+        .map_tensor = cuda_driver.map_tensor,
+    };
+    return gpu_check(gpu, status, "loading kernels");
 }
 
 static bool select_gpu(Gpu *gpu) {
@@ -54,17 +72,11 @@ static bool select_gpu(Gpu *gpu) {
         return false;
     snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
     memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
-    gpu->hardware = (Hardware){
-        .multiprocessors = properties.multiProcessorCount,
-        .max_shared_bytes = (int)properties.sharedMemPerBlockOptin - 256,
-        .is_hopper = properties.major == 9,
-        .map_tensor = cuda_driver.map_tensor,
-    };
-    gpu->device.failed =
-        !gpu_is_usable(ordinal, &gpu->device.error) || !choose_kernels(&gpu->hardware, &gpu->device.error);
+    gpu->device.failed = !gpu_is_usable(ordinal, &gpu->device.error);
     return !gpu->device.failed && gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
            gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
-                     "creating a stream");
+                     "creating a stream") &&
+           choose_kernels(gpu, &properties);
 }
 
 static bool check_shapes(Device *device, const DeviceLimits *limits) {
@@ -73,15 +85,16 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
         const char *name;
         int size, multiple, most;
     } shapes[] = {
-        {"number of experts", limits->experts, 1, MAX_EXPERTS},
-        {"number of experts for each token", limits->chosen_experts, 1, MAX_CHOSEN_EXPERTS},
-        {"width of an expert on one rank", limits->expert_width, 8, QUANTISED_MAX_COLUMNS},
-        {"key size in recurrent layers", layer->key_size, 8, MAX_RECURRENT_SIZE},
-        {"value size in recurrent layers", layer->value_size, 8, MAX_RECURRENT_SIZE},
-        {"convolution width in recurrent layers", layer->taps, 1, MAX_TAPS},
-        {"quantised feed-forward width on one rank", limits->quantised_matrix ? limits->feed_forward : 0, 1,
-         QUANTISED_MAX_COLUMNS},
-        {"reordered width on one rank", limits->reordered, GROUP_MULTIPLE, QUANTISED_MAX_COLUMNS},
+        {"hidden size", limits->hidden, 8, GPU_MAX_HIDDEN},
+        {"number of experts", limits->experts, 1, GPU_MAX_EXPERTS},
+        {"number of experts for each token", limits->chosen_experts, 1, GPU_MAX_CHOSEN_EXPERTS},
+        {"width of an expert on one rank", limits->expert_width, 8, GEMM_MAX_COLUMNS},
+        {"key size in recurrent layers", layer->key_size, 8, GPU_MAX_RECURRENT_SIZE},
+        {"value size in recurrent layers", layer->value_size, 8, GPU_MAX_RECURRENT_SIZE},
+        {"convolution width in recurrent layers", layer->taps, 1, GPU_MAX_TAPS},
+        {"quantised feed-forward width on one rank", limits->is_quantised ? limits->feed_forward : 0, 1,
+         GEMM_MAX_COLUMNS},
+        {"reordered width on one rank", limits->reordered, GROUP_MULTIPLE, GEMM_MAX_COLUMNS},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         bool too_large = shapes[i].size > shapes[i].most;
@@ -93,27 +106,6 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
     return !device->failed;
 }
 
-static bool prepare_kernels(Gpu *gpu) {
-    const DeviceLimits *limits = &gpu->options.limits;
-    cudaError_t status = prepare_attention(gpu->device.activation_type, limits->head_size, false);
-    if (status == cudaErrorNotSupported)
-        device_fail(&gpu->device, ERROR_INVALID,
-                    "the model's head size is %d, and the GPU kernels take 32, 64, 96, 128 or 256",
-                    limits->head_size);
-    else if (limits->hidden % 8 != 0)
-        device_fail(&gpu->device, ERROR_INVALID,
-                    "the model's hidden size is %d, and the GPU kernels take multiples of 8", limits->hidden);
-    else if (status == cudaErrorNoKernelImageForDevice)
-        device_fail(&gpu->device, ERROR_INVALID,
-                    "this build has no kernels for %s; build it with other CUDA_ARCHS",
-                    gpu->device.description);
-    gpu->can_overlap = kernels_can_overlap();
-    status = status ?: prepare_thin(gpu->device.activation_type, gpu->hardware);
-    if (gpu->hardware.is_hopper)
-        status = status ?: prepare_ring(gpu->device.activation_type, gpu->hardware);
-    return gpu_check(gpu, status ?: prepare_cross() ?: prepare_upkeep(), "loading kernels");
-}
-
 /* Kernels write the rank's counters straight into the record that the watchdog reads. */
 static bool map_progress(Gpu *gpu) {
     char *mapped = NULL;
@@ -122,7 +114,7 @@ static bool map_progress(Gpu *gpu) {
                    "pinning counters") ||
         !gpu_check(gpu, cudaHostGetDevicePointer((void **)&mapped, progress, 0), "mapping counters"))
         return false;
-    gpu->counters = (Counters){
+    gpu->counters = (CollectiveCounters){
         .count = gpu_allocate(&gpu->device, sizeof *gpu->counters.count),
         .entered = (unsigned long long *)(mapped + offsetof(Progress, entered)),
         .left = (unsigned long long *)(mapped + offsetof(Progress, left)),
@@ -133,18 +125,16 @@ static bool map_progress(Gpu *gpu) {
 static bool allocate_scratch(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    size_t ranks = comm_rank_count(gpu->options.comm);
+    gpu->scratch = (SplitScratch){gpu_allocate(device, SPLIT_SCRATCH_BYTES),
+                                  gpu_allocate(device, SPLIT_COUNTERS * sizeof(unsigned))};
     gpu->checksum = gpu_allocate(device, sizeof *gpu->checksum);
     if (limits->recurrence.value_heads > 0) {
         size_t rows = limits->tokens, heads = limits->recurrence.value_heads;
         gpu->delta_mixed = gpu_allocate(device, rows * recurrence_channels(&limits->recurrence) *
                                                     type_size(device->activation_type));
         gpu->delta_rates = gpu_allocate(device, rows * heads * sizeof(DeltaRates));
-        gpu->delta_runs = gpu_allocate(device, delta_run_count(limits->tokens) * heads * sizeof(DeltaRun));
+        gpu_check(gpu, prepare_delta_rule(device->activation_type), "loading kernels");
     }
-    if (ranks > 1)
-        gpu->all_logits =
-            gpu_allocate(device, ranks * limits->samples * limits->vocabulary_rows * sizeof(float));
     return !device->failed;
 }
 
@@ -156,14 +146,15 @@ Device *gpu_open(const DeviceOptions *options, Error *error) {
         .ops = &gpu_operations,
         .weight_type = type,
         .activation_type = type,
+        .packing = PACKING_VERSION,
         .has_graphs = true,
         .can_keep = true,
     };
-    if (select_gpu(gpu) && check_shapes(&gpu->device, &options->limits) && prepare_kernels(gpu) &&
+    if (select_gpu(gpu) && check_shapes(&gpu->device, &options->limits) && gpu_attention_open(gpu) &&
         gpu_staging_new(gpu, &gpu->transfers[0], UPLOAD_MAX_BYTES) &&
         gpu_staging_new(gpu, &gpu->transfers[1], UPLOAD_MAX_BYTES) && map_progress(gpu) &&
-        allocate_scratch(gpu) && gpu_products_open(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) &&
-        blas_open(gpu))
+        allocate_scratch(gpu) && gpu_gemm_open(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) &&
+        gpu_collectives_open(gpu))
         return &gpu->device;
 
     *error = gpu->device.error;
@@ -178,7 +169,6 @@ void gpu_close(Device *device) {
     Gpu *gpu = gpu_of(device);
     if (gpu->stream) {
         gpu_destroy_graphs(device);
-        blas_close(&gpu->blas);
         gpu_keep_release(device);
         for (size_t i = 0; i < gpu->allocation_count; i++)
             cudaFree(gpu->allocations[i]);

@@ -1,7 +1,6 @@
 /* One GPU, as its rank's thread holds it. Private to the CUDA backend. */
 #pragma once
 
-#include <cublasLt.h>
 #include <cuda.h>
 
 #include "kernels/kernels.h"
@@ -33,29 +32,6 @@ typedef struct Staging {
     cudaEvent_t done;
 } Staging;
 
-/* How attention is divided among blocks. The lists lie in the device's copy of the step, before the Step. */
-typedef struct WorkLayout {
-    int spare_splits; /* a step has at most this many more splits than single rows */
-    int split_capacity;
-    int tile_capacity;
-} WorkLayout;
-
-/* How cuBLASLt computes one shape of product. */
-typedef struct BlasPlan {
-    int rows, outputs, depth;
-    DataType out_type;
-    cublasLtMatrixLayout_t weight, in, out;
-    cublasLtMatmulAlgo_t algorithm;
-} BlasPlan;
-
-typedef struct Blas {
-    cublasLtHandle_t handle;
-    cublasLtMatmulDesc_t operation;
-    void *workspace;
-    BlasPlan *plans;
-    size_t plan_count, plan_capacity;
-} Blas;
-
 /* The block that can outlive the process. */
 typedef struct KeptBlock {
     CUdeviceptr address; /* 0 while there is none */
@@ -71,26 +47,21 @@ typedef struct PeerLink {
     int graphs[2]; /* of the trial: by the communicator, and by peer memory */
 } PeerLink;
 
-/* Device memory, each part only where the limits ask for it. */
-typedef struct ProductScratch {
-    void *gate_and_up; /* [limits.tokens][2][feed_forward] */
-    void *expanded;    /* a quantised matrix in 16 bits */
-    SplitScratch splits;
+typedef struct MoeScratch {
     Routes routes;
-    void *expert_gated;   /* [limits.tokens][chosen_experts][expert_width] */
-    void *expert_results; /* [limits.tokens][chosen_experts][hidden] */
-} ProductScratch;
+    void *gated;   /* [limits.tokens * chosen_experts][expert_width] */
+    void *results; /* [limits.tokens * chosen_experts][hidden] */
+} MoeScratch;
 
 typedef struct Gpu {
     Device device; /* first, so that each points to the other */
     DeviceOptions options;
     cudaStream_t stream;
-    bool can_overlap;
-    bool has_gated_attention; /* its kernels are loaded */
-    bool follows_kernel;      /* the last thing enqueued was one of our kernels */
+    bool has_pdl;
+    bool follows_kernel; /* the last thing enqueued was one of our kernels */
+    bool has_gap;        /* for the next GEMM: see Gemm.fills_gap */
     Hardware hardware;
-    Counters counters;
-    Blas blas;
+    CollectiveCounters counters;
     KeptBlock kept;
     PeerLink link;
 
@@ -108,18 +79,16 @@ typedef struct Gpu {
     void *edits[STEPS_IN_FLIGHT];   /* pinned, and free again with the step of the same turn */
     int sample_counts[STEPS_IN_FLIGHT];
     uint64_t steps_begun, steps_done;
-    WorkLayout work;
 
     /* Device memory. */
-    AttentionWork *splits; /* [work.split_capacity], followed by... */
-    AttentionWork *tiles;  /* [work.tile_capacity], followed by... */
+    AttentionWork *attention_work; /* followed by... */
     Step *step;
     Sampler sampler;
-    SplitScratch split_scratch;
-    ProductScratch products;
+    SplitScratch scratch;
+    MoeScratch moe;
     void *delta_mixed; /* as in Delta */
     DeltaRates *delta_rates;
-    DeltaRun *delta_runs;
+    void *terms;       /* the ranks' terms of a sum, with more than two ranks */
     float *all_logits; /* [ranks][limits.samples][vocabulary_rows], with several ranks */
     unsigned long long *checksum;
 } Gpu;
@@ -167,9 +136,6 @@ void gpu_keep_release(Device *device);
 /* ---- steps.c */
 
 bool gpu_steps_open(Gpu *gpu);
-/* How many entries of each work list a step of this many rows can fill. */
-int gpu_split_count(const Gpu *gpu, int rows);
-int gpu_tile_count(const Gpu *gpu, int rows);
 void gpu_begin_step(Device *device, const Step *step);
 void gpu_edit_logits(Device *device, const LogitEdits *edits);
 void gpu_end_step(Device *device);
@@ -185,20 +151,31 @@ bool gpu_peers_open(Gpu *gpu);
 bool gpu_link_peers(Device *device, Device *const *all);
 PeerTrial gpu_try_peers(Device *device);
 
-/* ---- blas.c */
+/* ---- collectives.c */
 
-bool blas_open(Gpu *gpu);
-void blas_matmul(Gpu *gpu, Tensor out, Tensor in, Tensor weight);
-void blas_close(Blas *blas);
+bool gpu_collectives_open(Gpu *gpu);
+/* In place. Returns what the next kernel must report to complete the count of this collective. */
+CollectiveMark gpu_sum_over_ranks(Gpu *gpu, Tensor values);
+const float *gpu_gather_logits(Gpu *gpu, Tensor logits);
 
-/* ---- products.c */
+/* ---- attention.c */
 
-bool gpu_products_open(Gpu *gpu);
-/* Whether Hopper's own kernels take these operands. */
-bool gpu_uses_ring(const Gpu *gpu, Tensor in);
-bool gpu_uses_wide(const Gpu *gpu, Tensor out, Tensor weight);
-/* A product that our own kernels do. */
-void gpu_multiply_thin(Gpu *gpu, Thin thin);
+bool gpu_attention_open(Gpu *gpu);
+size_t gpu_attention_work_bytes(const Gpu *gpu);
+void gpu_divide_attention(const Gpu *gpu, const Step *step, AttentionWork *work);
+void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
+
+/* ---- gemm.c */
+
+/* Kept weights are packed, so any change to that layout needs a new one. */
+enum {
+    PACKING_VERSION = 1
+};
+
+bool gpu_gemm_open(Gpu *gpu);
+bool gpu_gemm_can_normalize(Tensor in);
+void gpu_gemm(Gpu *gpu, Gemm gemm);
+void gpu_pack(Device *device, Tensor weight);
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
 void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);

@@ -6,23 +6,6 @@
 
 #include "gpu.h"
 
-static int query_group(const DeviceLimits *limits) {
-    return limits->heads / limits->kv_heads;
-}
-
-int gpu_split_count(const Gpu *gpu, int rows) {
-    return MIN(rows, gpu->options.limits.sequences) + gpu->work.spare_splits;
-}
-
-int gpu_tile_count(const Gpu *gpu, int rows) {
-    return (int)((int64_t)rows * query_group(&gpu->options.limits) / TILE_QUERIES) +
-           MIN(rows, STEP_MAX_PREFILLS);
-}
-
-static size_t work_bytes(const Gpu *gpu) {
-    return (size_t)(gpu->work.split_capacity + gpu->work.tile_capacity) * sizeof(AttentionWork);
-}
-
 static size_t result_bytes(const Gpu *gpu) {
     return round_up((int64_t)(gpu->options.limits.samples * sizeof(Sampled)), 256);
 }
@@ -30,17 +13,7 @@ static size_t result_bytes(const Gpu *gpu) {
 bool gpu_steps_open(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    /* Two blocks for each multiprocessor keep memory busy. */
-    int blocks_per_split = limits->kv_heads * (int)divide_up(query_group(limits), SPLIT_QUERIES);
-    gpu->work.spare_splits = MAX(2 * gpu->hardware.multiprocessors / blocks_per_split, 1);
-    gpu->work.split_capacity = gpu_split_count(gpu, limits->tokens);
-    gpu->work.tile_capacity = gpu_tile_count(gpu, limits->tokens);
-
-    size_t blocks = (size_t)gpu->work.split_capacity * blocks_per_split;
-    size_t bytes = work_bytes(gpu) + step_size(max_step_pages(limits));
-    gpu->split_scratch.partials =
-        gpu_allocate(device, blocks * SPLIT_QUERIES * (limits->head_size + 2) * sizeof(float));
-    gpu->split_scratch.arrivals = gpu_allocate(device, blocks * sizeof(unsigned));
+    size_t bytes = gpu_attention_work_bytes(gpu) + step_size(max_step_pages(limits));
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
     size_t edit_bytes = logit_edits_size(logit_edits_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
@@ -50,37 +23,13 @@ bool gpu_steps_open(Gpu *gpu) {
         .results = gpu_allocate(device, result_bytes(gpu)),
         .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
     };
-    gpu->splits = gpu_allocate(device, bytes);
+    gpu->attention_work = gpu_allocate(device, bytes);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
         if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
             !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory"))
             return false;
-    gpu->tiles = gpu->splits + gpu->work.split_capacity;
-    gpu->step = (Step *)(gpu->tiles + gpu->work.tile_capacity);
+    gpu->step = (Step *)((char *)gpu->attention_work + gpu_attention_work_bytes(gpu));
     return true;
-}
-
-/* Cuts the single rows' contexts into splits of about one size, so that a long one holds up no others. */
-static void divide_singles(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    int64_t pages = 0;
-    for (int i = 0; i < step->decode_count; i++)
-        pages += divide_up(step->sequences[i].length, PAGE_TOKENS);
-    int64_t split_pages = MAX(divide_up(pages, gpu->work.spare_splits), SPLIT_WARPS);
-    for (int i = 0; i < step->decode_count; i++) {
-        int parts = (int)MIN(divide_up(step->sequences[i].length, split_pages * PAGE_TOKENS), MAX_SPLITS);
-        for (int part = 0; part < parts; part++)
-            *work++ = (AttentionWork){.sequence = step->sequences[i], .part = part, .part_count = parts};
-    }
-}
-
-/* A chunk's later queries see more keys, so they go first and the short ones fill the gaps. */
-static void divide_chunks(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    for (int i = step->decode_count; i < step->sequence_count; i++) {
-        int64_t queries = (int64_t)step->sequences[i].row_count * query_group(&gpu->options.limits);
-        int parts = (int)divide_up(queries, TILE_QUERIES);
-        for (int part = parts - 1; part >= 0; part--)
-            *work++ = (AttentionWork){.sequence = step->sequences[i], .part = part, .part_count = parts};
-    }
 }
 
 void gpu_begin_step(Device *device, const Step *step) {
@@ -88,14 +37,12 @@ void gpu_begin_step(Device *device, const Step *step) {
     size_t turn = gpu->steps_begun % STEPS_IN_FLIGHT;
     gpu->sample_counts[turn] = step->sample_count;
     AttentionWork *work = (AttentionWork *)((char *)gpu->steps[turn].memory + result_bytes(gpu));
-    memset(work, 0, work_bytes(gpu));
-    divide_singles(gpu, step, work);
-    divide_chunks(gpu, step, work + gpu->work.split_capacity);
-    memcpy((char *)work + work_bytes(gpu), step, step_size(step->page_count));
-
-    size_t bytes = work_bytes(gpu) + step_size(step->page_count);
+    size_t work_bytes = gpu_attention_work_bytes(gpu), bytes = work_bytes + step_size(step->page_count);
+    gpu_divide_attention(gpu, step, work);
+    memcpy((char *)work + work_bytes, step, step_size(step->page_count));
     if (!device->failed)
-        gpu_check(gpu, cudaMemcpyAsync(gpu->splits, work, bytes, cudaMemcpyHostToDevice, gpu_stream(gpu)),
+        gpu_check(gpu,
+                  cudaMemcpyAsync(gpu->attention_work, work, bytes, cudaMemcpyHostToDevice, gpu_stream(gpu)),
                   "sending a step");
 }
 

@@ -14,15 +14,13 @@ static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceL
         return false;
 
     DataType type = gpu_type_for(architecture->stored_type);
-    /* Except on Hopper, a product of many rows dequantises its matrix first. */
-    size_t taken = unmeasured_bytes + host.limits.quantised_matrix * type_size(type);
     for (int i = 0; i < devices.count; i++) {
         RankSizes *rank = &host.ranks[i];
         *rank = (RankSizes){
             .number = devices.count * config->cluster.host + i,
             .device = devices.names[i],
             .description = "assumed",
-            .memory = {.free = gpu_bytes - MIN(taken, gpu_bytes), .total = gpu_bytes},
+            .memory = {.free = gpu_bytes - MIN(unmeasured_bytes, gpu_bytes), .total = gpu_bytes},
         };
         if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
             return false;

@@ -24,6 +24,7 @@ static uint64_t layout_key(const Rank *rank) {
         checkpoint_fingerprint(rank->pool->options.checkpoint),
         rank_pool_group_size(rank->pool),
         rank->device->identity,
+        rank->device->packing,
         rank->device->weight_type,
         model_memory(rank->model).weights,
         program.st_size,

@@ -3,7 +3,7 @@
 enum {
     MIN_SAMPLES = 64,            /* scoring a prompt advances by at most this many tokens a step */
     MIN_CONTEXT = 2048,          /* memory may shorten the context to this, unless max_context is set */
-    MIN_GPU_RESERVE = 512 << 20, /* graphs and cuBLAS's kernels arrive after the plan is made */
+    MIN_GPU_RESERVE = 512 << 20, /* graphs and kernels arrive after the plan is made */
     MIN_STATES = 2,              /* a running sequence, and a snapshot */
     MIN_SNAPSHOTS = 16,          /* where memory is not what limits the cache */
 };

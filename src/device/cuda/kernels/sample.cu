@@ -1,16 +1,17 @@
 /* Sampling, by the rule in device/sampling.h: a few passes over each row's logits.
  *
- * With few rows, a crew of blocks shares each row, and meets after every pass. A row's blocks are neighbours
+ * With few rows, several blocks share each row, and meet after every pass. A row's blocks are neighbours
  * in the grid and no more than the multiprocessors, so none waits for one that cannot start. */
-#include "common.cuh"
+#include "common/common.cuh"
+#include "kernels.h"
 
 namespace {
 
 constexpr int THREADS = 1024;
 using Count = unsigned long long;
 
-/* The blocks that share a row: the grid is (crew, rows). */
-struct Crew {
+/* The blocks that share a row: the grid is (blocks, rows). */
+struct RowBlocks {
     SampleScratch &scratch;
     int turn = 0;
     int histograms_used = 0;
@@ -48,13 +49,19 @@ struct Crew {
         return threadIdx.x % WARP < gridDim.x ? __ldcg(&values[threadIdx.x % WARP]) : otherwise;
     }
 
-    __device__ float sum(float value) {
-        return warp_sum(__int_as_float(exchange({__float_as_int(block_sum(value)), 0}, {0, 0}).x));
+    __device__ Count sum(Count value) {
+        __shared__ Count sums[THREADS / WARP];
+        if (value = warp_sum(value); threadIdx.x % WARP == 0)
+            sums[threadIdx.x / WARP] = value;
+        __syncthreads();
+        value = warp_sum(sums[threadIdx.x % WARP]);
+        int2 theirs = exchange({(int)value, (int)(value >> 32)}, {0, 0});
+        return warp_sum((Count)(unsigned)theirs.y << 32 | (unsigned)theirs.x);
     }
 };
 
 struct Row {
-    Crew &crew;
+    RowBlocks &blocks;
     Logits logits;
     int index;
 
@@ -72,18 +79,18 @@ struct Row {
         for (int first = 0; first < logits.vocabulary; first += logits.columns) {
             auto quads = reinterpret_cast<const float4 *>(share(first / logits.columns));
             int count = min(logits.vocabulary - first, logits.columns);
-            for (int start = Crew::thread(); start * 4 < count; start += LOADS * Crew::threads()) {
+            for (int start = RowBlocks::thread(); start * 4 < count; start += LOADS * RowBlocks::threads()) {
                 float4 loaded[LOADS] = {};
 #pragma unroll
                 for (int i = 0; i < LOADS; i++)
-                    if (int quad = start + i * Crew::threads(); quad * 4 < count)
+                    if (int quad = start + i * RowBlocks::threads(); quad * 4 < count)
                         loaded[i] = __ldcg(&quads[quad]);
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
                     const float values[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
 #pragma unroll
                     for (int j = 0; j < 4; j++)
-                        if (int column = (start + i * Crew::threads()) * 4 + j; column < count)
+                        if (int column = (start + i * RowBlocks::threads()) * 4 + j; column < count)
                             visit(first + column, values[j]);
                 }
             }
@@ -125,7 +132,7 @@ template <typename Value> __device__ Candidate find_best(const Row &row, Value v
     __syncthreads();
     best = warp_best(bests[threadIdx.x % WARP]);
     int2 theirs =
-        row.crew.exchange({__float_as_int(best.value), best.id}, {__float_as_int(-INFINITY), INT_MAX});
+        row.blocks.exchange({__float_as_int(best.value), best.id}, {__float_as_int(-INFINITY), INT_MAX});
     return warp_best({__int_as_float(theirs.x), theirs.y});
 }
 
@@ -154,16 +161,16 @@ struct Histogram {
         return (Count)high[digit] << 32 | low[digit];
     }
 
-    /* Makes every block's histogram the crew's. */
-    __device__ void pool(Crew &crew) {
+    /* Makes every block's histogram the row's. */
+    __device__ void pool(RowBlocks &blocks) {
         __syncthreads();
         if (gridDim.x == 1)
             return;
-        Count *pooled = crew.scratch.histograms[crew.histograms_used++];
+        Count *pooled = blocks.scratch.histograms[blocks.histograms_used++];
         for (int digit = threadIdx.x; digit < SAMPLING_DIGITS; digit += THREADS)
             if (at(digit) > 0)
                 atomicAdd(&pooled[digit], at(digit));
-        crew.meet();
+        blocks.meet();
         for (int digit = threadIdx.x; digit < SAMPLING_DIGITS; digit += THREADS) {
             Count sum = __ldcg(&pooled[digit]);
             low[digit] = (unsigned)sum;
@@ -176,11 +183,8 @@ struct Histogram {
      * is less. Returns how much of what was wanted lies within that digit. */
     template <typename Wanted> __device__ Count search(Wanted wanted_of, uint32_t *digit) {
         static_assert(SAMPLING_DIGITS == 2 * THREADS, "each thread takes two digits");
-        Count first = at(2 * threadIdx.x), own = first + at(2 * threadIdx.x + 1), through = own, total = 0;
-        for (int distance = 1; distance < WARP; distance *= 2)
-            if (Count earlier = __shfl_up_sync(ALL_LANES, through, distance);
-                (int)threadIdx.x % WARP >= distance)
-                through += earlier;
+        Count first = at(2 * threadIdx.x), own = first + at(2 * threadIdx.x + 1),
+              through = warp_running_sum(own), total = 0;
         if (threadIdx.x % WARP == WARP - 1)
             warp_totals[threadIdx.x / WARP] = through;
         __syncthreads();
@@ -219,7 +223,7 @@ struct Distribution {
             if (uint32_t bucket = sampling_bucket(distance(logit)); bucket <= last)
                 histogram.add(bucket / SAMPLING_DIGITS, amount_of(distance(logit)));
         });
-        histogram.pool(row.crew);
+        histogram.pool(row.blocks);
         Count remaining = histogram.search(wanted_of, &upper);
         histogram.clear();
         row.for_each([&](int, float logit) {
@@ -227,7 +231,7 @@ struct Distribution {
                 bucket <= last && bucket / SAMPLING_DIGITS == upper)
                 histogram.add(bucket % SAMPLING_DIGITS, amount_of(distance(logit)));
         });
-        histogram.pool(row.crew);
+        histogram.pool(row.blocks);
         histogram.search([&](Count) { return remaining; }, &lower);
         return upper * SAMPLING_DIGITS + lower;
     }
@@ -255,7 +259,7 @@ __device__ int draw(const Row &row, const StepSample &sample, float largest) {
     return find_best(row, noisy).id;
 }
 
-/* Makes a edited copy of the row; log-probabilities still come from the original. */
+/* Makes an edited copy of the row; log-probabilities still come from the original. */
 __device__ Row edit_logits(const Row &row, const Sampler &sampler) {
     int vocabulary = row.logits.vocabulary, columns = blocks_for(vocabulary, 4) * 4;
     float *edited = sampler.edited + (size_t)row.index * columns;
@@ -265,13 +269,13 @@ __device__ Row edit_logits(const Row &row, const Sampler &sampler) {
         edited[id] =
             plan.mask == NO_MASK || __ldg(&words[plan.mask + id / 32]) >> id % 32 & 1 ? logit : -INFINITY;
     });
-    row.crew.meet();
-    for (int i = Crew::thread(); i < plan.change_count; i += Crew::threads()) {
+    row.blocks.meet();
+    for (int i = RowBlocks::thread(); i < plan.change_count; i += RowBlocks::threads()) {
         LogitChange change = reinterpret_cast<const LogitChange *>(words + plan.changes)[i];
         edited[change.id] = sampling_change(__ldcg(&edited[change.id]), change);
     }
-    row.crew.meet();
-    return {row.crew, {sampler.edited, row.logits.rows, columns, vocabulary}, row.index};
+    row.blocks.meet();
+    return {row.blocks, {sampler.edited, row.logits.rows, columns, vocabulary}, row.index};
 }
 
 __device__ int choose(const Row &original, Candidate best, const StepSample &sample, const Sampler &sampler) {
@@ -289,21 +293,22 @@ __global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step
     if ((int)blockIdx.y >= step->sample_count)
         return;
     const StepSample sample = step->samples[blockIdx.y];
-    Crew crew = {sampler.scratch[blockIdx.y]};
-    const Row row = {crew, logits, (int)blockIdx.y};
+    RowBlocks blocks = {sampler.scratch[blockIdx.y]};
+    const Row row = {blocks, logits, (int)blockIdx.y};
     Sampled &result = sampler.results[blockIdx.y];
-    for (int i = Crew::thread(); gridDim.x > 1 && i < SAMPLE_HISTOGRAMS * SAMPLING_DIGITS;
-         i += Crew::threads())
-        crew.scratch.histograms[i / SAMPLING_DIGITS][i % SAMPLING_DIGITS] = 0;
+    for (int i = RowBlocks::thread(); gridDim.x > 1 && i < SAMPLE_HISTOGRAMS * SAMPLING_DIGITS;
+         i += RowBlocks::threads())
+        blocks.scratch.histograms[i / SAMPLING_DIGITS][i % SAMPLING_DIGITS] = 0;
 
-    Candidate best = find_best(row, [](int, float logit) { return logit; });
-    float sum = 0;
-    row.for_each([&](int, float logit) { sum += isfinite(logit) ? __expf(logit - best.value) : NAN; });
-    float log_sum = logf(crew.sum(sum));
-
+    /* A logit that is not finite counts as the largest, and infinite. */
+    Candidate best = find_best(row, [](int, float logit) { return isfinite(logit) ? logit : INFINITY; });
+    float log_sum = 0;
     ScoredToken token = {NO_TOKEN, 0};
     int top_count = 0;
-    if (isfinite(log_sum)) {
+    if (isfinite(best.value)) {
+        Count mass = 0;
+        row.for_each([&](int, float logit) { mass += sampling_mass(best.value - logit); });
+        log_sum = logf((float)blocks.sum(mass) / (float)sampling_mass(0));
         token.id = choose(row, best, sample, sampler);
         token.logprob = row.at(token.id) - best.value - log_sum;
         top_count = min(sample.top_count, logits.vocabulary);
@@ -314,11 +319,11 @@ __global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step
             next = find_best(row, [=](int id, float logit) {
                 return next.beats({logit, id}) ? logit : -INFINITY;
             });
-        if (Crew::thread() == 0)
+        if (RowBlocks::thread() == 0)
             result.top[i] = {next.id, next.value - best.value - log_sum};
     }
 
-    if (Crew::thread() == 0) {
+    if (RowBlocks::thread() == 0) {
         result.token = token;
         result.top_count = top_count;
         if (sample.given == NO_TOKEN)
@@ -329,6 +334,6 @@ __global__ void __launch_bounds__(THREADS) sample_rows(Logits logits, const Step
 } // namespace
 
 cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler) {
-    int crew = max(min(launch.hardware.multiprocessors / logits.rows, (int)SAMPLE_MAX_CREW), 1);
-    return enqueue(launch, {dim3(crew, logits.rows), THREADS}, sample_rows, logits, launch.step, sampler);
+    int blocks = max(min(launch.hardware.multiprocessors / logits.rows, (int)SAMPLE_MAX_BLOCKS), 1);
+    return enqueue(launch, {dim3(blocks, logits.rows), THREADS}, sample_rows, logits, launch.step, sampler);
 }

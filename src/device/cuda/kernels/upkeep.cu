@@ -1,5 +1,6 @@
 /* Kernels outside the forward pass: the checksum of kept weights, and the device-fault drill. */
-#include "common.cuh"
+#include "common/common.cuh"
+#include "kernels.h"
 
 namespace {
 
@@ -11,9 +12,7 @@ __global__ void checksum(const ulonglong2 *words, size_t count, unsigned long lo
         ulonglong2 pair = words[i];
         own += sampling_mix(sampling_mix(pair.x + i * 0x9E3779B97F4A7C15u) + pair.y);
     }
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-        own += __shfl_xor_sync(ALL_LANES, own, distance);
-    if (threadIdx.x % WARP == 0)
+    if (own = warp_sum(own); threadIdx.x % WARP == 0)
         atomicAdd(sum, own);
 }
 
@@ -27,18 +26,18 @@ cudaError_t prepare_upkeep(void) {
     return load_now(checksum) ?: load_now(write_word);
 }
 
-bool kernels_can_overlap(void) {
+bool kernels_have_sm90(void) {
     cudaFuncAttributes attributes = {};
     return cudaFuncGetAttributes(&attributes, checksum) == cudaSuccess && attributes.ptxVersion >= 90;
 }
 
 cudaError_t launch_checksum(Launch launch, const void *memory, size_t bytes, unsigned long long *sum) {
-    launch.overlap = false;
+    launch.pdl = false;
     return enqueue(launch, {dim3(2048), 256}, checksum, (const ulonglong2 *)memory,
                    bytes / sizeof(ulonglong2), sum);
 }
 
 cudaError_t launch_illegal_write(Launch launch) {
-    launch.overlap = false;
+    launch.pdl = false;
     return enqueue(launch, {dim3(1), 1}, write_word, (int *)nullptr);
 }

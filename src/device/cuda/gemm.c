@@ -1,0 +1,138 @@
+/* Chooses the kernel for a GEMM, packs weights for those kernels, and runs a layer's experts on them. */
+#include <limits.h>
+
+#include "gpu.h"
+
+/* The first that fits is taken. All give the same bits, so the choice is only one of speed. */
+static const struct GemmKernel {
+    const char *doing;
+    bool needs_hopper;
+    int max_rows;       /* of a dense GEMM, or of a group of an expert's rows */
+    bool reads_sources; /* it can find an expert's rows wherever they lie */
+    cudaError_t (*prepare)(DataType type, Hardware hardware);
+    cudaError_t (*launch)(Launch launch, Gemm gemm);
+} kernels[] = {
+    {"launching gemv", false, GEMV_MAX_ROWS, true, prepare_gemv, launch_gemv},
+    {"launching gemm_wgmma", true, INT_MAX, false, prepare_gemm_wgmma, launch_gemm_wgmma},
+    {"launching gemm_mma", false, INT_MAX, true, prepare_gemm_mma, launch_gemm_mma},
+};
+
+static const struct GemmKernel *kernel_for(const Gpu *gpu, int rows) {
+    const struct GemmKernel *kernel = kernels;
+    while (rows > kernel->max_rows || (kernel->needs_hopper && !gpu->hardware.is_hopper))
+        kernel++;
+    return kernel;
+}
+
+void gpu_gemm(Gpu *gpu, Gemm gemm) {
+    const struct GemmKernel *kernel =
+        kernel_for(gpu, gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows);
+    /* A lone row of 4-bit weights is bound by arithmetic, so an early start gains more than a deep pipeline.
+     */
+    bool takes_turns = gpu->has_pdl && gemm.out.rows == 1 && gemm.weight.type == TYPE_INT4;
+    gemm.fills_gap = takes_turns && gpu->has_gap;
+    gpu->has_gap = takes_turns && !gemm.fills_gap;
+    if (!gpu->device.failed)
+        gpu_check(gpu, kernel->launch(gpu_launch(gpu), gemm), kernel->doing);
+}
+
+bool gpu_gemm_can_normalize(Tensor in) {
+    return in.rows <= GEMV_NORM_MAX_ROWS && in.columns <= GEMV_NORM_MAX_COLUMNS;
+}
+
+void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
+    gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .bias = bias});
+}
+
+void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight) {
+    gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .epilogue = EPILOGUE_GLU});
+}
+
+/* ---- Packing */
+
+static const void *copy_to_scratch(Gpu *gpu, const void *loaded, size_t bytes) {
+    if (!gpu->device.failed)
+        gpu_check(
+            gpu,
+            cudaMemcpyAsync(gpu->scratch.partials, loaded, bytes, cudaMemcpyDeviceToDevice, gpu_stream(gpu)),
+            "packing weights");
+    return gpu->scratch.partials;
+}
+
+void gpu_pack(Device *device, Tensor weight) {
+    Gpu *gpu = gpu_of(device);
+    size_t row_bytes = elements_size(weight.type, weight.columns);
+    size_t row_scales = type_is_quantised(weight.type) ? weight.columns / weight.group : 0;
+    int most_rows = (int)(SPLIT_SCRATCH_BYTES / row_bytes / BAND_ROWS * BAND_ROWS);
+    for (int first = 0; first < weight.rows; first += most_rows) {
+        Tensor part = weight;
+        part.rows = MIN(weight.rows - first, most_rows);
+        part.data = (char *)weight.data + first * row_bytes;
+        const void *loaded = copy_to_scratch(gpu, part.data, part.rows * row_bytes);
+        LAUNCH(gpu, pack_elements, part, loaded, device->activation_type);
+        if (row_scales == 0)
+            continue;
+        part.scales += first * row_scales;
+        loaded = copy_to_scratch(gpu, part.scales, part.rows * row_scales * sizeof(float));
+        LAUNCH(gpu, pack_scales, part, loaded, device->activation_type);
+    }
+}
+
+/* ---- Experts */
+
+/* So that most experts' rows make one group. */
+static int group_rows_for(int rows, const Experts *experts) {
+    int usual = rows * experts->chosen / experts->count;
+    return rows <= GEMV_MAX_ROWS ? rows : usual <= GEMV_MAX_ROWS / 2 ? GEMV_MAX_ROWS : usual <= 48 ? 64 : 128;
+}
+
+void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
+    Gpu *gpu = gpu_of(device);
+    int places = out.rows * experts->chosen;
+    Tensor gated = tensor_of(gpu->moe.gated, out.type, places, experts->down.columns);
+    Tensor results = tensor_of(gpu->moe.results, out.type, places, out.columns);
+    Routes routes = gpu->moe.routes;
+    routes.chosen = experts->chosen;
+    routes.group_rows = group_rows_for(out.rows, experts);
+    routes.group_count = route_group_count(places, experts->count, routes.group_rows);
+    Gemm gate_up = {gated, in, experts->gate_up, EPILOGUE_GLU, .experts = experts->count, .routes = routes};
+    Gemm down = {results, gated, experts->down, EPILOGUE_BIAS, .experts = experts->count, .routes = routes};
+    gate_up.weight.rows /= experts->count;
+    down.weight.rows /= experts->count;
+
+    gpu->has_gap = false;
+    LAUNCH(gpu, route, scores, *experts, routes);
+    gate_up.reads_sources = kernel_for(gpu, routes.group_rows)->reads_sources;
+    if (!gate_up.reads_sources) {
+        gate_up.in = results; /* which is free until the second GEMM */
+        LAUNCH(gpu, permute, gate_up.in, in, routes);
+    }
+    gpu_gemm(gpu, gate_up);
+    gpu_gemm(gpu, down);
+    gpu->has_gap = false;
+    LAUNCH(gpu, combine, out, results, scores, *experts, routes);
+}
+
+static void open_moe(Gpu *gpu) {
+    Device *device = &gpu->device;
+    const DeviceLimits *limits = &gpu->options.limits;
+    size_t places = (size_t)limits->tokens * limits->chosen_experts;
+    gpu->moe = (MoeScratch){
+        .routes = {.choices = gpu_allocate(device, places * sizeof(Choice)),
+                   .counts = gpu_allocate(device, limits->experts * sizeof(int32_t)),
+                   .sources = gpu_allocate(device, places * sizeof(int32_t)),
+                   .groups = gpu_allocate(device, places * sizeof(RowGroup))},
+        .gated = gpu_allocate(device, elements_size(device->activation_type, places * limits->expert_width)),
+        .results = gpu_allocate(device, elements_size(device->activation_type, places * limits->hidden)),
+    };
+}
+
+bool gpu_gemm_open(Gpu *gpu) {
+    DataType type = gpu->device.activation_type;
+    if (gpu->options.limits.experts > 0)
+        open_moe(gpu);
+    return gpu_check(gpu,
+                     kernel_for(gpu, 1)->prepare(type, gpu->hardware)
+                         ?: kernel_for(gpu, INT_MAX)->prepare(type, gpu->hardware),
+                     "loading kernels");
+}

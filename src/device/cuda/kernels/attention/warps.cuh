@@ -1,0 +1,245 @@
+/* The heart of the attention kernels on mma.sync: a block's warps take its queries through blocks of keys.
+ *
+ * Each warp has 16 queries and a share of the result's columns. Keys and values come by cp.async in tiles of
+ * half a block. Where all warps have the same queries each also scores a quarter of the keys, and they
+ * exchange the weights. */
+#pragma once
+
+#include "device/cuda/kernels/common/mma.cuh"
+#include "queries.cuh"
+
+template <typename T, int D, int QUERIES> class Warps {
+  public:
+    static constexpr bool EXCHANGES = QUERIES == DECODE_QUERIES;
+    static constexpr int COLUMN_WARPS = EXCHANGES ? 4 : D > 128 ? 2 : 1;
+    static constexpr int THREADS = QUERIES / 16 * COLUMN_WARPS * WARP;
+    static constexpr int N = D / COLUMN_WARPS / 8;
+    static constexpr int KEYS = key_block(D), TILE_KEYS = KEYS / 2;
+    static constexpr int SLOTS = EXCHANGES ? 4 : 3; /* some GPUs give a block only 99 KiB */
+    /* Padded, so that the eight rows of an ldmatrix fall in different banks. */
+    using Row = T[D + PACK];
+
+    /* For each lane, what the four warps tell one another of its two queries. */
+    struct Exchange {
+        uint4 weights[KEYS / 16][WARP];
+        alignas(16) float tops[2][WARP][4], sums[2][WARP][4];
+    };
+
+    struct alignas(16) Shared {
+        Row tiles[SLOTS][TILE_KEYS];
+        Row queries[QUERIES];
+        Row fresh[2]; /* a key and a value that are not in the cache yet */
+        Exchange exchange;
+    };
+
+    Shared &shared = shared_as<Shared>();
+    const int first_query = warp_index() / COLUMN_WARPS * 16;
+    const int first_column = warp_index() % COLUMN_WARPS * 8 * N;
+
+    /* The block walks `walked`, which begins a block of keys. The cache is read for the positions `cached`.
+     */
+    __device__ Warps(const Queries<T> &own, const Step *step, Span walked, Span in_cache)
+        : queries(own), pages(step->pages + own.first_page), walk(walked),
+          cached(in_cache), spans{own.span_of(first_query + lane() / 4),
+                                  own.span_of(first_query + lane() / 4 + 8)},
+          next_page(page_for(0)) {
+    }
+
+    __device__ void start_fetching() {
+#pragma unroll
+        for (int i = 0; i < SLOTS; i++)
+            fetch();
+    }
+
+    __device__ void load_queries() {
+        for (int i = threadIdx.x; i < queries.count * D / PACK; i += THREADS)
+            reinterpret_cast<uint4 *>(shared.queries[i / (D / PACK)])[i % (D / PACK)] =
+                reinterpret_cast<const uint4 *>(queries.source(i / (D / PACK)))[i % (D / PACK)];
+    }
+
+    /* Calls take(segment, weights, outputs) at the end of each segment. `fresh` is that row's position, or
+     * -1. */
+    template <typename Take> __device__ __forceinline__ void run(int fresh, Take take) {
+        Softmax<D> softmax;
+        float outputs[N][4] = {};
+#pragma unroll 1
+        for (int first = walk.begin; first < walk.end; first += KEYS) {
+            if constexpr (EXCHANGES)
+                take_block_together(softmax, outputs, first, fresh - first);
+            else
+                take_block(softmax, outputs, first);
+            if (Segment segment = segment_at(first); first + KEYS >= min(segment.end, walk.end)) {
+                Weights weights[2];
+                softmax.finish(weights);
+                take(segment, weights, outputs);
+            }
+        }
+    }
+
+  private:
+    static constexpr int PAGE_THREADS = THREADS / (TILE_KEYS / PAGE_TOKENS);
+    const Queries<T> &queries;
+    const int32_t *const pages;
+    const Span walk, cached;
+    const Span spans[2];
+    int next_page; /* it is read a turn before its copy starts */
+    int fetched = 0, slot = 0;
+
+    __device__ static int lane() {
+        return threadIdx.x % WARP;
+    }
+
+    /* Of the page that this thread helps to copy. Each block has two tiles of keys, then two of values. */
+    __device__ int position_for(int tile) const {
+        return walk.begin + tile / 4 * KEYS + tile % 2 * TILE_KEYS + threadIdx.x / PAGE_THREADS * PAGE_TOKENS;
+    }
+
+    __device__ int page_for(int tile) const {
+        return __ldg(pages + max(min(position_for(tile), cached.end - 1), cached.begin) / PAGE_TOKENS);
+    }
+
+    /* Other positions become zeroes: they may hold a NaN, and a weight of 0 would not cancel it. */
+    __device__ void fetch() {
+        if (walk.begin + fetched / 4 * KEYS < walk.end) {
+            const T *page = cache_entry<T>(queries.attend.attention, next_page * PAGE_TOKENS,
+                                           fetched % 4 < 2 ? HEAD_KEY : HEAD_VALUE, blockIdx.x);
+            int first = position_for(fetched) - cached.begin;
+            uint32_t target =
+                shared_address(shared.tiles[fetched % SLOTS][threadIdx.x / PAGE_THREADS * PAGE_TOKENS]);
+            next_page = page_for(fetched + 1);
+#pragma unroll
+            for (int i = 0; i < PAGE_TOKENS * D / PACK / PAGE_THREADS; i++) {
+                int pack = i * PAGE_THREADS + threadIdx.x % PAGE_THREADS, key = pack / (D / PACK);
+                copy_async(target + (pack + key) * sizeof(uint4), page + pack * PACK,
+                           (unsigned)(first + key) < (unsigned)(cached.end - cached.begin));
+            }
+        }
+        fetched++;
+        commit_copies();
+    }
+
+    /* Returns the address of the next tile. With COUNT of two, the one after it has come too. */
+    template <int COUNT> __device__ uint32_t await_tiles() {
+        await_copies<SLOTS - COUNT>();
+        __syncthreads();
+        return shared_address(shared.tiles[slot]);
+    }
+
+    template <int COUNT> __device__ void release_tiles() {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            fetch();
+        slot = (slot + COUNT) % SLOTS;
+    }
+
+    /* `place` is the fresh row's in the block that has come, if that is one. */
+    __device__ void insert_fresh(int place, HeadKind kind) {
+        if ((unsigned)place >= KEYS)
+            return;
+        if (threadIdx.x < D / PACK)
+            reinterpret_cast<uint4 *>(
+                shared.tiles[slot + place / TILE_KEYS][place % TILE_KEYS])[threadIdx.x] =
+                reinterpret_cast<const uint4 *>(shared.fresh[kind - HEAD_KEY])[threadIdx.x];
+        __syncthreads();
+    }
+
+    template <int TILES> __device__ __forceinline__ void score(float (*scores)[4], uint32_t keys) {
+        keys += lane() % 8 * sizeof(Row) + lane() / 8 * sizeof(uint4);
+        uint32_t own = shared_address(
+            &shared.queries[min(first_query + lane() % 16, queries.count - 1)][lane() / 16 * 8]);
+#pragma unroll
+        for (int column = 0; column < D; column += 32) {
+            uint4 near = load_matrices(own + column * sizeof(T)),
+                  far = load_matrices(own + (column + 16) * sizeof(T));
+#pragma unroll
+            for (int i = 0; i < TILES; i++) {
+                uint4 key = load_matrices(keys + i * 8 * sizeof(Row) + column * sizeof(T));
+                multiply_add<T>(scores[i], near, key.x, key.y);
+                multiply_add<T>(scores[i], far, key.z, key.w);
+            }
+        }
+    }
+
+    /* weights_of(i) gives those of the i-th 16 of COUNT keys. */
+    template <int COUNT, typename WeightsOf>
+    __device__ __forceinline__ void add_values(float (&outputs)[N][4], uint32_t values,
+                                               WeightsOf weights_of) {
+        values += lane() * sizeof(Row) + first_column * sizeof(T);
+#pragma unroll
+        for (int key = 0; key < COUNT; key += 32) {
+            uint4 near = weights_of(key / 16), far = weights_of(key / 16 + 1);
+#pragma unroll
+            for (int n = 0; n < N; n++) {
+                uint4 value = load_matrices_transposed(values + key * sizeof(Row) + n * sizeof(uint4));
+                multiply_add<T>(outputs[n], near, value.x, value.y);
+                multiply_add<T>(outputs[n], far, value.z, value.w);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void take_block(Softmax<D> &softmax, float (&outputs)[N][4], int first) {
+        float scores[KEYS / 8][4] = {};
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            score<TILE_KEYS / 8>(scores + half * TILE_KEYS / 8, await_tiles<1>());
+            release_tiles<1>();
+        }
+        softmax.weigh(scores, first, spans);
+        softmax.rescale(outputs);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            add_values<TILE_KEYS>(outputs, await_tiles<1>(), [&](int i) {
+                return weights_operand<T>(scores, half * TILE_KEYS / 16 + i);
+            });
+            release_tiles<1>();
+        }
+    }
+
+    __device__ __forceinline__ void take_block_together(Softmax<D> &softmax, float (&outputs)[N][4],
+                                                        int first, int fresh) {
+        constexpr int QUARTER = Softmax<D>::QUARTER;
+        Exchange &exchange = shared.exchange;
+        int warp = threadIdx.x / WARP;
+        float scores[QUARTER][4] = {};
+        uint32_t keys = await_tiles<2>();
+        insert_fresh(fresh, HEAD_KEY);
+        score<QUARTER>(scores, keys + warp * QUARTER * 8 * sizeof(Row));
+        softmax.mask(scores, first + warp * QUARTER * 8, spans);
+#pragma unroll
+        for (int query = 0; query < 2; query++)
+            exchange.tops[query][lane()][warp] = softmax.top_of(query, scores);
+        release_tiles<2>();
+
+#pragma unroll
+        for (int query = 0; query < 2; query++) {
+            float4 tops = reinterpret_cast<float4 &>(exchange.tops[query][lane()]);
+            softmax.raise(query, fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)));
+            exchange.sums[query][lane()][warp] = softmax.exponentiate(query, scores);
+        }
+#pragma unroll
+        for (int i = 0; i < QUARTER / 2; i++)
+            exchange.weights[warp * QUARTER / 2 + i][lane()] = weights_operand<T>(scores, i);
+        softmax.rescale(outputs);
+        uint32_t values = await_tiles<2>();
+        insert_fresh(fresh, HEAD_VALUE);
+        add_values<KEYS>(outputs, values, [&](int i) { return exchange.weights[i][lane()]; });
+#pragma unroll
+        for (int query = 0; query < 2; query++)
+            softmax.add(query, exchange.sums[query][lane()]);
+        release_tiles<2>();
+    }
+};
+
+/* A warp's queries over the segments so far. */
+template <int N> struct Folded {
+    Weights weights[2];
+    float outputs[N][4] = {};
+
+    __device__ __forceinline__ void add(const Weights (&next)[2], const float (&values)[N][4]) {
+        const Fold folds[2] = {{weights[0], next[0]}, {weights[1], next[1]}};
+#pragma unroll
+        for (int i = 0; i < 4 * N; i++)
+            outputs[i / 4][i % 4] = folds[i % 4 / 2](outputs[i / 4][i % 4], values[i / 4][i % 4]);
+    }
+};

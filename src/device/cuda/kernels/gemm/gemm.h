@@ -1,0 +1,66 @@
+/* Matrix products: out = epilogue(in * weight^T). Every kernel takes weights of every type, packed, and gives
+ * the same bits. ../../gemm.c chooses among them.
+ *
+ * Packed weights lie in bands of 8 rows. A band is a run of cores, each 16 bytes of every row: what one
+ * ldmatrix reads. So a band's columns are one run of memory. Its scales are [group][8 rows].
+ * math/dequantise.cuh has the order within the 16 bytes, and the form of a scale.
+ *
+ * The tensor cores take 16 weight rows, a tile: a band of the matrix's upper half with the same band of its
+ * lower half. One thread thus gets a gate and the up that goes with it. */
+#pragma once
+
+#include "device/cuda/kernels/collective/collective.h"
+#include "device/cuda/kernels/moe/moe.h"
+
+enum {
+    BAND_ROWS = 8,
+    GEMM_MAX_COLUMNS = 1 << 16, /* of quantised weights */
+    GEMV_MAX_ROWS = 16,
+    GEMV_NORM_MAX_ROWS = 2,
+    GEMV_NORM_MAX_COLUMNS = 8192,
+};
+
+typedef enum Epilogue {
+    EPILOGUE_BIAS, /* if there is one */
+    EPILOGUE_GLU,
+} Epilogue;
+
+typedef struct Gemm {
+    Tensor out;
+    Tensor in;
+    Tensor weight; /* both sides are multiples of 8. With experts, the first one's. */
+    Epilogue epilogue;
+    const float *bias;
+
+    /* With experts, `out` has a row for each place. So has `in`, unless it is read by way of routes.sources.
+     */
+    int experts; /* 0 for a dense GEMM */
+    bool reads_sources;
+    Routes routes;
+
+    /* Only in launch_gemv(), within GEMV_NORM_MAX_*: `in` is made as launch_add_norm() would with these. */
+    bool normalizes;
+    AddNorm add_norm;
+    CollectiveCounters counters;
+    CollectiveMark mark;
+
+    /* Only in launch_gemv(): the launch before it was a GEMV of 4-bit weights without this. That one left
+     * room on every multiprocessor, in which this one can start early. */
+    bool fills_gap;
+} Gemm;
+
+/* Up to GEMV_MAX_ROWS rows, or as many in each group. */
+LAUNCHER cudaError_t prepare_gemv(DataType type, Hardware hardware);
+LAUNCHER cudaError_t launch_gemv(Launch launch, Gemm gemm);
+/* Any number of rows. Groups have 64 or 128. */
+LAUNCHER cudaError_t prepare_gemm_mma(DataType type, Hardware hardware);
+LAUNCHER cudaError_t launch_gemm_mma(Launch launch, Gemm gemm);
+/* The same on Hopper, but never by way of routes.sources. */
+LAUNCHER cudaError_t prepare_gemm_wgmma(DataType type, Hardware hardware);
+LAUNCHER cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm);
+
+/* Each packs whole bands in place, given a copy of their elements or of their scales as they were loaded. */
+LAUNCHER cudaError_t launch_pack_elements(Launch launch, Tensor weight, const void *loaded,
+                                          DataType activations);
+LAUNCHER cudaError_t launch_pack_scales(Launch launch, Tensor weight, const float *loaded,
+                                        DataType activations);

@@ -1,0 +1,430 @@
+/* GEMMs of many rows on Hopper, up to a whole prompt.
+ *
+ * A block multiplies 8 tiles by one group of ROWS rows. One thread has TMA bring both into a pipeline of
+ * slots. Each consumer warp takes a tile: it dequantises weights in registers while wgmma works on those
+ * before. Three more warps write the results. Blocks stay, and take such jobs in turn.
+ *
+ * Where jobs are many, two blocks form a cluster and each fetches half of the rows for both; that saves
+ * power, which is the limit there. Where they are few, each chain is a job of its own (split-K). */
+#include "device/cuda/kernels/common/sm90/wgmma.cuh"
+#include "device/cuda/kernels/gemm/operands.cuh"
+
+namespace {
+
+constexpr int TILES = CONSUMERS / WARP;
+constexpr int WRITERS = WARPGROUP - WARP;
+constexpr int LEAST_ROWS = 32, MOST_ROWS = 256;
+/* A thread has registers for the sums of a chain and the totals of those before it only up to here. */
+constexpr int MOST_WALKING_ROWS = 128;
+constexpr int ROW_BYTES = SLAB_COLUMNS * sizeof(uint16_t);
+
+/* In a slot. Small slabs go two at a time, or the feeder could not keep up. */
+__host__ __device__ constexpr int slabs_for(int bits, int rows) {
+    return rows < 128 || (rows == 128 && bits < 16) ? 2 : 1;
+}
+
+template <int BITS, int ROWS> struct alignas(ATOM_BYTES) Slot {
+    static constexpr int COLUMNS = slabs_for(BITS, ROWS) * SLAB_COLUMNS;
+    static constexpr int SCALE_BYTES = BITS < 16 ? COLUMNS / GROUP_MULTIPLE * BAND_SCALE_BYTES : 0;
+    char rows[slabs_for(BITS, ROWS)][ROWS * ROW_BYTES];
+    char weights[2 * TILES * (band_bytes(BITS, COLUMNS) + SCALE_BYTES)];
+};
+
+template <int BITS, int ROWS> struct Shared {
+    /* A result is 64 columns in 16 bits, in atoms: a job's upper ones, its lower ones, or their GLU. */
+    static constexpr int RESULTS = ROWS == MOST_ROWS ? 1 : 2;
+    static constexpr int SLOTS = ((226 << 10) - RESULTS * ROWS * ROW_BYTES) / sizeof(Slot<BITS, ROWS>);
+    Slot<BITS, ROWS> slots[SLOTS];
+    char results[RESULTS][ROWS * ROW_BYTES];
+    int3 places[RESULTS]; /* of each result: its first row, its rows (-1 after the last), its first column */
+    Barrier filled[SLOTS], emptied[SLOTS], handed[RESULTS], written[RESULTS];
+};
+
+struct Plan {
+    WeightMaps maps;
+    CUtensorMap in;
+    WeightBoxes boxes;
+    int rows;         /* of a group */
+    int fetched_rows; /* fewer, where that is all there are */
+    int groups;
+    int cluster; /* blocks, with neighbouring tiles and the same rows */
+    int chains;
+    int splits; /* 1, or the chains */
+    int spans;  /* of a cluster's tiles */
+    int jobs;   /* for all clusters */
+};
+
+/* Jobs that read the same weights run together. */
+struct Job {
+    RowGroup group = {}; /* empty beyond the last job */
+    int number;          /* the same for all splits */
+    int first_tile;
+    int first_chain, end_chain;
+
+    __device__ Job(const Gemm &gemm, const Plan &plan, int turn) {
+        int index = (turn * gridDim.x + blockIdx.x) / plan.cluster;
+        number = index / plan.splits;
+        int of_rows = gemm.experts > 0 ? number / plan.spans : number % plan.groups;
+        int span = gemm.experts > 0 ? number % plan.spans : number / plan.groups;
+        first_tile = (span * plan.cluster + blockIdx.x % plan.cluster) * TILES;
+        first_chain = index % plan.splits;
+        end_chain = plan.splits > 1 ? first_chain + 1 : plan.chains;
+        if (index < plan.jobs)
+            group = row_group(gemm, of_rows, plan.rows);
+    }
+};
+
+/* ---- The feeder */
+
+/* Calls visit(job, column) for each slot's worth, until that returns false. */
+template <int COLUMNS, typename Visit> __device__ void walk(const Gemm &gemm, const Plan &plan, Visit visit) {
+    for (int turn = 0;; turn++) {
+        Job job(gemm, plan, turn);
+        if (job.group.count == 0)
+            return;
+        for (int chain = job.first_chain; chain < job.end_chain; chain++)
+            for (int chunk = chain * CHUNK_COLUMNS; chunk < gemm.in.columns;
+                 chunk += plan.chains * CHUNK_COLUMNS)
+#pragma unroll 1
+                for (int column = chunk; column < chunk + CHUNK_COLUMNS; column += COLUMNS)
+                    if (!visit(job, column))
+                        return;
+    }
+}
+
+template <int BITS, int ROWS>
+__device__ void feed(const Gemm &gemm, const Plan &plan, Shared<BITS, ROWS> &shared) {
+    constexpr int SLABS = slabs_for(BITS, ROWS), SLOTS = Shared<BITS, ROWS>::SLOTS;
+    auto fetch_weights = [&](const Job &job, int column, int slot) {
+        arrive_expecting(shared.filled[slot],
+                         plan.boxes.bytes(TILES) + SLABS * plan.fetched_rows * ROW_BYTES);
+        plan.boxes.tma<BITS>(plan.maps, shared_address(shared.slots[slot].weights),
+                             band_of(gemm, job.group.expert, job.first_tile, 0),
+                             band_of(gemm, job.group.expert, job.first_tile, 1), column, shared.filled[slot],
+                             cache_policy(plan.groups == 1));
+    };
+    int early = 0;
+    walk<SLABS * SLAB_COLUMNS>(gemm, plan, [&](const Job &job, int column) {
+        fetch_weights(job, column, early);
+        return ++early < SLOTS;
+    });
+    wait_for_previous();
+
+    Cursor at;
+    walk<SLABS * SLAB_COLUMNS>(gemm, plan, [&](const Job &job, int column) {
+        if (early > 0) {
+            early--;
+        } else {
+            shared.emptied[at.slot].await(at.phase - 1);
+            fetch_weights(job, column, at.slot);
+        }
+#pragma unroll
+        for (int slab = 0; slab < SLABS; slab++) {
+            uint32_t rows = shared_address(shared.slots[at.slot].rows[slab]);
+            int2 corner = {(column + slab * SLAB_COLUMNS) * (int)sizeof(uint16_t), job.group.first};
+            if (int own = blockIdx.x % 2 * ROWS / 2; plan.cluster == 2)
+                tma_load_for_both(rows + own * ROW_BYTES, plan.in, {corner.x, corner.y + own},
+                                  shared.filled[at.slot]);
+            else
+                tma_load(rows, plan.in, corner, shared.filled[at.slot]);
+        }
+        at.advance(SLOTS);
+        return true;
+    });
+}
+
+/* ---- The writers */
+
+template <int BITS, int ROWS>
+__device__ void write_results(const Tensor &out, Shared<BITS, ROWS> &shared, int own) {
+    constexpr int ROW_PACKS = SLAB_COLUMNS / PACK;
+    int pack = own % ROW_PACKS, packs = out.columns / PACK;
+    for (Cursor at;; at.advance(shared.RESULTS)) {
+        shared.handed[at.slot].await(at.phase);
+        int3 place = shared.places[at.slot];
+        if (place.y < 0)
+            return;
+        uint4 *first = static_cast<uint4 *>(out.data) + (size_t)place.x * packs + place.z / PACK + pack;
+        int rows = place.z / PACK + pack < packs ? place.y : 0;
+#pragma unroll 4
+        for (int row = own / ROW_PACKS; row < rows; row += WRITERS / ROW_PACKS)
+            first[row * packs] = reinterpret_cast<uint4 &>(
+                shared.results[at.slot][row / 8 * ATOM_BYTES + swizzled(row, pack)]);
+        shared.written[at.slot].arrive();
+    }
+}
+
+/* ---- The consumers */
+
+template <typename T, int BITS, int ROWS> class Consumer {
+  public:
+    __device__ Consumer(const Gemm &operands, const Plan &laid_out, Shared<BITS, ROWS> &memory)
+        : gemm(operands), plan(laid_out), shared(memory) {
+    }
+
+    __device__ void run(SplitScratch scratch) {
+        for (int turn = 0;; turn++) {
+            Job job(gemm, plan, turn);
+            if (job.group.count == 0)
+                return hand_over({0, -1, 0}, [](uint32_t) {});
+            Sums totals = {};
+            if constexpr (ROWS > MOST_WALKING_ROWS) {
+                multiply_chain(totals, job.first_chain);
+            } else {
+                Sums sums = {};
+#pragma unroll 1
+                for (int chain = job.first_chain; chain < job.end_chain; chain++) {
+                    multiply_chain(sums, chain);
+                    add_chain(totals, sums);
+                }
+            }
+            if (plan.splits == 1 ||
+                merge_chains<CONSUMERS>(totals, scratch, job.number, job.first_chain, plan.chains))
+                finish(job, totals);
+        }
+    }
+
+  private:
+    using Sums = float[ROWS / 8][4];
+    static constexpr int SLABS = slabs_for(BITS, ROWS);
+    const Gemm &gemm;
+    const Plan &plan;
+    Shared<BITS, ROWS> &shared;
+    const int tile = warp_index();
+    const TileReader<T, BITS> reader = {plan.boxes, shared_address(shared.slots[0].weights), tile};
+    Cursor at, result;
+
+    /* Both blocks of a cluster write into a slot, so both hear that it is free. */
+    __device__ void release(int slot) {
+        __syncwarp();
+        if (int block = threadIdx.x % WARP; block < plan.cluster)
+            asm volatile("{ .reg .b32 twin;\n"
+                         "mapa.shared::cluster.u32 twin, %0, %1;\n"
+                         "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(
+                             shared_address(&shared.emptied[slot])),
+                         "r"(block)
+                         : "memory");
+    }
+
+    /* The `slab`-th of the chunk that begins at `chunk`. It is in the cursor's slot. */
+    __device__ __forceinline__ void load(Slab<T, BITS> &weights, int chunk, int slab) {
+        int inner = slab % SLABS;
+        if (inner == 0)
+            shared.filled[at.slot].await(at.phase);
+        reader.load(weights, at.slot * sizeof shared.slots[0], chunk + (slab - inner) * SLAB_COLUMNS,
+                    inner * SLAB_COLUMNS);
+    }
+
+    /* Half a slab is dequantised while wgmma works on the half before. Two
+     * sets of registers take turns with the weights, one for each slab of a chunk. */
+    __device__ __forceinline__ void multiply_chain(Sums &sums, int chain) {
+        constexpr int STEPS = SLAB_STEPS / 2;
+        int chunk = chain * CHUNK_COLUMNS, previous = -1; /* the slot whose last wgmmas are still running */
+        Slab<T, BITS> weights[2];
+        load(weights[0], chunk, 0);
+        pin(sums);
+#pragma unroll 1
+        do {
+            int next_chunk = chunk + plan.chains * CHUNK_COLUMNS;
+#pragma unroll
+            for (int slab = 0; slab < 2; slab++) {
+                uint64_t rows =
+                    describe(shared_address(shared.slots[at.slot].rows[slab % SLABS]), ATOM_BYTES);
+#pragma unroll
+                for (int step = 0; step < SLAB_STEPS; step += STEPS) {
+                    uint4 operands[STEPS];
+#pragma unroll
+                    for (int i = 0; i < STEPS; i++)
+                        pin(operands[i] = weights[slab].step(step + i));
+                    bool adds = slab + step > 0 || previous >= 0;
+                    if (step == SLAB_STEPS - STEPS) { /* the slab before this one is done */
+                        if (slab % SLABS == 0 && (slab > 0 || previous >= 0))
+                            release(previous);
+                        if (slab % SLABS == SLABS - 1) {
+                            previous = at.slot;
+                            at.advance(shared.SLOTS);
+                        }
+                        if (slab == 0)
+                            load(weights[1], chunk, 1);
+                        else if (next_chunk < gemm.in.columns)
+                            load(weights[0], next_chunk, 0);
+                    }
+                    begin_wgmmas();
+#pragma unroll
+                    for (int i = 0; i < STEPS; i++)
+                        wgmma<T>(sums, operands[i], rows + 2 * (step + i), adds || i > 0);
+                    commit_wgmmas();
+                    await_wgmmas<1>();
+                }
+            }
+            chunk = next_chunk;
+        } while (chunk < gemm.in.columns);
+        await_wgmmas<0>();
+        pin(sums);
+        release(previous);
+    }
+
+    template <typename Fill> __device__ __forceinline__ void hand_over(int3 place, Fill fill) {
+        shared.written[result.slot].await(result.phase - 1);
+        fill(shared_address(shared.results[result.slot]));
+        if (threadIdx.x == 0)
+            shared.places[result.slot] = place;
+        shared.handed[result.slot].arrive();
+        result.advance(shared.RESULTS);
+    }
+
+    /* A lane has parts of a column of the results, so they are transposed on their way. */
+    template <Epilogue EPILOGUE>
+    __device__ __forceinline__ void hand_over(const Job &job, const LaneEpilogue &epilogue,
+                                              const Sums &totals, int half) {
+        int lane = threadIdx.x % WARP, column = (job.first_tile + half * tile_count(gemm)) * BAND_ROWS;
+        hand_over({job.group.first, job.group.count, column}, [&](uint32_t target) {
+            target += lane / 8 * ATOM_BYTES + swizzled(lane, tile);
+#pragma unroll
+            for (int n = 0; n < ROWS / 8; n += 4) {
+                auto pair = [&](int i) {
+                    return make_pair<T>(epilogue.result<EPILOGUE>(totals[n + i], half, 0),
+                                        epilogue.result<EPILOGUE>(totals[n + i], half, 1));
+                };
+                store_matrices_transposed(target + n * ATOM_BYTES, {pair(0), pair(1), pair(2), pair(3)});
+            }
+        });
+    }
+
+    /* Tiles beyond the upper half are bands of the lower one, whose results are then written twice, alike. */
+    __device__ __forceinline__ void finish(const Job &job, const Sums &totals) {
+        LaneEpilogue epilogue(gemm, job.first_tile + tile);
+        if (gemm.epilogue == EPILOGUE_GLU) {
+            hand_over<EPILOGUE_GLU>(job, epilogue, totals, 0);
+        } else if (gemm.out.type == TYPE_F32) {
+            epilogue.store_as<EPILOGUE_BIAS, float>(gemm.out, totals, job.group.first,
+                                                    job.group.first + job.group.count);
+        } else {
+            hand_over<EPILOGUE_BIAS>(job, epilogue, totals, 0);
+            hand_over<EPILOGUE_BIAS>(job, epilogue, totals, 1);
+        }
+    }
+};
+
+__device__ void meet_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+template <typename T, int BITS, int ROWS>
+__global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
+    gemm_wgmma(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm, SplitScratch scratch) {
+    auto &shared = shared_as<Shared<BITS, ROWS>>();
+    if (threadIdx.x < shared.SLOTS) {
+        shared.filled[threadIdx.x].init(1);
+        shared.emptied[threadIdx.x].init(plan.cluster * TILES);
+        if (threadIdx.x < shared.RESULTS) {
+            shared.handed[threadIdx.x].init(CONSUMERS);
+            shared.written[threadIdx.x].init(WRITERS);
+        }
+        publish_barriers();
+    } else if (threadIdx.x == CONSUMERS) {
+        prefetch_map(plan.maps.elements);
+        prefetch_map(plan.in);
+    }
+    meet_cluster();
+    /* Otherwise only the feeder waits for the previous kernel; the others come after its activations. */
+    if (gemm.experts > 0)
+        wait_for_previous();
+    let_next_start();
+
+    if (warp_index() < TILES) {
+        take_registers();
+        Consumer<T, BITS, ROWS>(gemm, plan, shared).run(scratch);
+    } else {
+        give_up_registers();
+        if (int writer = threadIdx.x - (SPECIALISED_THREADS - WRITERS); writer >= 0)
+            write_results(gemm.out, shared, writer);
+        else if (threadIdx.x == CONSUMERS)
+            feed(gemm, plan, shared);
+    }
+    __syncwarp();
+    if (plan.cluster == 2)
+        meet_cluster(); /* the other block may still be arriving at this one's barriers */
+}
+
+/* ---- Planning */
+
+/* Roughly, in cycles, as measured on an H200. */
+int duration(const Gemm &gemm, const Plan &plan, int multiprocessors) {
+    int chunks = blocks_for(blocks_for(gemm.in.columns, CHUNK_COLUMNS), plan.splits);
+    int bytes =
+        elements_size(gemm.weight.type, 2 * TILES * BAND_ROWS * CHUNK_COLUMNS) + 2 * plan.rows * ROW_BYTES;
+    int chunk = max(max(7 * plan.rows + 250, bytes / 55), 500);
+    int merging = plan.splits > 1 ? 3000 + 8 * (plan.splits + 1) * plan.rows : 0;
+    return blocks_for(plan.jobs, multiprocessors) * (chunks * chunk + 500 + merging) + 6 * plan.rows;
+}
+
+Plan choose_plan(const Gemm &gemm, int multiprocessors) {
+    Plan best = {}, plan = {};
+    plan.chains = chain_count(gemm);
+    plan.spans = blocks_for(tile_count(gemm), TILES);
+    int shortest = INT32_MAX;
+    for (plan.rows = LEAST_ROWS; plan.rows <= MOST_ROWS; plan.rows *= 2) {
+        for (int splits : {1, plan.chains}) {
+            plan.splits = splits;
+            plan.groups = group_count(gemm, plan.rows);
+            plan.jobs = plan.spans * plan.groups * splits;
+            size_t scratch = (size_t)plan.jobs * plan.rows * 2 * TILES * BAND_ROWS * sizeof(float);
+            bool fits = splits > 1 ? scratch <= SPLIT_SCRATCH_BYTES
+                                   : plan.chains == 1 || plan.rows <= MOST_WALKING_ROWS;
+            if (!fits || (gemm.experts > 0 && plan.rows != gemm.routes.group_rows))
+                continue;
+            int cycles = duration(gemm, plan, multiprocessors);
+            if (cycles < shortest) {
+                shortest = cycles;
+                best = plan;
+            }
+        }
+    }
+    best.cluster = best.splits == 1 && best.rows >= 128 ? 2 : 1;
+    best.spans = blocks_for(best.spans, best.cluster);
+    best.jobs = best.spans * best.groups * best.splits;
+    best.fetched_rows = best.cluster == 2 ? best.rows : min(best.rows, gemm.in.rows);
+    return best;
+}
+
+/* Calls `body` with the kernel, the size of its shared memory, and the columns of a slot. */
+template <typename T, int BITS, int ROWS = MOST_ROWS, typename Body>
+cudaError_t with_kernel(int rows, Body body) {
+    if constexpr (ROWS > LEAST_ROWS)
+        if (rows < ROWS)
+            return with_kernel<T, BITS, ROWS / 2>(rows, body);
+    return body(gemm_wgmma<T, BITS, ROWS>, sizeof(Shared<BITS, ROWS>), Slot<BITS, ROWS>::COLUMNS);
+}
+
+} // namespace
+
+cudaError_t prepare_gemm_wgmma(DataType type, Hardware) {
+    return with_all_weights(type, [](auto element, auto bits) {
+        cudaError_t status = cudaSuccess;
+        for (int rows = LEAST_ROWS; rows <= MOST_ROWS && status == cudaSuccess; rows *= 2)
+            status = with_kernel<decltype(element), decltype(bits)::value>(
+                rows, [](auto kernel, size_t bytes, int) { return prepare_specialised(kernel, bytes); });
+        return status;
+    });
+}
+
+cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm) {
+    const Hardware &hardware = launch.hardware;
+    Plan plan = choose_plan(gemm, hardware.multiprocessors);
+    int blocks = min(hardware.multiprocessors / plan.cluster, plan.jobs) * plan.cluster;
+    size_t row_bytes = elements_size(gemm.in.type, gemm.in.columns);
+    auto start = [&](auto kernel, size_t bytes, int columns) {
+        plan.boxes = WeightBoxes(gemm, TILES, columns);
+        bool is_mapped = plan.boxes.map(hardware, &plan.maps, TILES) &&
+                         map_tensor(hardware, &plan.in, gemm.in.data,
+                                    {{row_bytes, 1, ROW_BYTES},
+                                     {(size_t)gemm.in.rows, row_bytes, plan.fetched_rows / plan.cluster}},
+                                    true);
+        Shape shape = {dim3(blocks), SPECIALISED_THREADS, bytes, plan.cluster};
+        return is_mapped ? enqueue(launch, shape, kernel, plan, gemm, launch.scratch) : cudaErrorInvalidValue;
+    };
+    return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto bits) {
+        return with_kernel<decltype(element), decltype(bits)::value>(plan.rows, start);
+    });
+}
