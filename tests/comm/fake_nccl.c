@@ -266,6 +266,10 @@ static ncclResult_t point_to_point(void) {
     return ncclInvalidUsage;
 }
 
+/* nccl.h declares these two without a parameter list. */
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
 ncclResult_t ncclGroupStart(void) {
     return point_to_point();
 }
