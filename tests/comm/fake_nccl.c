@@ -267,8 +267,8 @@ static ncclResult_t point_to_point(void) {
 }
 
 /* nccl.h declares these two without a parameter list. */
-ncclResult_t ncclGroupStart(void);
-ncclResult_t ncclGroupEnd(void);
+ncclResult_t ncclGroupStart(void); /* NOLINT(readability-redundant-declaration) */
+ncclResult_t ncclGroupEnd(void);   /* NOLINT(readability-redundant-declaration) */
 
 ncclResult_t ncclGroupStart(void) {
     return point_to_point();

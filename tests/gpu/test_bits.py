@@ -1,7 +1,7 @@
 """The same request gives the same bits: tokens and log-probabilities are compared with `==`.
 
-Each kind of model runs at a real width, with few layers. No batch is left to chance: each test also shows, by the
-daemon's own counts, that the steps which it wants did happen. test_bits.c has each operation by itself.
+Each kind of model runs at a real width, with few layers. No batch is left to chance: each test also shows, by
+the daemon's own counts, that the steps which it wants did happen. test_bits.c has each operation by itself.
 """
 
 import os
@@ -22,7 +22,7 @@ TIGHT = {"kv_cache_tokens": 2560, "max_context": 2560, "max_sequences": 8, "max_
 
 
 def ask(daemon, prompts, max_tokens=TOKENS, **options):
-    """Each prompt's answer as (token, log-probability, alternatives), and how many tokens came from the cache."""
+    """Each prompt's answer as (token, log-probability, alternatives), and how many tokens were cached."""
     request = {
         "temperature": 0,
         "ignore_eos": True,
@@ -73,7 +73,7 @@ def check_chunks_and_cache(daemon, alone):
 
 
 def check_preemption(daemon, expected):
-    """Together they outgrow the cache. A hybrid's has room for its states too, which the scheduler may borrow."""
+    """Together they outgrow the cache. A hybrid's has room for states too, which the scheduler may borrow."""
     assert ask(daemon, SHORT * 2, len(expected[0]))[0] == expected * 2
     assert daemon.metric("vllm:num_preemptions_total") > 0
 
@@ -96,7 +96,7 @@ def test_an_answer_does_not_depend_on_how_it_was_computed(kind, gpu_settings, wi
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("gpu_settings", ["peer-memory"], indirect=True)
 def test_every_way_of_summing_over_the_ranks_gives_the_same_bits(ranks, gpu_settings, wide_models, tmp_path):
-    """Up to 16 rows go through peer memory. With four ranks, NCCL moves 32 or more in two shots, and fewer in one."""
+    """Up to 16 rows go through peer memory. With four ranks, NCCL moves 32 or more in two shots, else one."""
     devices = os.environ["TPD_TEST_DEVICES"].split(",")
     if len(set(devices)) > 1 and len(devices) < ranks:
         pytest.skip(f"TPD_TEST_DEVICES names neither one GPU nor {ranks}")

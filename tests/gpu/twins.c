@@ -145,9 +145,23 @@ typedef struct Difference {
     char place[160];
 } Difference;
 
+static float rounding_unit(DataType type) {
+    switch (type) {
+    case TYPE_F32:
+        return 0x1p-16f; /* it is the order of a long sum that differs, not one rounding */
+    case TYPE_F16:
+        return 0x1p-11f;
+    case TYPE_BF16:
+        return 0x1p-8f;
+    case TYPE_FP8:
+    case TYPE_INT4:
+        break;
+    }
+    wrong_type();
+}
+
 static Difference largest_difference(Twins *twins, Pair pair, int rows, int columns) {
-    /* For f32 it is the order of a long sum that differs, not one rounding. */
-    static const float units[] = {[TYPE_F32] = 0x1p-16f, [TYPE_F16] = 0x1p-11f, [TYPE_BF16] = 0x1p-8f};
+    float unit = rounding_unit(pair.on[SIDE_GPU].type);
     AUTO_FREE float *expected = pair_download(twins, pair, SIDE_CPU);
     AUTO_FREE float *actual = pair_download(twins, pair, SIDE_GPU);
     Difference worst = {0};
@@ -157,7 +171,7 @@ static Difference largest_difference(Twins *twins, Pair pair, int rows, int colu
         for (size_t i = first; i < first + columns; i++)
             largest = fmaxf(largest, fabsf(expected[i]));
         for (size_t i = first; i < first + columns; i++) {
-            float error = fabsf(actual[i] - expected[i]) / (units[pair.on[SIDE_GPU].type] * largest);
+            float error = fabsf(actual[i] - expected[i]) / (unit * largest);
             error = actual[i] == expected[i] ? 0 : isnan(error) ? INFINITY : error;
             if (error <= worst.roundings)
                 continue;
