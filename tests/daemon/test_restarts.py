@@ -101,6 +101,18 @@ def wait_for_empty_store(service):
     harness.wait_for(lambda: int(service.show("NFileDescriptorStore")) == count, "the store to empty")
 
 
+def wait_for_acquittals(service, requests):
+    """Until the resumed requests have lost their strikes. Suspects run first, for two tokens each."""
+    service.wait_until_ready()
+    harness.wait_for(lambda: service.load()["waiting"] == 0, "every request to reach the engine")
+    wait_for_new_tokens(service, 4 * requests)  # two steps may have been planned before the last one came
+
+
+def wait_for_new_tokens(service, count=1):
+    goal = service.metric("vllm:generation_tokens_total") + count
+    harness.wait_for(lambda: service.metric("vllm:generation_tokens_total") >= goal, "new tokens")
+
+
 def test_eight_clients_get_exactly_the_undisturbed_text(tmp_path, tiny_model):
     chance = random.Random(1)
     with Service(tmp_path, tiny_model, devices=["cpu", "cpu"], unit=NO_START_LIMIT, **QUICK) as service:
@@ -111,7 +123,10 @@ def test_eight_clients_get_exactly_the_undisturbed_text(tmp_path, tiny_model):
             assert service.metric("tpd_requests_resumed_total") > 0
             assert restart_by(service, service.restart).status == 0
             assert restart_by(service, lambda: service.drill("wedge", 0, phase="prefill")).status == 70
-            for _ in range(KILLS):
+            for kills in range(KILLS):
+                # Four kills that leave a request no time to advance convict it by design.
+                if kills % 3 == 0:
+                    wait_for_acquittals(service, len(callers))
                 # Some kills land while the process is still taking over from the last one.
                 if chance.random() < 0.75:
                     service.wait_until_ready()
@@ -119,6 +134,7 @@ def test_eight_clients_get_exactly_the_undisturbed_text(tmp_path, tiny_model):
                 restart_by(service, service.kill, wait=False)
                 assert all(caller.has_heard() for caller in callers)
 
+        assert "has ended the process" not in service.log()
         for caller, answer in zip(callers, expected, strict=True):
             assert all(heard == answer for heard in caller.answers), caller.body
         assert "damaged" not in service.log()
@@ -217,11 +233,6 @@ def test_the_journal_holds_no_credential_and_no_admin_request(service):
         assert not any(
             word in contents for word in [b"sesame", harness.ADMIN_KEY.encode(), b"/admin", b"wedge"]
         )
-
-
-def wait_for_new_tokens(service):
-    generated = service.metric("vllm:generation_tokens_total")
-    harness.wait_for(lambda: service.metric("vllm:generation_tokens_total") > generated, "new tokens")
 
 
 def test_a_damaged_entry_ends_only_its_request(service):
