@@ -291,6 +291,19 @@ def test_only_three_faults_without_progress_convict_a_request(service):
         assert [event["error"]["code"] for event in events] == ["request_causes_fault"]
 
 
+def wait_for_busy_workers(service, count):
+    """Until so many have computed for another 0.1 s, which takes them well past noting what they have."""
+    threads = pathlib.Path(f"/proc/{service.host_pid()}/task").iterdir()
+    workers = [thread for thread in threads if "worker" in (thread / "comm").read_text()]
+
+    def seconds(worker):
+        user, system = (worker / "stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    goals = {worker: seconds(worker) + 0.1 for worker in workers}
+    harness.wait_for(lambda: sum(seconds(w) >= goal for w, goal in goals.items()) >= count, "busy workers")
+
+
 def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_that_waits(service):
     """Both are being read at the first crash. After that one is tried alone, and the other never runs."""
     bodies = [{"prompt": words * 3000000} for words in ["the inner ", "the outer "]]  # seconds of tokenizing
@@ -300,20 +313,16 @@ def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_
         for part in [slice(-1), slice(-1, None)]:
             for wire, request in zip(wires, requests, strict=True):
                 wire.send(request[part])
-        for _ in range(3):
-            harness.wait_for(
-                lambda: service.is_healthy() and service.load()["waiting"] == 2, "a worker to have one"
-            )
+        for readers in [2, 1, 1]:
+            harness.wait_for(lambda: service.is_healthy() and service.load()["waiting"] == 2, "both requests")
+            wait_for_busy_workers(service, readers)
             restart_by(service, lambda: service.kill(signal.SIGABRT), wait=False)
         service.wait_until_ready()
-        assert service.metric("tpd_requests_quarantined_total") == 1
         sockets = [wire.socket for wire in wires]
         culprit = sockets.index(select.select(sockets, [], [], 60)[0][0])
-        assert (
-            wires[culprit].read_answer()[0]
-            == wires[culprit].ask("POST", "/tokenize", bodies[culprit])[0]
-            == 422
-        )
+        assert wires[culprit].read_answer()[0] == 422
+        assert service.metric("tpd_requests_quarantined_total") == 1
+        assert wires[culprit].ask("POST", "/tokenize", bodies[culprit])[0] == 422
     restart_by(service, service.kill)  # a worker is still reading the other
 
 
