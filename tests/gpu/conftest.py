@@ -35,7 +35,6 @@ if os.environ["TPD_TEST_DEVICES"] == "cuda:0,cuda:0":
         NCCL_MAX_CTAS="4",
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
-        CUDA_DEVICE_MAX_CONNECTIONS="32",
     )
 
 

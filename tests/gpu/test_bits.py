@@ -101,6 +101,8 @@ def test_every_way_of_summing_over_the_ranks_gives_the_same_bits(ranks, gpu_sett
     if len(set(devices)) > 1 and len(devices) < ranks:
         pytest.skip(f"TPD_TEST_DEVICES names neither one GPU nor {ranks}")
     settings = ROOMY | gpu_settings | {"devices": (devices * ranks)[:ranks], "max_sequences": 8}
+    if ranks > 2:  # or ranks on one GPU would wait in one queue; many such processes use the GPU's queues up
+        settings["environment"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
     with Daemon(tmp_path / "peers", wide_models("dense"), **settings) as daemon:
         alone = answers_alone(daemon)
         check_scoring(daemon, alone)

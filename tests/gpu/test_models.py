@@ -22,7 +22,11 @@ from harness import ROOT, Daemon
 
 @functools.cache
 def reference_models(folder):
-    narrow = torch.float16 if '"float16"' in (folder / "config.json").read_text() else torch.bfloat16
+    narrow = (
+        torch.float16
+        if json.loads((folder / "config.json").read_text())["torch_dtype"] == "float16"
+        else torch.bfloat16
+    )
     load = transformers.AutoModelForCausalLM.from_pretrained
     return [
         load(folder, dtype=dtype, attn_implementation="eager").cuda() for dtype in (torch.float32, narrow)
