@@ -65,6 +65,12 @@ $(BUILD)/src/device/cpu/kernels_avx2.c.o: SANITIZER_FLAGS :=
 SELECTION := $(empty) and (several_threads or not one_thread)
 endif
 
+# In these kernels only accesses to the heap are checked. Checking their locals and their arithmetic, as is done
+# for the portable ones, keeps the accumulators out of registers and triples the time of a prefill.
+ifeq "$(SANITIZE)" "address,undefined"
+$(BUILD)/src/device/cpu/kernels_avx2.c.o: SANITIZER_FLAGS := -fsanitize=address --param=asan-stack=0
+endif
+
 # Many tests end the daemon with a fault or a kill, and its exit code then says nothing about the sanitizer.
 # So reports go to files, and any file fails the run. ThreadSanitizer must not linger in _exit(): that is timed.
 # Nor are threads that a fault left unjoined a leak.
