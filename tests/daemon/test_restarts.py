@@ -306,7 +306,8 @@ def wait_for_busy_workers(service, count):
 
 def test_a_request_that_is_being_read_at_three_crashes_is_convicted_but_not_one_that_waits(service):
     """Both are being read at the first crash. After that one is tried alone, and the other never runs."""
-    bodies = [{"prompt": words * 3000000} for words in ["the inner ", "the outer "]]  # seconds of tokenizing
+    repeats = 1000000 if harness.is_sanitized() else 3000000  # seconds of tokenizing
+    bodies = [{"prompt": words * repeats} for words in ["the inner ", "the outer "]]
     requests = [request_bytes("POST", "/tokenize", body) for body in bodies]
     with connect(service) as first, connect(service) as second:
         wires = [first, second]
