@@ -44,6 +44,7 @@ typedef struct Config {
     char *api_key_file;
     bool require_api_key;
     char *admin_key_file;
+    bool request_log;
     char *state_dir;
     double drain_timeout_s;
     double device_wait_s; /* under systemd, for a missing or still occupied GPU */

@@ -74,6 +74,7 @@ typedef struct Event {
     EventKind kind;
     Finish finish;
     int cached_tokens; /* how many of the job's tokens the prefix cache supplied */
+    double admitted;   /* when the job first got rows; see scheduler_set_time() */
     Sampled sampled;
 } Event;
 
@@ -121,6 +122,8 @@ void scheduler_free(Scheduler *scheduler);
 void scheduler_add(Scheduler *scheduler, Job copy); /* takes over what job_copy() gave */
 void scheduler_cancel(Scheduler *scheduler, uint64_t id);
 
+/* Only for Event.admitted: no decision depends on the time. */
+void scheduler_set_time(Scheduler *scheduler, double now);
 /* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
  * added, a step finishes or a mask is ready. At most STEPS_IN_FLIGHT steps may be planned and not yet
  * finished; they must run in order, since a later one may reuse an earlier one's pages, states and slots. */

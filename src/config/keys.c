@@ -34,6 +34,7 @@ const ConfigKey config_keys[] = {
     {FIELD(api_key_file), KEY_PATH, NULL, 0, 0},
     {FIELD(require_api_key), KEY_BOOLEAN, "false", 0, 0},
     {FIELD(admin_key_file), KEY_PATH, NULL, 0, 0},
+    {FIELD(request_log), KEY_BOOLEAN, "true", 0, 0},
     {FIELD(state_dir), KEY_PATH, NULL, 0, 0},
     {FIELD(drain_timeout_s), KEY_NUMBER, "15", 0, HOUR},
     {FIELD(device_wait_s), KEY_NUMBER, "60", 0, HOUR},

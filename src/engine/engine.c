@@ -207,6 +207,7 @@ static void plan_steps(Engine *engine) {
     while (pool->posted - engine->collected < STEPS_IN_FLIGHT && !fault_is_raised(pool->fault)) {
         Step *step = rank_pool_task(pool, pool->posted)->step;
         size_t entry = atomic_load(&flight->begun) % STEPS_IN_FLIGHT;
+        scheduler_set_time(engine->scheduler, clock_seconds());
         if (!scheduler_plan(engine->scheduler, step, flight->steps[entry].ids))
             return;
         flight->steps[entry].count = step->sequence_count;

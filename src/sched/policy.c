@@ -99,6 +99,7 @@ static bool admit_at(Scheduler *scheduler, Sequence *sequence, Hit hit) {
     sequence->has_shared |= sequence->computed > 0;
     if (!sequence->has_run) {
         sequence->has_run = true;
+        sequence->admitted = scheduler->now;
         sequence->cached_tokens = sequence->computed;
         scheduler->totals.prefix_queries += sequence->tokens.count;
         scheduler->totals.prefix_hits += sequence->computed;

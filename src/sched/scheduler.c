@@ -64,6 +64,10 @@ void scheduler_free(Scheduler *scheduler) {
     free(scheduler);
 }
 
+void scheduler_set_time(Scheduler *scheduler, double now) {
+    scheduler->now = now;
+}
+
 void scheduler_add(Scheduler *scheduler, Job copy) {
     Sequence *sequence = sequence_new(copy, scheduler->masks);
     Sequence *ahead = TAILQ_LAST(&scheduler->queue, Queue);

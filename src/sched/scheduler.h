@@ -21,6 +21,7 @@ struct Scheduler {
     uint64_t planned;
     uint64_t finished;
     SchedulerLoad totals;
+    double now;
 };
 
 /* The queue's order. */

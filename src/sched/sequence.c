@@ -117,7 +117,10 @@ static bool is_end_token(const Job *job, int32_t id) {
 }
 
 Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
-    Event event = {.id = sequence->job.id, .cached_tokens = sequence->cached_tokens, .sampled = *sampled};
+    Event event = {.id = sequence->job.id,
+                   .cached_tokens = sequence->cached_tokens,
+                   .admitted = sequence->admitted,
+                   .sampled = *sampled};
     if (sequence->scores_left > 0) {
         event.kind = EVENT_SCORE;
         sequence->scores_left--;

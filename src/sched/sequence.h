@@ -59,6 +59,7 @@ typedef struct Sequence {
     bool has_shared;  /* has ever taken something from the prefix cache */
     bool shuns_cache; /* and takes nothing more */
     int cached_tokens;
+    double admitted;
 
     int computed;    /* positions that planned steps put in the cache */
     int undelivered; /* tokens that planned steps draw and the host has not read */
