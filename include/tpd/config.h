@@ -21,6 +21,13 @@ typedef struct DeviceList {
     DeviceName names[MAX_RANKS];
 } DeviceList;
 
+/* A key that takes "auto", true or false. */
+typedef enum Switch {
+    SWITCH_AUTO,
+    SWITCH_ON,
+    SWITCH_OFF,
+} Switch;
+
 /* A string is NULL when its key is unset and has no default. */
 typedef struct Config {
     char *model;
@@ -37,7 +44,7 @@ typedef struct Config {
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
     bool prefix_cache;
-    bool peer_all_reduce;
+    Switch peer_all_reduce;
     double gpu_memory_fraction;
     int cpu_threads;    /* for all ranks together; 0: the cores that the process may use */
     char *cors_origins; /* between commas */

@@ -20,6 +20,8 @@ static bool same_values(KeyType type, const void *a, const void *b) {
         return same_strings(*(char *const *)a, *(char *const *)b);
     case KEY_BOOLEAN:
         return *(const bool *)a == *(const bool *)b;
+    case KEY_SWITCH:
+        return *(const Switch *)a == *(const Switch *)b;
     case KEY_INTEGER:
         return *(const int *)a == *(const int *)b;
     case KEY_NUMBER:

@@ -86,6 +86,17 @@ static bool store_boolean(bool *field, const ConfigKey *key, const json_t *value
     return true;
 }
 
+static bool store_switch(Switch *field, const ConfigKey *key, const json_t *value, Error *error) {
+    json_auto_t *automatic = json_string("auto");
+    if (json_is_boolean(value))
+        *field = json_is_true(value) ? SWITCH_ON : SWITCH_OFF;
+    else if (json_equal(value, automatic))
+        *field = SWITCH_AUTO;
+    else
+        return refuse(key, "\"auto\", true or false", value, error);
+    return true;
+}
+
 static bool store_number(void *field, const ConfigKey *key, const json_t *value, Error *error) {
     bool whole = key->type == KEY_INTEGER;
     double number = json_number_value(value);
@@ -112,6 +123,8 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
         return store_string(field, key, value, error);
     case KEY_BOOLEAN:
         return store_boolean(field, key, value, error);
+    case KEY_SWITCH:
+        return store_switch(field, key, value, error);
     case KEY_INTEGER:
     case KEY_NUMBER:
         return store_number(field, key, value, error);
@@ -129,8 +142,9 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
 
 /* Flags spell numbers, booleans, lists of names and objects as JSON does, and strings without quotes. */
 static bool store_text(Config *config, const ConfigKey *key, const char *text, Error *error) {
-    bool is_literal = key->type == KEY_BOOLEAN || key->type == KEY_INTEGER || key->type == KEY_NUMBER ||
-                      key->type == KEY_OBJECT || (key->type == KEY_NAMES && *text == '[');
+    bool is_literal = key->type == KEY_BOOLEAN || key->type == KEY_SWITCH || key->type == KEY_INTEGER ||
+                      key->type == KEY_NUMBER || key->type == KEY_OBJECT ||
+                      (key->type == KEY_NAMES && *text == '[');
     json_auto_t *value = is_literal ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
     if (!value)
         value = json_string_nocheck(text);
@@ -265,7 +279,7 @@ static bool finish_cluster(Config *config, Error *error) {
     if (hosts * config->devices.count > MAX_RANKS)
         return fail(error, ERROR_INVALID, "%d hosts of %d devices make %d ranks; at most %d work", hosts,
                     config->devices.count, hosts * config->devices.count, MAX_RANKS);
-    if (config->peer_all_reduce)
+    if (config->peer_all_reduce == SWITCH_ON)
         return fail(error, ERROR_INVALID, "\"peer_all_reduce\" works only within one host; switch it off");
     return default_to_credential(&config->cluster.secret_file, "cluster-secret", error);
 }

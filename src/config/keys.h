@@ -7,6 +7,7 @@ typedef enum KeyType {
     KEY_STRING,  /* char *, never empty */
     KEY_PATH,    /* a string, in which a leading ~/ is the home directory */
     KEY_BOOLEAN, /* bool */
+    KEY_SWITCH,  /* Switch */
     KEY_INTEGER, /* int */
     KEY_NUMBER,  /* double */
     KEY_DEVICES, /* DeviceList */

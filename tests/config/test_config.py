@@ -94,6 +94,13 @@ def test_flags_give_several_names_and_single_defaults(tmp_path):
     assert read(tmp_path, {}, "served_name", "[beta] a")["served_name"] == "[beta] a"
 
 
+def test_a_switch_is_auto_true_or_false(tmp_path):
+    for value, flag in ("auto", "auto"), (True, "true"), (False, "false"):
+        assert read(tmp_path, {"peer_all_reduce": value})["peer_all_reduce"] == value
+        assert read(tmp_path, {}, "peer_all_reduce", flag)["peer_all_reduce"] == value
+    assert 'must be "auto", true or false, not "on"' in run(tmp_path, {"peer_all_reduce": "on"}).stderr
+
+
 def test_a_wrong_flag_is_wrong_usage(tmp_path):
     result = run(tmp_path, {}, "max_queue", "many")
     assert result.returncode == 64

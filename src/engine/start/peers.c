@@ -23,7 +23,7 @@ static bool decline(const char *reason) {
 
 bool peers_choose(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
-    if (!pool->options.config->peer_all_reduce)
+    if (pool->options.config->peer_all_reduce != SWITCH_ON)
         return true;
     if (!pool->ranks[0].device->can_use_peers)
         return decline("it takes two or more GPU ranks");

@@ -37,7 +37,7 @@ static bool open_device(Rank *rank, void *context, Error *error) {
         .limits = pool->limits,
         .threads = threads_per_rank(pool),
         .comm = rank->comm,
-        .peer_all_reduce = pool->options.config->peer_all_reduce,
+        .peer_all_reduce = pool->options.config->peer_all_reduce == SWITCH_ON,
         .progress = rank->progress,
         .fault = pool->fault,
     };
