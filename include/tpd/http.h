@@ -33,9 +33,14 @@ typedef struct HttpHead {
     bool expects_continue;
     bool keep_alive;
     bool is_http_1_0;
+    char id[129];      /* the client's X-Request-Id, or else one that was made for it */
+    char key_name[64]; /* or "" */
+    double arrived;    /* clock_seconds(), which goes on from one process to the next */
 } HttpHead;
 
 const HttpHead *http_head(const HttpConnection *connection);
+/* While the request is screened. */
+void http_set_key_name(HttpConnection *connection, const char *name);
 /* The request comes from a web page that `cors_origins` lists. Its answer will say so. */
 bool http_allows_origin(const HttpConnection *connection);
 /* Hands the body over to the caller. */
@@ -52,6 +57,8 @@ void http_observe(HttpConnection *connection, HttpObserver observer);
 
 /* ---- Answers. After http_respond() or http_stream_end() the connection must not be used again. */
 
+/* Before an answer or a stream ends in an error. The text must be static. */
+void http_set_error_code(HttpConnection *connection, const char *code);
 /* `headers` is any number of lines, each ending in CRLF. Takes over the body, and leaves it empty. */
 void http_respond(HttpConnection *connection, int status, const char *headers, Buffer *body);
 /* Status 200, and server-sent events. */
@@ -88,7 +95,7 @@ typedef enum HttpTrack {
 } HttpTrack;
 
 enum {
-    HTTP_MARK_COUNT = 4,
+    HTTP_MARK_COUNT = 6,
     HTTP_STATE_BYTES = 40 + 8 * HTTP_MARK_COUNT, /* as a record */
 };
 
@@ -150,6 +157,13 @@ typedef struct HttpLimits {
     double write_timeout_s; /* for a client that reads nothing */
 } HttpLimits;
 
+typedef struct HttpEnding {
+    int status;             /* 0 if no answer was begun */
+    const char *error_code; /* or NULL */
+    bool is_cut_off;        /* the connection ended before the answer did */
+    void *observer;         /* its context, or NULL */
+} HttpEnding;
+
 typedef struct HttpHandlers {
     /* A head has arrived. Answering here refuses the request before its body is read. `credential` is the
      * bearer token or X-Api-Key, or "". */
@@ -160,6 +174,9 @@ typedef struct HttpHandlers {
     void (*resume)(void *context, HttpConnection *connection, const Buffer *notes);
     /* Must answer a request that breaks the protocol or a limit. */
     void (*refuse)(void *context, HttpConnection *connection, int status, const char *reason);
+    /* Optional. Hears once of each request that ends, while its head and marks are still there. It is the
+     * only function that answering calls back. */
+    void (*account)(void *context, HttpConnection *connection, const HttpEnding *ending);
     void *context;
 } HttpHandlers;
 

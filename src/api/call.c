@@ -251,6 +251,7 @@ static Call *call_new(Calls *calls, const Handler *handler, HttpConnection *conn
     marks[MARK_ID] -= marks[MARK_ID] % MAX_CHOICES; /* each choice adds its index */
     if (marks[MARK_ARRIVAL] == 0)
         marks[MARK_ARRIVAL] = quarantine_next_arrival(calls->options.quarantine);
+    marks[MARK_RESTARTS] += is_resumed;
     http_commit(connection);
 
     Call *call = allocate(1, sizeof *call);
@@ -262,7 +263,6 @@ static Call *call_new(Calls *calls, const Handler *handler, HttpConnection *conn
     call->arrival = marks[MARK_ARRIVAL];
     call->is_resumed = is_resumed;
     call->body = http_take_body(connection);
-    call->arrived = ev_now(calls->options.loop);
     http_observe(connection,
                  (HttpObserver){.drained = call_on_drained, .gone = on_client_gone, .context = call});
     call_watch_silence(call);

@@ -4,6 +4,7 @@
 
 #include "api/dialects/dialect.h"
 #include "api/metrics.h"
+#include "api/request_log.h"
 #include "daemon/quarantine.h"
 #include "daemon/worker_pool.h"
 #include "tpd/http.h"
@@ -14,6 +15,8 @@ enum {
     MARK_STREAMED = 1, /* events of the replies that have become wire bytes */
     MARK_ARRIVAL = 2,  /* quarantine_next_arrival() */
     MARK_HAS_RUN = 3,  /* an engine has reported on it */
+    MARK_RESTARTS = 4, /* how often it has been resumed */
+    MARK_WAITS = 5,    /* for the engine, and for its first token; see call_usage.c */
 };
 
 /* How a call is answered. One of the two is set. */
@@ -38,6 +41,7 @@ typedef struct CallsOptions {
 } CallsOptions;
 
 typedef struct Calls Calls;
+typedef struct Call Call; /* the context of its connection's observer */
 
 Calls *calls_new(const CallsOptions *options);
 /* After every connection has ended, and the workers have stopped. Accepts NULL. */
@@ -59,5 +63,6 @@ void calls_deliver(Calls *calls, const Event *event);
 /* Answers with an error the calls that the next process could not resume, or all of them. */
 void calls_fail(Calls *calls, bool kept_too, const char *reason);
 
+Usage call_usage(const Call *call);
 size_t calls_count(const Calls *calls);
 size_t calls_before_engine(const Calls *calls);

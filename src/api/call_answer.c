@@ -39,6 +39,7 @@ void call_end_with_problem(Call *call, const Problem *problem) {
                                                     has_replies(call) ? call->marks[MARK_STREAMED] : 0,
                                                     problem, &event);
         http_stream_write(call->connection, &event);
+        http_set_error_code(call->connection, problem_code(problem));
         http_stream_end(call->connection);
     } else {
         respond_problem(call->connection, problem);
@@ -129,13 +130,8 @@ static bool is_quick_to_write(const Generation *generation) {
 
 /* Every reply has ended, and the engine no longer has the call. */
 static void conclude(Call *call) {
-    const CallsOptions *options = &call->calls->options;
     const Generation *generation = &call->generation;
-    for (size_t choice = 0; choice < generation->choice_count; choice++)
-        call_count(call, generation->replies[choice].end == END_LENGTH ? COUNT_AT_LENGTH : COUNT_STOPPED, 1);
-    if (!call->is_resumed)
-        metrics_observe(options->metrics, LATENCY_REQUEST, ev_now(options->loop) - call->arrived);
-
+    call_measure_end(call);
     call->stage = CALL_SENDING;
     if (generation->request.stream) {
         stream(call);
@@ -200,22 +196,6 @@ void call_leave_engine(Call *call) {
     }
 }
 
-static void measure(Call *call, const Reply *reply, const Event *event) {
-    Metrics *metrics = call->calls->options.metrics;
-    Run *run = &call->runs[reply->choice];
-    double now = ev_now(call->calls->options.loop);
-    if (event->kind == EVENT_SCORE && event->finish == FINISH_NONE)
-        return;
-    call_count(call, COUNT_GENERATED_TOKENS, event->kind == EVENT_TOKEN);
-    if (run->last_token_at > 0) {
-        metrics_observe(metrics, LATENCY_BETWEEN_TOKENS, now - run->last_token_at);
-    } else if (!call->is_resumed) {
-        call_count(call, COUNT_PROMPT_TOKENS, reply->prompt->count);
-        metrics_observe(metrics, LATENCY_FIRST_TOKEN, now - call->arrived);
-    }
-    run->last_token_at = now;
-}
-
 static bool may_grow(Call *call) {
     http_budget_hold(call->connection, call->generation.bytes + call->answer.capacity);
     return http_budget_lets_grow(call->connection) ||
@@ -233,7 +213,7 @@ static void deliver(Call *call, size_t choice, const Event *event) {
     }
 
     const Reply *reply = &generation->replies[choice];
-    measure(call, reply, event);
+    call_measure_event(call, reply, event);
     calls->options.reach_phase(calls->options.context, PHASE_DECODE);
     buffer_truncate(&calls->note, 0);
     notes_write_event(&calls->note, choice, event);

@@ -1,5 +1,5 @@
-/* Calls as their three files share them: call.c has the way to the engine, call_work.c what a worker does,
- * and call_answer.c the way from the engine to the client.
+/* Calls as their files share them: call.c has the way to the engine, call_work.c what a worker does,
+ * call_answer.c the way from the engine to the client, and call_usage.c what is measured on that way.
  *
  *   WAITING -> PREPARING [-> HELD] -> RUNNING -> SENDING (a stream)
  *                                             -> WRITING (a whole answer too large to write on the loop)
@@ -29,13 +29,13 @@ typedef enum CallStage {
 
 /* One choice's time with this process's engine. */
 typedef struct Run {
-    uint64_t name;        /* its job's id; see quarantine.h */
-    double last_token_at; /* 0 before the first */
-    bool is_suspect;      /* it runs alone, until it has advanced */
-    int advances;         /* its events while it is */
+    uint64_t name;                        /* its job's id; see quarantine.h */
+    double first_token_at, last_token_at; /* 0 before the first */
+    bool is_suspect;                      /* it runs alone, until it has advanced */
+    int advances;                         /* its events while it is */
 } Run;
 
-typedef struct Call {
+struct Call {
     /* The loop's own. */
     TAILQ_ENTRY(Call) link;
     LIST_ENTRY(Call) job_link;
@@ -45,7 +45,6 @@ typedef struct Call {
     bool is_over;           /* and off every list; it is freed when its worker is done */
     bool is_worker_suspect; /* a worker had it when an earlier process ended */
     bool has_notes;         /* with the connection */
-    double arrived;
     size_t further_choices;
     Task task;
     ev_timer silence; /* since the stream was last written */
@@ -66,7 +65,7 @@ typedef struct Call {
     Generation generation;
     Run *runs; /* for each choice */
     Buffer answer;
-} Call;
+};
 
 struct Calls {
     CallsOptions options;
@@ -119,3 +118,10 @@ void call_watch_silence(Call *call);
 void call_on_drained(void *context);
 void call_end_with_answer(Call *call);
 void call_end_with_problem(Call *call, const Problem *problem);
+
+/* ---- call_usage.c */
+
+/* Before the event is added to its reply. */
+void call_measure_event(Call *call, const Reply *reply, const Event *event);
+/* Every reply has ended. */
+void call_measure_end(Call *call);

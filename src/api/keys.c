@@ -1,6 +1,7 @@
 /* Key files, and comparison in constant time. */
 #include "api/keys.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -45,19 +46,22 @@ static Span take_line(Span *rest) {
 }
 
 typedef struct Line {
-    Span key; /* empty if it has none */
-    bool has_comment;
+    Span key;                    /* empty if it has none */
+    Span comment;                /* after the #; its start is NULL if it has none */
     bool has_blank, has_control; /* inside the key */
 } Line;
 
 static Line read_line(Span text) {
     Line line = {0};
     bool after_blank = true, after_control = false;
-    for (const char *at = text.start, *next; at < text.end && !line.has_comment; at = next) {
+    for (const char *at = text.start, *next; at < text.end; at = next) {
         int32_t character;
         next = at + next_character(at, text.end, &character);
-        line.has_comment = character == '#' && after_blank;
-        if (!line.has_comment && !is_blank(character)) {
+        if (character == '#' && after_blank) {
+            line.comment = (Span){next, text.end};
+            break;
+        }
+        if (!is_blank(character)) {
             line.has_blank |= after_blank && line.key.start;
             line.has_control |= after_control;
             line.key = (Span){line.key.start ? line.key.start : at, next};
@@ -77,12 +81,38 @@ static Span trim(Span text) {
     return text;
 }
 
-static bool accept_also(Keys *keys, Span key) {
+/* The comment's words with one space between them, cut between two characters if they are too long. */
+static void name_key(Key *key, Span comment, int number) {
+    AUTO_BUFFER name = {0};
+    bool is_spaced = false;
+    for (const char *at = comment.start; at < comment.end;) {
+        int32_t character;
+        uint8_t bytes[4];
+        at += next_character(at, comment.end, &character);
+        if (is_blank(character)) {
+            is_spaced = name.length > 0;
+            continue;
+        }
+        size_t length = utf8proc_encode_char(character, bytes);
+        if (name.length + is_spaced + length > MAX_KEY_NAME_BYTES)
+            break;
+        buffer_append(&name, " ", is_spaced);
+        buffer_append(&name, bytes, length);
+        is_spaced = false;
+    }
+    if (name.length == 0)
+        buffer_printf(&name, "line-%d", number);
+    snprintf(key->name, sizeof key->name, "%s", name.data);
+}
+
+static bool accept_also(Keys *keys, Span key, Span comment, int number) {
     if (key.end - key.start > MAX_KEY_BYTES)
         return false;
-    keys->padded = array_reserve(keys->padded, &keys->capacity, keys->padded_count + 1, sizeof *keys->padded);
-    memset(keys->padded[keys->padded_count], 0, sizeof *keys->padded);
-    memcpy(keys->padded[keys->padded_count++], key.start, key.end - key.start);
+    keys->accepted = array_reserve(keys->accepted, &keys->capacity, keys->accepted_count + 1, sizeof(Key));
+    Key *added = &keys->accepted[keys->accepted_count++];
+    *added = (Key){0};
+    memcpy(added->padded, key.start, key.end - key.start);
+    name_key(added, comment, number);
     return true;
 }
 
@@ -93,18 +123,16 @@ static bool add_line(Keys *keys, Span text, const char *name, int number, Error 
     if (line.has_control)
         return fail(error, ERROR_INVALID, "%s, line %d: the key has a control character; type it again", name,
                     number);
-    if (!accept_also(keys, line.key))
+    if (!accept_also(keys, line.key, line.comment, number))
         return fail(error, ERROR_INVALID, "%s, line %d: the key is longer than %d bytes", name, number,
                     MAX_KEY_BYTES);
     keys->count++;
     if (line.has_blank)
-        log_warning("%s, line %d: the blanks inside are part of the key; a comment starts with #", name,
+        log_warning("%s, line %d: the blanks inside are part of the key; a name comes after a #", name,
                     number);
-    else if (line.has_comment)
-        log_info("%s, line %d: the key ends before the #", name, number);
     Span whole = trim(text);
     if (whole.start != line.key.start || whole.end != line.key.end)
-        accept_also(keys, whole);
+        accept_also(keys, whole, line.comment, number);
     return true;
 }
 
@@ -127,25 +155,25 @@ bool keys_read(Keys *keys, const char *path, Error *error) {
 }
 
 void keys_free(Keys *keys) {
-    free(keys->padded);
+    free(keys->accepted);
     *keys = (Keys){0};
 }
 
 char *api_first_key(const char *path, Error *error) {
     CLEANUP(keys_free) Keys keys = {0};
-    return keys_read(&keys, path, error) && keys.count > 0 ? string_copy(keys.padded[0]) : NULL;
+    return keys_read(&keys, path, error) && keys.count > 0 ? string_copy(keys.accepted->padded) : NULL;
 }
 
-bool keys_accept(const Keys *keys, const char *credential) {
+const char *keys_accept(const Keys *keys, const char *credential) {
     /* One that is too long fills the last byte, which is zero in every key. */
     char padded[MAX_KEY_BYTES + 1] = {0};
     memcpy(padded, credential, strnlen(credential, sizeof padded));
-    bool accepted = false;
-    for (size_t key = 0; key < keys->padded_count; key++) {
+    size_t match = 0; /* counted from 1 */
+    for (size_t key = 0; key < keys->accepted_count; key++) {
         volatile unsigned difference = 0;
         for (size_t i = 0; i < sizeof padded; i++)
-            difference |= (uint8_t)(keys->padded[key][i] ^ padded[i]);
-        accepted |= difference == 0;
+            difference |= (uint8_t)(keys->accepted[key].padded[i] ^ padded[i]);
+        match ^= (match ^ (key + 1)) & -(size_t)(difference == 0);
     }
-    return accepted;
+    return match > 0 ? keys->accepted[match - 1].name : NULL;
 }

@@ -4,8 +4,10 @@
 
 #include <string.h>
 
-static const double latency_bounds[LATENCY_BOUNDS] = {
+static const double latency_bounds[HISTOGRAM_BOUNDS] = {
     0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560};
+static const double length_bounds[HISTOGRAM_BOUNDS] = {1,   2,   5,   10,  20,  50,  100, 200, 500, 1e3,
+                                                       2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 2e6};
 
 typedef struct Metric {
     const char *name;
@@ -25,12 +27,19 @@ static const Metric counters[COUNTER_COUNT] = {
     [COUNT_QUEUE_FULL] = {"tpd_requests_rejected_total", "Requests turned away by a full queue.", ""},
     [COUNT_RESUMED] = {"tpd_requests_resumed_total", "Requests taken over from the last process.", ""},
     [COUNT_QUARANTINED] = {"tpd_requests_quarantined_total", "Requests refused for causing faults.", ""},
+    [COUNT_UNLOGGED] = {"tpd_request_log_dropped_total", "Lines that the log had no room for.", ""},
 };
 
-static const Metric histograms[LATENCY_COUNT] = {
-    [LATENCY_FIRST_TOKEN] = {"vllm:time_to_first_token_seconds", "From a request to its first token.", ""},
-    [LATENCY_BETWEEN_TOKENS] = {"vllm:inter_token_latency_seconds", "From one token to the next.", ""},
-    [LATENCY_REQUEST] = {"vllm:e2e_request_latency_seconds", "From a request to its last token.", ""},
+/* The detail is the unit. */
+static const Metric histograms[DISTRIBUTION_COUNT] = {
+    [LATENCY_QUEUE] = {"vllm:request_queue_time_seconds", "From a request to its first step.", "s"},
+    [LATENCY_PREFILL] = {"vllm:request_prefill_time_seconds", "From the first step to the first token.", "s"},
+    [LATENCY_DECODE] = {"vllm:request_decode_time_seconds", "From the first token to the last.", "s"},
+    [LATENCY_FIRST_TOKEN] = {"vllm:time_to_first_token_seconds", "From a request to its first token.", "s"},
+    [LATENCY_BETWEEN_TOKENS] = {"vllm:inter_token_latency_seconds", "From one token to the next.", "s"},
+    [LATENCY_REQUEST] = {"vllm:e2e_request_latency_seconds", "From a request to its last token.", "s"},
+    [LENGTH_PROMPT] = {"vllm:request_prompt_tokens", "Lengths of prompts.", "tokens"},
+    [LENGTH_GENERATED] = {"vllm:request_generation_tokens", "Lengths of answers.", "tokens"},
 };
 
 /* The detail is a key of the status's "load". */
@@ -75,12 +84,24 @@ static const Metric rank_metrics[] = {
 
 static const Metric faults_metric = {"tpd_faults_total", "Faults by cause, over restarts.", ""};
 
-void metrics_observe(Metrics *metrics, Latency latency, double seconds) {
+static const Metric errors_metric = {"tpd_request_errors_total", "Requests refused or failed, by code.", ""};
+
+static const double *bounds_of(Distribution distribution) {
+    return strcmp(histograms[distribution].detail, "tokens") == 0 ? length_bounds : latency_bounds;
+}
+
+void metrics_observe(Metrics *metrics, Distribution distribution, double value) {
+    const double *bounds = bounds_of(distribution);
     size_t bucket = 0;
-    while (bucket < LATENCY_BOUNDS && seconds > latency_bounds[bucket])
+    while (bucket < HISTOGRAM_BOUNDS && value > bounds[bucket])
         bucket++;
-    metrics->latencies[latency].counts[bucket]++;
-    metrics->latencies[latency].sum += seconds;
+    metrics->histograms[distribution].counts[bucket]++;
+    metrics->histograms[distribution].sum += value;
+}
+
+void metrics_count_error(Metrics *metrics, const char *code) {
+    for (int kind = 0; kind < PROBLEM_KIND_COUNT; kind++)
+        metrics->errors[kind] += strcmp(code, problem_kind_code(kind)) == 0;
 }
 
 /* ---- Writing */
@@ -121,12 +142,23 @@ static void write_counters(Page page, const Metrics *metrics) {
     }
 }
 
-static void write_histogram(Page page, const Metric *metric, const Histogram *histogram) {
+static void write_errors(Page page, const Metrics *metrics) {
+    describe(page, &errors_metric);
+    for (int kind = 0; kind < PROBLEM_KIND_COUNT; kind++) {
+        AUTO_BUFFER labels = {0};
+        append_label(&labels, ",code", problem_kind_code(kind));
+        write_sample(page, &errors_metric, "", labels.data, (double)metrics->errors[kind]);
+    }
+}
+
+static void write_histogram(Page page, Distribution distribution, const Histogram *histogram) {
+    const Metric *metric = &histograms[distribution];
+    const double *bounds = bounds_of(distribution);
     describe_as(page, metric, "histogram");
     double count = 0;
-    for (size_t i = 0; i <= LATENCY_BOUNDS; i++) {
+    for (size_t i = 0; i <= HISTOGRAM_BOUNDS; i++) {
         AUTO_FREE char *label =
-            i < LATENCY_BOUNDS ? string_format(",le=\"%g\"", latency_bounds[i]) : string_copy(",le=\"+Inf\"");
+            i < HISTOGRAM_BOUNDS ? string_format(",le=\"%g\"", bounds[i]) : string_copy(",le=\"+Inf\"");
         count += (double)histogram->counts[i];
         write_sample(page, metric, "_bucket", label, count);
     }
@@ -173,8 +205,9 @@ void metrics_write(const Metrics *metrics, const json_t *status, Buffer *text) {
 
     write_members(page, load_metrics, COUNT_OF(load_metrics), json_object_get(status, "load"));
     write_counters(page, metrics);
-    for (int i = 0; i < LATENCY_COUNT; i++)
-        write_histogram(page, &histograms[i], &metrics->latencies[i]);
+    write_errors(page, metrics);
+    for (int i = 0; i < DISTRIBUTION_COUNT; i++)
+        write_histogram(page, i, &metrics->histograms[i]);
     write_members(page, status_metrics, COUNT_OF(status_metrics), status);
     if (json_member(status, "cluster"))
         write_members(page, cluster_metrics, COUNT_OF(cluster_metrics), json_member(status, "cluster"));

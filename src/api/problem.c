@@ -27,6 +27,8 @@ static const struct {
     [PROBLEM_UNAVAILABLE] = {503, "service_unavailable", JSON_HEADERS "Retry-After: 1\r\n"},
 };
 
+_Static_assert(COUNT_OF(kinds) == PROBLEM_KIND_COUNT, "the count follows the last kind");
+
 void problem_set(Problem *problem, ProblemKind kind, const char *parameter, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -40,8 +42,12 @@ int problem_status(const Problem *problem) {
     return kinds[problem->kind].status;
 }
 
+const char *problem_kind_code(ProblemKind kind) {
+    return kinds[kind].code;
+}
+
 const char *problem_code(const Problem *problem) {
-    return kinds[problem->kind].code;
+    return problem_kind_code(problem->kind);
 }
 
 ProblemKind problem_kind_for_status(int status) {

@@ -20,6 +20,10 @@ typedef enum ProblemKind {
     PROBLEM_UNAVAILABLE,
 } ProblemKind;
 
+enum {
+    PROBLEM_KIND_COUNT = PROBLEM_UNAVAILABLE + 1
+};
+
 typedef struct Problem {
     ProblemKind kind;
     char parameter[64]; /* or "" */
@@ -33,6 +37,7 @@ void problem_set(Problem *problem, ProblemKind kind, const char *parameter, cons
 
 int problem_status(const Problem *problem);
 const char *problem_code(const Problem *problem);
+const char *problem_kind_code(ProblemKind kind);
 ProblemKind problem_kind_for_status(int status);
 const char *problem_headers(const Problem *problem);
 /* In OpenAI's shape. */

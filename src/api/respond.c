@@ -18,6 +18,7 @@ void respond_problem_with(HttpConnection *connection, const Problem *problem, co
         anthropic_write_problem(problem, &body);
     else
         problem_write(problem, &body);
+    http_set_error_code(connection, problem_code(problem));
     http_respond(connection, problem_status(problem), headers, &body);
 }
 

@@ -53,7 +53,8 @@ static const Route *find_route(const Api *api, const char *path) {
     return NULL;
 }
 
-static bool is_for_followers(const Route *route) {
+/* These are polled, and are all that a follower answers. */
+static bool is_monitoring(const Route *route) {
     return route->answer == route_health || route->answer == route_status || route->answer == route_metrics;
 }
 
@@ -61,11 +62,13 @@ static bool allows_method(const Route *route, const char *method) {
     return strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) == 0;
 }
 
-static bool may_use(const Api *api, const Route *route, const char *credential) {
+/* The name of the key that lets the request in, "" if it needs none, or NULL. */
+static const char *admit(const Api *api, const Route *route, const char *credential) {
     if (route->access == ACCESS_ADMIN_KEY)
         return keys_accept(&api->admin_keys, credential);
-    return route->access == ACCESS_OPEN || api->api_keys.count == 0 ||
-           keys_accept(&api->api_keys, credential);
+    if (route->access == ACCESS_OPEN || api->api_keys.count == 0)
+        return "";
+    return keys_accept(&api->api_keys, credential);
 }
 
 /* A browser asks before it sends a key, so this needs none. The wildcard does not cover Authorization. */
@@ -85,7 +88,7 @@ static const Route *require_route(const Api *api, HttpConnection *connection) {
     if (!route) {
         problem_set(&problem, PROBLEM_NO_ROUTE, "", "there is no route %s", head->path);
         respond_problem(connection, &problem);
-    } else if (api->config->cluster.host > 0 && !is_for_followers(route)) {
+    } else if (api->config->cluster.host > 0 && !is_monitoring(route)) {
         problem_set(
             &problem, PROBLEM_NO_ROUTE, "",
             "this is host %d of a group, which answers only /health, /status and /metrics; ask host 0",
@@ -117,7 +120,9 @@ static void screen(void *context, HttpConnection *connection, const char *creden
         return;
     const HttpHead *head = http_head(connection);
     Problem problem;
-    if (!may_use(api, route, credential)) {
+    const char *key_name = admit(api, route, credential);
+    http_set_key_name(connection, key_name ? key_name : "");
+    if (!key_name) {
         problem_set(&problem, PROBLEM_BAD_KEY, "", "%s; send it as \"Authorization: Bearer KEY\"",
                     *credential ? "the key is not valid" : "this route needs a key");
         respond_problem(connection, &problem);
@@ -153,6 +158,19 @@ static void refuse(void *context, HttpConnection *connection, int status, const 
     respond_problem(connection, &problem);
 }
 
+static void account(void *context, HttpConnection *connection, const HttpEnding *ending) {
+    Api *api = context;
+    const HttpHead *head = http_head(connection);
+    const Route *route = find_route(api, head->path);
+    if (ending->error_code)
+        metrics_count_error(&api->metrics, ending->error_code);
+    if (!api->config->request_log || (route && is_monitoring(route) && !ending->error_code))
+        return;
+    const Usage usage = ending->observer ? call_usage(ending->observer) : (Usage){0};
+    if (!request_log_write(head, ending, ending->observer ? &usage : NULL))
+        api->metrics.counters[COUNT_UNLOGGED]++;
+}
+
 HttpHandlers routes_handlers(Api *api) {
-    return (HttpHandlers){screen, handle, resume, refuse, api};
+    return (HttpHandlers){screen, handle, resume, refuse, account, api};
 }

@@ -1,8 +1,10 @@
 /* A connection's life: its watchers, its deadlines, its record with the keeper, and its end. */
 #include "http/connection.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 
 #include "http/socket.h"
@@ -73,6 +75,34 @@ const HttpHead *http_head(const HttpConnection *connection) {
     return &connection->head;
 }
 
+void connection_identify(HttpConnection *connection) {
+    HttpHead *head = &connection->head;
+    if (head->arrived == 0)
+        head->arrived = clock_seconds();
+    if (*head->id)
+        return;
+    uint64_t bits;
+    while (getrandom(&bits, sizeof bits, 0) < 0)
+        continue;
+    snprintf(head->id, sizeof head->id, "req_%016jx", (uintmax_t)bits);
+}
+
+void http_set_key_name(HttpConnection *connection, const char *name) {
+    snprintf(connection->head.key_name, sizeof connection->head.key_name, "%s", name);
+}
+
+void http_set_error_code(HttpConnection *connection, const char *code) {
+    connection->error_code = code;
+}
+
+void connection_account(HttpConnection *connection, int status, bool is_cut_off) {
+    const HttpHandlers *handlers = &connection->server->options.handlers;
+    const HttpEnding ending = {status, connection->error_code, is_cut_off, connection->observer.context};
+    connection_identify(connection);
+    if (handlers->account)
+        handlers->account(handlers->context, connection, &ending);
+}
+
 Buffer http_take_body(HttpConnection *connection) {
     Buffer body = connection->body;
     connection->body = (Buffer){0};
@@ -110,6 +140,7 @@ void connection_end_request(HttpConnection *connection) {
     http_body_parser_free(connection->body_parser);
     connection->body_parser = NULL;
     connection->observer = (HttpObserver){0};
+    connection->error_code = NULL;
     memset(connection->state.marks, 0, sizeof connection->state.marks);
     connection_clear(connection, TRACK_REQUEST);
     connection_clear(connection, TRACK_NOTES);
@@ -118,6 +149,7 @@ void connection_end_request(HttpConnection *connection) {
 void connection_refuse(HttpConnection *connection, int status, const char *reason) {
     const HttpHandlers *handlers = &connection->server->options.handlers;
     connection->state.closing = true;
+    connection_identify(connection);
     handlers->refuse(handlers->context, connection, status, reason);
 }
 
@@ -149,8 +181,11 @@ static void stop_serving(HttpConnection *connection) {
  * turn later: by then libev has seen the hang-up and taken it out of epoll, which it cannot do afterwards
  * without rebuilding the whole set. */
 void connection_close(HttpConnection *connection) {
-    if (connection->state.phase == STAGE_CLOSED)
+    Stage stage = connection->state.phase;
+    if (stage == STAGE_CLOSED)
         return;
+    if (stage > STAGE_HEAD && stage < STAGE_ANSWERED)
+        connection_account(connection, stage == STAGE_STREAMING ? 200 : 0, true);
     shutdown(connection->socket, SHUT_RDWR);
     http_forget(connection);
     stop_serving(connection);

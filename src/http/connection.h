@@ -42,6 +42,7 @@ struct HttpConnection {
     size_t body_bytes; /* as they arrived */
     double body_started;
     HttpObserver observer;
+    const char *error_code;
     size_t handler_bytes;
     size_t counted_bytes; /* in the server's `held_bytes` */
 
@@ -85,6 +86,9 @@ void connection_leave(HttpConnection *connection);
 void connection_free(HttpConnection *connection);
 void connection_set_deadline(HttpConnection *connection, double seconds); /* 0 is none */
 void connection_await_request(HttpConnection *connection);
+/* Gives the request an id and a time of arrival, unless it has them. */
+void connection_identify(HttpConnection *connection);
+void connection_account(HttpConnection *connection, int status, bool is_cut_off);
 void connection_end_request(HttpConnection *connection);
 void connection_linger(HttpConnection *connection);
 /* Answers through the `refuse` handler, and reads no further request. */

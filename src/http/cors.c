@@ -20,6 +20,6 @@ char *connection_cors_headers(const HttpConnection *connection) {
         return string_copy(connection->server->options.cors_origins ? "Vary: Origin\r\n" : "");
     return string_format("Vary: Origin\r\n"
                          "Access-Control-Allow-Origin: %s\r\n"
-                         "Access-Control-Expose-Headers: Retry-After\r\n",
+                         "Access-Control-Expose-Headers: Retry-After, X-Request-Id\r\n",
                          connection->head.origin);
 }

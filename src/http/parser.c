@@ -38,6 +38,7 @@ typedef struct HeadFields {
     Span name; /* of the header being read */
     Span credential;
     Span origin;
+    Span id;
     bool expects_continue;
     bool has_coding;
     bool has_other_coding;
@@ -81,6 +82,8 @@ static int on_value(http_parser *parser, const char *start, size_t length) {
         fields->credential = value;
     else if (span_is(fields->name, "Origin"))
         fields->origin = value;
+    else if (span_is(fields->name, "X-Request-Id"))
+        fields->id = value;
     else if (span_is(fields->name, "Expect"))
         fields->expects_continue = span_is(value, "100-continue");
     else if (span_is(fields->name, "Transfer-Encoding") && !span_is(value, "chunked"))
@@ -99,12 +102,12 @@ static bool copy_path(Span target, HttpHead *head) {
     return true;
 }
 
-/* An answer may repeat it, so one that is too long or not plain ASCII counts as none. */
-static void copy_origin(Span origin, HttpHead *head) {
-    bool is_plain = origin.length > 0 && origin.length < sizeof head->origin;
-    for (size_t i = 0; is_plain && i < origin.length; i++)
-        is_plain = origin.start[i] > ' ' && origin.start[i] <= '~';
-    snprintf(head->origin, sizeof head->origin, "%.*s", (int)origin.length, is_plain ? origin.start : "");
+/* An answer may repeat the value, so one that is too long or not plain ASCII counts as none. */
+static void copy_plain(Span value, char lowest, char *copy, size_t size) {
+    bool is_plain = value.length > 0 && value.length < size;
+    for (size_t i = 0; is_plain && i < value.length; i++)
+        is_plain = value.start[i] >= lowest && value.start[i] <= '~';
+    snprintf(copy, size, "%.*s", (int)value.length, is_plain ? value.start : "");
 }
 
 Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer *credential, size_t *used,
@@ -130,7 +133,8 @@ Parsed http_parse_head(const char *bytes, size_t length, HttpHead *head, Buffer 
         return malformed("the only supported Transfer-Encoding is chunked", error);
     if (!copy_path(fields.target, head))
         return malformed("invalid URL", error);
-    copy_origin(fields.origin, head);
+    copy_plain(fields.origin, '!', head->origin, sizeof head->origin);
+    copy_plain(fields.id, ' ', head->id, sizeof head->id);
     snprintf(head->method, sizeof head->method, "%s", http_method_str(parser.method));
     head->content_length = parser.flags & F_CONTENTLENGTH ? parser.content_length : 0;
     head->chunked = parser.flags & F_CHUNKED;

@@ -125,6 +125,7 @@ static void begin_request(HttpConnection *connection, const char *credential, si
     ev_timer_stop(options->loop, &connection->second_look);
     ev_io_start(options->loop, &connection->reader);
 
+    connection_identify(connection);
     /* If the request is refused now, its unread body rules out another. */
     connection->state.closing = has_body || !head->keep_alive;
     options->handlers.screen(options->handlers.context, connection, credential);
@@ -235,6 +236,7 @@ static bool restore_request(HttpConnection *connection, const Buffer *track) {
     Record rest = {track->data, track->length};
     if (!http_head_read(&rest, &connection->head))
         return false;
+    connection_identify(connection); /* version 0.1.0 did not */
     connection->body_bytes = rest.left;
     begin_body(connection);
 

@@ -47,6 +47,9 @@ void http_head_write(const HttpHead *head, Buffer *bytes) {
     record_put(bytes, head->expects_continue, 1);
     record_put(bytes, head->keep_alive, 1);
     record_put(bytes, head->is_http_1_0, 1);
+    record_put_text(bytes, head->id);
+    record_put_text(bytes, head->key_name);
+    record_put(bytes, (uint64_t)(head->arrived * 1e6), 8);
     record_end(bytes, start);
 }
 
@@ -62,5 +65,8 @@ bool http_head_read(Record *track, HttpHead *head) {
     head->expects_continue = record_take(&record, 1);
     head->keep_alive = record_take(&record, 1);
     head->is_http_1_0 = record_take(&record, 1);
+    record_take_text(&record, head->id, sizeof head->id);
+    record_take_text(&record, head->key_name, sizeof head->key_name);
+    head->arrived = (double)record_take(&record, 8) / 1e6;
     return true;
 }

@@ -35,12 +35,14 @@ static void queue_head(HttpConnection *connection, int status, const char *heade
     strftime(date, sizeof date, "%a, %d %b %Y %H:%M:%S GMT", &now);
     AUTO_FREE char *cors = connection_cors_headers(connection);
     AUTO_FREE char *head =
-        string_format("HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s%s%s\r\n", status, http_reason_phrase(status), date,
-                      headers, cors, framing, connection->state.closing ? "Connection: close\r\n" : "");
+        string_format("HTTP/1.1 %d %s\r\nDate: %s\r\nX-Request-Id: %s\r\n%s%s%s%s\r\n", status,
+                      http_reason_phrase(status), date, connection->head.id, headers, cors, framing,
+                      connection->state.closing ? "Connection: close\r\n" : "");
     queue_string(connection, head);
 }
 
-static void end_answer(HttpConnection *connection) {
+static void end_answer(HttpConnection *connection, int status) {
+    connection_account(connection, status, false);
     connection->state.phase = STAGE_ANSWERED;
     connection_end_request(connection);
     connection_set_deadline(connection, connection->server->options.limits.write_timeout_s);
@@ -64,7 +66,7 @@ void http_respond(HttpConnection *connection, int status, const char *headers, B
     if (strcmp(connection->head.method, "HEAD") != 0)
         queue_body(connection, body);
     buffer_free(body);
-    end_answer(connection);
+    end_answer(connection, status);
 }
 
 /* HTTP/1.0 has no chunks: its stream ends when the connection does. */
@@ -92,7 +94,7 @@ void http_stream_write(HttpConnection *connection, const Buffer *events) {
 void http_stream_end(HttpConnection *connection) {
     if (!connection->head.is_http_1_0)
         queue_string(connection, "0\r\n\r\n");
-    end_answer(connection);
+    end_answer(connection, 200);
 }
 
 bool http_is_streaming(const HttpConnection *connection) {

@@ -99,13 +99,14 @@ bool http_server_adopt(HttpServer *server, int socket, HttpRecord *record, const
     HttpConnection *connection = connection_new(server, socket);
     connection->record = record;
     connection->is_kept = true;
-    if (state->phase > STAGE_ANSWERED || http_socket_hung_up(socket)) {
+    if (state->phase > STAGE_ANSWERED) {
         connection_close(connection);
         return false;
     }
     connection->state = *state;
-    if (!connection_restore_output(connection, &tracks[TRACK_OUTPUT]) ||
-        !connection_restore_input(connection, &tracks[TRACK_REQUEST])) {
+    /* The input comes first, so that a request whose client has left is accounted for by its id. */
+    if (!connection_restore_input(connection, &tracks[TRACK_REQUEST]) || http_socket_hung_up(socket) ||
+        !connection_restore_output(connection, &tracks[TRACK_OUTPUT])) {
         connection_close(connection);
         return false;
     }

@@ -39,6 +39,18 @@ static void test_a_whole_line_that_was_a_key_still_is(void **state) {
     }
 }
 
+static void test_a_comment_is_the_name(void **state) {
+    AUTO_FREE char *text =
+        string_format("a #\tAnn\xC2\xA0 Lee \r\nb\n\nc #\nd # caf\xE9\ne # %062d\xC3\xA9\n", 0);
+    CLEANUP(keys_free) Keys keys = {0};
+    assert_true(parse(&keys, text, &(Error){0}));
+    assert_string_equal(keys_accept(&keys, "a"), "Ann Lee");
+    assert_string_equal(keys_accept(&keys, "b"), "line-2");
+    assert_string_equal(keys_accept(&keys, "c"), "line-4");
+    assert_string_equal(keys_accept(&keys, "d"), "caf\xC3\xA9");
+    assert_int_equal(strlen(keys_accept(&keys, "e")), 62);
+}
+
 static void assert_refused(const char *text, const char *reason) {
     CLEANUP(keys_free) Keys keys = {0};
     Error error;
@@ -57,6 +69,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_way_of_typing_two_keys_gives_those_two),
         cmocka_unit_test(test_a_whole_line_that_was_a_key_still_is),
+        cmocka_unit_test(test_a_comment_is_the_name),
         cmocka_unit_test(test_a_line_that_cannot_be_a_key_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

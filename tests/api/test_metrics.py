@@ -32,6 +32,14 @@ def test_counts_are_those_of_the_requests(daemon):
     assert daemon.metric("vllm:time_to_first_token_seconds_count") == 2
     assert daemon.metric("vllm:inter_token_latency_seconds_bucket", le="+Inf") == 13
     assert daemon.metric("vllm:e2e_request_latency_seconds_sum") > 0
+    assert daemon.metric("vllm:request_prompt_tokens_bucket", le="2") == 1
+    assert daemon.metric("vllm:request_generation_tokens_sum") == 15
+    queue, prefill, decode = (
+        daemon.metric(f"vllm:request_{part}_time_seconds_sum") for part in ["queue", "prefill", "decode"]
+    )
+    assert min(queue, prefill, decode) > 0
+    assert queue + prefill == pytest.approx(daemon.metric("vllm:time_to_first_token_seconds_sum"))
+    assert queue + prefill + decode <= daemon.metric("vllm:e2e_request_latency_seconds_sum")
     assert daemon.metric("tpd_faults_total", cause="stall") == 0
     assert daemon.metric("tpd_rank_collectives_left_total", rank=1, device="cpu") > 0
 

@@ -108,11 +108,12 @@ static HttpRecord *keep_nothing(void *context, int socket, const HttpState *stat
 
 static HttpServer *server_new(struct ev_loop *loop, HttpLimits limits) {
     static Progress progress;
-    return http_server_new(&(HttpOptions){.loop = loop,
-                                          .progress = &progress,
-                                          .limits = limits,
-                                          .handlers = {screen, handle, resume, refuse},
-                                          .keeper = {is_busy, keep_nothing, append, clear, commit, forget}});
+    return http_server_new(
+        &(HttpOptions){.loop = loop,
+                       .progress = &progress,
+                       .limits = limits,
+                       .handlers = {.screen = screen, .handle = handle, .resume = resume, .refuse = refuse},
+                       .keeper = {is_busy, keep_nothing, append, clear, commit, forget}});
 }
 
 static int connect_to(int listener) {
@@ -175,8 +176,8 @@ static bool is_killed_serving(const int sockets[2], const Journal *journal, int 
     return WEXITSTATUS(status) == KILLED;
 }
 
-static void blank_dates(Buffer *heard) {
-    for (char *at = heard->data; (at = strstr(at, "Date: ")); at++)
+static void blank_header(Buffer *heard, const char *name) {
+    for (char *at = heard->data; (at = strstr(at, name)); at++)
         memset(at, '-', strcspn(at, "\r"));
 }
 
@@ -203,7 +204,8 @@ static bool converse(int family, int moment, Buffer *heard) {
     close(sockets[1]);
     while (receive(sockets[0], heard))
         continue;
-    blank_dates(heard);
+    blank_header(heard, "Date: ");
+    blank_header(heard, "X-Request-Id: ");
     close(sockets[0]);
     journal_close(journal);
     return was_killed;

@@ -1,0 +1,78 @@
+/* What is measured of a call: for the metrics as it goes, and for the request log when it ends. */
+#include <math.h>
+
+#include "api/call_parts.h"
+
+static double since_arrival(const Call *call, double time) {
+    return time - http_head(call->connection)->arrived;
+}
+
+/* MARK_WAITS has two halves, each 1 + a number of milliseconds. */
+static uint64_t pack_wait(double seconds) {
+    return 1 + (uint64_t)fmin(fmax(seconds * 1000, 0), UINT32_MAX - 1);
+}
+
+static double unpack_wait(uint32_t half) {
+    return ((double)half - 1) / 1000;
+}
+
+static void measure_first_token(Call *call, const Reply *reply, const Event *event, double now) {
+    Metrics *metrics = call->calls->options.metrics;
+    double queue_s = since_arrival(call, event->admitted), first_token_s = since_arrival(call, now);
+    if (call->marks[MARK_WAITS] == 0)
+        call->marks[MARK_WAITS] = pack_wait(queue_s) << 32 | pack_wait(first_token_s);
+    call->runs[reply->choice].first_token_at = now;
+    if (call->is_resumed)
+        return;
+    call_count(call, COUNT_PROMPT_TOKENS, reply->prompt->count);
+    metrics_observe(metrics, LATENCY_QUEUE, queue_s);
+    metrics_observe(metrics, LATENCY_PREFILL, first_token_s - queue_s);
+    metrics_observe(metrics, LATENCY_FIRST_TOKEN, first_token_s);
+}
+
+void call_measure_event(Call *call, const Reply *reply, const Event *event) {
+    Run *run = &call->runs[reply->choice];
+    double now = clock_seconds();
+    if (event->kind == EVENT_SCORE && event->finish == FINISH_NONE)
+        return;
+    call_count(call, COUNT_GENERATED_TOKENS, event->kind == EVENT_TOKEN);
+    if (run->last_token_at > 0)
+        metrics_observe(call->calls->options.metrics, LATENCY_BETWEEN_TOKENS, now - run->last_token_at);
+    else
+        measure_first_token(call, reply, event, now);
+    run->last_token_at = now;
+}
+
+void call_measure_end(Call *call) {
+    Metrics *metrics = call->calls->options.metrics;
+    for (size_t choice = 0; choice < call->generation.choice_count; choice++) {
+        const Reply *reply = &call->generation.replies[choice];
+        const Run *run = &call->runs[choice];
+        call_count(call, reply->end == END_LENGTH ? COUNT_AT_LENGTH : COUNT_STOPPED, 1);
+        metrics_observe(metrics, LENGTH_PROMPT, (double)reply->prompt->count);
+        metrics_observe(metrics, LENGTH_GENERATED, (double)reply->generated.count);
+        if (!call->is_resumed)
+            metrics_observe(metrics, LATENCY_DECODE, run->last_token_at - run->first_token_at);
+    }
+    if (!call->is_resumed)
+        metrics_observe(metrics, LATENCY_REQUEST, since_arrival(call, clock_seconds()));
+}
+
+Usage call_usage(const Call *call) {
+    Usage usage = {
+        /* A worker that writes the answer only reads the replies. */
+        .has_tokens = call->handler->dialect && call->stage > CALL_PREPARING && !call->has_failed,
+        .queue_s = unpack_wait(call->marks[MARK_WAITS] >> 32),
+        .first_token_s = unpack_wait((uint32_t)call->marks[MARK_WAITS]),
+        .restarts = call->marks[MARK_RESTARTS],
+    };
+    for (size_t choice = 0; usage.has_tokens && choice < call->generation.choice_count; choice++) {
+        const Reply *reply = &call->generation.replies[choice];
+        usage.output += reply->generated.count;
+        if (choice == 0 || reply->prompt != reply[-1].prompt) {
+            usage.prompt += reply->prompt->count;
+            usage.cached += reply->cached_tokens;
+        }
+    }
+    return usage;
+}
