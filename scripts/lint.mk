@@ -2,7 +2,7 @@
 
 FILES ?= $(shell find .ci include scripts src tests -type f -not -path '*/__pycache__/*' | sort)
 LINT_FILES := $(FILES)
-LINT_C := $(filter %.c %.h %.cu %.cuh,$(LINT_FILES))
+LINT_C := $(filter %.c %.h %.cu %.cuh %.cc %.hh,$(LINT_FILES))
 LINT_MODULES := $(filter include/% src/%,$(LINT_C))
 LINT_PYTHON := $(filter %.py,$(LINT_FILES))
 LINT_TYPED := $(filter-out tests/%,$(LINT_PYTHON))

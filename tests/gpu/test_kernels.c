@@ -220,7 +220,7 @@ static void kept_memory_outlives_its_mapping_and_shows_any_change(void **state) 
     twins_close(twins);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(products_agree),
         cmocka_unit_test(norms_agree_and_count_as_collectives),
@@ -228,5 +228,7 @@ int main(void) {
         cmocka_unit_test(draws_agree_and_feed_the_next_step),
         cmocka_unit_test(kept_memory_outlives_its_mapping_and_shows_any_change),
     };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
