@@ -65,6 +65,8 @@ def write_config(folder, model, port, **settings):
         "state_dir": str(folder / "state"),
         "admin_key_file": str(folder / "admin-key"),
     }
+    if is_sanitized():  # on a busy machine its runtime can hold up every thread for seconds
+        defaults["watchdog"] = {"stall_timeout_s": 60}
     path = folder / "tpd.json"
     path.write_text(json.dumps(defaults | settings))
     return path
