@@ -38,6 +38,7 @@ HEADER_OWNERS = {
     "record": "base",
     "step": "base",
     "cache_layout": "base",
+    "quantised": "device",
     "tensor": "device",
     "journal": "supervise",
     "grammar": "text",

@@ -69,31 +69,43 @@ typedef struct LayerSpec {
     ExpertSpec experts;
 } LayerSpec;
 
-/* How a matrix of 4-bit elements is stored, eight in a word. Its zero points lie as its scales do, with eight
- * rows' in a word.
+/* How a matrix of integers is stored, eight or four in a word. Its zero points lie as its scales do, with as
+ * many rows' in a word.
  *
- *                 elements               scales          a word's order, from its low bits
+ *                 elements of 4 bits     scales          a word's order, from its low bits
  *   AWQ           [columns][rows / 8]    [groups][rows]  0 2 4 6 1 3 5 7
  *   GPTQ          [columns / 8][rows]    [groups][rows]  0 1 2 3 4 5 6 7
  *   compressed    [rows][columns / 8]    [rows][groups]  0 1 2 3 4 5 6 7 */
 typedef enum Packing {
-    PACKING_NONE,
+    PACKING_NONE, /* row by row in bytes, as floats are. Integers and their zero points are then signed. */
     PACKING_AWQ,
     PACKING_GPTQ, /* stores each zero point less one */
     PACKING_GPTQ_V2,
     PACKING_COMPRESSED,
 } Packing;
 
+enum {
+    MAX_INTEGER_SCHEMES = 8
+};
+
+typedef struct IntegerScheme {
+    DataType type;
+    int group; /* the columns that share a scale; 0 is all */
+} IntegerScheme;
+
 /* What a checkpoint's matrices may be. Their tensors say which of them are. */
 typedef struct Quantisation {
-    const char *method; /* config.json's quant_method; NULL without any */
-    Packing packing;
-    int group;            /* 4 bits: the columns that share a scale; 0 is all */
-    bool has_zero_points; /* 4 bits: otherwise each is 8 */
-    bool has_order;       /* 4 bits: activation order, in which a group's columns may lie anywhere */
-    bool has_fp8;
-    int block_rows; /* FP8: what shares a scale; 0 where a row or a matrix does */
+    const char *method;       /* config.json's quant_method; NULL without any */
+    unsigned types;           /* a bit for each DataType */
+    bool has_fp8_activations; /* its FP8 matrices were made to be given FP8 inputs */
+    int block_rows;           /* FP8: what shares a scale; 0 where a row or a matrix does */
     int block_columns;
+    /* Integers: */
+    Packing packing;
+    IntegerScheme schemes[MAX_INTEGER_SCHEMES];
+    int scheme_count;
+    bool has_zero_points; /* otherwise each is the middle of the range, unless AWQ stores them anyway */
+    bool has_order; /* activation order, in which a group's columns may lie anywhere. Groups have one size. */
 } Quantisation;
 
 /* Every family is the same decoder; these are all the ways in which they differ. */
@@ -158,28 +170,34 @@ bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_
 
 typedef struct StoredTensor StoredTensor;
 
+/* A vector is one row. Matrices that are stacked in one tensor count as one, with the rows of all. */
+typedef struct MatrixShape {
+    int rows;
+    int columns;
+    int stacked;      /* how many they are */
+    bool interleaved; /* each one's two halves are stored with their rows in turn; a vector's, its columns */
+    bool transposed;  /* each is stored column by column, unless it is quantised */
+} MatrixShape;
+
 /* The tensors that hold one matrix, their types and shapes checked. */
 typedef struct StoredMatrix {
     DataType type;
     Packing packing;
     const StoredTensor *elements;
     /* Where it is quantised: */
-    const StoredTensor *scales;      /* one for each block */
-    const StoredTensor *zero_points; /* may be NULL */
-    const StoredTensor *order;       /* each column's block; may be NULL */
-    bool has_order;                  /* as in Quantisation; otherwise a reader must check `order` */
-    bool transposed_scales;          /* they and the zero points are [column blocks][row blocks] */
+    const StoredTensor *scales;        /* one for each block */
+    const StoredTensor *zero_points;   /* may be NULL */
+    const StoredTensor *order;         /* each column's block; may be NULL */
+    const StoredTensor *global_scales; /* NVFP4: one for each `global_rows` rows */
+    bool global_scales_divide;
+    bool has_order;         /* as in Quantisation; otherwise a reader must check `order` */
+    bool transposed_scales; /* they and the zero points are [column blocks][row blocks] */
+    int global_rows;
     int block_rows;
-    int block_columns; /* a multiple of 32, or all */
-    int columns;       /* 4 bits: all of them */
+    int block_columns; /* a multiple of 16, or all */
+    /* Of any matrix: */
+    MatrixShape shape;
 } StoredMatrix;
-
-/* A vector is one row. Matrices that are stacked in one tensor count as one, with the rows of all. */
-typedef struct MatrixShape {
-    int rows;
-    int columns;
-    int stacked; /* how many they are */
-} MatrixShape;
 
 /* A matrix goes by the name that it has in a text-only model that is not quantised. A tied model's is found
  * as EMBEDDING_TENSOR, whichever of the two names it is stored under. */
@@ -201,5 +219,8 @@ typedef struct IndexRange {
  * rows are `stride` elements apart. */
 bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange columns, void *destination,
                      size_t stride, Error *error);
+/* The same, taking the tensor for a matrix that is `width` elements wide. */
+bool checkpoint_read_as(const StoredTensor *tensor, int64_t width, IndexRange rows, IndexRange columns,
+                        void *destination, size_t stride, Error *error);
 DataType checkpoint_tensor_type(const StoredTensor *tensor); /* of one that holds floats */
 const char *checkpoint_tensor_name(const StoredTensor *tensor);

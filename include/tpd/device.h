@@ -32,10 +32,10 @@ typedef struct DeviceLimits {
     int experts; /* 0 without any */
     int chosen_experts;
     int expert_width;
-    Recurrence recurrence; /* its sizes alone; all 0 without recurrent layers */
-    bool is_quantised;
-    int reordered;       /* the widest that reorder() gives to a quantised product; 0 without any */
-    int vocabulary_rows; /* this rank's, with padding */
+    Recurrence recurrence;    /* its sizes alone; all 0 without recurrent layers */
+    unsigned quantised_types; /* a bit for each DataType that config.json declares */
+    int reordered;            /* the widest that reorder() gives to a quantised product; 0 without any */
+    int vocabulary_rows;      /* this rank's, with padding */
 } DeviceLimits;
 
 /* The most entries in Step.pages. */

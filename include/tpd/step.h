@@ -12,7 +12,14 @@ typedef enum DataType {
     /* Only weight matrices are quantised. tensor.h has their layout. */
     TYPE_FP8,
     TYPE_INT4,
+    TYPE_INT8,
+    TYPE_NVFP4,
+    TYPE_MXFP4,
 } DataType;
+
+/* clang-format off */
+#define QUANTISED_TYPES TYPE_FP8: case TYPE_INT4: case TYPE_INT8: case TYPE_NVFP4: case TYPE_MXFP4
+/* clang-format on */
 
 /* For a switch that is given a type which its caller must not pass: crashing beats misreading memory. */
 #define wrong_type() __builtin_trap()
@@ -25,11 +32,19 @@ static inline size_t type_bits(DataType type) {
     case TYPE_BF16:
         return 16;
     case TYPE_FP8:
+    case TYPE_INT8:
         return 8;
     case TYPE_INT4:
+    case TYPE_NVFP4:
+    case TYPE_MXFP4:
         return 4;
     }
     wrong_type();
+}
+
+static inline const char *type_name(DataType type) {
+    static const char *const names[] = {"f32", "f16", "bf16", "fp8", "int4", "int8", "nvfp4", "mxfp4"};
+    return names[type];
 }
 
 static inline int type_is_quantised(DataType type) {

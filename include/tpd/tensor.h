@@ -9,27 +9,67 @@
 enum {
     GROUP_MULTIPLE = 32,
     ZERO_POINT_MASK = 31,
+    INT8_ZERO_POINT_MASK = 255,
+    NVFP4_BLOCK = 16,
+    MXFP4_BLOCK = 32,
+    FP4_GROUP_BLOCKS = 4,
 };
 
 /* A row-major matrix in device memory.
  *
- * In a quantised one, each `group` consecutive elements of a row share a scale:
- *   TYPE_FP8   is e4m3 without infinities; a weight is its element times the scale.
- *   TYPE_INT4  has two unsigned elements in a byte, the earlier in the low bits; a weight is (element - zero
- *              point) times the scale. The zero point is in the scale's ZERO_POINT_MASK bits, which count as
- *              zeroes in the scale itself. A scale that was stored in 16 bits loses nothing by that. */
+ * In a quantised one, each `group` consecutive elements of a row share a 32-bit word of `scales`. Elements of
+ * 4 bits lie two in a byte, the earlier in the low bits.
+ *   TYPE_FP8    is e4m3 without infinities. The word is an f32, by which the element is multiplied.
+ *   TYPE_INT4,  are unsigned; a weight is (element - zero point) times the scale. The zero point is in the
+ *   TYPE_INT8   zero_point_mask() bits of the word, which count as zeroes in the scale, an f32. A scale that
+ *               was stored in 16 bits loses nothing by that.
+ *   TYPE_NVFP4, are e2m1. A group is four blocks, and each byte of the word, from the lowest, is the scale of
+ *   TYPE_MXFP4  one; a row's last group may be short. NVFP4's are e4m3, and a weight is also multiplied by
+ *               its row's scale. MXFP4's stand for 2^(byte - 127). */
 typedef struct Tensor {
     void *data;
     DataType type;
     int rows;
-    int columns;
-    int group;           /* quantised: a multiple of GROUP_MULTIPLE that divides `columns` */
-    const float *scales; /* quantised: [rows][columns / group] */
+    int columns;             /* quantised: a multiple of GROUP_MULTIPLE */
+    int group;               /* quantised: likewise. It is fp4_group(), or else divides `columns`. */
+    const float *scales;     /* quantised: [rows][tensor_groups()] */
+    const float *row_scales; /* TYPE_NVFP4: [rows], since stacked matrices each bring their own */
 } Tensor;
 
 static inline Tensor tensor_of(void *data, DataType type, int rows, int columns) {
-    Tensor tensor = {data, type, rows, columns, 0, NULL};
+    Tensor tensor = {data, type, rows, columns, 0, NULL, NULL};
     return tensor;
+}
+
+static inline int tensor_groups(Tensor tensor) {
+    return (tensor.columns + tensor.group - 1) / tensor.group;
+}
+
+/* Some consecutive rows of a tensor of any type. */
+static inline Tensor rows_of(Tensor tensor, int first, int count) {
+    tensor.data = (char *)tensor.data + elements_size(tensor.type, (size_t)first * tensor.columns);
+    if (type_is_quantised(tensor.type))
+        tensor.scales += (size_t)first * tensor_groups(tensor);
+    if (tensor.type == TYPE_NVFP4)
+        tensor.row_scales += first;
+    tensor.rows = count;
+    return tensor;
+}
+
+static inline uint32_t zero_point_mask(DataType type) {
+    return type == TYPE_INT4 ? ZERO_POINT_MASK : type == TYPE_INT8 ? INT8_ZERO_POINT_MASK : 0;
+}
+
+static inline bool type_is_fp4(DataType type) {
+    return type == TYPE_NVFP4 || type == TYPE_MXFP4;
+}
+
+static inline int fp4_block(DataType type) {
+    return type == TYPE_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK;
+}
+
+static inline int fp4_group(DataType type) {
+    return FP4_GROUP_BLOCKS * fp4_block(type);
 }
 
 /* One rank's share of one attention layer. Pointers are to device memory. */

@@ -172,7 +172,7 @@ bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixSha
 }
 
 int32_t *checkpoint_read_order(const StoredMatrix *matrix, Error *error) {
-    int32_t *blocks = allocate(matrix->columns, sizeof *blocks);
+    int32_t *blocks = allocate(matrix->shape.columns, sizeof *blocks);
     if (!matrix->order) {
         implied_order(matrix, blocks);
     } else if (!matrix_read_order(matrix, blocks, error)) {

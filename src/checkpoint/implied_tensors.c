@@ -65,7 +65,8 @@ static bool add_rules(ImpliedTensors *implied, const json_t *settings, Error *er
             return false;
     }
     return json_member(settings, "config_groups") ||
-           add_pattern(implied, "^", implied->architecture->quantisation.has_fp8 ? TYPE_FP8 : TYPE_INT4,
+           add_pattern(implied, "^",
+                       implied->architecture->quantisation.types >> TYPE_FP8 & 1 ? TYPE_FP8 : TYPE_INT4,
                        error);
 }
 
@@ -118,18 +119,18 @@ static DataType implied_type(const ImpliedTensors *implied, const char *name) {
 StoredMatrix implied_matrix(const ImpliedTensors *implied, const char *name, MatrixShape shape) {
     const Quantisation *quantisation = &implied->architecture->quantisation;
     DataType type = implied_type(implied, name);
-    int block = type == TYPE_FP8 ? quantisation->block_columns : quantisation->group;
+    int block = type == TYPE_FP8 ? quantisation->block_columns : quantisation->schemes[0].group;
     return (StoredMatrix){
         .type = type,
         .has_order = type == TYPE_INT4 && quantisation->has_order,
         .block_columns = block > 0 ? block : shape.columns,
-        .columns = shape.columns,
+        .shape = shape,
     };
 }
 
 void implied_order(const StoredMatrix *matrix, int32_t *blocks) {
     unsigned seed = 1;
-    for (int column = 0; column < matrix->columns; column++) {
+    for (int column = 0; column < matrix->shape.columns; column++) {
         int other = rand_r(&seed) % (column + 1);
         blocks[column] = blocks[other];
         blocks[other] = column / matrix->block_columns;

@@ -111,8 +111,9 @@ static bool find_packed(const Search *search, const PackedNames *names, StoredMa
         .has_order = quantisation->has_order,
         .transposed_scales = transposed,
         .block_rows = 1,
-        .block_columns = quantisation->group > 0 ? MIN(quantisation->group, columns) : columns,
-        .columns = columns,
+        .block_columns =
+            quantisation->schemes[0].group > 0 ? MIN(quantisation->schemes[0].group, columns) : columns,
+        .shape = search->shape,
     };
     int64_t groups = divide_up(columns, matrix->block_columns), row_words = divide_up(rows, 8);
     const struct {
@@ -170,7 +171,7 @@ bool matrix_find(const Checkpoint *checkpoint, const char *name, MatrixShape sha
         return find_packed(&search, names, matrix, error);
     }
 
-    bool is_fp8 = quantisation->has_fp8 && plain && !plain->is_float;
+    bool is_fp8 = quantisation->types >> TYPE_FP8 & 1 && plain && !plain->is_float;
     const StoredTensor *elements = require(&search, "*", is_fp8 ? FP8 : FLOATS, error);
     if (!elements || !check_shape(elements, shape.rows, shape.columns, error))
         return false;
@@ -181,7 +182,7 @@ bool matrix_find(const Checkpoint *checkpoint, const char *name, MatrixShape sha
 /* The quantiser fills one block after another, so only the last may be short. */
 bool matrix_read_order(const StoredMatrix *matrix, int32_t *blocks, Error *error) {
     const StoredTensor *tensor = matrix->order;
-    int columns = matrix->columns, size = matrix->block_columns, count = (int)divide_up(columns, size);
+    int columns = matrix->shape.columns, size = matrix->block_columns, count = (int)divide_up(columns, size);
     if (!checkpoint_read(tensor, (IndexRange){0, 1}, (IndexRange){0, columns}, blocks, columns, error))
         return false;
     AUTO_FREE int *filled = allocate(count, sizeof *filled);

@@ -62,7 +62,7 @@ static bool read_fp8(const json_t *settings, Quantisation *quantisation, Error *
     const char *format = text_or(settings, "fmt", "e4m3");
     if (!is(format, "e4m3"))
         return fail(error, ERROR_INVALID, "the format %s is not supported; only e4m3 is", format);
-    quantisation->has_fp8 = true;
+    quantisation->types |= 1u << TYPE_FP8;
     return read_block(settings, "weight_block_size", quantisation, error);
 }
 
@@ -74,12 +74,13 @@ static bool read_awq(const json_t *settings, Quantisation *quantisation, Error *
         return fail(error, ERROR_INVALID, "the packing %s is not supported; only gemm is", version);
     if (json_is_false(json_member(settings, "zero_point")))
         return fail(error, ERROR_INVALID, "weights without a zero_point are not supported");
+    quantisation->types |= 1u << TYPE_INT4;
     quantisation->packing = PACKING_AWQ;
     quantisation->has_zero_points = true;
-    quantisation->group = 128;
+    quantisation->schemes[0].group = 128;
     return check_four_bits(settings, either_key(settings, "bits", "w_bit"), error) &&
-           read_group(settings, either_key(settings, "group_size", "q_group_size"), &quantisation->group,
-                      error);
+           read_group(settings, either_key(settings, "group_size", "q_group_size"),
+                      &quantisation->schemes[0].group, error);
 }
 
 /* GPTQModel can give some modules settings of their own. */
@@ -105,15 +106,17 @@ static bool read_gptq(const json_t *settings, Quantisation *quantisation, Error 
         return fail(error, ERROR_INVALID, "the packing %s is not supported; gptq and gptq_v2 are", format);
     if (json_member(settings, "rotation") || json_member(settings, "adapter"))
         return fail(error, ERROR_INVALID, "a rotation or an adapter is not supported");
+    quantisation->types |= 1u << TYPE_INT4;
     quantisation->packing = is(format, "gptq") ? PACKING_GPTQ : PACKING_GPTQ_V2;
     quantisation->has_zero_points = true; /* even symmetric weights store theirs */
-    quantisation->group = 128;
+    quantisation->schemes[0].group = 128;
     if (!check_four_bits(settings, "bits", error) ||
-        !read_group(settings, "group_size", &quantisation->group, error))
+        !read_group(settings, "group_size", &quantisation->schemes[0].group, error))
         return false;
-    quantisation->has_order = json_is_true(json_member(settings, "desc_act")) && quantisation->group > 0 &&
+    quantisation->has_order = json_is_true(json_member(settings, "desc_act")) &&
+                              quantisation->schemes[0].group > 0 &&
                               !json_is_true(json_member(settings, "static_groups"));
-    return check_gptq_exceptions(settings, quantisation->group, error);
+    return check_gptq_exceptions(settings, quantisation->schemes[0].group, error);
 }
 
 /* ---- compressed-tensors, where each of the config_groups has a scheme for some of the modules */
@@ -131,12 +134,13 @@ static bool read_integer_scheme(const json_t *weights, const char *strategy, Qua
                                    json_is_true(json_member(weights, "actorder")));
     bool has_zero_points = json_is_false(json_member(weights, "symmetric"));
     if (quantisation->packing != PACKING_NONE &&
-        (group != quantisation->group || has_zero_points != quantisation->has_zero_points ||
+        (group != quantisation->schemes[0].group || has_zero_points != quantisation->has_zero_points ||
          has_order != quantisation->has_order))
         return fail(error, ERROR_INVALID,
                     "several values of group_size, symmetric or actorder are not supported");
+    quantisation->types |= 1u << TYPE_INT4;
     quantisation->packing = PACKING_COMPRESSED;
-    quantisation->group = group;
+    quantisation->schemes[0].group = group;
     quantisation->has_zero_points = has_zero_points;
     quantisation->has_order = has_order;
     return true;
@@ -150,7 +154,7 @@ static bool read_float_scheme(const json_t *weights, const char *strategy, Quant
     if (!is(strategy, "tensor") && !is(strategy, "channel") && !is(strategy, "block"))
         return fail(error, ERROR_INVALID,
                     "the strategy %s is not supported for floats; tensor, channel and block are", strategy);
-    quantisation->has_fp8 = true;
+    quantisation->types |= 1u << TYPE_FP8;
     return read_block(weights, "block_structure", quantisation, error);
 }
 

@@ -121,8 +121,7 @@ static ncclDataType_t nccl_type(DataType type) {
         return ncclFloat16;
     case TYPE_BF16:
         return ncclBfloat16;
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();

@@ -70,8 +70,7 @@ static inline void widen_block(uint32_t *wide, const void *source, DataType from
         for (int i = 0; i < BLOCK; i++)
             wide[i] = widen_f16(narrow[i]);
         return;
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();
@@ -93,8 +92,7 @@ static inline void narrow_block(void *destination, DataType to, const uint32_t *
             narrow[i] = narrow_f16(wide[i]);
         memcpy(destination, narrow, sizeof narrow);
         return;
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();

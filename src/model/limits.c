@@ -12,7 +12,7 @@ static int widest_reordered(const Architecture *architecture, int layer, int ran
     int widest = 0;
     for (size_t i = 0; architecture->quantisation.has_order && i < COUNT_OF(axes); i++) {
         Share columns = share_of(architecture, layer, axes[i], 0, rank_count);
-        raise_to(&widest, order_widest(columns, architecture->quantisation.group));
+        raise_to(&widest, order_widest(columns, architecture->quantisation.schemes[0].group));
     }
     return widest;
 }
@@ -48,7 +48,7 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
         .context = limits->context,
         .page_groups = count_page_groups(architecture),
         .hidden = architecture->hidden,
-        .is_quantised = architecture->quantisation.method != 0,
+        .quantised_types = architecture->quantisation.types,
         .vocabulary_rows = share_of(architecture, 0, AXIS_VOCABULARY, 0, rank_count).padded,
     };
     for (int layer = 0; layer < architecture->layer_count; layer++)

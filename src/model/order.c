@@ -3,7 +3,7 @@
 #include "model/order.h"
 
 ColumnOrder *order_new(const StoredMatrix *matrix, const int32_t *blocks, int count) {
-    int block_count = (int)divide_up(matrix->columns, matrix->block_columns);
+    int block_count = (int)divide_up(matrix->shape.columns, matrix->block_columns);
     AUTO_FREE int *sizes = allocate(block_count, sizeof *sizes);
     AUTO_FREE int *next_places = allocate(block_count, sizeof *next_places);
     for (int column = 0; column < count; column++)

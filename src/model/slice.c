@@ -186,7 +186,7 @@ static bool read_scales(const StoredMatrix *matrix, Rectangle area, int group, c
     AUTO_GRID zero_points = {0};
     Rectangle blocks = {
         blocks_of(area.rows, matrix->block_rows),
-        blocks_of(order ? (IndexRange){0, matrix->columns} : area.columns, matrix->block_columns)};
+        blocks_of(order ? (IndexRange){0, matrix->shape.columns} : area.columns, matrix->block_columns)};
     Rectangle words = {blocks_of(area.rows, WORD_ELEMENTS), blocks.columns};
     if (!grid_read_floats(&scales, matrix->scales, blocks, matrix->transposed_scales, error) ||
         (matrix->zero_points &&

@@ -36,8 +36,8 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
     int stacked =
         recipe->presence == IF_STACKED_EXPERTS ? model->architecture->layers[site->layer].experts.count : 1;
     StoredMatrix matrix;
-    if (!checkpoint_matrix(site->checkpoint, name, (MatrixShape){rows->total, columns->total, stacked},
-                           &matrix, error))
+    MatrixShape shape = {.rows = rows->total, .columns = columns->total, .stacked = stacked};
+    if (!checkpoint_matrix(site->checkpoint, name, shape, &matrix, error))
         return false;
 
     for (int run = 0; run < along.runs; run++, along.own.first += along.stride)
@@ -109,9 +109,9 @@ static bool choose_format(const Model *model, const Site *site, const Recipe *re
         AUTO_FREE int32_t *other = checkpoint_read_order(&slices[i].matrix, error);
         if (!other)
             return false;
-        alike &= memcmp(blocks, other, matrix->columns * sizeof *blocks) == 0;
+        alike &= memcmp(blocks, other, matrix->shape.columns * sizeof *blocks) == 0;
     }
-    if (alike && is_sorted(blocks, matrix->columns))
+    if (alike && is_sorted(blocks, matrix->shape.columns))
         return true;
     if (recipe->weight == WEIGHT_EXPERTS_GATE_UP || recipe->weight == WEIGHT_EXPERTS_DOWN)
         return fail(error, ERROR_INVALID,

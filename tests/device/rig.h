@@ -85,38 +85,69 @@ static inline Tensor rig_copy(Rig *rig, Tensor tensor) {
     return tensor;
 }
 
-/* Weights from -1 to 1 that a float holds exactly, with every zero point and every element but NaN. */
+static inline Tensor rig_fp4(Rig *rig, Tensor tensor) {
+    tensor.group = fp4_group(tensor.type);
+    size_t count = (size_t)tensor.rows * tensor_groups(tensor) * sizeof(float);
+    uint8_t *scales = rig->ops->allocate(rig->device, count);
+    float *row_scales = rig->ops->allocate(rig->device, tensor.rows * sizeof(float));
+    for (size_t i = 0; i < count; i++)
+        scales[i] = tensor.type == TYPE_NVFP4 ? rig_byte(rig) % 0x7F : 124 - rig_byte(rig) % 8;
+    for (int row = 0; row < tensor.rows; row++)
+        row_scales[row] = (float)rig_byte(rig) / (1 << 20);
+    tensor.scales = (const float *)scales;
+    tensor.row_scales = row_scales;
+    return tensor;
+}
+
+/* Weights from -1 to 1 that a float holds exactly, with every zero point and every element but NaN. 4-bit
+ * floats have groups of their own. */
 static inline Tensor rig_quantised(Rig *rig, DataType type, int rows, int columns, int group) {
     size_t count = (size_t)rows * columns;
     uint8_t *elements = rig->ops->allocate(rig->device, elements_size(type, count));
-    float *scales = rig->ops->allocate(rig->device, count / group * sizeof(float));
     for (size_t i = 0; i < elements_size(type, count); i++) {
         elements[i] = rig_byte(rig);
         elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
     }
+    if (type_is_fp4(type))
+        return rig_fp4(rig, tensor_of(elements, type, rows, columns));
+    float *scales = rig->ops->allocate(rig->device, count / group * sizeof(float));
     for (size_t i = 0; i < count / group; i++) {
-        scales[i] = ((float)rig_byte(rig) - 127.5f) / (type == TYPE_FP8 ? 65536 : 2048);
-        *(uint8_t *)&scales[i] |= type == TYPE_INT4 ? rig_byte(rig) % 17 : 0;
+        scales[i] = ((float)rig_byte(rig) - 127.5f) / (type == TYPE_INT4 ? 2048 : 65536);
+        *(uint8_t *)&scales[i] |= type == TYPE_FP8 ? 0 : rig_byte(rig) % (type == TYPE_INT4 ? 17 : 256);
     }
-    return (Tensor){elements, type, rows, columns, group, scales};
+    return (Tensor){elements, type, rows, columns, group, scales, NULL};
 }
 
-static inline double quantised_element(Tensor tensor, size_t index) {
-    float scale = tensor.scales[index / tensor.group];
-    if (tensor.type == TYPE_INT4) {
-        int zero_point = *(uint8_t *)&scale & ZERO_POINT_MASK;
-        *(uint8_t *)&scale -= zero_point;
-        return (double)((((uint8_t *)tensor.data)[index / 2] >> index % 2 * 4 & 15) - zero_point) * scale;
-    }
-    int code = ((uint8_t *)tensor.data)[index], exponent = code >> 3 & 15;
-    double magnitude = exponent ? ldexp(1 + (code & 7) / 8.0, exponent - 7) : ldexp((code & 7) / 8.0, -6);
-    return (code & 0x80 ? -magnitude : magnitude) * scale;
+/* A sign, then an exponent with the usual bias, then a fraction. */
+static inline double small_float(int code, int exponent_bits, int fraction_bits) {
+    int exponent = (code >> fraction_bits) % (1 << exponent_bits), bias = (1 << (exponent_bits - 1)) - 1;
+    double fraction = ldexp(code % (1 << fraction_bits), -fraction_bits);
+    double magnitude = exponent ? ldexp(1 + fraction, exponent - bias) : ldexp(fraction, 1 - bias);
+    return code >> (exponent_bits + fraction_bits) ? -magnitude : magnitude;
+}
+
+static inline double quantised_element(Tensor tensor, int row, int column) {
+    const uint8_t *elements =
+        (uint8_t *)tensor.data + elements_size(tensor.type, (size_t)row * tensor.columns);
+    int code = type_bits(tensor.type) == 8 ? elements[column] : elements[column / 2] >> column % 2 * 4 & 15;
+    const float *scales = tensor.scales + (size_t)row * tensor_groups(tensor);
+    if (tensor.type == TYPE_NVFP4)
+        return small_float(code, 2, 1) * small_float(((const uint8_t *)scales)[column / 16], 4, 3) *
+               tensor.row_scales[row];
+    if (tensor.type == TYPE_MXFP4)
+        return ldexp(small_float(code, 2, 1), ((const uint8_t *)scales)[column / 32] - 127);
+    float scale = scales[column / tensor.group];
+    if (tensor.type == TYPE_FP8)
+        return small_float(code, 4, 3) * scale;
+    int zero_point = *(uint8_t *)&scale & (tensor.type == TYPE_INT4 ? 31 : 255);
+    *(uint8_t *)&scale -= zero_point;
+    return (double)(code - zero_point) * scale;
 }
 
 static inline double element(Tensor tensor, int row, int column) {
     size_t index = (size_t)row * tensor.columns + column;
     if (type_is_quantised(tensor.type))
-        return quantised_element(tensor, index);
+        return quantised_element(tensor, row, column);
     float value;
     convert_elements(&value, TYPE_F32, (char *)tensor.data + index * type_size(tensor.type), tensor.type, 1);
     return value;

@@ -46,7 +46,7 @@ static void check_weights(Rig *rig, Tensor weight) {
 
 static void quantised_weights_are_exact_for_any_size_of_group(void **kernels) {
     Rig *rig = rig_open(*kernels, 3);
-    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
+    for (DataType type = TYPE_FP8; type <= TYPE_MXFP4; type++) {
         check_weights(rig, rig_quantised(rig, type, 37, 128, 32));
         check_weights(rig, rig_quantised(rig, type, 9, 576, 96));
         check_weights(rig, rig_quantised(rig, type, 3, 544, 544));
@@ -87,6 +87,7 @@ static void a_row_of_a_product_does_not_depend_on_its_batch(void **kernels) {
     check_rows_alone(rig, rig_tensor(rig, TYPE_BF16, 70, 72));
     check_rows_alone(rig, rig_quantised(rig, TYPE_FP8, 70, 640, 128));
     check_rows_alone(rig, rig_quantised(rig, TYPE_INT4, 70, 640, 32));
+    check_rows_alone(rig, rig_quantised(rig, TYPE_NVFP4, 70, 608, 0));
     rig_close(rig);
 }
 

@@ -79,12 +79,6 @@ Attentions make_attentions(Twins *twins, Attention attention, const Extent *exte
     return made;
 }
 
-Tensor rows_of(Tensor tensor, int first, int count) {
-    tensor.data = (char *)tensor.data + elements_size(tensor.type, (size_t)first * tensor.columns);
-    tensor.rows = count;
-    return tensor;
-}
-
 void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float roundings, const char *name,
                          size_t index) {
     Tensor cache = made->cache.on[SIDE_GPU];
@@ -101,8 +95,13 @@ Pair make_quantised(Twins *twins, Format format, int rows, int columns, const ui
     Pair held = pair_from(twins, ROLE_F32, rows, columns / group, scales), pair;
     EACH_SIDE (side) {
         Device *device = twins->devices[side];
-        pair.on[side] = (Tensor){
-            device->ops->allocate(device, bytes), format.type, rows, columns, group, held.on[side].data};
+        pair.on[side] = (Tensor){device->ops->allocate(device, bytes),
+                                 format.type,
+                                 rows,
+                                 columns,
+                                 group,
+                                 held.on[side].data,
+                                 NULL};
         device_upload(device, pair.on[side].data, elements, bytes);
     }
     pair_pack(twins, pair);

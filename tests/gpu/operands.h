@@ -8,8 +8,6 @@ enum {
     SPARE_ROWS = 3
 };
 
-Tensor rows_of(Tensor tensor, int first, int count);
-
 typedef struct AddNorms {
     AddNorm on[SIDE_COUNT];
     Pair after, normed;

@@ -17,7 +17,7 @@ static const DeviceLimits usual = {
     .heads = 4,
     .kv_heads = 2,
     .head_size = 64,
-    .is_quantised = true,
+    .quantised_types = 1u << TYPE_FP8 | 1u << TYPE_INT4,
     .vocabulary_rows = 64,
 };
 

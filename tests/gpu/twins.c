@@ -153,8 +153,7 @@ static float rounding_unit(DataType type) {
         return 0x1p-11f;
     case TYPE_BF16:
         return 0x1p-8f;
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();

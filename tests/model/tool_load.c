@@ -32,11 +32,6 @@ static bool note_progress(void *last, size_t loaded_bytes) {
 }
 
 static void print_plan(const Model *model) {
-    static const char *const types[] = {[TYPE_F32] = "f32",
-                                        [TYPE_F16] = "f16",
-                                        [TYPE_BF16] = "bf16",
-                                        [TYPE_FP8] = "fp8",
-                                        [TYPE_INT4] = "int4"};
     static const char *const names[WEIGHT_COUNT] = {
         [WEIGHT_QKV] = "qkv",
         [WEIGHT_QKV_BIAS] = "qkv_bias",
@@ -59,7 +54,7 @@ static void print_plan(const Model *model) {
         if (names[i])
             json_object_set_new(weights, names[i],
                                 json_pack("[I, i, i, s, i, I]", (json_int_t)placed.offset, placed.rows,
-                                          placed.columns, types[placed.type], placed.group,
+                                          placed.columns, type_name(placed.type), placed.group,
                                           (json_int_t)placed.scales_offset));
     }
     ModelMemory memory = model_memory(model);

@@ -80,16 +80,6 @@ static inline float *row_of(Tensor tensor, int row) {
     return (float *)tensor.data + (size_t)row * tensor.columns;
 }
 
-/* Some consecutive rows of a tensor of any type. */
-static inline Tensor rows_of(Tensor tensor, int first, int count) {
-    size_t skipped = (size_t)first * tensor.columns;
-    tensor.data = (char *)tensor.data + elements_size(tensor.type, skipped);
-    if (type_is_quantised(tensor.type))
-        tensor.scales += skipped / tensor.group;
-    tensor.rows = count;
-    return tensor;
-}
-
 static inline float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }

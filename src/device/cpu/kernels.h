@@ -4,9 +4,8 @@
  * call or on how many others are computed with it. The sets differ from each other by rounding. */
 #pragma once
 
-#include <string.h>
-
 #include "tpd/device.h"
+#include "tpd/quantised.h"
 
 /* out[row][i] = the dot product of in[row] and weight[i]. */
 typedef struct Product {
@@ -21,27 +20,13 @@ typedef struct Product {
     int depth;
 } Product;
 
-/* A TYPE_INT4 group's scale, taken apart. */
-typedef struct GroupScale {
-    float scale;
-    int zero_point;
-} GroupScale;
-
-static inline GroupScale group_scale_of(float packed) {
-    uint32_t bits;
-    memcpy(&bits, &packed, sizeof bits);
-    GroupScale group = {.zero_point = (int)(bits & ZERO_POINT_MASK)};
-    bits -= group.zero_point;
-    memcpy(&group.scale, &bits, sizeof bits);
-    return group;
-}
-
 typedef struct Kernels {
     const char *name;
     bool (*is_supported)(void);
     void (*multiply)(const Product *product);
-    /* The weights that `count` quantised elements of one group stand for; a multiple of GROUP_MULTIPLE. */
-    void (*expand)(float *out, const uint8_t *elements, DataType type, float scale, int count);
+    /* The weights that `count` quantised elements of one group stand for; a multiple of GROUP_MULTIPLE.
+     * Those of a group of 4-bit floats are its first. */
+    void (*expand)(float *out, const uint8_t *elements, DataType type, GroupScale scale, int count);
     /* out[i] = silu(gates[i]) * ups[i]. */
     void (*gate)(float *out, const float *gates, const float *ups, int count);
     /* Of at least one element. A NaN among them may be passed over. */

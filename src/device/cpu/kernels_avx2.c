@@ -33,8 +33,7 @@ PART __m256 load_weights(const char *source, DataType type) {
         return _mm256_cvtph_ps(halves);
     case TYPE_BF16:
         return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();
@@ -124,8 +123,7 @@ KERNEL void multiply(const Product *product) {
     case TYPE_BF16:
         multiply_as(product, TYPE_BF16);
         return;
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     wrong_type();
@@ -142,29 +140,58 @@ PART __m256 load_fp8(const uint8_t *elements) {
     return _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(halves, carried)), _mm256_set1_ps(256));
 }
 
-PART __m256 load_int4(const uint8_t *elements, int zero_point) {
+/* Each lane's element is in its lowest four bits, under the later ones. */
+PART __m256i spread_nibbles(const uint8_t *elements) {
     int32_t word;
     memcpy(&word, elements, sizeof word);
-    __m256i shifted =
-        _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-    __m256i nibbles = _mm256_and_si256(shifted, _mm256_set1_epi32(15));
-    return _mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(zero_point)));
+    return _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
 }
 
-KERNEL void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
+PART __m256 load_fp4(const uint8_t *elements) {
+    __m256i nibbles = spread_nibbles(elements);
+    __m256 magnitudes = _mm256_permutevar8x32_ps(_mm256_loadu_ps(e2m1_values), nibbles); /* by three bits */
+    __m256i signs = _mm256_slli_epi32(_mm256_srli_epi32(nibbles, 3), 31);
+    return _mm256_or_ps(magnitudes, _mm256_castsi256_ps(signs));
+}
+
+PART __m256 load_levels(const uint8_t *elements, DataType type, int zero_point) {
+    if (type == TYPE_FP8)
+        return load_fp8(elements);
+    if (type_is_fp4(type))
+        return load_fp4(elements);
+    __m256i integers = type == TYPE_INT8 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)elements))
+                                         : _mm256_and_si256(spread_nibbles(elements), _mm256_set1_epi32(15));
+    return _mm256_cvtepi32_ps(_mm256_sub_epi32(integers, _mm256_set1_epi32(zero_point)));
+}
+
+PART void expand_as(float *out, const uint8_t *elements, DataType type, GroupScale scale, int count) {
+    int zero_point = zero_point_of(type, scale), block = type_is_fp4(type) ? fp4_block(type) : count;
+    for (int first = 0; first < count; first += block) {
+        __m256 factor = _mm256_set1_ps(factor_of(type, scale, first));
+        for (int at = first; at < first + block; at += LANES) {
+            __m256 levels = load_levels(elements + elements_size(type, at), type, zero_point);
+            _mm256_storeu_ps(out + at, _mm256_mul_ps(levels, factor));
+        }
+    }
+}
+
+KERNEL void expand(float *out, const uint8_t *elements, DataType type, GroupScale scale, int count) {
     switch (type) {
     case TYPE_FP8:
-        for (int at = 0; at < count; at += LANES)
-            _mm256_storeu_ps(out + at, _mm256_mul_ps(load_fp8(elements + at), _mm256_set1_ps(scale)));
+        expand_as(out, elements, TYPE_FP8, scale, count);
         return;
-    case TYPE_INT4: {
-        GroupScale group = group_scale_of(scale);
-        for (int at = 0; at < count; at += LANES) {
-            __m256 levels = load_int4(elements + at / 2, group.zero_point);
-            _mm256_storeu_ps(out + at, _mm256_mul_ps(levels, _mm256_set1_ps(group.scale)));
-        }
+    case TYPE_INT4:
+        expand_as(out, elements, TYPE_INT4, scale, count);
         return;
-    }
+    case TYPE_INT8:
+        expand_as(out, elements, TYPE_INT8, scale, count);
+        return;
+    case TYPE_NVFP4:
+        expand_as(out, elements, TYPE_NVFP4, scale, count);
+        return;
+    case TYPE_MXFP4:
+        expand_as(out, elements, TYPE_MXFP4, scale, count);
+        return;
     case TYPE_F32:
     case TYPE_F16:
     case TYPE_BF16:

@@ -39,34 +39,13 @@ static void multiply(const Product *product) {
     }
 }
 
-/* A sign, four bits of exponent with a bias of 7, and three of fraction. */
-static float widen_fp8(uint8_t element) {
-    int exponent = element >> 3 & 15, fraction = element & 7;
-    int units = exponent == 0 ? fraction : (8 + fraction) << (exponent - 1);
-    float magnitude = (element & 0x7F) == 0x7F ? NAN : (float)units * 0x1p-9f;
-    return element & 0x80 ? -magnitude : magnitude;
-}
-
-static void expand(float *out, const uint8_t *elements, DataType type, float scale, int count) {
-    switch (type) {
-    case TYPE_FP8:
-        for (int i = 0; i < count; i++)
-            out[i] = widen_fp8(elements[i]) * scale;
-        return;
-    case TYPE_INT4: {
-        GroupScale group = group_scale_of(scale);
-        for (int i = 0; i < count; i += 2) {
-            out[i] = (float)((elements[i / 2] & 15) - group.zero_point) * group.scale;
-            out[i + 1] = (float)((elements[i / 2] >> 4) - group.zero_point) * group.scale;
-        }
-        return;
+static void expand(float *out, const uint8_t *elements, DataType type, GroupScale scale, int count) {
+    int zero_point = zero_point_of(type, scale);
+    for (int at = 0; at < count; at += NVFP4_BLOCK) { /* the least that any scale is for */
+        float factor = factor_of(type, scale, at);
+        for (int i = at; i < at + NVFP4_BLOCK; i++)
+            out[i] = level_of(type, element_at(type, elements, i), zero_point) * factor;
     }
-    case TYPE_F32:
-    case TYPE_F16:
-    case TYPE_BF16:
-        break;
-    }
-    wrong_type();
 }
 
 static void gate(float *out, const float *gates, const float *ups, int count) {

@@ -46,11 +46,13 @@ static void expand(const Kernels *kernels, float *out, Tensor row, int first, in
     for (size_t at = 0; at < elements_size(row.type, count); at += CACHE_LINE_BYTES)
         __builtin_prefetch(below + at);
 
+    GroupScale scale = {.row = row.type == TYPE_NVFP4 ? row.row_scales[0] : 1};
     int group = first / row.group;
     for (int at = first, end; at < first + count; at = end, group++) {
         end = MIN((group + 1) * row.group, first + count);
         const uint8_t *elements = (const uint8_t *)row.data + elements_size(row.type, at);
-        kernels->expand(out + (at - first), elements, row.type, row.scales[group], end - at);
+        memcpy(&scale.word, &row.scales[group], sizeof scale.word);
+        kernels->expand(out + (at - first), elements, row.type, scale, end - at);
     }
 }
 

@@ -92,7 +92,7 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
         {"key size in recurrent layers", layer->key_size, 8, GPU_MAX_RECURRENT_SIZE},
         {"value size in recurrent layers", layer->value_size, 8, GPU_MAX_RECURRENT_SIZE},
         {"convolution width in recurrent layers", layer->taps, 1, GPU_MAX_TAPS},
-        {"quantised feed-forward width on one rank", limits->is_quantised ? limits->feed_forward : 0, 1,
+        {"quantised feed-forward width on one rank", limits->quantised_types ? limits->feed_forward : 0, 1,
          GEMM_MAX_COLUMNS},
         {"reordered width on one rank", limits->reordered, GROUP_MULTIPLE, GEMM_MAX_COLUMNS},
     };
@@ -103,6 +103,10 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
                         shapes[i].name, shapes[i].size, too_large ? "at most" : "multiples of",
                         too_large ? shapes[i].most : shapes[i].multiple);
     }
+    for (DataType type = TYPE_INT8; type <= TYPE_MXFP4; type++)
+        if (limits->quantised_types >> type & 1)
+            device_fail(device, ERROR_INVALID, "the model has %s weights, which the GPU kernels do not take",
+                        type_name(type));
     return !device->failed;
 }
 

@@ -85,8 +85,7 @@ template <typename Body> cudaError_t with_type(DataType type, Body body) {
     case TYPE_BF16:
         return body(__nv_bfloat16());
     case TYPE_F32:
-    case TYPE_FP8:
-    case TYPE_INT4:
+    case QUANTISED_TYPES:
         break;
     }
     return cudaErrorInvalidValue;

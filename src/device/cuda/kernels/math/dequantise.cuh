@@ -119,6 +119,9 @@ template <typename Body> cudaError_t with_weights(DataType activations, DataType
             return body(element, Constant<4>());
         case TYPE_FP8:
             return body(element, Constant<8>());
+        case TYPE_INT8:
+        case TYPE_NVFP4:
+        case TYPE_MXFP4:
         case TYPE_F16:
         case TYPE_BF16:
         case TYPE_F32:
