@@ -37,6 +37,7 @@ HEADER_OWNERS = {
     "net": "base",
     "record": "base",
     "step": "base",
+    "glu": "base",
     "cache_layout": "base",
     "quantised": "device",
     "tensor": "device",

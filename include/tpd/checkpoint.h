@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tpd/base.h"
+#include "tpd/glu.h"
 #include "tpd/step.h"
 
 #define SYSTEM_CACHE "/var/cache/tpd" /* the service's HF_HOME */
@@ -23,18 +24,24 @@ typedef struct RopeTable {
     int rotary;                                 /* the elements of a head that it turns */
     float frequencies[MODEL_MAX_HEAD_SIZE / 2]; /* [rotary / 2]: radians for each position, scaled */
     float amplitude;                            /* of the turned elements */
+    float query_growth;                         /* these two as in tensor.h's Attention */
+    int growth_period;
 } RopeTable;
 
 typedef struct AttentionSpec {
     int heads;
     int kv_heads;
     int head_size;
-    int window;            /* the positions that a token sees; 0 is all */
-    int rope;              /* which of the model's tables */
-    bool qkv_bias;         /* on the query, key and value projections */
-    bool output_bias;      /* on the output projection */
-    bool normalizes_heads; /* RMSNorm on each query and key head */
-    bool gated;            /* in the query projection, each head is followed by its gates */
+    int window;             /* the positions that a token sees; 0 is all */
+    int rope;               /* which of the model's tables */
+    bool qkv_bias;          /* on the query, key and value projections */
+    bool output_bias;       /* on the output projection */
+    bool normalizes_heads;  /* RMSNorm on each query and key head */
+    bool gated;             /* in the query projection, each head is followed by its gates */
+    bool normalizes_values; /* this and the next three as in tensor.h's Attention */
+    bool values_are_keys;
+    bool has_sinks;
+    float score_scale;
 } AttentionSpec;
 
 typedef struct ExpertSpec {
@@ -43,6 +50,7 @@ typedef struct ExpertSpec {
     int width;
     bool renormalizes; /* the chosen ones' weights sum to 1 */
     bool has_shared;   /* one more, `feed_forward` wide, sees every token */
+    bool beside_mlp;   /* the layer has a dense MLP too, and each of the two has its own norms */
 } ExpertSpec;
 
 /* Of a Gated DeltaNet layer. */
@@ -67,6 +75,8 @@ typedef struct LayerSpec {
     RecurrenceSpec recurrence;
     int feed_forward; /* the width of its dense MLP, or of its shared expert */
     ExpertSpec experts;
+    Glu glu;
+    bool has_post_norms; /* on each half's result; the layer then ends by scaling the whole residual */
 } LayerSpec;
 
 /* How a matrix of integers is stored, eight or four in a word. Its zero points lie as its scales do, with as
@@ -108,6 +118,13 @@ typedef struct Quantisation {
     bool has_order; /* activation order, in which a group's columns may lie anywhere. Groups have one size. */
 } Quantisation;
 
+/* What a layer's norms and its feed-forward tensors are called, and which of those it has. */
+typedef enum Naming {
+    NAMING_LLAMA,
+    NAMING_GEMMA,
+    NAMING_GPT_OSS,
+} Naming;
+
 /* Every family is the same decoder; these are all the ways in which they differ. */
 typedef struct Architecture {
     const char *family;   /* config.json's model_type */
@@ -119,6 +136,9 @@ typedef struct Architecture {
     float epsilon;           /* of every RMSNorm */
     bool zero_centred_norms; /* their weights are stored less one */
     bool tied;               /* one matrix is both the embedding and the head */
+    bool scales_embedding;   /* by the root of `hidden` */
+    float logit_cap;         /* logits become cap * tanh(logit / cap); 0 leaves them alone */
+    Naming naming;
     int rope_count;
     RopeTable ropes[MODEL_MAX_ROPE_TABLES];
     int layer_count;

@@ -92,16 +92,16 @@ typedef struct DeviceOps {
     /* Once for each matrix that a product or embed() will read, after its upload: puts it, with its scales,
      * into the order that the backend likes. NULL where that is the order of tensor.h. */
     void (*pack)(Device *device, Tensor weight);
-    /* out[row] = table[id of the row - first_id], or zeroes when another rank has that id. */
-    void (*embed)(Device *device, Tensor out, Tensor table, int first_id);
+    /* out[row] = table[id of the row - first_id] * scale, or zeroes when another rank has that id. */
+    void (*embed)(Device *device, Tensor out, Tensor table, int first_id, float scale);
     /* out[row][j] = in[row][order[j]], or zero where that is negative. `order` is [out.columns] of weights'
      * memory, and out.columns a multiple of GROUP_MULTIPLE. */
     void (*reorder)(Device *device, Tensor out, Tensor in, const int32_t *order);
     /* out = in * weight^T + bias. weight is [out.columns][in.columns]; bias is [out.columns] or NULL;
      * out may be f32. */
     void (*matmul)(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
-    /* out = silu(in * gate^T) * (in * up^T). weight is the gate's rows, then as many up rows. */
-    void (*matmul_glu)(Device *device, Tensor out, Tensor in, Tensor weight);
+    /* out = glu(in * gate^T, in * up^T). weight is the gate's rows, then as many up rows. */
+    void (*matmul_glu)(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu);
     /* Sums f32 `values` over the ranks, in place. Counts as one collective, even with one rank. */
     void (*all_reduce)(Device *device, Tensor values);
     /* Counts as one collective, even with one rank. */
@@ -109,7 +109,9 @@ typedef struct DeviceOps {
     /* reduce_add_norm() and then matmul() or matmul_glu(), which a backend may fuse. */
     void (*norm_matmul)(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight,
                         const float *bias);
-    void (*norm_glu)(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
+    void (*norm_glu)(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight, Glu glu);
+    /* out = RMSNorm(f32 in) * scale. It is no collective. */
+    void (*normalize)(Device *device, Tensor out, Tensor in, Norm norm, float scale);
     /* RoPE, the KV write, and causal attention over each sequence's pages. out is [rows][heads][head_size].
      * qkv is [rows][heads + 2 * kv_heads][head_size], and where attention is gated, each row ends in as many
      * gates as it has queries. Its queries may be turned in place, and the rest of a sequence's last page may
@@ -124,6 +126,8 @@ typedef struct DeviceOps {
      * [rows][count, then padding]. With a shared expert, `out` comes holding its result, which joins the sum
      * weighted by the sigmoid of scores[row][count]. */
     void (*moe)(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
+    /* Each of the f32 `logits` becomes cap * tanh(itself / cap), unless it is not finite. */
+    void (*soft_cap)(Device *device, Tensor logits, float cap);
     /* out[i] = in[the row of sample i]. */
     void (*select)(Device *device, Tensor out, Tensor in);
     /* Gathers the ranks' f32 logits, [samples][vocabulary_rows] each, and answers each StepSample from the
@@ -217,7 +221,7 @@ void device_fail_in_comm(Device *device, const Error *error);
 /* The fused operations, made of their parts. */
 void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight,
                         const float *bias);
-void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight);
+void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight, Glu glu);
 /* Copies host memory of any size to the device. */
 void device_upload(Device *device, void *destination, const void *source, size_t bytes);
 /* Converts between element types on the host, rounding to nearest even. */

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "tpd/glu.h"
 #include "tpd/step.h"
 
 enum {
@@ -90,6 +91,14 @@ typedef struct Attention {
     void *cache;        /* this layer's part of page 0: [kv_heads][key, value][PAGE_TOKENS][head_size], as
                            activations */
     size_t page_stride; /* bytes from there to its part of page 1; a multiple of 256 */
+
+    /* What few families have. Each may be 0. */
+    float score_scale;      /* multiplies the product of a query and a key; 0 is 1 / sqrt(head_size) */
+    bool normalizes_values; /* RMSNorm without weights on each value head */
+    bool values_are_keys;   /* qkv has no values: they are the keys, before those are normalised and turned */
+    const float *sinks; /* [heads]: one more score, not scaled, that counts only in the softmax's divisor */
+    float query_growth; /* queries are multiplied by 1 + this * log(1 + floor(position / growth_period)) */
+    int growth_period;
 } Attention;
 
 typedef struct Norm {
@@ -131,6 +140,11 @@ typedef struct Experts {
     bool has_shared;   /* another expert, which the caller runs, sees every token */
     Tensor gate_up;    /* [count][the gate's rows, then as many up rows][hidden]; `rows` counts them all */
     Tensor down;       /* [count][hidden][width], likewise */
+    Glu glu;
+    /* Each may be NULL. */
+    const float *gate_up_bias; /* [gate_up.rows] */
+    const float *down_bias;    /* [down.rows] */
+    const float *scales;       /* [count]: each multiplies its expert's weight, after the softmax */
 } Experts;
 
 typedef enum ResidualMode {
@@ -148,4 +162,10 @@ typedef struct AddNorm {
     Tensor normed;
     Norm norm;
     ResidualMode mode;
+
+    /* What may happen on the way, in this order. A step whose pointer is NULL is left out. */
+    Norm branch_norm; /* sum = RMSNorm(sum) + beside */
+    Tensor beside;
+    Norm post_norm;     /* sum = RMSNorm(sum) */
+    const float *scale; /* [1]: multiplies `after` */
 } AddNorm;

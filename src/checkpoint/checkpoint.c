@@ -21,6 +21,7 @@ struct Checkpoint {
     TensorFile **files;
     size_t file_count;
     json_t *places;          /* each tensor's name, and the index of the first file that has it */
+    json_t *aliases;         /* each bare name, and the list of the stored names that have it */
     bool is_nested;          /* in a model that also sees, whose other tensors are never asked for */
     ImpliedTensors *implied; /* in place of files, for planning */
     uint64_t content;
@@ -130,19 +131,52 @@ static bool add_files(Checkpoint *checkpoint, Error *error) {
 
 /* ---- Tensors */
 
+/* Without the modules that only wrap a text model. Fine-tuning tools drop them, reorder them and repeat them.
+ */
+static const char *bare_name(const char *name) {
+    static const char *const wrappers[] = {"model.",      "language_model.", "text_model.",
+                                           "base_model.", "module.",         "_orig_mod."};
+    for (size_t i = 0; i < COUNT_OF(wrappers);) {
+        size_t length = strlen(wrappers[i]);
+        bool wraps = strncmp(name, wrappers[i], length) == 0;
+        name += wraps ? length : 0;
+        i = wraps ? 0 : i + 1;
+    }
+    return name;
+}
+
+static void add_alias(Checkpoint *checkpoint, const char *name) {
+    const char *bare = bare_name(name);
+    if (!json_object_get(checkpoint->aliases, bare))
+        json_object_set_new_nocheck(checkpoint->aliases, bare, json_array());
+    json_array_append_new(json_object_get(checkpoint->aliases, bare), json_string_nocheck(name));
+}
+
 static void index_tensors(Checkpoint *checkpoint) {
+    checkpoint->aliases = json_object();
     checkpoint->places = json_object();
     for (size_t i = checkpoint->file_count; i-- > 0;) {
         json_auto_t *place = json_integer((json_int_t)i);
         for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
             const char *name = checkpoint->files[i]->tensors[j].name;
+            if (!json_object_get(checkpoint->places, name))
+                add_alias(checkpoint, name);
             json_object_set_nocheck(checkpoint->places, name, place);
             checkpoint->is_nested |= strncmp(name, NESTED_PREFIX, strlen(NESTED_PREFIX)) == 0;
         }
     }
 }
 
+/* The names of the tensors that may be meant by one which the checkpoint lacks. */
+static const json_t *aliases_of(const Checkpoint *checkpoint, const char *name) {
+    return json_object_get(checkpoint->places, name) ? NULL
+                                                     : json_object_get(checkpoint->aliases, bare_name(name));
+}
+
 const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
+    const json_t *aliases = aliases_of(checkpoint, name);
+    if (json_array_size(aliases) == 1)
+        name = json_string_value(json_array_get(aliases, 0));
     const json_t *place = json_object_get(checkpoint->places, name);
     return place ? safetensors_find(checkpoint->files[json_integer_value(place)], name) : NULL;
 }
@@ -168,6 +202,11 @@ bool checkpoint_matrix(const Checkpoint *checkpoint, const char *name, MatrixSha
         *matrix = implied_matrix(checkpoint->implied, stored, shape);
         return true;
     }
+    const json_t *aliases = aliases_of(checkpoint, stored);
+    if (json_array_size(aliases) > 1)
+        return fail(error, ERROR_INVALID, "%s has both %s and %s, and either could be %s; remove one",
+                    checkpoint->folder, json_string_value(json_array_get(aliases, 0)),
+                    json_string_value(json_array_get(aliases, 1)), stored);
     return matrix_find(checkpoint, stored, shape, matrix, error);
 }
 
@@ -327,6 +366,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
         safetensors_close(checkpoint->files[i]);
     implied_tensors_free(checkpoint->implied);
     json_decref(checkpoint->places);
+    json_decref(checkpoint->aliases);
     free(checkpoint->files);
     free(checkpoint->folder);
     free(checkpoint);

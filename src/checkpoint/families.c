@@ -1,5 +1,5 @@
 /* The model families. Each is a reader of config.json that describes every layer, with transformers' defaults
- * for the keys that are absent. Nothing outside this file asks which family a model is. */
+ * for the keys that are absent. Gemma's is in gemma.c. Nothing else asks which family a model is. */
 #include <limits.h>
 #include <string.h>
 
@@ -23,12 +23,23 @@ static const Decoder qwen3_moe = {
     .max_positions = 32768, .heeds_attention_bias = true, .normalizes_heads = true};
 static const Decoder qwen3_5 = {
     .layers = 32, .hidden = 4096, .heads = 16, .kv_heads = 4, .head_size = 256, .feed_forward = 12288,
-    .vocabulary = 248320, .max_positions = 32768, .rotary_share = 0.25, .heeds_attention_bias = true,
+    .vocabulary = 248320, .max_positions = 32768, .rope.share = 0.25, .heeds_attention_bias = true,
     .normalizes_heads = true, .gates_attention = true};
 static const Decoder qwen3_5_moe = {
     .layers = 40, .hidden = 2048, .heads = 16, .kv_heads = 2, .head_size = 256, .feed_forward = 512,
     .feed_forward_key = "shared_expert_intermediate_size", .vocabulary = 248320, .max_positions = 32768,
-    .rotary_share = 0.25, .heeds_attention_bias = true, .normalizes_heads = true, .gates_attention = true};
+    .rope.share = 0.25, .heeds_attention_bias = true, .normalizes_heads = true, .gates_attention = true};
+static const Decoder ministral3 = {
+    .layers = 34, .hidden = 4096, .heads = 32, .kv_heads = 8, .head_size = 128, .feed_forward = 14336,
+    .vocabulary = 131072, .max_positions = 262144, .epsilon = 1e-5f, .rope.grows_queries = true,
+    .rope.parameters = "{\"rope_type\": \"yarn\", \"rope_theta\": 1e6, \"factor\": 16, \"mscale\": 1,"
+        " \"mscale_all_dim\": 1, \"original_max_position_embeddings\": 16384, \"llama_4_scaling_beta\": 0.1}"};
+static const Decoder gpt_oss = {
+    .layers = 36, .hidden = 2880, .heads = 64, .kv_heads = 8, .head_size = 64, .feed_forward = 2880,
+    .vocabulary = 201088, .max_positions = 131072, .epsilon = 1e-5f, .heeds_attention_bias = true,
+    .attention_bias = true, .rope.base = 150000,
+    .rope.parameters = "{\"rope_type\": \"yarn\", \"factor\": 32, \"truncate\": false,"
+        " \"original_max_position_embeddings\": 4096}"};
 /* clang-format on */
 
 static bool read_llama(const json_t *config, Architecture *model, Error *error) {
@@ -37,13 +48,50 @@ static bool read_llama(const json_t *config, Architecture *model, Error *error) 
 
 static bool read_mistral(const json_t *config, Architecture *model, Error *error) {
     return hf_config_decoder(config, mistral, model, error) &&
-           hf_config_windows(config, true, 0, model, error);
+           hf_config_windows(config, (Windows){.usual = 4096}, model, error);
+}
+
+static bool read_ministral3(const json_t *config, Architecture *model, Error *error) {
+    return hf_config_decoder(config, ministral3, model, error) &&
+           hf_config_windows(config, (Windows){0}, model, error);
+}
+
+/* It only wraps a text model, which has a type of its own. */
+static bool read_mistral3(const json_t *config, Architecture *model, Error *error) {
+    const char *type = json_member_string(config, "model_type") ?: "mistral";
+    if (strcmp(type, "mistral") == 0)
+        return read_mistral(config, model, error);
+    if (strcmp(type, "ministral3") == 0)
+        return read_ministral3(config, model, error);
+    return fail(error, ERROR_INVALID,
+                "text_config's model_type is %s; inside mistral3, only mistral and ministral3 are supported",
+                type);
+}
+
+static bool read_gpt_oss(const json_t *config, Architecture *model, Error *error) {
+    Glu glu = {.kind = GLU_CLAMPED, .slope = 1.702f, .limit = 7};
+    model->naming = NAMING_GPT_OSS;
+    if (!hf_config_decoder(config, gpt_oss, model, error) ||
+        !hf_config_windows(config, (Windows){.usual = 128, .period = 2}, model, error) ||
+        !json_read_number(config, "swiglu_alpha", 1e-3, 1e3, &glu.slope, error) ||
+        !json_read_number(config, "swiglu_limit", 1e-3, 1e9, &glu.limit, error))
+        return false;
+    ExpertSpec experts = {
+        .count = 128, .chosen = 4, .width = model->layers[0].feed_forward, .renormalizes = true};
+    for (LayerSpec *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
+        layer->attention.has_sinks = true;
+        layer->feed_forward = 0;
+        layer->glu = glu;
+    }
+    return hf_config_experts(config, experts, model, error);
 }
 
 static bool read_qwen_windows(const json_t *config, int first_layer, Architecture *model, Error *error) {
     bool enabled = false;
     return json_read_boolean(config, "use_sliding_window", &enabled, error) &&
-           hf_config_windows(config, enabled, first_layer, model, error);
+           hf_config_windows(config,
+                             (Windows){.usual = 4096, .first_layer = first_layer, .disabled = !enabled},
+                             model, error);
 }
 
 static bool read_dense_qwen(const json_t *config, Decoder decoder, Architecture *model, Error *error) {
@@ -98,11 +146,16 @@ typedef struct Family {
 static const Family families[] = {
     {.model_type = "llama", .read = read_llama},
     {.model_type = "mistral", .read = read_mistral},
+    {.model_type = "ministral3", .read = read_ministral3},
+    {.model_type = "mistral3", .read = read_mistral3, .is_nested = true},
     {.model_type = "qwen2", .read = read_qwen2},
     {.model_type = "qwen3", .read = read_qwen3},
     {.model_type = "qwen3_moe", .read = read_qwen3_moe},
     {.model_type = "qwen3_5", .read = read_qwen3_5, .is_nested = true},
     {.model_type = "qwen3_5_moe", .read = read_qwen3_5_moe, .is_nested = true},
+    {.model_type = "gemma4", .read = hf_config_gemma4, .is_nested = true},
+    {.model_type = "gemma4_unified", .read = hf_config_gemma4_unified, .is_nested = true},
+    {.model_type = "gpt_oss", .read = read_gpt_oss},
 };
 
 static bool is_of_family(const Family *family, const char *type, const char *class) {

@@ -16,10 +16,21 @@ static int default_unless_null(const json_t *object, const char *key, int value)
     return json_is_null(json_object_get(object, key)) ? 0 : value;
 }
 
+static bool read_activation(const json_t *config, const char *key, GluKind *glu, Error *error) {
+    const char *name = json_member_string(config, key);
+    if (!name)
+        return true;
+    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
+        *glu = GLU_SILU;
+    else if (strcmp(name, "gelu_pytorch_tanh") == 0)
+        *glu = GLU_GELU;
+    else
+        return fail(error, ERROR_INVALID,
+                    "the activation %s is not supported; silu and gelu_pytorch_tanh are", name);
+    return true;
+}
+
 static bool check_features(const json_t *config, Error *error) {
-    const char *activation = json_member_string(config, "hidden_act");
-    if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return fail(error, ERROR_INVALID, "the activation %s is not supported; only silu is", activation);
     if (json_is_true(json_member(config, "mlp_bias")))
         return fail(error, ERROR_INVALID, "mlp_bias is not supported");
     if (json_is_false(json_member(config, "attn_output_gate")))
@@ -37,6 +48,17 @@ static bool read_size_keys(const json_t *config, const SizeKey *keys, size_t cou
     for (size_t i = 0; i < count; i++)
         if (!json_read_integer(config, keys[i].key, 1, keys[i].most, keys[i].value, error))
             return false;
+    return true;
+}
+
+bool hf_config_check_heads(int heads, int kv_heads, int head_size, Error *error) {
+    if (heads % kv_heads != 0)
+        return fail(error, ERROR_INVALID,
+                    "num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)", heads,
+                    kv_heads);
+    if (head_size < 2 || head_size > MODEL_MAX_HEAD_SIZE || head_size % 2 != 0)
+        return fail(error, ERROR_INVALID, "the head size (%d) must be even and from 2 to %d", head_size,
+                    MODEL_MAX_HEAD_SIZE);
     return true;
 }
 
@@ -60,20 +82,14 @@ static bool read_sizes(const json_t *config, Decoder *sizes, Error *error) {
         sizes->kv_heads = sizes->heads;
     if (sizes->head_size == 0)
         sizes->head_size = sizes->hidden / sizes->heads;
-    if (sizes->heads % sizes->kv_heads != 0)
-        return fail(error, ERROR_INVALID,
-                    "num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)", sizes->heads,
-                    sizes->kv_heads);
-    if (sizes->head_size < 2 || sizes->head_size > MODEL_MAX_HEAD_SIZE || sizes->head_size % 2 != 0)
-        return fail(error, ERROR_INVALID, "the head size (%d) must be even and from 2 to %d",
-                    sizes->head_size, MODEL_MAX_HEAD_SIZE);
-    return true;
+    return hf_config_check_heads(sizes->heads, sizes->kv_heads, sizes->head_size, error);
 }
 
 bool hf_config_decoder(const json_t *config, Decoder decoder, Architecture *model, Error *error) {
-    bool attention_bias = false;
-    model->epsilon = 1e-6f;
+    bool attention_bias = decoder.attention_bias;
+    model->epsilon = decoder.epsilon > 0 ? decoder.epsilon : 1e-6f;
     if (!check_features(config, error) ||
+        !read_activation(config, decoder.activation_key ?: "hidden_act", &decoder.glu, error) ||
         !json_read_boolean(config, "attention_bias", &attention_bias, error) ||
         !read_sizes(config, &decoder, error) ||
         !json_read_number(config, "rms_norm_eps", 0, 1, &model->epsilon, error) ||
@@ -95,10 +111,11 @@ bool hf_config_decoder(const json_t *config, Decoder decoder, Architecture *mode
         .gated = decoder.gates_attention,
     };
     for (int layer = 0; layer < model->layer_count; layer++)
-        model->layers[layer] = (LayerSpec){
-            .mixer = MIXER_ATTENTION, .attention = attention, .feed_forward = decoder.feed_forward};
-    return hf_config_rope(config, decoder.head_size, decoder.rotary_share > 0 ? decoder.rotary_share : 1,
-                          model, error);
+        model->layers[layer] = (LayerSpec){.mixer = MIXER_ATTENTION,
+                                           .attention = attention,
+                                           .feed_forward = decoder.feed_forward,
+                                           .glu.kind = decoder.glu};
+    return hf_config_rope(config, decoder.head_size, decoder.rope, model, error);
 }
 
 /* ---- Mixers */
@@ -122,15 +139,16 @@ static bool read_layer_types(const json_t *config, const char *special, int laye
     return true;
 }
 
-bool hf_config_windows(const json_t *config, bool enabled, int first_layer, Architecture *model,
-                       Error *error) {
-    int window = enabled ? default_unless_null(config, "sliding_window", 4096) : 0;
-    if (enabled && !json_read_integer(config, "sliding_window", 1, MODEL_MAX_POSITIONS, &window, error))
+bool hf_config_windows(const json_t *config, Windows windows, Architecture *model, Error *error) {
+    int window = windows.disabled ? 0 : default_unless_null(config, "sliding_window", windows.usual);
+    if (!windows.disabled &&
+        !json_read_integer(config, "sliding_window", 1, MODEL_MAX_POSITIONS, &window, error))
         return false;
 
     bool slides[MODEL_MAX_LAYERS];
     for (int layer = 0; layer < model->layer_count; layer++)
-        slides[layer] = layer >= first_layer;
+        slides[layer] =
+            layer >= windows.first_layer && (windows.period == 0 || (layer + 1) % windows.period != 0);
     if (!read_layer_types(config, "sliding_attention", model->layer_count, slides, error))
         return false;
     for (int layer = 0; layer < model->layer_count; layer++)
@@ -181,10 +199,18 @@ bool hf_config_experts(const json_t *config, ExpertSpec experts, Architecture *m
         {"num_experts", &experts.count, MODEL_MAX_EXPERTS},
         {"num_local_experts", &experts.count, MODEL_MAX_EXPERTS},
         {"num_experts_per_tok", &experts.chosen, MODEL_MAX_EXPERTS},
+        {"top_k_experts", &experts.chosen, MODEL_MAX_EXPERTS},
+        {"expert_intermediate_size", &experts.width, MODEL_MAX_EXPERT_WIDTH},
         {"moe_intermediate_size", &experts.width, MODEL_MAX_EXPERT_WIDTH},
     };
     if (!read_size_keys(config, keys, COUNT_OF(keys), error))
         return false;
+    if (experts.count == 0 || experts.chosen == 0 || experts.width == 0)
+        return fail(error, ERROR_INVALID,
+                    "experts need num_experts, top_k_experts and moe_intermediate_size");
+    if (experts.width > MODEL_MAX_EXPERT_WIDTH)
+        return fail(error, ERROR_INVALID, "an expert's width (%d) is more than %d", experts.width,
+                    MODEL_MAX_EXPERT_WIDTH);
     if (experts.chosen > experts.count)
         return fail(error, ERROR_INVALID, "num_experts_per_tok (%d) is more than num_experts (%d)",
                     experts.chosen, experts.count);

@@ -105,30 +105,49 @@ static bool read_rotary(const json_t *place, int head_size, double usual_share, 
     return true;
 }
 
-bool hf_config_rope(const json_t *config, int head_size, double usual_share, Architecture *model,
-                    Error *error) {
-    RopeTable *table = &model->ropes[model->rope_count++];
-    const json_t *rope = json_member(config, "rope_scaling");
-    if (!rope || (json_is_object(rope) && json_object_size(rope) == 0))
-        rope = json_member(config, "rope_parameters");
-    if (rope && !json_is_object(rope))
-        return fail(error, ERROR_INVALID, "rope_scaling and rope_parameters must be objects");
-    if (json_member(rope, "full_attention") || json_member(rope, "sliding_attention"))
-        return fail(error, ERROR_INVALID, "rope_parameters for each layer type are not supported");
+/* The frequencies are those of a whole head, but only a share of its pairs turn. */
+static bool scale_proportionally(const json_t *rope, RopeTable *table, Error *error) {
+    float factor = 1;
+    const json_t *given = json_member(rope, "partial_rotary_factor");
+    double share = given ? json_number_value(given) : 1;
+    if (!(share > 0 && share <= 1))
+        return fail(error, ERROR_INVALID, "partial_rotary_factor must be above 0, and at most 1");
+    if (!json_read_number(rope, "factor", 1e-6, 1e9, &factor, error))
+        return false;
+    for (int i = 0; i < table->rotary / 2; i++)
+        table->frequencies[i] = i < (int)(share * table->rotary / 2) ? table->frequencies[i] / factor : 0;
+    return true;
+}
 
-    float base = 10000;
+static bool read_query_growth(const json_t *rope, RopeTable *table, Error *error) {
+    if (!json_read_number(rope, "llama_4_scaling_beta", 0, 1e3, &table->query_growth, error) ||
+        !json_read_integer(rope, "original_max_position_embeddings", 1, MODEL_MAX_POSITIONS,
+                           &table->growth_period, error))
+        return false;
+    return table->query_growth == 0 || table->growth_period > 0 ||
+           fail(error, ERROR_INVALID, "llama_4_scaling_beta needs original_max_position_embeddings");
+}
+
+static bool read_table(const json_t *config, const json_t *rope, int head_size, RopeDefaults defaults,
+                       Architecture *model, Error *error) {
+    RopeTable *table = &model->ropes[model->rope_count++];
+    const json_t *named = json_member(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
+    const char *type = json_is_string(named) ? json_string_value(named) : "(no name)";
+    bool is_proportional = strcmp(type, "proportional") == 0;
+
+    float base = defaults.base > 0 ? defaults.base : 10000;
+    *table = (RopeTable){.rotary = head_size, .amplitude = 1};
     if (!json_read_number(config, "rope_theta", 1, 1e30, &base, error) ||
         !json_read_number(rope, "rope_theta", 1, 1e30, &base, error) ||
-        !read_rotary(json_member(rope, "partial_rotary_factor") ? rope : config, head_size, usual_share,
-                     model->family, table, error))
+        (defaults.grows_queries && !read_query_growth(rope, table, error)) ||
+        (!is_proportional &&
+         !read_rotary(json_member(rope, "partial_rotary_factor") ? rope : config, head_size,
+                      defaults.share > 0 ? defaults.share : 1, model->family, table, error)))
         return false;
-    table->amplitude = 1;
     /* In single precision, as the models were trained: far positions magnify the last bit. */
     for (int i = 0; i < table->rotary / 2; i++)
         table->frequencies[i] = 1 / powf(base, (float)(2 * i) / (float)table->rotary);
 
-    const json_t *named = json_member(rope, json_member(rope, "rope_type") ? "rope_type" : "type");
-    const char *type = json_is_string(named) ? json_string_value(named) : "(no name)";
     if (!named || strcmp(type, "default") == 0)
         return true;
     if (strcmp(type, "linear") == 0)
@@ -137,6 +156,28 @@ bool hf_config_rope(const json_t *config, int head_size, double usual_share, Arc
         return scale_as_llama3(rope, model, table, error);
     if (strcmp(type, "yarn") == 0)
         return scale_as_yarn(rope, base, model, table, error);
+    if (is_proportional)
+        return scale_proportionally(rope, table, error);
     return fail(error, ERROR_INVALID,
-                "the RoPE type %s is not supported; default, linear, llama3 and yarn are", type);
+                "the RoPE type %s is not supported; default, linear, llama3, proportional and yarn are",
+                type);
+}
+
+bool hf_config_rope(const json_t *config, int head_size, RopeDefaults defaults, Architecture *model,
+                    Error *error) {
+    json_auto_t *usual = defaults.parameters ? json_loads(defaults.parameters, 0, NULL) : NULL;
+    const json_t *rope = json_member(config, "rope_scaling");
+    if (!rope || (json_is_object(rope) && json_object_size(rope) == 0))
+        rope = json_member(config, "rope_parameters") ?: usual;
+    if (rope && !json_is_object(rope))
+        return fail(error, ERROR_INVALID, "rope_scaling and rope_parameters must be objects");
+    if (defaults.layer_type) {
+        rope = json_member(rope, defaults.layer_type);
+        if (!json_is_object(rope))
+            return fail(error, ERROR_INVALID, "rope_parameters lacks an object %s", defaults.layer_type);
+    } else if (json_member(rope, "full_attention") || json_member(rope, "sliding_attention")) {
+        return fail(error, ERROR_INVALID, "rope_parameters for each layer type are not supported for %s",
+                    model->family);
+    }
+    return read_table(config, rope, head_size, defaults, model, error);
 }

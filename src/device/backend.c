@@ -55,9 +55,9 @@ void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Ten
     device->ops->matmul(device, out, add_norm->normed, weight, bias);
 }
 
-void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight) {
+void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight, Glu glu) {
     device->ops->reduce_add_norm(device, add_norm);
-    device->ops->matmul_glu(device, gated, add_norm->normed, weight);
+    device->ops->matmul_glu(device, gated, add_norm->normed, weight, glu);
 }
 
 void device_upload(Device *device, void *destination, const void *source, size_t bytes) {

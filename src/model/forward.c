@@ -1,4 +1,6 @@
 /* The forward pass, for every family and every backend. */
+#include <math.h>
+
 #include "model/layout.h"
 
 /* NULL where the model has none. */
@@ -26,17 +28,37 @@ static void *cache_of(const Model *model, int layer) {
            place->offset;
 }
 
-/* The residual sum that ends in this norm. */
+/* Its weight is NULL where the layer has no such norm. */
+static Norm norm_of(const Model *model, int layer, Weight which) {
+    return (Norm){vector(model, layer, which), model->architecture->epsilon};
+}
+
+/* The ranks' outputs are summed, so only one of them adds a bias. */
+static const float *summed_bias(const Model *model, int layer, Weight which) {
+    return model->rank == 0 ? vector(model, layer, which) : NULL;
+}
+
+/* The residual sum that ends in this norm. It begins with what is left of the half before. */
 static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm) {
     bool inner = norm == WEIGHT_FEED_FORWARD_NORM;
-    return (AddNorm){
+    int ended = norm == WEIGHT_FINAL_NORM ? model->architecture->layer_count - 1 : layer - 1;
+    AddNorm sum = {
         .partial = activation(model, ACTIVATION_PARTIAL, rows),
         .before = activation(model, inner ? ACTIVATION_RESIDUAL : ACTIVATION_INNER_RESIDUAL, rows),
         .after = activation(model, inner ? ACTIVATION_INNER_RESIDUAL : ACTIVATION_RESIDUAL, rows),
         .normed = activation(model, ACTIVATION_NORMED, rows),
-        .norm = {.weight = vector(model, layer, norm), .epsilon = model->architecture->epsilon},
-        .mode = layer == 0 && norm == WEIGHT_ATTENTION_NORM ? RESIDUAL_START : RESIDUAL_ADD,
+        .norm = norm_of(model, layer, norm),
+        .mode = inner || ended >= 0 ? RESIDUAL_ADD : RESIDUAL_START,
     };
+    if (inner) {
+        sum.post_norm = norm_of(model, layer, WEIGHT_ATTENTION_POST_NORM);
+    } else if (ended >= 0) {
+        sum.branch_norm = norm_of(model, ended, WEIGHT_EXPERTS_BRANCH_NORM);
+        sum.beside = activation(model, ACTIVATION_BRANCH, rows);
+        sum.post_norm = norm_of(model, ended, WEIGHT_FEED_FORWARD_POST_NORM);
+        sum.scale = vector(model, ended, WEIGHT_LAYER_SCALE);
+    }
+    return sum;
 }
 
 /* ---- Products */
@@ -47,13 +69,13 @@ typedef struct Projection {
     Tensor in;
     Weight weight;
     const float *bias;
-    bool is_glu;
+    const Glu *glu; /* NULL for a plain product */
     Activation out;
 } Projection;
 
 static void project_fused(Device *device, Tensor out, Tensor matrix, const Projection *projection) {
-    if (projection->is_glu)
-        device->ops->norm_glu(device, out, projection->add_norm, matrix);
+    if (projection->glu)
+        device->ops->norm_glu(device, out, projection->add_norm, matrix, *projection->glu);
     else
         device->ops->norm_matmul(device, out, projection->add_norm, matrix, projection->bias);
 }
@@ -65,8 +87,7 @@ static Tensor project(const Model *model, int layer, Projection projection) {
     const Placement *placed = &model->weights[layer][projection.weight];
     Tensor matrix = model_weight(model, layer, projection.weight);
     Tensor in = projection.add_norm ? projection.add_norm->normed : projection.in;
-    Tensor out =
-        activation_of_width(model, projection.out, in.rows, matrix.rows / (projection.is_glu ? 2 : 1));
+    Tensor out = activation_of_width(model, projection.out, in.rows, matrix.rows / (projection.glu ? 2 : 1));
     if (projection.add_norm && !placed->order) {
         project_fused(device, out, matrix, &projection);
         return out;
@@ -80,8 +101,8 @@ static Tensor project(const Model *model, int layer, Projection projection) {
                              (const int32_t *)(model->buffers.weights + placed->order_offset));
         in = sorted;
     }
-    if (projection.is_glu)
-        device->ops->matmul_glu(device, out, in, matrix);
+    if (projection.glu)
+        device->ops->matmul_glu(device, out, in, matrix, *projection.glu);
     else
         device->ops->matmul(device, out, in, matrix, projection.bias);
     return out;
@@ -113,6 +134,12 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .group = model->cache_map.places[layer].group,
         .cache = cache_of(model, layer),
         .page_stride = model->cache_map.places[layer].stride,
+        .score_scale = spec.score_scale,
+        .normalizes_values = spec.normalizes_values,
+        .values_are_keys = spec.values_are_keys,
+        .sinks = vector(model, layer, WEIGHT_SINKS),
+        .query_growth = architecture->ropes[spec.rope].query_growth,
+        .growth_period = architecture->ropes[spec.rope].growth_period,
     };
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
     const Projection to_qkv = {
@@ -122,12 +149,10 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .out = ACTIVATION_QKV,
     };
     Tensor attended = activation_of_width(model, ACTIVATION_ATTENDED, rows, spec.heads * spec.head_size);
-    /* The ranks' outputs are summed, so only one of them adds the bias. */
-    const float *output_bias = model->rank == 0 ? vector(model, layer, WEIGHT_OUTPUT_BIAS) : NULL;
 
     Tensor qkv = project(model, layer, to_qkv); /* [rows][queries, keys, values, gates] */
     model->device->ops->attend(model->device, attended, qkv, &attention, kind);
-    project_to_partial(model, layer, attended, WEIGHT_OUTPUT, output_bias);
+    project_to_partial(model, layer, attended, WEIGHT_OUTPUT, summed_bias(model, layer, WEIGHT_OUTPUT_BIAS));
 }
 
 static void run_delta_net(const Model *model, int layer, int rows, StepKind kind) {
@@ -136,7 +161,7 @@ static void run_delta_net(const Model *model, int layer, int rows, StepKind kind
     recurrence.convolution = vector(model, layer, WEIGHT_CONVOLUTION);
     recurrence.decay_logs = vector(model, layer, WEIGHT_DECAY_LOGS);
     recurrence.decay_biases = vector(model, layer, WEIGHT_DECAY_BIASES);
-    recurrence.norm = (Norm){vector(model, layer, WEIGHT_VALUE_NORM), model->architecture->epsilon};
+    recurrence.norm = norm_of(model, layer, WEIGHT_VALUE_NORM);
     recurrence.states = cache_of(model, layer);
     recurrence.state_stride = model->cache_map.places[layer].stride;
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
@@ -156,12 +181,20 @@ static void run_delta_net(const Model *model, int layer, int rows, StepKind kind
 /* `from` says only what its input is. */
 static void run_mlp(const Model *model, int layer, Projection from) {
     from.weight = WEIGHT_GATE_UP;
-    from.is_glu = true;
+    from.glu = &model->architecture->layers[layer].glu;
     from.out = ACTIVATION_GATED;
     project_to_partial(model, layer, project(model, layer, from), WEIGHT_DOWN, NULL);
 }
 
-static void run_moe(const Model *model, int layer, const AddNorm *into) {
+/* `from` says only what its input is. Gives [rows][experts, the shared one, padding]. */
+static Tensor run_router(const Model *model, int layer, Projection from) {
+    from.weight = WEIGHT_ROUTER;
+    from.bias = vector(model, layer, WEIGHT_ROUTER_BIAS);
+    from.out = ACTIVATION_SCORES;
+    return project(model, layer, from);
+}
+
+static void run_experts(const Model *model, int layer, Tensor in, Tensor scores) {
     const ExpertSpec *spec = &model->architecture->layers[layer].experts;
     const Experts experts = {
         .count = spec->count,
@@ -170,13 +203,41 @@ static void run_moe(const Model *model, int layer, const AddNorm *into) {
         .has_shared = spec->has_shared,
         .gate_up = model_weight(model, layer, WEIGHT_EXPERTS_GATE_UP),
         .down = model_weight(model, layer, WEIGHT_EXPERTS_DOWN),
+        .glu = model->architecture->layers[layer].glu,
+        .gate_up_bias = vector(model, layer, WEIGHT_EXPERTS_GATE_UP_BIAS),
+        .down_bias = summed_bias(model, layer, WEIGHT_EXPERTS_DOWN_BIAS),
+        .scales = vector(model, layer, WEIGHT_EXPERT_SCALES),
     };
-    const Projection to_scores = {.add_norm = into, .weight = WEIGHT_ROUTER, .out = ACTIVATION_SCORES};
+    model->device->ops->moe(model->device, activation(model, ACTIVATION_PARTIAL, in.rows), in, scores,
+                            &experts);
+}
 
-    Tensor scores = project(model, layer, to_scores); /* [rows][experts, the shared one, padding] */
-    if (experts.has_shared)
+static void run_moe(const Model *model, int layer, const AddNorm *into) {
+    Tensor scores = run_router(model, layer, (Projection){.add_norm = into});
+    if (model->architecture->layers[layer].experts.has_shared)
         run_mlp(model, layer, (Projection){.in = into->normed});
-    model->device->ops->moe(model->device, into->partial, into->normed, scores, &experts);
+    run_experts(model, layer, into->normed, scores);
+}
+
+/* The MLP, the router and the experts each read the residual through a norm of their own. The two results
+ * have norms too, so the ranks sum them apart: the MLP's here, and the experts' in the next residual sum. */
+static void run_mlp_and_moe(const Model *model, int layer, const AddNorm *into) {
+    Device *device = model->device;
+    const AddNorm branch = {
+        .partial = into->partial,
+        .after = into->before, /* which is free by now */
+        .normed = activation(model, ACTIVATION_BRANCH, into->normed.rows),
+        .norm = norm_of(model, layer, WEIGHT_MLP_BRANCH_NORM),
+        .mode = RESIDUAL_START,
+    };
+    run_mlp(model, layer, (Projection){.add_norm = into});
+    device->ops->reduce_add_norm(device, &branch);
+
+    device->ops->normalize(device, into->normed, into->after, norm_of(model, layer, WEIGHT_ROUTER_NORM),
+                           1 / sqrtf((float)model->architecture->hidden));
+    Tensor scores = run_router(model, layer, (Projection){.in = into->normed});
+    device->ops->normalize(device, into->normed, into->after, norm_of(model, layer, WEIGHT_EXPERTS_NORM), 1);
+    run_experts(model, layer, into->normed, scores);
 }
 
 /* ---- The pass */
@@ -192,17 +253,27 @@ static void run_layer(const Model *model, int layer, int rows, StepKind kind) {
         break;
     }
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
-    if (spec->experts.count > 0)
+    if (spec->experts.beside_mlp)
+        run_mlp_and_moe(model, layer, &into);
+    else if (spec->experts.count > 0)
         run_moe(model, layer, &into);
     else
         run_mlp(model, layer, (Projection){.add_norm = &into});
 }
 
+/* Rounded to the weights' type, as it was in training: 73.5 where the root is 73.32. */
+static float embedding_scale(const Architecture *architecture) {
+    float scale = architecture->scales_embedding ? sqrtf((float)architecture->hidden) : 1, rounded;
+    convert_elements(&rounded, architecture->stored_type, &scale, TYPE_F32, 1);
+    convert_elements(&scale, TYPE_F32, &rounded, architecture->stored_type, 1);
+    return scale;
+}
+
 void model_run_layers(Model *model, int rows, StepKind kind) {
     Device *device = model->device;
-    device->ops->embed(device, activation(model, ACTIVATION_PARTIAL, rows),
-                       model_weight(model, 0, WEIGHT_EMBEDDING),
-                       model_share(model, 0, AXIS_VOCABULARY).own.first);
+    device->ops->embed(
+        device, activation(model, ACTIVATION_PARTIAL, rows), model_weight(model, 0, WEIGHT_EMBEDDING),
+        model_share(model, 0, AXIS_VOCABULARY).own.first, embedding_scale(model->architecture));
     for (int layer = 0; layer < model->architecture->layer_count; layer++)
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
@@ -217,5 +288,7 @@ void model_run_head(Model *model, int samples) {
 
     ops->select(device, selected, activation(model, ACTIVATION_NORMED, model->limits.tokens));
     ops->matmul(device, logits, selected, model_weight(model, 0, WEIGHT_HEAD), NULL);
+    if (model->architecture->logit_cap > 0)
+        ops->soft_cap(device, logits, model->architecture->logit_cap);
     ops->sample(device, logits, model->architecture->vocabulary);
 }

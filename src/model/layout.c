@@ -36,6 +36,8 @@ static void place_activations(Model *model) {
     placed[ACTIVATION_GATED] = place(bytes, type, limits->tokens, limits->feed_forward);
     placed[ACTIVATION_REORDERED] = place(bytes, type, limits->tokens, limits->reordered);
     placed[ACTIVATION_PARTIAL] = place(bytes, type, limits->tokens, limits->hidden);
+    placed[ACTIVATION_BRANCH] = place(bytes, type, limits->tokens,
+                                      widest_output(model, WEIGHT_MLP_BRANCH_NORM) > 0 ? limits->hidden : 0);
     placed[ACTIVATION_SELECTED] = place(bytes, type, limits->samples, limits->hidden);
     placed[ACTIVATION_LOGITS] = place(bytes, TYPE_F32, limits->samples, limits->vocabulary_rows);
 }

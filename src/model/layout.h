@@ -6,7 +6,6 @@
 
 enum {
     TENSOR_ALIGNMENT = 256,
-    SCORE_MULTIPLE = 16, /* of the rows of a matrix that gives a few f32 numbers for each token */
 };
 
 typedef enum Weight {
@@ -18,12 +17,24 @@ typedef enum Weight {
     WEIGHT_KEY_NORM,
     WEIGHT_OUTPUT, /* of attention or of recurrence */
     WEIGHT_OUTPUT_BIAS,
+    WEIGHT_SINKS,
+    WEIGHT_ATTENTION_POST_NORM,
     WEIGHT_FEED_FORWARD_NORM,
+    WEIGHT_FEED_FORWARD_POST_NORM,
+    WEIGHT_LAYER_SCALE,
     WEIGHT_GATE_UP, /* of the feed-forward layer or of the shared expert */
     WEIGHT_DOWN,
     WEIGHT_ROUTER,
+    WEIGHT_ROUTER_BIAS,
     WEIGHT_EXPERTS_GATE_UP,
     WEIGHT_EXPERTS_DOWN,
+    WEIGHT_EXPERTS_GATE_UP_BIAS,
+    WEIGHT_EXPERTS_DOWN_BIAS,
+    WEIGHT_EXPERT_SCALES,
+    WEIGHT_MLP_BRANCH_NORM, /* these four where experts stand beside an MLP */
+    WEIGHT_ROUTER_NORM,
+    WEIGHT_EXPERTS_NORM,
+    WEIGHT_EXPERTS_BRANCH_NORM,
     WEIGHT_CHANNELS,
     WEIGHT_RATES,
     WEIGHT_CONVOLUTION,
@@ -50,6 +61,7 @@ typedef enum Activation {
     ACTIVATION_GATED,
     ACTIVATION_REORDERED, /* the input of a matrix in activation order, as wide as that is */
     ACTIVATION_PARTIAL,   /* this rank's term of the next sum */
+    ACTIVATION_BRANCH,    /* an MLP's result, while the experts beside it run */
     ACTIVATION_SELECTED,
     ACTIVATION_LOGITS, /* f32 */
     ACTIVATION_COUNT,

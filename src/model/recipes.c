@@ -1,19 +1,20 @@
 #include "model/recipes.h"
 
 /* clang-format off */
-static const Recipe layer_table[] = {
+static const Recipe mixer_table[] = {
     {WEIGHT_ATTENTION_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"input_layernorm.weight", AXIS_HIDDEN}}},
 
     {WEIGHT_QKV, IF_ATTENDS, MATRIX, AXIS_HIDDEN, "self_attn.",
-     {{"q_proj.weight", AXIS_QUERIES}, {"k_proj.weight", AXIS_KEYS}, {"v_proj.weight", AXIS_KEYS},
+     {{"q_proj.weight", AXIS_QUERIES}, {"k_proj.weight", AXIS_KEYS}, {"v_proj.weight", AXIS_OWN_VALUES},
       {"q_proj.weight", AXIS_GATES}}},
     {WEIGHT_QKV_BIAS, IF_QKV_BIAS, VECTOR, AXIS_ONE, "self_attn.",
-     {{"q_proj.bias", AXIS_QUERIES}, {"k_proj.bias", AXIS_KEYS}, {"v_proj.bias", AXIS_KEYS},
+     {{"q_proj.bias", AXIS_QUERIES}, {"k_proj.bias", AXIS_KEYS}, {"v_proj.bias", AXIS_OWN_VALUES},
       {"q_proj.bias", AXIS_GATES}}},
     {WEIGHT_QUERY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"q_norm.weight", AXIS_HEAD}}},
     {WEIGHT_KEY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"k_norm.weight", AXIS_HEAD}}},
     {WEIGHT_OUTPUT, IF_ATTENDS, MATRIX, AXIS_ATTENDED, "self_attn.", {{"o_proj.weight", AXIS_HIDDEN}}},
     {WEIGHT_OUTPUT_BIAS, IF_OUTPUT_BIAS, VECTOR, AXIS_ONE, "self_attn.", {{"o_proj.bias", AXIS_HIDDEN}}},
+    {WEIGHT_SINKS, IF_SINKS, VECTOR, AXIS_ONE, "self_attn.", {{"sinks", AXIS_HEADS}}},
 
     {WEIGHT_CHANNELS, IF_RECURS, MATRIX, AXIS_HIDDEN, "linear_attn.",
      {{"in_proj_qkv.weight", AXIS_QUERY_CHANNELS}, {"in_proj_qkv.weight", AXIS_KEY_CHANNELS},
@@ -27,7 +28,9 @@ static const Recipe layer_table[] = {
     {WEIGHT_DECAY_BIASES, IF_RECURS, VECTOR, AXIS_ONE, "linear_attn.", {{"dt_bias", AXIS_VALUE_HEADS}}},
     {WEIGHT_VALUE_NORM, IF_RECURS, VECTOR, AXIS_ONE, "linear_attn.", {{"norm.weight", AXIS_VALUE_HEAD}}},
     {WEIGHT_OUTPUT, IF_RECURS, MATRIX, AXIS_VALUES, "linear_attn.", {{"out_proj.weight", AXIS_HIDDEN}}},
+};
 
+static const Recipe llama_table[] = {
     {WEIGHT_FEED_FORWARD_NORM, ALWAYS, NORM, AXIS_ONE, "",
      {{"post_attention_layernorm.weight", AXIS_HIDDEN}}},
 
@@ -50,6 +53,53 @@ static const Recipe layer_table[] = {
     {WEIGHT_EXPERTS_DOWN, FOR_EACH_EXPERT, MATRIX, AXIS_EXPERT_WIDTH, "mlp.experts.",
      {{"down_proj.weight", AXIS_HIDDEN}}},
 };
+
+/* Its post_attention_layernorm is what the name says, and not Llama's. */
+static const Recipe gemma_table[] = {
+    {WEIGHT_ATTENTION_POST_NORM, ALWAYS, NORM, AXIS_ONE, "",
+     {{"post_attention_layernorm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_FEED_FORWARD_NORM, ALWAYS, NORM, AXIS_ONE, "",
+     {{"pre_feedforward_layernorm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_GATE_UP, ALWAYS, MATRIX, AXIS_HIDDEN, "mlp.",
+     {{"gate_proj.weight", AXIS_FEED_FORWARD}, {"up_proj.weight", AXIS_FEED_FORWARD}}},
+    {WEIGHT_DOWN, ALWAYS, MATRIX, AXIS_FEED_FORWARD, "mlp.", {{"down_proj.weight", AXIS_HIDDEN}}},
+    {WEIGHT_FEED_FORWARD_POST_NORM, ALWAYS, NORM, AXIS_ONE, "",
+     {{"post_feedforward_layernorm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_LAYER_SCALE, ALWAYS, VECTOR, AXIS_ONE, "", {{"layer_scalar", AXIS_ONE}}},
+
+    {WEIGHT_MLP_BRANCH_NORM, IF_EXPERTS, NORM, AXIS_ONE, "",
+     {{"post_feedforward_layernorm_1.weight", AXIS_HIDDEN}}},
+    {WEIGHT_EXPERTS_NORM, IF_EXPERTS, NORM, AXIS_ONE, "",
+     {{"pre_feedforward_layernorm_2.weight", AXIS_HIDDEN}}},
+    {WEIGHT_EXPERTS_BRANCH_NORM, IF_EXPERTS, NORM, AXIS_ONE, "",
+     {{"post_feedforward_layernorm_2.weight", AXIS_HIDDEN}}},
+    {WEIGHT_ROUTER_NORM, IF_EXPERTS, VECTOR, AXIS_ONE, "router.", {{"scale", AXIS_HIDDEN}}},
+    {WEIGHT_ROUTER, IF_EXPERTS, SCORES, AXIS_HIDDEN, "router.", {{"proj.weight", AXIS_EXPERTS}}},
+    {WEIGHT_EXPERT_SCALES, IF_EXPERTS, VECTOR, AXIS_ONE, "router.", {{"per_expert_scale", AXIS_EXPERTS}}},
+    {WEIGHT_EXPERTS_GATE_UP, IF_STACKED_EXPERTS, MATRIX, AXIS_HIDDEN, "experts.",
+     {{"gate_up_proj", AXIS_ALL_GATES_AND_UPS}}},
+    {WEIGHT_EXPERTS_DOWN, IF_STACKED_EXPERTS, MATRIX, AXIS_EXPERT_WIDTH, "experts.",
+     {{"down_proj", AXIS_ALL_DOWNS}}},
+    {WEIGHT_EXPERTS_GATE_UP, FOR_EACH_EXPERT, MATRIX, AXIS_HIDDEN, "experts.",
+     {{"gate_proj.weight", AXIS_EXPERT_WIDTH}, {"up_proj.weight", AXIS_EXPERT_WIDTH}}},
+    {WEIGHT_EXPERTS_DOWN, FOR_EACH_EXPERT, MATRIX, AXIS_EXPERT_WIDTH, "experts.",
+     {{"down_proj.weight", AXIS_HIDDEN}}},
+};
+
+static const Recipe gpt_oss_table[] = {
+    {WEIGHT_FEED_FORWARD_NORM, ALWAYS, NORM, AXIS_ONE, "",
+     {{"post_attention_layernorm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_ROUTER, ALWAYS, SCORES, AXIS_HIDDEN, "mlp.router.", {{"weight", AXIS_EXPERTS}}},
+    {WEIGHT_ROUTER_BIAS, ALWAYS, VECTOR, AXIS_ONE, "mlp.router.", {{"bias", AXIS_SCORES}}},
+    {WEIGHT_EXPERTS_GATE_UP, IF_STACKED_EXPERTS, MATRIX, AXIS_HIDDEN, "mlp.experts.",
+     {{"gate_up_proj", AXIS_ALL_GATES_AND_UPS}}},
+    {WEIGHT_EXPERTS_GATE_UP_BIAS, IF_STACKED_EXPERTS, VECTOR, AXIS_ONE, "mlp.experts.",
+     {{"gate_up_proj_bias", AXIS_ALL_GATES_AND_UPS}}},
+    {WEIGHT_EXPERTS_DOWN, IF_STACKED_EXPERTS, MATRIX, AXIS_EXPERT_WIDTH, "mlp.experts.",
+     {{"down_proj", AXIS_ALL_DOWNS}}},
+    {WEIGHT_EXPERTS_DOWN_BIAS, IF_STACKED_EXPERTS, VECTOR, AXIS_ONE, "mlp.experts.",
+     {{"down_proj_bias", AXIS_ALL_DOWNS}}},
+};
 /* clang-format on */
 
 static const Recipe model_table[] = {
@@ -58,8 +108,27 @@ static const Recipe model_table[] = {
     {WEIGHT_HEAD, IF_UNTIED, PLAIN, AXIS_HIDDEN, "", {{HEAD_TENSOR, AXIS_VOCABULARY}}},
 };
 
-const RecipeList layer_recipes = {layer_table, COUNT_OF(layer_table)};
+const RecipeList mixer_recipes = {mixer_table, COUNT_OF(mixer_table)};
 const RecipeList model_recipes = {model_table, COUNT_OF(model_table)};
+
+static const struct {
+    RecipeList recipes;
+    const char *stack; /* the tensor that shows experts to be stacked; NULL where they always are */
+} namings[] = {
+    [NAMING_LLAMA] = {{llama_table, COUNT_OF(llama_table)}, "mlp.experts.gate_up_proj"},
+    [NAMING_GEMMA] = {{gemma_table, COUNT_OF(gemma_table)}, "experts.gate_up_proj"},
+    [NAMING_GPT_OSS] = {{gpt_oss_table, COUNT_OF(gpt_oss_table)}, NULL},
+};
+
+RecipeList feed_forward_recipes(Naming naming) {
+    return namings[naming].recipes;
+}
+
+bool recipes_stack_experts(const Checkpoint *checkpoint, const char *prefix) {
+    const char *stack = namings[checkpoint_architecture(checkpoint)->naming].stack;
+    AUTO_FREE char *name = stack ? string_format("%s%s", prefix, stack) : NULL;
+    return !name || checkpoint_has_matrix(checkpoint, name);
+}
 
 int recipe_turns(const Recipe *recipe, const Architecture *architecture, int layer, bool stacks_experts) {
     const LayerSpec *spec = &architecture->layers[layer];
@@ -70,6 +139,7 @@ int recipe_turns(const Recipe *recipe, const Architecture *architecture, int lay
         [IF_QKV_BIAS] = spec->attention.qkv_bias,
         [IF_OUTPUT_BIAS] = spec->attention.output_bias,
         [IF_HEAD_NORMS] = spec->attention.normalizes_heads,
+        [IF_SINKS] = spec->attention.has_sinks,
         [IF_RECURS] = spec->mixer == MIXER_DELTA_NET,
         [IF_DENSE] = spec->experts.count == 0,
         [IF_EXPERTS] = spec->experts.count > 0,

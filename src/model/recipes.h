@@ -10,6 +10,7 @@ typedef enum Presence {
     IF_QKV_BIAS,
     IF_OUTPUT_BIAS,
     IF_HEAD_NORMS,
+    IF_SINKS,
     IF_RECURS,
     IF_DENSE,
     IF_EXPERTS,
@@ -52,7 +53,12 @@ typedef struct RecipeList {
 } RecipeList;
 
 extern const RecipeList model_recipes;
-extern const RecipeList layer_recipes; /* their names follow model.layers.N. */
+/* A layer follows both of these. Their names follow model.layers.N. */
+extern const RecipeList mixer_recipes;
+RecipeList feed_forward_recipes(Naming naming); /* with all its norms but the first */
+
+/* Whether the layer whose names begin with `prefix` has all its experts in one tensor. */
+bool recipes_stack_experts(const Checkpoint *checkpoint, const char *prefix);
 
 /* How many times a recipe's sources are taken: 0 where the layer lacks that weight. */
 int recipe_turns(const Recipe *recipe, const Architecture *architecture, int layer, bool stacks_experts);

@@ -89,6 +89,11 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
         return queries_or_gates(attention, axis == AXIS_GATES, rank, rank_count);
     case AXIS_KEYS:
         return split_heads(attention.kv_heads, attention.head_size, rank, rank_count);
+    case AXIS_OWN_VALUES:
+        return split_heads(attention.values_are_keys ? 0 : attention.kv_heads, attention.head_size, rank,
+                           rank_count);
+    case AXIS_HEADS:
+        return split_heads(attention.heads, 1, rank, rank_count);
     case AXIS_QUERY_CHANNELS:
     case AXIS_KEY_CHANNELS:
     case AXIS_VALUE_CHANNELS:
@@ -103,6 +108,8 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
         return whole(recurrence.taps);
     case AXIS_EXPERTS:
         return whole(experts.count);
+    case AXIS_SCORES:
+        return slice(experts.count, 0, (int)round_up(experts.count, SCORE_MULTIPLE));
     case AXIS_SHARED_EXPERT:
         return whole(experts.has_shared);
     case AXIS_EXPERT_WIDTH:

@@ -3,6 +3,10 @@
 
 #include "tpd/model.h"
 
+enum {
+    SCORE_MULTIPLE = 16 /* of the rows of a matrix that gives a few f32 numbers for each token */
+};
+
 /* What a dimension of a weight runs over. */
 typedef enum Axis {
     AXIS_ONE,
@@ -15,6 +19,8 @@ typedef enum Axis {
     AXIS_QUERIES, /* of the query projection, which also has any gates */
     AXIS_GATES,
     AXIS_KEYS,
+    AXIS_OWN_VALUES, /* which a layer lacks whose values are its keys */
+    AXIS_HEADS,
     /* Recurrence */
     AXIS_QUERY_CHANNELS, /* these three lie one after another in the same tensors */
     AXIS_KEY_CHANNELS,
@@ -25,6 +31,7 @@ typedef enum Axis {
     AXIS_TAPS,
     /* Experts */
     AXIS_EXPERTS,
+    AXIS_SCORES, /* the experts, and padding */
     AXIS_SHARED_EXPERT,
     AXIS_EXPERT_WIDTH,
     AXIS_ALL_GATES_AND_UPS, /* of tensors that stack all the experts */

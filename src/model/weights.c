@@ -36,7 +36,14 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
     int stacked =
         recipe->presence == IF_STACKED_EXPERTS ? model->architecture->layers[site->layer].experts.count : 1;
     StoredMatrix matrix;
-    MatrixShape shape = {.rows = rows->total, .columns = columns->total, .stacked = stacked};
+    bool is_turned = recipe->presence == IF_STACKED_EXPERTS && model->architecture->naming == NAMING_GPT_OSS;
+    MatrixShape shape = {
+        .rows = rows->total,
+        .columns = columns->total,
+        .stacked = stacked,
+        .interleaved = is_turned && source->axis == AXIS_ALL_GATES_AND_UPS,
+        .transposed = is_turned && !is_vector(recipe->form),
+    };
     if (!checkpoint_matrix(site->checkpoint, name, shape, &matrix, error))
         return false;
 
@@ -211,9 +218,9 @@ bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error) {
 
     for (int layer = 0; layer < architecture->layer_count; layer++) {
         AUTO_FREE char *prefix = string_format("model.layers.%d.", layer);
-        AUTO_FREE char *stack = string_format("%smlp.experts.gate_up_proj", prefix);
-        site = (Site){checkpoint, layer, prefix, checkpoint_has_matrix(checkpoint, stack)};
-        if (!follow_recipes(model, &site, layer_recipes, error))
+        site = (Site){checkpoint, layer, prefix, recipes_stack_experts(checkpoint, prefix)};
+        if (!follow_recipes(model, &site, mixer_recipes, error) ||
+            !follow_recipes(model, &site, feed_forward_recipes(architecture->naming), error))
             return false;
     }
     model->memory.weights = round_up((int64_t)model->memory.weights, TENSOR_ALIGNMENT);

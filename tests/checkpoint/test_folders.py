@@ -138,6 +138,7 @@ def test_the_digest_follows_the_tensors_and_not_their_files(tmp_path):
         ("Qwen--Qwen3-30B-A3B-FP8", (32, 4, 128, 40960, False)),
         ("Qwen--Qwen3.5-27B", (24, 4, 256, 262144, False)),
         ("Qwen--Qwen3.5-35B-A3B", (16, 2, 256, 262144, False)),
+        ("google--gemma-4-26B-A4B", (16, 2, 512, 262144, True)),
     ],
 )
 def test_published_configurations_are_read(tmp_path, name, sizes):
@@ -146,22 +147,9 @@ def test_published_configurations_are_read(tmp_path, name, sizes):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("google--gemma-4-26B-A4B", "Gemma4ForConditionalGeneration"),
-        ("openai--gpt-oss-20b", "GptOssForCausalLM"),
-    ],
-)
-def test_published_models_that_would_run_wrongly_are_refused_before_their_weights(tmp_path, name, cause):
-    (tmp_path / "config.json").write_text(json.dumps(published(name)))
-    message = refusal(tmp_path)
-    assert cause in message and "not supported" in message
-
-
-@pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "llama, mistral, ministral3, mistral3, qwen2"),
         ({"model_type": ABSENT}, "model_type is missing"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         ({"model_type": "qwen3_next"}, "model_type qwen3_next"),

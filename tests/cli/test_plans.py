@@ -40,8 +40,9 @@ SUPPORTED = {
     "Qwen--Qwen3.5-35B-A3B": Needs(2 * 34.661e9, 10 * 2 * 256 * 4, 30 * (32 * 128 * 128 + 3 * 8192) * 4),
     "meta-llama--Meta-Llama-3.1-8B": Needs(2 * 8.030e9, 32 * 8 * 128 * 4),
     "meta-llama--Meta-Llama-3.1-70B": Needs(2 * 70.554e9, 80 * 8 * 128 * 4),
+    "google--gemma-4-26B-A4B": Needs(2 * 25.233e9, 25 * 8 * 256 * 4 + 5 * 2 * 512 * 4),
 }
-REFUSED = {"google--gemma-4-26B-A4B": "gemma4", "openai--gpt-oss-20b": "gpt_oss"}
+REFUSED = {"openai--gpt-oss-20b": "mxfp4"}
 
 published = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"{CONFIGS} is absent")
 

@@ -8,7 +8,7 @@ static void check_products(Rig *rig, DataType type, int rows, int outputs, int d
            gated = rig_tensor(rig, TYPE_F32, rows, outputs);
     Tensor bias = rig_tensor(rig, TYPE_F32, 1, 2 * outputs);
     rig->ops->matmul(rig->device, plain, in, weight, bias.data);
-    rig->ops->matmul_glu(rig->device, gated, in, weight);
+    rig->ops->matmul_glu(rig->device, gated, in, weight, (Glu){0});
     for (int row = 0; row < rows; row++) {
         for (int i = 0; i < outputs; i++) {
             double gate = dot(in, row, weight, i), up = dot(in, row, weight, outputs + i);
@@ -75,9 +75,10 @@ static void check_rows_alone(Rig *rig, Tensor weight) {
     float *values = in.data;
     for (int i = 0; i < 53 * depth; i++)
         values[i] /= 3; /* so that sums round */
-    rig->ops->matmul_glu(rig->device, batched, in, weight);
+    rig->ops->matmul_glu(rig->device, batched, in, weight, (Glu){0});
     for (size_t row = 0; row < 53; row++) {
-        rig->ops->matmul_glu(rig->device, alone, tensor_of(values + row * depth, TYPE_F32, 1, depth), weight);
+        rig->ops->matmul_glu(rig->device, alone, tensor_of(values + row * depth, TYPE_F32, 1, depth), weight,
+                             (Glu){0});
         assert_memory_equal(alone.data, (float *)batched.data + row * 35, 35 * sizeof(float));
     }
 }
@@ -188,7 +189,8 @@ static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
     Tensor rows = rig_tensor(rig, TYPE_F32, 4, 16), residual = rig_tensor(rig, TYPE_F32, 4, 16);
     Norm norm = {.weight = rig_tensor(rig, TYPE_F32, 1, 16).data};
     rig->ops->all_reduce(rig->device, rows);
-    AddNorm add_norm = {rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, RESIDUAL_START};
+    AddNorm add_norm = {
+        rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, .mode = RESIDUAL_START};
     rig->ops->reduce_add_norm(rig->device, &add_norm);
     assert_int_equal(rig->progress.entered, 2);
     assert_int_equal(rig->progress.left, 2);

@@ -160,7 +160,7 @@ static int remembered_token(Rig *rig, int slot) {
     rig->step->tokens[0] = (StepToken){.id = NO_TOKEN, .slot = slot};
     rig->ops->begin_step(rig->device, rig->step);
     rig->ops->embed(rig->device, tensor_of(&found, TYPE_F32, 1, 1), tensor_of(ids, TYPE_F32, VOCABULARY, 1),
-                    0);
+                    0, 1);
     rig->ops->end_step(rig->device);
     assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_DONE);
     return (int)found;

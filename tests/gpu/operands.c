@@ -15,7 +15,7 @@ AddNorms make_add_norms(Twins *twins, int rows, int width, ResidualMode mode) {
                                   made.after.on[side],
                                   made.normed.on[side],
                                   {weight.on[side].data, 0.01f},
-                                  mode};
+                                  .mode = mode};
     return made;
 }
 

@@ -76,7 +76,7 @@ static void check_products(Twins *twins, Format format, int outputs, int width, 
     Tensor sums = blank_like(gpu, tensor_of(NULL, TYPE_F32, all, outputs)); /* in f32, every bit shows */
     Tensor gated = blank_like(gpu, tensor_of(NULL, twins->type, all, outputs / 2));
     gpu->ops->norm_matmul(gpu, sums, &whole, weight, bias);
-    gpu->ops->norm_glu(gpu, gated, &whole, weight);
+    gpu->ops->norm_glu(gpu, gated, &whole, weight, (Glu){0});
 
     for (size_t i = 0; i < COUNT_OF(row_counts); i++) {
         int rows = row_counts[i], first = all - rows - (int)i;
@@ -88,7 +88,7 @@ static void check_products(Twins *twins, Format format, int outputs, int width, 
         Tensor own_sums = blank_like(gpu, rows_of(sums, 0, rows)),
                own_gated = blank_like(gpu, rows_of(gated, 0, rows));
         gpu->ops->norm_matmul(gpu, own_sums, &some, weight, bias);
-        gpu->ops->norm_glu(gpu, own_gated, &some, weight);
+        gpu->ops->norm_glu(gpu, own_gated, &some, weight, (Glu){0});
         expect_equal(twins, rows_of(sums, first, rows), own_sums, "sums", rows);
         expect_equal(twins, rows_of(gated, first, rows), own_gated, "GLU", rows);
     }

@@ -39,7 +39,7 @@ static void products_agree(void **state) {
             Pair wide = pair_random(twins, ROLE_F32, rows, outputs, NAN);
             ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
             ON_BOTH(twins, matmul, wide.on[side], in.on[side], weight.on[side], bias.on[side].data);
-            ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side]);
+            ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side], (Glu){0});
             assert_twins_agree(twins, biased, rows, 2);
             assert_twins_agree(twins, wide, rows, 1);
             assert_twins_agree(twins, gated, rows, 3);
@@ -87,7 +87,7 @@ static void fused_products_agree_with_their_parts(void **state) {
         AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
         AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
         ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
-        ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side]);
+        ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side], (Glu){0});
         assert_twins_agree(twins, first.after, rows, 0);
         assert_twins_agree(twins, second.after, rows, 0);
         assert_twins_agree(twins, biased, rows, 3);
@@ -181,7 +181,7 @@ static void check_draws(int graph_rows) {
         step->samples[i].row = i * 7 % SAMPLES;
     }
     twins_begin_step(twins);
-    ON_BOTH(twins, embed, rows.on[side], table.on[side], 10000);
+    ON_BOTH(twins, embed, rows.on[side], table.on[side], 10000, 1);
     ON_BOTH(twins, select, selected.on[side], rows.on[side]);
     twins_finish_step(twins);
     assert_twins_agree(twins, rows, SAMPLES, 0);

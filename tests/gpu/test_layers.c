@@ -173,7 +173,7 @@ static void experts_agree(void **state) {
                                   mixtures[m].renormalizes,
                                   mixtures[m].has_shared,
                                   gate_up.on[side],
-                                  down.on[side]};
+                                  .down = down.on[side]};
     static const int graph_rows[] = {1, 8, 9, 24, 170, 300};
     for (size_t i = 0; i < COUNT_OF(graph_rows); i++)
         check_mixture(twins, experts, graph_rows[i], m);

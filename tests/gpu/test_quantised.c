@@ -65,7 +65,7 @@ static void check_products(Twins *twins, DataType type, const Product *products,
         Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
-        ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side]);
+        ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side], (Glu){0});
         expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
         expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
     }
@@ -83,7 +83,7 @@ static void check_fused_products(Twins *twins, DataType type, int rows, int widt
     AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
     uint64_t left = twins->progress[SIDE_GPU]->left;
     ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
-    ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side]);
+    ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side], (Glu){0});
     expect_twins_agree(twins, biased, rows, OUTPUTS, 4, "%s after a norm, %d rows", type_names[type], rows);
     expect_twins_agree(twins, gated, rows, OUTPUTS / 2, 6, "%s GLU after a norm, %d rows", type_names[type],
                        rows);

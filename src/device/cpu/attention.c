@@ -33,6 +33,16 @@ static void rotate_and_store(void *context, int row, int thread) {
     size_t size = attention->head_size, half = attention->rotary / 2;
     int turned_heads = attention->heads + attention->kv_heads;
     float *qkv = row_of(work->qkv, row);
+    int kv_index = token->kv_index[attention->group];
+    int page = kv_index / PAGE_TOKENS, offset = kv_index % PAGE_TOKENS;
+
+    const float *values = qkv + (attention->values_are_keys ? attention->heads : turned_heads) * size;
+    for (int head = 0; head < attention->kv_heads; head++) {
+        float *stored = cache_entry(attention, page, head, CACHE_VALUES, offset);
+        memcpy(stored, values + head * size, size * sizeof(float));
+        if (attention->normalizes_values)
+            cpu_normalize(stored, stored, attention->head_size, (Norm){.epsilon = attention->epsilon});
+    }
 
     for (int head = 0; attention->normalizes && head < turned_heads; head++) {
         const float *weight = head < attention->heads ? attention->query_norm : attention->key_norm;
@@ -48,15 +58,15 @@ static void rotate_and_store(void *context, int row, int thread) {
             pair[half] = y * cosine + x * sine;
         }
     }
-
-    int kv_index = token->kv_index[attention->group];
-    int page = kv_index / PAGE_TOKENS, offset = kv_index % PAGE_TOKENS;
-    for (int head = 0; head < attention->kv_heads; head++) {
-        const float *key = qkv + (attention->heads + head) * size,
-                    *value = qkv + (turned_heads + head) * size;
-        memcpy(cache_entry(attention, page, head, CACHE_KEYS, offset), key, size * sizeof(float));
-        memcpy(cache_entry(attention, page, head, CACHE_VALUES, offset), value, size * sizeof(float));
+    if (attention->query_growth > 0) {
+        int periods = token->position / attention->growth_period;
+        float growth = 1 + attention->query_growth * logf((float)(1 + periods));
+        for (size_t i = 0; i < attention->heads * size; i++)
+            qkv[i] *= growth;
     }
+    for (int head = 0; head < attention->kv_heads; head++)
+        memcpy(cache_entry(attention, page, head, CACHE_KEYS, offset), qkv + (attention->heads + head) * size,
+               size * sizeof(float));
 }
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
@@ -131,9 +141,12 @@ static void attend_heads(void *context, int index, int thread) {
         kernels->multiply(&product);
     }
     /* The softmax's division waits for the result, which is shorter than the scores. */
+    float scale = work->attention->score_scale > 0 ? work->attention->score_scale : 1 / sqrtf((float)size);
     for (int head = 0; head < heads; head++) {
         float *own = scores + head * stride, largest = kernels->find_largest(own, view.count);
-        totals[head] = kernels->exponentiate(own, own, view.count, largest, 1 / sqrtf((float)size));
+        totals[head] = kernels->exponentiate(own, own, view.count, largest, scale);
+        if (work->attention->sinks)
+            totals[head] += expf(work->attention->sinks[first_head + head] - largest * scale);
     }
 
     memset(out, 0, sizeof(float) * heads * size);

@@ -52,7 +52,8 @@ static void route(void *context, int row, int thread) {
     for (int i = 0; i < (experts->renormalizes ? experts->chosen : experts->count); i++)
         total += expf(scores[experts->renormalizes ? choices[i].expert : i] - best);
     for (int i = 0; i < experts->chosen; i++)
-        choices[i].weight = (float)(expf(scores[choices[i].expert] - best) / total);
+        choices[i].weight = (float)(expf(scores[choices[i].expert] - best) / total) *
+                            (experts->scales ? experts->scales[choices[i].expert] : 1);
 }
 
 /* A counting sort. */
@@ -79,17 +80,20 @@ static void scatter(void *context, int row, int thread) {
                work->in.columns * sizeof(float));
 }
 
-static void multiply_by_experts(Cpu *cpu, MatmulKind kind, Tensor out, Tensor in, Tensor weights,
-                                int expert_count) {
+static void multiply_by_experts(Cpu *cpu, MatmulKind kind, Tensor out, Tensor in, const Experts *experts) {
     const MoeScratch *moe = &cpu->moe;
-    int weight_rows = weights.rows / expert_count, used = 0;
-    for (int expert = 0, first = 0; expert < expert_count; first = moe->ends[expert++]) {
+    Tensor weights = kind == MATMUL_GATED ? experts->gate_up : experts->down;
+    const float *biases = kind == MATMUL_GATED ? experts->gate_up_bias : experts->down_bias;
+    int weight_rows = weights.rows / experts->count, used = 0;
+    for (int expert = 0, first = 0; expert < experts->count; first = moe->ends[expert++]) {
         int rows = moe->ends[expert] - first;
         if (rows > 0)
             moe->products[used++] = (Matmul){
                 .out = rows_of(out, first, rows),
                 .in = rows_of(in, first, rows),
                 .weight = rows_of(weights, expert * weight_rows, weight_rows),
+                .bias = biases ? biases + (size_t)expert * weight_rows : NULL,
+                .glu = experts->glu,
             };
     }
     cpu_multiply_all(cpu, kind, moe->products, used);
@@ -127,7 +131,7 @@ void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
         return; /* some rows may have chosen nothing */
     assign_places(&work);
     cpu_run(cpu, scatter, &work, out.rows);
-    multiply_by_experts(cpu, MATMUL_GATED, work.gated, work.sorted, experts->gate_up, experts->count);
-    multiply_by_experts(cpu, MATMUL_PLAIN, work.sorted, work.gated, experts->down, experts->count);
+    multiply_by_experts(cpu, MATMUL_GATED, work.gated, work.sorted, experts);
+    multiply_by_experts(cpu, MATMUL_PLAIN, work.sorted, work.gated, experts);
     cpu_run(cpu, combine, &work, out.rows);
 }

@@ -18,12 +18,13 @@ typedef struct StepResults {
     Sampled *samples; /* [limits.samples] */
 } StepResults;
 
-/* out = in * weight^T + bias, or the gated product. */
+/* out = in * weight^T + bias, or the GLU of the two halves of that. */
 typedef struct Matmul {
     Tensor out;
     Tensor in;
     Tensor weight;
     const float *bias;
+    Glu glu;
     int first_block; /* for cpu_multiply_all() to fill in */
 } Matmul;
 
@@ -111,8 +112,10 @@ void cpu_keep_release(Device *device);
 
 /* ---- rows.c */
 
-void cpu_normalize(float *out, const float *in, int count, Norm norm);
-void cpu_embed(Device *device, Tensor out, Tensor table, int first_id);
+void cpu_normalize(float *out, const float *in, int count, Norm norm); /* its weight may be NULL */
+void cpu_embed(Device *device, Tensor out, Tensor table, int first_id, float scale);
+void cpu_normalize_rows(Device *device, Tensor out, Tensor in, Norm norm, float scale);
+void cpu_soft_cap(Device *device, Tensor logits, float cap);
 void cpu_reduce_add_norm(Device *device, const AddNorm *add_norm);
 void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order);
 void cpu_select(Device *device, Tensor out, Tensor in);
@@ -122,7 +125,7 @@ void cpu_select(Device *device, Tensor out, Tensor in);
 /* Several products in one run of the pool. */
 void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count);
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
-void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
+void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu);
 
 /* ---- attention.c */
 

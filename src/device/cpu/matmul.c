@@ -104,14 +104,34 @@ static void multiply(const Kernels *kernels, const Matmul *matmul, Block block, 
         multiply_quantised(kernels, &product, weight);
     else
         kernels->multiply(&product);
+    for (int row = 0; matmul->bias && row < block.rows; row++)
+        for (int i = 0; i < block.outputs; i++)
+            out[row * out_stride + i] += matmul->bias[weight_row + i];
 }
 
 static void run_plain_block(const Kernels *kernels, const Matmul *matmul, Block block) {
     multiply(kernels, matmul, block, block.first_output,
              row_of(matmul->out, block.first_row) + block.first_output, matmul->out.columns);
-    for (int row = block.first_row; matmul->bias && row < block.first_row + block.rows; row++)
-        for (int i = block.first_output; i < block.first_output + block.outputs; i++)
-            row_of(matmul->out, row)[i] += matmul->bias[i];
+}
+
+static void apply_glu(const Kernels *kernels, Glu glu, float *out, const float *gates, const float *ups,
+                      int count) {
+    switch (glu.kind) {
+    case GLU_SILU:
+        kernels->gate(out, gates, ups, count);
+        break;
+    case GLU_GELU:
+        for (int i = 0; i < count; i++)
+            out[i] = gates[i] * sigmoid(gates[i] * (GELU_LINEAR + GELU_CUBIC * gates[i] * gates[i])) * ups[i];
+        break;
+    case GLU_CLAMPED:
+        for (int i = 0; i < count; i++) { /* unlike fminf(), these keep a NaN */
+            float gate = gates[i] > glu.limit ? glu.limit : gates[i];
+            float up = fabsf(ups[i]) > glu.limit ? copysignf(glu.limit, ups[i]) : ups[i];
+            out[i] = gate * sigmoid(glu.slope * gate) * (up + 1);
+        }
+        break;
+    }
 }
 
 static void run_gated_block(const Kernels *kernels, const Matmul *matmul, Block block) {
@@ -119,8 +139,8 @@ static void run_gated_block(const Kernels *kernels, const Matmul *matmul, Block 
     multiply(kernels, matmul, block, block.first_output, (float *)gates, BLOCK_OUTPUTS);
     multiply(kernels, matmul, block, matmul->out.columns + block.first_output, (float *)ups, BLOCK_OUTPUTS);
     for (int row = 0; row < block.rows; row++)
-        kernels->gate(row_of(matmul->out, block.first_row + row) + block.first_output, gates[row], ups[row],
-                      block.outputs);
+        apply_glu(kernels, matmul->glu, row_of(matmul->out, block.first_row + row) + block.first_output,
+                  gates[row], ups[row], block.outputs);
 }
 
 static const Matmul *owner_of_block(const MatmulWork *work, int index) {
@@ -160,7 +180,7 @@ void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
     cpu_multiply_all(cpu_of(device), MATMUL_PLAIN, &product, 1);
 }
 
-void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight) {
-    Matmul product = {.out = out, .in = in, .weight = weight};
+void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu) {
+    Matmul product = {.out = out, .in = in, .weight = weight, .glu = glu};
     cpu_multiply_all(cpu_of(device), MATMUL_GATED, &product, 1);
 }

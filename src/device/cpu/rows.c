@@ -1,4 +1,5 @@
-/* The operations that treat each row by itself: looking up, normalising, reordering and selecting. */
+/* The operations that treat each row by itself: looking up, normalising, capping, reordering and selecting.
+ */
 #include <math.h>
 #include <string.h>
 
@@ -10,10 +11,15 @@ void cpu_normalize(float *out, const float *in, int count, Norm norm) {
         squares += (double)in[i] * in[i];
     float scale = (float)(1 / sqrt(squares / count + norm.epsilon));
     for (int i = 0; i < count; i++)
-        out[i] = in[i] * scale * norm.weight[i];
+        out[i] = in[i] * scale * (norm.weight ? norm.weight[i] : 1);
 }
 
-void cpu_embed(Device *device, Tensor out, Tensor table, int first_id) {
+static void scale_row(float *row, int count, float scale) {
+    for (int i = 0; i < count; i++)
+        row[i] *= scale;
+}
+
+void cpu_embed(Device *device, Tensor out, Tensor table, int first_id, float scale) {
     Cpu *cpu = cpu_of(device);
     if (!cpu_is_working(cpu))
         return;
@@ -26,22 +32,60 @@ void cpu_embed(Device *device, Tensor out, Tensor table, int first_id) {
                              table.type, table.columns);
         else
             memset(row_of(out, row), 0, out.columns * sizeof(float));
+        scale_row(row_of(out, row), out.columns, scale);
     }
 }
 
 static void add_and_normalize(void *context, int row, int thread) {
     (void)thread;
     const AddNorm *add_norm = context;
-    const float *before = row_of(add_norm->before, row), *sum = row_of(add_norm->partial, row);
-    float *after = row_of(add_norm->after, row);
-    for (int i = 0; i < add_norm->after.columns; i++)
-        after[i] = add_norm->mode == RESIDUAL_ADD ? before[i] + sum[i] : sum[i];
-    cpu_normalize(row_of(add_norm->normed, row), after, add_norm->after.columns, add_norm->norm);
+    float *sum = row_of(add_norm->partial, row), *after = row_of(add_norm->after, row);
+    int width = add_norm->after.columns;
+    if (add_norm->branch_norm.weight) {
+        cpu_normalize(sum, sum, width, add_norm->branch_norm);
+        for (int i = 0; i < width; i++)
+            sum[i] += row_of(add_norm->beside, row)[i];
+    }
+    if (add_norm->post_norm.weight)
+        cpu_normalize(sum, sum, width, add_norm->post_norm);
+    for (int i = 0; i < width; i++)
+        after[i] = add_norm->mode == RESIDUAL_ADD ? row_of(add_norm->before, row)[i] + sum[i] : sum[i];
+    if (add_norm->scale)
+        scale_row(after, width, *add_norm->scale);
+    cpu_normalize(row_of(add_norm->normed, row), after, width, add_norm->norm);
 }
 
 void cpu_reduce_add_norm(Device *device, const AddNorm *add_norm) {
     if (cpu_sum_over_ranks(cpu_of(device), add_norm->partial))
         cpu_run(cpu_of(device), add_and_normalize, (void *)add_norm, add_norm->after.rows);
+}
+
+void cpu_normalize_rows(Device *device, Tensor out, Tensor in, Norm norm, float scale) {
+    if (!cpu_is_working(cpu_of(device)))
+        return;
+    for (int row = 0; row < out.rows; row++) {
+        cpu_normalize(row_of(out, row), row_of(in, row), out.columns, norm);
+        scale_row(row_of(out, row), out.columns, scale);
+    }
+}
+
+typedef struct CapWork {
+    Tensor logits;
+    float cap;
+} CapWork;
+
+/* An overflow must reach the sampler. */
+static void cap_row(void *context, int row, int thread) {
+    (void)thread;
+    const CapWork *work = context;
+    float *logits = row_of(work->logits, row);
+    for (int i = 0; i < work->logits.columns; i++)
+        if (isfinite(logits[i]))
+            logits[i] = work->cap * tanhf(logits[i] / work->cap);
+}
+
+void cpu_soft_cap(Device *device, Tensor logits, float cap) {
+    cpu_run(cpu_of(device), cap_row, &(CapWork){logits, cap}, logits.rows);
 }
 
 void cpu_reorder(Device *device, Tensor out, Tensor in, const int32_t *order) {

@@ -44,7 +44,8 @@ void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
     gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .bias = bias});
 }
 
-void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight) {
+void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu) {
+    gpu_refuse(gpu_of(device), glu.kind != GLU_SILU, "an activation other than SiLU");
     gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .epilogue = EPILOGUE_GLU});
 }
 
@@ -88,6 +89,7 @@ static int group_rows_for(int rows, const Experts *experts) {
 
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Gpu *gpu = gpu_of(device);
+    gpu_refuse(gpu, experts->glu.kind != GLU_SILU, "an activation other than SiLU");
     int places = out.rows * experts->chosen;
     Tensor gated = tensor_of(gpu->moe.gated, out.type, places, experts->down.columns);
     Tensor results = tensor_of(gpu->moe.results, out.type, places, out.columns);

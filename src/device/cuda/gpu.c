@@ -14,6 +14,12 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
     return !gpu->device.failed;
 }
 
+void gpu_refuse(Gpu *gpu, bool needs, const char *what) {
+    if (needs)
+        device_fail(&gpu->device, ERROR_INVALID,
+                    "the model needs %s, which the GPU kernels lack; it runs on CPUs", what);
+}
+
 Launch gpu_launch(Gpu *gpu) {
     Launch launch = {.hardware = gpu->hardware,
                      .stream = gpu->stream,

@@ -104,6 +104,8 @@ Device *gpu_open(const DeviceOptions *options, Error *error);
 void gpu_close(Device *device);
 /* Makes a failure the device's error. False if this or anything earlier failed. */
 bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
+/* Fails the device if the model `needs` something for which there is no kernel. */
+void gpu_refuse(Gpu *gpu, bool needs, const char *what);
 /* The settings for the next kernel. */
 Launch gpu_launch(Gpu *gpu);
 /* The stream, for anything that is not one of our kernels. */
@@ -177,7 +179,7 @@ bool gpu_gemm_can_normalize(Tensor in);
 void gpu_gemm(Gpu *gpu, Gemm gemm);
 void gpu_pack(Device *device, Tensor weight);
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
-void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight);
+void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu);
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
 /* ---- operations.c */

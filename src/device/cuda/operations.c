@@ -1,8 +1,9 @@
 /* The backend interface's operations, each as the kernels and collectives that it enqueues. */
 #include "gpu.h"
 
-static void embed(Device *device, Tensor out, Tensor table, int first_id) {
+static void embed(Device *device, Tensor out, Tensor table, int first_id, float scale) {
     Gpu *gpu = gpu_of(device);
+    gpu_refuse(gpu, scale != 1, "a scaled embedding");
     LAUNCH(gpu, embed, out, table, first_id, gpu->sampler.last_tokens);
 }
 
@@ -49,8 +50,19 @@ static void norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Ten
     norm_gemm(gpu_of(device), add_norm, (Gemm){.out = out, .weight = weight, .bias = bias});
 }
 
-static void norm_glu(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight) {
+static void norm_glu(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight, Glu glu) {
+    gpu_refuse(gpu_of(device), glu.kind != GLU_SILU, "an activation other than SiLU");
     norm_gemm(gpu_of(device), add_norm, (Gemm){.out = out, .weight = weight, .epilogue = EPILOGUE_GLU});
+}
+
+static void normalize(Device *device, Tensor out, Tensor in, Norm norm, float scale) {
+    (void)out, (void)in, (void)norm, (void)scale;
+    gpu_refuse(gpu_of(device), true, "a norm by itself");
+}
+
+static void soft_cap(Device *device, Tensor logits, float cap) {
+    (void)logits, (void)cap;
+    gpu_refuse(gpu_of(device), true, "a soft cap on its logits");
 }
 
 static void delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,
@@ -100,9 +112,11 @@ const DeviceOps gpu_operations = {
     .reduce_add_norm = reduce_add_norm,
     .norm_matmul = norm_matmul,
     .norm_glu = norm_glu,
+    .normalize = normalize,
     .attend = gpu_attend,
     .delta_net = delta_net,
     .moe = gpu_moe,
+    .soft_cap = soft_cap,
     .select = select_rows,
     .sample = sample,
     .capture_begin = gpu_capture_begin,
