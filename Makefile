@@ -26,7 +26,8 @@ endif
 CUDA_LIBRARY ?= $(if $(NVCC),$(BUILD)/libtpd-cuda.so)
 NEED := scripts/install-dependencies build $(if $(NVCC),cuda)
 
-PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libssl libcrypto
+PACKAGES := jansson libsystemd libpcre2-8 libutf8proc libxxhash libcurl libssl libcrypto \
+	libjpeg libpng libwebp libwebpdemux
 package_flags = $(shell pkg-config $1 $(PACKAGES))$(if $(filter 0,$(.SHELLSTATUS)),,$(error run "$(NEED)" first))
 # Warnings are errors with the compiler that CI uses. What a later one newly warns of must not stop a user.
 WERROR := $(if $(filter 12,$(shell $(CC) -dumpversion 2>/dev/null)),-Werror)

@@ -14,18 +14,19 @@ from collections.abc import Iterator
 MAY_INCLUDE: dict[str, set[str]] = {
     "base": set(),
     "config": set(),
-    "checkpoint": set(),
+    "image": set(),
+    "checkpoint": {"image"},
     "text": set(),
     "http": set(),
-    "sched": set(),
+    "sched": {"image"},
     "comm": set(),
     "device": {"comm"},
-    "model": {"checkpoint", "device"},
+    "model": {"checkpoint", "device", "image"},
     "supervise": {"comm"},
     "cluster": {"comm", "supervise"},
-    "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise", "cluster"},
+    "engine": {"sched", "model", "checkpoint", "device", "comm", "supervise", "cluster", "image"},
     # The engine's interface is written in the types of checkpoint and sched.
-    "api": {"http", "text", "engine", "supervise", "checkpoint", "sched"},
+    "api": {"http", "text", "engine", "supervise", "checkpoint", "sched", "image"},
 }
 MAY_INCLUDE["daemon"] = MAY_INCLUDE["api"] | {"api", "cluster"}
 MAY_INCLUDE["cli"] = set(MAY_INCLUDE)
@@ -40,6 +41,8 @@ HEADER_OWNERS = {
     "glu": "base",
     "cache_layout": "base",
     "quantised": "device",
+    "tower": "image",
+    "tower_kinds": "base",
     "tensor": "device",
     "journal": "supervise",
     "grammar": "text",
@@ -51,6 +54,7 @@ CONFINED = {
     r"http_parser\.h": ("src/http/",),
     r"ev\.h": ("src/http/", "src/api/", "src/daemon/", "include/tpd/http.h"),
     r"openssl/ssl\.h": ("src/cluster/channel",),
+    r"png\.h|jpeglib\.h|webp/.*": ("src/image/",),
     r"curl/.*": ("src/cli/",),
 }
 

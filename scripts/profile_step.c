@@ -57,7 +57,8 @@ static void write_step(Step *step, int sequences, int rows, int length) {
         step->sequences[i] = (StepSequence){step->token_count, rows,           length, {step->page_count},
                                             first_state + i,   first_state + i};
         for (int at = length - rows; at < length; at++)
-            step->tokens[step->token_count++] = (StepToken){at, i, at, {step->page_count * PAGE_TOKENS + at}};
+            step->tokens[step->token_count++] = (StepToken){
+                .id = at, .slot = i, .position = at, .kv_index = {step->page_count * PAGE_TOKENS + at}};
         for (int at = 0; at < length; at += PAGE_TOKENS, step->page_count++)
             step->pages[step->page_count] = step->page_count;
         step->samples[i] = (StepSample){.row = step->token_count - 1, .slot = i, .given = NO_TOKEN};

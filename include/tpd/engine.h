@@ -43,7 +43,9 @@ typedef struct EngineLoad {
     int context;    /* the longest sequence; one of this length always fits the cache */
     int rank_count; /* on all hosts */
     DeviceKind device_kind;
-    size_t device_bytes; /* the memory of the largest */
+    size_t device_bytes;    /* the memory of the largest */
+    const TowerSpec *tower; /* NULL if jobs cannot have images. These two last as long as the engine. */
+    const char *why_no_tower;
     int running;
     int waiting;
     /* The cache's memory, in pages that span all layers that attend. States count as the pages they displace.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tpd/cache_layout.h"
+#include "tpd/tower.h"
 
 /* All zeroes is none. */
 typedef struct Penalties {
@@ -31,6 +32,7 @@ typedef struct Job {
     /* The prompt, then whatever an earlier process had generated. At least one; all within the vocabulary. */
     const int32_t *tokens;
     int token_count;
+    ImageSpans images;   /* within the prompt, and not at its end */
     int generated_count; /* how many of them came after the prompt */
     /* The sequence ends at this length, which is between token_count and the context. It equals token_count
      * only to score a prompt, and then scoring must have something left to do. */
@@ -100,6 +102,12 @@ struct MaskMaker {
     void (*close)(Masker *masker);
 };
 
+typedef struct EncoderLimits {
+    const TowerSpec *tower; /* NULL if no job has images */
+    double work;            /* a step runs one stage, and more while they have no more multiplications */
+    PictureLoader *loader;
+} EncoderLimits;
+
 /* `sequences` is at most `samples`, which is at most `tokens`, so every sequence that is generating fits in
  * every step. A sequence of the longest length that will be submitted fits in `blocks`, with its state. */
 typedef struct SchedulerLimits {
@@ -112,6 +120,7 @@ typedef struct SchedulerLimits {
     bool prefix_cache;
     int vocabulary;
     size_t edit_words; /* for a step; enough for any one sequence */
+    EncoderLimits encoder;
 } SchedulerLimits;
 
 typedef struct Scheduler Scheduler;
@@ -124,9 +133,10 @@ void scheduler_cancel(Scheduler *scheduler, uint64_t id);
 
 /* Only for Event.admitted: no decision depends on the time. */
 void scheduler_set_time(Scheduler *scheduler, double now);
-/* Writes the next step, and the job id of each of its sequences. False when nothing can run until a job is
- * added, a step finishes or a mask is ready. At most STEPS_IN_FLIGHT steps may be planned and not yet
- * finished; they must run in order, since a later one may reuse an earlier one's pages, states and slots. */
+/* Writes the next step, and the id of each job in it. False when nothing can run until a job is
+ * added, a step finishes, or a mask or a picture is ready. At most STEPS_IN_FLIGHT steps may be planned and
+ * not yet finished; they must run in order, since a later one may reuse an earlier one's pages, states and
+ * slots. */
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids);
 /* Whether the oldest planned step has every mask that it needs. */
 bool scheduler_has_masks(const Scheduler *scheduler, const Step *step);

@@ -83,6 +83,15 @@ typedef struct Sampling {
     int32_t top_k;     /* 0 keeps all */
 } Sampling;
 
+/* What images mean for a row. All zeroes in a sequence without any. */
+typedef struct RowImage {
+    int32_t rope_shift; /* RoPE turns by the position plus this */
+    int16_t down;       /* and by so much more in the pairs that follow an image's rows, or its columns */
+    int16_t across;
+    int16_t feature; /* if not 0, its embedding is row feature - 1 of the encoded tile */
+    int16_t ahead;   /* in layers with a window it also sees so many later rows, which are in this step */
+} RowImage;
+
 /* One row of the step's activations. */
 typedef struct StepToken {
     int32_t id;       /* NO_TOKEN: the one last sampled for `slot`, which only the device knows yet */
@@ -90,6 +99,7 @@ typedef struct StepToken {
     int32_t position; /* within its sequence */
     /* Where its key and value go in each cache group: page * PAGE_TOKENS + position % PAGE_TOKENS. */
     int32_t kv_index[MAX_PAGE_GROUPS];
+    RowImage image;
 } StepToken;
 
 typedef struct StepSequence {
@@ -116,6 +126,16 @@ typedef struct StepSample {
     int32_t edited;    /* the draw waits for this sample's LogitEditRow */
 } StepSample;
 
+/* Stages of the vision tower, which rank 0 runs before the layers. A step may have these and no rows. With
+ * stage 0, the tile's pixels follow Step.pages, on rank 0's host alone. */
+typedef struct StepEncoding {
+    int32_t first_stage;
+    int32_t stage_count;
+    int32_t width; /* of the tile, in pixels */
+    int32_t height;
+    int32_t adds_job; /* 1 if they are for a job that has no rows in the step */
+} StepEncoding;
+
 typedef struct Step {
     int32_t token_count;
     int32_t sequence_count;
@@ -123,6 +143,7 @@ typedef struct Step {
     int32_t sample_count;
     int32_t edited_count; /* of the samples */
     int32_t page_count;
+    StepEncoding encoding;
     StepSequence sequences[STEP_MAX_SEQUENCES];
     StepSample samples[STEP_MAX_SEQUENCES];
     StepToken tokens[STEP_MAX_TOKENS];

@@ -19,7 +19,8 @@ typedef enum NormKind {
     NORM_RMS,
 } NormKind;
 
-/* A quarter of a head's elements and their partners turn with the patch's row, and as many with its column. */
+/* A quarter of a head's elements and their partners turn with the patch's row, and as many with its column.
+ */
 typedef enum TowerRope {
     TOWER_ROPE_NONE,
     TOWER_ROPE_SPLIT,  /* the quarters are row, column, row, column (Qwen) */

@@ -95,6 +95,8 @@ static void publish(Engine *engine) {
         .rank_count = rank_pool_group_size(&engine->pool),
         .device_kind = engine->pool.devices.names[0].kind,
         .device_bytes = capacity->device_bytes,
+        .tower = capacity->scheduler.encoder.tower,
+        .why_no_tower = capacity->why_no_tower,
         .running = load.running,
         .waiting = load.waiting,
         .pages_used = MIN((int)lround(load.blocks_used * capacity->pages_per_block), page_count),
@@ -210,7 +212,7 @@ static void plan_steps(Engine *engine) {
         scheduler_set_time(engine->scheduler, clock_seconds());
         if (!scheduler_plan(engine->scheduler, step, flight->steps[entry].ids))
             return;
-        flight->steps[entry].count = step->sequence_count;
+        flight->steps[entry].count = step->sequence_count + step->encoding.adds_job;
         atomic_fetch_add(&flight->begun, 1);
 
         StepContents contents = {0};
@@ -266,10 +268,18 @@ static void *run_follower(void *argument) {
     return NULL;
 }
 
+static void ring(void *doorbell) {
+    doorbell_ring(doorbell);
+}
+
 static bool start_engine(Engine *engine, Error *error) {
     RankPool *pool = &engine->pool;
     engine->masks = mask_pool_new(engine->capacity.scheduler.vocabulary, &pool->doorbell, error);
     if (!engine->masks)
+        return false;
+    EncoderLimits *encoder = &engine->capacity.scheduler.encoder;
+    encoder->loader = encoder->tower ? picture_loader_new(ring, &pool->doorbell, error) : NULL;
+    if (encoder->tower && !encoder->loader)
         return false;
     engine->scheduler = scheduler_new(engine->capacity.scheduler, mask_pool_maker(engine->masks));
     engine->collected = pool->posted;
@@ -333,6 +343,7 @@ void engine_stop(Engine *engine) {
 void engine_free(Engine *engine) {
     if (!engine)
         return;
+    picture_loader_free(engine->capacity.scheduler.encoder.loader);
     rank_pool_destroy(&engine->pool);
     startup_free(engine->startup);
     scheduler_free(engine->scheduler);

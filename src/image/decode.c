@@ -88,10 +88,10 @@ static const struct Format {
     const char *signature;
     FormatReader *read; /* NULL for those that are only named in the refusal */
 } formats[] = {
-    {"PNG", 0, "\x89PNG", read_png}, {"JPEG", 0, "\xFF\xD8\xFF", read_jpeg},
-    {"WebP", 8, "WEBP", read_webp},  {"GIF", 0, "GIF8", NULL},
+    {"PNG", 0, "\x89PNG", read_png},   {"JPEG", 0, "\xFF\xD8\xFF", read_jpeg},
+    {"WebP", 8, "WEBP", read_webp},    {"GIF", 0, "GIF8", NULL},
     {"HEIC or AVIF", 4, "ftyp", NULL}, {"BMP", 0, "BM", NULL},
-    {"TIFF", 0, "II*", NULL},        {"SVG", 0, "<svg", NULL},
+    {"TIFF", 0, "II*", NULL},          {"SVG", 0, "<svg", NULL},
     {"PDF", 0, "%PDF", NULL},
 };
 

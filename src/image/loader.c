@@ -1,5 +1,5 @@
-/* The loader holds one picture at a time. The asking thread sets `picture` while the loader is idle; the loader
- * sets `tiles`, and is idle again. */
+/* The loader holds one picture at a time. The asking thread sets `picture` while the loader is idle; the
+ * loader sets `tiles`, and is idle again. */
 #include <stdlib.h>
 #include <string.h>
 

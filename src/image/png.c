@@ -73,8 +73,8 @@ bool read_png(const uint8_t *file, size_t bytes, ImageHeader *header, uint8_t *p
     png_infop info = png_create_info_struct(png);
     Input input = {file, bytes};
     png_set_read_fn(png, &input, take);
-    bool is_read = info ? try_reading(png, info, header, pixels)
-                        : fail(error, ERROR_UNAVAILABLE, "libpng cannot start");
+    bool is_read =
+        info ? try_reading(png, info, header, pixels) : fail(error, ERROR_UNAVAILABLE, "libpng cannot start");
     png_destroy_read_struct(&png, &info, NULL);
     return is_read;
 }

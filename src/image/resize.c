@@ -80,7 +80,8 @@ static void resize_across(const Bitmap *in, const Bitmap *out, const Taps *taps)
     uint8_t *sample = out->pixels;
     for (int y = 0; y < out->size.height; y++) {
         for (int x = 0; x < out->size.width; x++) {
-            const uint8_t *pixel = in->pixels + y * bitmap_stride(in) + (size_t)taps->firsts[x] * IMAGE_CHANNELS;
+            const uint8_t *pixel =
+                in->pixels + y * bitmap_stride(in) + (size_t)taps->firsts[x] * IMAGE_CHANNELS;
             const int16_t *weights = taps->weights + (size_t)x * taps->stride;
             int32_t red = 0, green = 0, blue = 0;
             for (int i = 0; i < taps->counts[x]; i++, pixel += IMAGE_CHANNELS) {

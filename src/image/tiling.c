@@ -1,5 +1,5 @@
-/* The size that a model gives an image. Each rule rounds where transformers does, so token counts agree. Where
- * that refuses a very narrow image, these squeeze it instead. */
+/* The size that a model gives an image. Each rule rounds where transformers does, so token counts agree.
+ * Where that refuses a very narrow image, these squeeze it instead. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -28,7 +28,8 @@ static Tiling keep_area_within(const ImageRules *rules, ImageSize size) {
 }
 
 static Tiling fill_area(const ImageRules *rules, ImageSize size) {
-    double side = rules->token_side, factor = sqrt(rules->max_tokens * side * side / (double)image_area(size));
+    double side = rules->token_side,
+           factor = sqrt(rules->max_tokens * side * side / (double)image_area(size));
     return one_tile(rules, floor(factor * size.width / side), floor(factor * size.height / side));
 }
 
@@ -48,7 +49,8 @@ static Tiling cut_squares(const ImageRules *rules, ImageSize size) {
                      .scaled = with_longer_side(size, rules->longest, 2)};
     if (rules->longest > square) {
         ImageSize covered = with_longer_side(tiling.scaled, (int)round_up(rules->longest, square), square);
-        tiling.grid = (ImageSize){(int)divide_up(covered.width, square), (int)divide_up(covered.height, square)};
+        tiling.grid =
+            (ImageSize){(int)divide_up(covered.width, square), (int)divide_up(covered.height, square)};
     }
     return tiling;
 }

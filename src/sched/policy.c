@@ -140,6 +140,11 @@ static void include(Scheduler *scheduler, Sequence *sequence, const Batch *batch
         .sample_limit = batch->sample_limit,
         .is_edited = words > 0,
     };
+    chunk.end = encoder_advance(&scheduler->encoder, sequence, chunk.end, step);
+    if (scheduler->encoder.client == sequence)
+        sequence->last_step = this_step(scheduler);
+    if (chunk.end == sequence->computed)
+        return;
     bool mask_may_be_late = chunk.end == sequence_goal(sequence) &&
                             logit_processor_is_constrained(sequence->processor) &&
                             (sequence->undelivered > 0 || !logit_processor_is_ready(sequence->processor));
@@ -282,10 +287,13 @@ static void plan_alone(Scheduler *scheduler, Sequence *suspect, const Batch *bat
 
 bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
     memset(step, 0, offsetof(Step, sequences));
+    encoder_begin_step(&scheduler->encoder);
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link) {
-        if (sequence->state == SEQUENCE_RUNNING)
+        if (sequence->state == SEQUENCE_RUNNING) {
             cache_settle(&scheduler->cache, sequence);
+            encoder_note(&scheduler->encoder, sequence);
+        }
         sequence->awaits_mask = sequence->awaits_mask && !logit_processor_is_ready(sequence->processor);
     }
 
@@ -295,8 +303,9 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
         plan_alone(scheduler, suspect, &batch);
     else
         plan_together(scheduler, &batch);
-    if (step->token_count == 0)
+    if (step->token_count == 0 && step->encoding.stage_count == 0)
         return false;
+    encoder_end_step(&scheduler->encoder, step, ids);
     if (scheduler->cache.states)
         states_end_step(scheduler->cache.states);
     scheduler->planned++;

@@ -38,6 +38,18 @@ void prefix_hasher_free(PrefixHasher *hasher) {
     free(hasher);
 }
 
+/* All images have the same token, so a page's key covers the tiles that begin in it. */
+static void add_tiles(PrefixHasher *hasher, const ImageSpans *images, int begin) {
+    for (size_t i = image_spans_find(images, begin);
+         i < images->count && images->spans[i].first < begin + PAGE_TOKENS; i++) {
+        const ImageSpan *span = &images->spans[i];
+        const int32_t place[] = {span->first, span->tile};
+        insist(span->first < begin ||
+               (EVP_DigestUpdate(hasher->context, place, sizeof place) &&
+                EVP_DigestUpdate(hasher->context, &span->picture->digest, sizeof(ImageDigest))));
+    }
+}
+
 PrefixKey prefix_key(PrefixHasher *hasher, Sequence *sequence, int pages) {
     PrefixKeys *known = &sequence->prefixes;
     known->keys = array_reserve(known->keys, &known->capacity, pages, sizeof *known->keys);
@@ -47,8 +59,9 @@ PrefixKey prefix_key(PrefixHasher *hasher, Sequence *sequence, int pages) {
                sizeof link.before);
         memcpy(link.tokens, sequence->tokens.ids + page * PAGE_TOKENS, sizeof link.tokens);
         insist(EVP_DigestInit_ex(hasher->context, NULL, NULL) &&
-               EVP_DigestUpdate(hasher->context, &link, sizeof link) &&
-               EVP_DigestFinal_ex(hasher->context, known->keys[page].bytes, NULL));
+               EVP_DigestUpdate(hasher->context, &link, sizeof link));
+        add_tiles(hasher, &sequence->job.images, (int)page * PAGE_TOKENS);
+        insist(EVP_DigestFinal_ex(hasher->context, known->keys[page].bytes, NULL));
     }
     return known->keys[pages - 1];
 }

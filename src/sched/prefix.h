@@ -1,5 +1,5 @@
-/* The prefix cache's keys. A key covers the job's salt and every token before a page boundary, and depends on
- * nothing that is cached, so a page is found even after those before it have gone. */
+/* The prefix cache's keys. A key covers the job's salt and every token and image before a page boundary, and
+ * depends on nothing that is cached, so a page is found even after those before it have gone. */
 #pragma once
 
 #include "sequence.h"

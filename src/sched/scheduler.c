@@ -12,6 +12,7 @@ Scheduler *scheduler_new(SchedulerLimits limits, MaskMaker *masks) {
     Scheduler *scheduler = allocate(1, sizeof *scheduler);
     scheduler->limits = limits;
     scheduler->masks = masks;
+    scheduler->encoder = (Encoder){.limits = limits.encoder, .step_tokens = limits.tokens};
     TAILQ_INIT(&scheduler->queue);
     for (int slot = limits.sequences - 1; slot >= 0; slot--)
         token_list_append(&scheduler->free_slots, slot);

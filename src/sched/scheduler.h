@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache.h"
+#include "encoder.h"
 
 /* A planned step: whose each sample is. */
 typedef struct Flight {
@@ -17,6 +18,7 @@ struct Scheduler {
     int queue_length;
     TokenList free_slots;
     Cache cache;
+    Encoder encoder;
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t planned;
     uint64_t finished;

@@ -10,6 +10,7 @@ Job job_copy(const Job *job) {
     copy.tokens = duplicate(job->tokens, job->token_count, sizeof *job->tokens);
     copy.biases = duplicate(job->biases, job->bias_count, sizeof *job->biases);
     copy.end_tokens = duplicate(job->end_tokens, job->end_token_count, sizeof *job->end_tokens);
+    copy.images = image_spans_copy(&job->images);
     return copy;
 }
 
@@ -17,6 +18,7 @@ void job_free(Job *copy) {
     free((void *)copy->tokens);
     free((void *)copy->biases);
     free((void *)copy->end_tokens);
+    image_spans_free(&copy->images);
     if (copy->constraint)
         copy->constraint->free(copy->constraint);
 }
@@ -90,6 +92,7 @@ void sequence_plan(Sequence *sequence, Chunk chunk, int page_groups, Step *step)
             .id = (size_t)position < sequence->tokens.count ? sequence->tokens.ids[position] : NO_TOKEN,
             .slot = sequence->slot,
             .position = position,
+            .image = image_spans_row(&sequence->job.images, position),
         };
         for (int group = 0; group < page_groups; group++)
             token->kv_index[group] = sequence->tables[group].pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS +

@@ -15,9 +15,10 @@ bool startup_check(Startup *startup, Buffer *report, Error *error);
 /* What the engine has to work with. */
 typedef struct Capacity {
     SchedulerLimits scheduler;
-    int context;            /* the longest sequence that fits the cache */
-    double pages_per_block; /* a block's worth of pages, each over all layers that attend */
-    size_t device_bytes;    /* of the largest device */
+    int context;              /* the longest sequence that fits the cache */
+    double pages_per_block;   /* a block's worth of pages, each over all layers that attend */
+    size_t device_bytes;      /* of the largest device */
+    const char *why_no_tower; /* where the scheduler has none */
 } Capacity;
 
 /* Prepares likewise, and then loads the weights, captures the graphs and tries them. */
