@@ -15,7 +15,7 @@ typedef enum Access {
 
 typedef struct Route {
     const char *method;
-    const char *path; /* one that ends in a slash matches everything under it */
+    const char *path; /* a longer one than "/" that ends in a slash matches everything under it */
     Access access;
     /* On the loop, whatever the daemon's state. Without it, the request becomes a call. */
     void (*answer)(Api *api, HttpConnection *connection);
@@ -37,6 +37,7 @@ static const Route routes[] = {
     {"GET", "/v1/models", ACCESS_API_KEY, .answer = route_models},
     {"GET", "/v1/models/", ACCESS_API_KEY, .answer = route_model},
     {"GET", "/status", ACCESS_API_KEY, .answer = route_status},
+    {"GET", "/", ACCESS_OPEN, .answer = route_page},
     {"GET", "/health", ACCESS_OPEN, .answer = route_health},
     {"GET", "/version", ACCESS_OPEN, .answer = route_version},
     {"GET", "/metrics", ACCESS_OPEN, .answer = route_metrics},
@@ -46,7 +47,8 @@ static const Route routes[] = {
 static const Route *find_route(const Api *api, const char *path) {
     for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t length = strlen(route->path);
-        bool matches = strncmp(path, route->path, length) == 0 && (!path[length] || path[length - 1] == '/');
+        bool is_folder = length > 1 && route->path[length - 1] == '/';
+        bool matches = strncmp(path, route->path, length) == 0 && (!path[length] || is_folder);
         if (matches && (route->access != ACCESS_ADMIN_KEY || api->admin_keys.count > 0))
             return route;
     }

@@ -13,6 +13,9 @@ void route_metrics(Api *api, HttpConnection *connection);
 void route_models(Api *api, HttpConnection *connection);
 void route_model(Api *api, HttpConnection *connection);
 
+/* page/page.c */
+void route_page(Api *api, HttpConnection *connection);
+
 /* tokenize.c, on a worker */
 bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);
 bool route_detokenize(const ServedModel *model, const json_t *document, Buffer *json, Problem *problem);

@@ -25,6 +25,11 @@ void route_version(Api *api, HttpConnection *connection) {
 
 void route_status(Api *api, HttpConnection *connection) {
     json_auto_t *status = api->daemon.report(api->daemon.context);
+    const uint64_t *counters = api->metrics.counters;
+    json_object_set_new(status, "tokens",
+                        json_pack("{s:I, s:I}", "prompt", (json_int_t)counters[COUNT_PROMPT_TOKENS],
+                                  "generated", (json_int_t)counters[COUNT_GENERATED_TOKENS]));
+    json_object_set_new(status, "takes_drills", json_boolean(api->admin_keys.count > 0));
     respond_json(connection, 200, status);
 }
 
