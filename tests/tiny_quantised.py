@@ -29,14 +29,25 @@ AWQ = {
     "modules_to_not_convert": None,
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:auto_gptq",
+    "data_type": "int",
+    "bits": 4,
+    "group_size": 128,
+    "sym": True,
+}
+NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], "<f4")
 
 
-def compressed(ignore=(), **weights):
+def compressed(ignore=(), packing=None, **weights):
     """A quantization_config of compressed-tensors. FP8 checkpoints also ask for FP8 activations."""
     scheme = {"symmetric": True, "dynamic": False, "group_size": None, "actorder": None} | weights
-    is_fp8 = scheme["type"] == "float"
+    is_fp8 = (scheme["type"], scheme["num_bits"]) == ("float", 8)
     activations = scheme | {"strategy": "token", "dynamic": True} if is_fp8 else None
-    packing = {"format": "float-quantized" if is_fp8 else "pack-quantized"}
+    packing = {"format": packing or ("float-quantized" if scheme["type"] == "float" else "pack-quantized")}
     group = {"targets": ["Linear"], "weights": scheme, "input_activations": activations}
     return packing | {
         "quant_method": "compressed-tensors",
@@ -53,18 +64,46 @@ def compressed_int4(group_size, **settings):
     return compressed(type="int", num_bits=4, strategy="group", group_size=group_size, **settings)
 
 
+def compressed_mixture(parts):
+    """`parts` has a result of compressed() for each pattern of modules."""
+    groups = {
+        f"group_{index}": part["config_groups"]["group_0"] | {"targets": [f"re:{pattern}"]}
+        for index, (pattern, part) in enumerate(parts.items())
+    }
+    return next(iter(parts.values())) | {"format": "mixed-precision", "config_groups": groups, "ignore": []}
+
+
+def modelopt(algorithm, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | settings
+
+
 def scheme_of(settings):
     """The settings that concern weights."""
     return settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings
 
 
-def is_fp8(settings):
-    return settings["quant_method"] == "fp8" or scheme_of(settings).get("type") == "float"
+def type_of(settings):
+    """As tpd names it."""
+    scheme, method = scheme_of(settings), settings["quant_method"]
+    bits = scheme.get("bits") or scheme.get("num_bits")
+    if method == "modelopt":
+        return "nvfp4" if "NVFP4" in settings["quant_algo"] else "fp8"
+    if method in ("fp8", "mxfp4"):
+        return method
+    if scheme.get("type") == "float":
+        return "fp8" if bits == 8 else {16: "nvfp4", 32: "mxfp4"}[scheme["group_size"]]
+    return f"int{bits}"
+
+
+def packing_of(settings):
+    """The method whose layout it has."""
+    borrowed = {"auto_round:auto_gptq": "gptq", "auto_round": "gptq_v2"}
+    return borrowed.get(settings.get("packing_format"), settings["quant_method"])
 
 
 def has_order(settings):
     scheme = scheme_of(settings)
-    return scheme["group_size"] > 0 and bool(scheme.get("desc_act") or scheme.get("actorder"))
+    return (scheme["group_size"] or 0) > 0 and bool(scheme.get("desc_act") or scheme.get("actorder"))
 
 
 def covers(settings, name):
@@ -73,12 +112,29 @@ def covers(settings, name):
     return name.endswith(checkpoint_layout.QUANTISED_ENDINGS) and not is_ignored
 
 
+def settings_for(settings, name):
+    """Those of a checkpoint whose matrices are all like the named one; None if that is not quantised."""
+    module = name.removesuffix(".weight")
+    if "quantized_layers" in settings:
+        own = settings["quantized_layers"].get(module)
+        return own and modelopt(own["quant_algo"])
+    if settings.get("format") == "mixed-precision":
+        for group in settings["config_groups"].values():
+            if re.fullmatch(group["targets"][0].removeprefix("re:"), module):
+                return settings | {"format": group["format"], "config_groups": {"group_0": group}}
+        return None
+    if own := settings.get("extra_config", {}).get(module):
+        return settings | own if own["bits"] < 16 else None
+    return settings if covers(settings, name) else None
+
+
 @dataclasses.dataclass
 class Matrix:
-    codes: np.ndarray  # [rows][columns]: e4m3 bytes, or 0 to 15
+    codes: np.ndarray  # [rows][columns]: e4m3 bytes, e2m1 nibbles or unsigned integers
     scales: np.ndarray  # [rows, or blocks of rows][groups] in f32, exact in both 16-bit types
-    zeros: np.ndarray | None  # the 4-bit zero points, shaped as the scales
+    zeros: np.ndarray | None  # the integers' zero points, shaped as the scales
     order: np.ndarray | None = None  # [columns]: each one's group, in activation order
+    global_scale: np.ndarray | None = None  # NVFP4's, as it is stored
 
 
 def _scales(name, typical, *shape):
@@ -86,14 +142,33 @@ def _scales(name, typical, *shape):
     return (values.view("<u4") & 0xFFFF0000).view("<f4")
 
 
+def _e4m3(values):
+    """In f16, a 256th of a number has the exponent that the number has in e4m3."""
+    bits = (values / 256).astype("<f2").view("<u2")
+    return ((bits >> 8 & 0x80) | (bits >> 7 & 0x7F)).astype(np.uint8)
+
+
 def _seeded_fp8(settings, name, shape, deviation):
-    high, wide = settings.get("weight_block_size", (1, shape[1]))
-    # A product of two noises reaches from the subnormals to the top binade. In f16, a 256th of a number has
-    # the exponent that the number has in e4m3.
-    halves = (tiny.noise(name, *shape) * tiny.noise(f"{name} again", *shape) * (149 / 256)).astype("<f2")
-    codes = (halves.view("<u2") >> 8 & 0x80) | (halves.view("<u2") >> 7 & 0x7F)
+    usual = shape if settings["quant_method"] == "modelopt" else (1, shape[1])
+    high, wide = settings.get("weight_block_size", usual)
+    # A product of two noises reaches from the subnormals to the top binade.
+    codes = _e4m3(tiny.noise(name, *shape) * tiny.noise(f"{name} again", *shape) * 149)
     scales = _scales(name, deviation / 149, shape[0] // high, shape[1] // wide)
-    return Matrix(codes.astype(np.uint8), scales, None)
+    return Matrix(codes, scales, None)
+
+
+def _seeded_fp4(settings, name, shape, deviation):
+    codes = ((tiny.noise(name, *shape) / math.sqrt(3) + 1) * 8).astype(np.uint8).clip(0, 15)
+    codes[codes == 8] = 0  # libraries differ on the sign of zero
+    block, typical = (16 if type_of(settings) == "nvfp4" else 32), deviation / 4
+    powers = np.exp2(np.rint(tiny.noise(f"{name} powers", shape[0], shape[1] // block) * 0.7))
+    if block == 32:
+        return Matrix(codes, powers * np.float32(2 ** round(math.log2(typical))), None)
+    scales = powers * np.rint(12 + tiny.noise(f"{name} scales", *powers.shape) * 2) * 8  # exact in e4m3
+    factor = (1 + tiny.noise(f"{name} global", 1) * 0.4) * np.float32(typical / 96)
+    return Matrix(
+        codes, scales, None, global_scale=factor if settings["quant_method"] == "modelopt" else 1 / factor
+    )
 
 
 def groups_of(order, columns, group_size):
@@ -106,61 +181,93 @@ def seeded_order(name, columns, group_size):
     return np.argsort(tiny.noise(f"{source} order", columns), kind="stable") // group_size
 
 
-def _seeded_int4(settings, name, shape, deviation):
-    scheme = scheme_of(settings)
-    grid = (shape[0], shape[1] // scheme["group_size"])
+def _seeded_integers(settings, name, shape, deviation):
+    scheme, unit = scheme_of(settings), 16 if type_of(settings) == "int8" else 1
+    group = scheme["group_size"] or shape[1]
+    grid = (shape[0], shape[1] // group)
     noise = tiny.noise(f"{name} zeros", *grid) * (not scheme.get("sym", scheme.get("symmetric")))
     # GPTQ stores a zero point less one, so it has no 0.
-    zeros = np.rint(8 + noise * noise * noise * 1.6).clip(settings["quant_method"] == "gptq", 15)
-    order = seeded_order(name, shape[1], scheme["group_size"]) if has_order(settings) else None
-    codes = (
-        np.rint(tiny.noise(name, *shape) * 4.5) + zeros[:, groups_of(order, shape[1], scheme["group_size"])]
+    zeros = np.rint((8 + noise * noise * noise * 1.6) * unit).clip(
+        packing_of(settings) == "gptq", 16 * unit - 1
     )
-    scales = _scales(name, deviation / 4.5, *grid)
-    return Matrix(codes.clip(0, 15).astype(np.uint8), scales, zeros.astype(np.uint8), order)
+    order = seeded_order(name, shape[1], group) if has_order(settings) else None
+    codes = np.rint(tiny.noise(name, *shape) * 4.5 * unit) + zeros[:, groups_of(order, shape[1], group)]
+    scales = _scales(name, deviation / 4.5 / unit, *grid)
+    return Matrix(codes.clip(0, 16 * unit - 1).astype(np.uint8), scales, zeros.astype(np.uint8), order)
 
 
 def seeded(settings, name, shape, gain):
-    make = _seeded_fp8 if is_fp8(settings) else _seeded_int4
+    make = {"fp8": _seeded_fp8, "nvfp4": _seeded_fp4, "mxfp4": _seeded_fp4}.get(
+        type_of(settings), _seeded_integers
+    )
     return make(settings, name, shape, gain / math.sqrt(shape[1]))
 
 
-def _words(nibbles, order=range(8)):
-    """Packs along the rows. `order` says which of eight elements goes where, from the lowest bits up."""
-    eights = nibbles.reshape(len(nibbles), -1, 8).astype("<u4")
-    return sum(eights[:, :, element] << 4 * place for place, element in enumerate(order))
+def _words(elements, order):
+    """Packs along the rows. `order` says which element of a word goes where, from the lowest bits up."""
+    runs, bits = elements.reshape(len(elements), -1, len(order)).astype("<u4"), 32 // len(order)
+    return sum(runs[:, :, element] << bits * place for place, element in enumerate(order))
 
 
 def _integers(values):
     return tiny.Typed("I32", values.astype("<u4"))
 
 
-def pack(settings, matrix):
-    """The tensors that stand for the matrix, by the last word of the name."""
-    method, codes, scales, zeros = settings["quant_method"], matrix.codes, matrix.scales, matrix.zeros
-    if method == "fp8":
-        return {"weight": tiny.Typed("F8_E4M3", codes), "weight_scale_inv": tiny.Typed("F32", scales)}
-    if is_fp8(settings):
-        return {"weight": tiny.Typed("F8_E4M3", codes), "weight_scale": scales}
+def _pack_fp8(settings, matrix):
+    elements = {"weight": tiny.Typed("F8_E4M3", matrix.codes)}
+    if settings["quant_method"] == "modelopt":
+        return elements | {"weight_scale": tiny.Typed("F32", matrix.scales.reshape(()))}
+    if settings["quant_method"] == "fp8":
+        return elements | {"weight_scale_inv": tiny.Typed("F32", matrix.scales)}
+    return elements | {"weight_scale": matrix.scales}
+
+
+def _pack_fp4(settings, matrix):
+    elements = tiny.Typed("U8", matrix.codes[:, ::2] | matrix.codes[:, 1::2] << 4)
+    if matrix.global_scale is None:
+        exponents = tiny.Typed("U8", (matrix.scales.view("<u4") >> 23).astype(np.uint8))
+        return {"weight_packed": elements, "weight_scale": exponents}
+    scales = {"weight_scale": tiny.Typed("F8_E4M3", _e4m3(matrix.scales))}
+    if settings["quant_method"] == "modelopt":
+        return scales | {
+            "weight": elements,
+            "weight_scale_2": tiny.Typed("F32", matrix.global_scale.reshape(())),
+        }
+    return scales | {"weight_packed": elements, "weight_global_scale": tiny.Typed("F32", matrix.global_scale)}
+
+
+def _pack_integers(settings, matrix):
+    method, codes, scales, zeros = packing_of(settings), matrix.codes, matrix.scales, matrix.zeros
+    in_turn = range(4 if type_of(settings) == "int8" else 8)
+    if settings.get("format") == "int-quantized":
+        return {"weight": tiny.Typed("I8", codes ^ 128), "weight_scale": scales}
     if method == "compressed-tensors":
-        points = (
-            {} if scheme_of(settings)["symmetric"] else {"weight_zero_point": _integers(_words(zeros.T).T)}
-        )
+        points = {"weight_zero_point": _integers(_words(zeros.T, in_turn).T)}
         order = {} if matrix.order is None else {"weight_g_idx": _integers(matrix.order)}
         shape = tiny.Typed("I64", np.array(codes.shape, "<i8"))
-        parts = {"weight_packed": _integers(_words(codes)), "weight_scale": scales, "weight_shape": shape}
-        return parts | points | order
+        parts = {
+            "weight_packed": _integers(_words(codes, in_turn)),
+            "weight_scale": scales,
+            "weight_shape": shape,
+        }
+        return parts | ({} if scheme_of(settings)["symmetric"] else points) | order
     halves = tiny.Typed("F16", scales.T.astype("<f2"))
     if method == "awq":
         evens_first = [0, 2, 4, 6, 1, 3, 5, 7]
         qweight, qzeros = (_integers(_words(values.T, evens_first)) for values in (codes, zeros))
         return {"qweight": qweight, "qzeros": qzeros, "scales": halves}
+    order = {"g_idx": _integers(groups_of(matrix.order, codes.shape[1], settings["group_size"]))}
     return {
-        "qweight": _integers(_words(codes).T),
-        "qzeros": _integers(_words(zeros.T - 1)),
+        "qweight": _integers(_words(codes, in_turn).T),
+        "qzeros": _integers(_words(zeros.T - (method == "gptq"), in_turn)),
         "scales": halves,
-        "g_idx": _integers(groups_of(matrix.order, codes.shape[1], settings["group_size"])),
-    }
+    } | (order if settings["quant_method"] == "gptq" else {})
+
+
+def pack(settings, matrix):
+    """The tensors that stand for the matrix, by the last word of the name."""
+    packers = {"fp8": _pack_fp8, "nvfp4": _pack_fp4, "mxfp4": _pack_fp4}
+    return packers.get(type_of(settings), _pack_integers)(settings, matrix)
 
 
 def digest(tensors, dtype):

@@ -61,6 +61,16 @@ static inline size_t elements_size(DataType type, size_t count) {
     return count * type_bits(type) / 8;
 }
 
+/* The 4-bit floats that share a scale. */
+enum {
+    NVFP4_BLOCK = 16,
+    MXFP4_BLOCK = 32,
+};
+
+static inline int fp4_block(DataType type) {
+    return type == TYPE_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK;
+}
+
 enum {
     MAX_RANKS = 16,
     PAGE_TOKENS = 16, /* positions in one KV page */

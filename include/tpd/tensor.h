@@ -11,8 +11,6 @@ enum {
     GROUP_MULTIPLE = 32,
     ZERO_POINT_MASK = 31,
     INT8_ZERO_POINT_MASK = 255,
-    NVFP4_BLOCK = 16,
-    MXFP4_BLOCK = 32,
     FP4_GROUP_BLOCKS = 4,
 };
 
@@ -63,10 +61,6 @@ static inline uint32_t zero_point_mask(DataType type) {
 
 static inline bool type_is_fp4(DataType type) {
     return type == TYPE_NVFP4 || type == TYPE_MXFP4;
-}
-
-static inline int fp4_block(DataType type) {
-    return type == TYPE_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK;
 }
 
 static inline int fp4_group(DataType type) {

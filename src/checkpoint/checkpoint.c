@@ -8,6 +8,7 @@
 #include "checkpoint/hf_config.h"
 #include "checkpoint/implied_tensors.h"
 #include "checkpoint/matrix.h"
+#include "checkpoint/quantisation.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
@@ -47,6 +48,16 @@ static json_t *read_object(const Checkpoint *checkpoint, const char *name, Error
         return NULL;
     }
     return json_incref(value);
+}
+
+static json_t *read_config(const Checkpoint *checkpoint, Error *error) {
+    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    if (!config || !has_file(checkpoint, MODELOPT_FILE) || !quantisation_is_modelopt_or_absent(config))
+        return json_incref(config);
+    json_auto_t *declared = read_object(checkpoint, MODELOPT_FILE, error);
+    bool adopted = declared && (quantisation_adopt(config, declared, error) ||
+                                fail_in(error, "%s/" MODELOPT_FILE, checkpoint->folder));
+    return adopted ? json_incref(config) : NULL;
 }
 
 static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
@@ -334,7 +345,7 @@ static Checkpoint *open_folder(const char *folder, bool needs_weights, Error *er
     checkpoint->folder = string_copy(folder);
     bool opens_weights =
         needs_weights || has_file(checkpoint, SINGLE_FILE) || has_file(checkpoint, INDEX_FILE);
-    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    json_auto_t *config = read_config(checkpoint, error);
     if (config && read_configs(checkpoint, config, error) &&
         (opens_weights ? open_weights(checkpoint, error) : imply_weights(checkpoint, config, error)))
         return checkpoint;
@@ -353,7 +364,7 @@ Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error) {
 bool checkpoint_check_config(const char *folder, Error *error) {
     Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
     checkpoint->folder = string_copy(folder);
-    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    json_auto_t *config = read_config(checkpoint, error);
     bool is_supported = config && hf_config_architecture(config, &checkpoint->architecture, error);
     checkpoint_close(checkpoint);
     return is_supported;

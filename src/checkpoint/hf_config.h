@@ -6,7 +6,6 @@
 
 /* The settings of the language model: text_config, or else all. */
 const json_t *hf_config_text(const json_t *config);
-const json_t *hf_config_quantisation_settings(const json_t *config); /* or NULL */
 
 /* Fills in all but `stored_type`, which only the tensors know. */
 bool hf_config_architecture(const json_t *config, Architecture *architecture, Error *error);

@@ -210,11 +210,16 @@ const char *checkpoint_tensor_name(const StoredTensor *tensor) {
 
 bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange columns, void *destination,
                      size_t stride, Error *error) {
+    return checkpoint_read_as(tensor, tensor->columns, rows, columns, destination, stride, error);
+}
+
+bool checkpoint_read_as(const StoredTensor *tensor, int64_t width, IndexRange rows, IndexRange columns,
+                        void *destination, size_t stride, Error *error) {
     size_t element = tensor->element_bytes;
-    bool contiguous = columns.count == tensor->columns && stride == (size_t)columns.count;
+    bool contiguous = columns.count == width && stride == (size_t)columns.count;
     int rows_in_run = contiguous ? rows.count : 1;
     for (int row = 0; row < rows.count; row += rows_in_run) {
-        int64_t first = (rows.first + row) * tensor->columns + columns.first;
+        int64_t first = (rows.first + row) * width + columns.first;
         if (!safetensors_read(tensor->file, (char *)destination + row * stride * element,
                               element * rows_in_run * columns.count,
                               tensor->offset + first * (int64_t)element, error))

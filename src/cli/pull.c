@@ -19,6 +19,7 @@ static const struct {
     const char *name;
     bool required;
 } small_files[] = {
+    {"hf_quant_config.json", false}, /* which the check of config.json reads too */
     {"config.json", true},
     {"generation_config.json", false},
     {"tokenizer.json", true},

@@ -110,5 +110,7 @@ Tensor model_weight(const Model *model, int layer, Weight which) {
         tensor.group = placed.group;
         tensor.scales = (const float *)(model->buffers.weights + placed.scales_offset);
     }
+    if (placed.type == TYPE_NVFP4)
+        tensor.row_scales = (const float *)(model->buffers.weights + placed.row_scales_offset);
     return tensor;
 }

@@ -75,6 +75,7 @@ typedef struct Placement {
     int columns;
     int group; /* if it is quantised, as in a Tensor */
     size_t scales_offset;
+    size_t row_scales_offset;
     ColumnOrder *order; /* NULL if its columns lie as they are stored */
     size_t order_offset;
 } Placement;

@@ -105,7 +105,7 @@ static const Recipe gpt_oss_table[] = {
 static const Recipe model_table[] = {
     {WEIGHT_EMBEDDING, ALWAYS, PLAIN, AXIS_HIDDEN, "", {{EMBEDDING_TENSOR, AXIS_VOCABULARY}}},
     {WEIGHT_FINAL_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"model.norm.weight", AXIS_HIDDEN}}},
-    {WEIGHT_HEAD, IF_UNTIED, PLAIN, AXIS_HIDDEN, "", {{HEAD_TENSOR, AXIS_VOCABULARY}}},
+    {WEIGHT_HEAD, IF_UNTIED, MATRIX, AXIS_HIDDEN, "", {{HEAD_TENSOR, AXIS_VOCABULARY}}},
 };
 
 const RecipeList mixer_recipes = {mixer_table, COUNT_OF(mixer_table)};

@@ -1,12 +1,15 @@
 /* The part of one stored matrix that a rank loads, and what it becomes on the device. */
 #pragma once
 
-#include "model/order.h"
+#include "model/unpack.h"
 
-typedef struct Rectangle {
-    IndexRange rows;
-    IndexRange columns;
-} Rectangle;
+/* Which part of a Tensor a slice is. */
+typedef enum SliceContent {
+    SLICE_ELEMENTS,
+    SLICE_SCALES,
+    SLICE_ROW_SCALES, /* one column of f32 */
+    SLICE_ORDER,      /* one row: the order's `columns` */
+} SliceContent;
 
 typedef struct Slice {
     StoredMatrix matrix;
@@ -14,9 +17,9 @@ typedef struct Slice {
     int rows;         /* those stored, then zeroes */
     int columns;      /* likewise */
     DataType type;    /* the stored one, or any that is not quantised */
-    int scale_group;  /* if not 0, the slice is not the elements but an f32 scale for each so many of them */
+    SliceContent content;
+    int scale_group;          /* SLICE_SCALES: the columns that share a word */
     const ColumnOrder *order; /* NULL, or what the stored columns become */
-    bool is_order;            /* the slice is not the elements but one row: the order's `columns` */
     bool adds_one;
     size_t offset; /* in the weights' buffer */
 } Slice;

@@ -61,6 +61,8 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
 /* The largest group that lies within one stored block on every rank, given that each rank's columns begin at
  * a multiple of their number. */
 static int choose_group(const Slice *slices, size_t count, Share columns) {
+    if (type_is_fp4(slices[0].type))
+        return fp4_group(slices[0].type);
     int group = columns.padded;
     for (size_t i = 0; i < count; i++)
         if (slices[i].matrix.block_columns < columns.total)
@@ -105,7 +107,7 @@ static bool choose_format(const Model *model, const Site *site, const Recipe *re
     const Slice *slices = model->slices + first;
     const StoredMatrix *matrix = &slices[0].matrix;
     *format = (Format){.type = choose_type(model, recipe, slices, count)};
-    if (format->type != TYPE_INT4 || !matrix->has_order)
+    if (!type_is_quantised(format->type) || !matrix->has_order)
         return true;
 
     AUTO_FREE int32_t *blocks = checkpoint_read_order(matrix, error);
@@ -127,7 +129,7 @@ static bool choose_format(const Model *model, const Site *site, const Recipe *re
                     checkpoint_folder(site->checkpoint));
 
     IndexRange own = slices[0].stored.columns;
-    if (!alike)
+    if (!alike || recipe->weight == WEIGHT_HEAD) /* whose input is never reordered */
         format->type = model->device->activation_type;
     else if (own.count > 0)
         format->order = order_new(matrix, blocks + own.first, own.count);
@@ -136,13 +138,34 @@ static bool choose_format(const Model *model, const Site *site, const Recipe *re
 
 static size_t place_order(Model *model, const ColumnOrder *order) {
     size_t offset = place(&model->memory.weights, TYPE_F32, 1, order->width).offset; /* as large as int32_t */
-    add_slice(model, (Slice){.rows = 1,
+    add_slice(model, (Slice){.stored = {{0, 1}, {0, order->width}},
+                             .rows = 1,
                              .columns = order->width,
                              .type = TYPE_F32,
                              .order = order,
-                             .is_order = true,
+                             .content = SLICE_ORDER,
                              .offset = offset});
     return offset;
+}
+
+/* Adds a slice of scales for each of the weight's slices of elements. */
+static size_t place_scales(Model *model, IndexRange stack, Placement weight, SliceContent content) {
+    int words = content == SLICE_ROW_SCALES ? 1 : (int)divide_up(weight.columns, weight.group);
+    size_t start = place(&model->memory.weights, TYPE_F32, weight.rows, words).offset, offset = start;
+    for (int i = 0; i < stack.count; i++) {
+        Slice scales = model->slices[stack.first + i];
+        scales.content = content;
+        scales.scale_group = weight.group;
+        if (content == SLICE_ROW_SCALES) {
+            scales.type = TYPE_F32;
+            scales.columns = 1;
+            scales.stored.columns = (IndexRange){0, 1};
+        }
+        scales.offset = offset;
+        offset += scales.rows * slice_row_bytes(&scales);
+        add_slice(model, scales);
+    }
+    return start;
 }
 
 /* Stacks the slices from `first` on into one weight. Its scales and its order follow it, with slices of their
@@ -173,15 +196,10 @@ static Placement stack_slices(Model *model, int layer, const Recipe *recipe, siz
 
     weight.group = format.order ? format.order->group
                                 : choose_group(slices, count, model_share(model, layer, recipe->columns));
-    offset = weight.scales_offset =
-        place(&model->memory.weights, TYPE_F32, rows, columns / weight.group).offset;
-    for (size_t i = 0; i < count; i++) {
-        Slice scales = model->slices[first + i];
-        scales.scale_group = weight.group;
-        scales.offset = offset;
-        offset += scales.rows * slice_row_bytes(&scales);
-        add_slice(model, scales);
-    }
+    IndexRange stack = {(int)first, (int)count};
+    weight.scales_offset = place_scales(model, stack, weight, SLICE_SCALES);
+    if (format.type == TYPE_NVFP4)
+        weight.row_scales_offset = place_scales(model, stack, weight, SLICE_ROW_SCALES);
     weight.order = format.order;
     weight.order_offset = format.order ? place_order(model, format.order) : 0;
     return weight;

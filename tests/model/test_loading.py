@@ -2,72 +2,16 @@
 
 import itertools
 import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
 
 import checkpoint_layout
-import harness
 import tiny
 import tiny_kinds
 import tiny_quantised
-
-LOAD = harness.BUILD / "tests" / "model" / "tool_load"
-
-
-def run(folder, rank, ranks, dtype, *output):
-    command = [LOAD, folder, str(rank), str(ranks), dtype, *output]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-
-def plan(folder, rank=0, ranks=1, dtype="bf16", *output):
-    result = run(folder, rank, ranks, dtype, *output)
-    assert result.returncode == 0, result.stderr
-    return {key: value for line in result.stdout.splitlines() for key, value in json.loads(line).items()}
-
-
-def fp8_values(codes):
-    """In f16, a 256th of a number has the exponent that the number has in e4m3."""
-    return ((codes.astype("<u2") & 0x80) << 8 | (codes.astype("<u2") & 0x7F) << 7).view("<f2").astype(
-        "<f4"
-    ) * 256
-
-
-def load(folder, rank=0, ranks=1, dtype="f32"):
-    """The tool's report, and a function from a weight's name to its matrix, scales applied."""
-    report, block = plan(folder, rank, ranks, dtype, folder / "block"), (folder / "block").read_bytes()
-    assert all(offset % 256 == 0 and scales % 256 == 0 for offset, *_, scales in report["weights"].values())
-    assert 0 <= len(block) - report["loaded"] < 256
-
-    def matrix(weight):
-        offset, rows, columns, type_name, group, scales_offset = report["weights"][weight]
-
-        def array(layout, width, start=offset):
-            return np.frombuffer(block, layout, rows * width, start).reshape(rows, width)
-
-        if group == 0:
-            return array({"f32": "<f4", "f16": "<f2"}[type_name], columns)
-        scales = array("<u4", columns // group, scales_offset).repeat(group, axis=1)
-        if type_name == "fp8":
-            return fp8_values(array("u1", columns)) * scales.view("<f4")
-        codes = np.stack([array("u1", columns // 2) & 15, array("u1", columns // 2) >> 4], axis=2)
-        return (codes.reshape(rows, columns).astype("<f4") - (scales & 31)) * (scales >> 5 << 5).view("<f4")
-
-    return report, matrix
-
-
-def refusal(folder, ranks=1):
-    result = run(folder, 0, ranks, "f32", folder / "block")
-    assert result.returncode == os.EX_CONFIG, result
-    return result.stderr
-
-
-def padded_rows(matrix, rank, size):
-    own = matrix[rank * size : (rank + 1) * size]
-    return np.pad(own, [(0, size - len(own)), (0, 0)])
+from loading import fp8_values, load, padded_rows, plan, refusal, run
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("f32", "<f4"), ("f16", "<f2")])
@@ -314,12 +258,13 @@ def test_a_packed_matrix_that_several_readers_share_arrives_whole(tmp_path, form
 
 
 @pytest.mark.parametrize("form", ["awq", "gptq", "compressed_asymmetric", "fp8_blocks", *ORDERED])
-def test_routers_heads_and_partly_quantised_stacks_are_multiplied_out(tmp_path, form):
+def test_routers_and_partly_quantised_stacks_are_multiplied_out(tmp_path, form):
     changes = {"num_experts": 8, "vocab_size": 296, "head_dim": 20}  # the ranks cut words of o_proj
     values = write_quantised(
         tmp_path, form, "awq_experts", r"(mlp\.gate|lm_head|[ko]_proj)\.weight", **changes
     )
-    _, matrix = load(tmp_path, 1, 4)
+    report, matrix = load(tmp_path, 1, 4)
+    assert (report["weights"]["head"][3] == "f32") == (form in ORDERED)
     np.testing.assert_array_equal(matrix("router"), padded_rows(values["mlp.gate"], 0, 16))
     np.testing.assert_array_equal(matrix("head"), padded_rows(values["lm_head"], 1, 128))
     heads = [padded_rows(values[f"self_attn.{part}_proj"], part == "q", 20) for part in "qkv"]

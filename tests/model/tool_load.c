@@ -46,11 +46,13 @@ static void print_plan(const Model *model) {
         [WEIGHT_EMBEDDING] = "embedding",
         [WEIGHT_HEAD] = "head",
     };
-    json_t *weights = json_object(), *orders = json_object();
+    json_t *weights = json_object(), *orders = json_object(), *row_scales = json_object();
     for (Weight i = 0; i < WEIGHT_COUNT; i++) {
         Placement placed = model->weights[0][i];
         if (placed.order)
             json_object_set_new(orders, names[i], json_integer((json_int_t)placed.order_offset));
+        if (names[i] && placed.type == TYPE_NVFP4)
+            json_object_set_new(row_scales, names[i], json_integer((json_int_t)placed.row_scales_offset));
         if (names[i])
             json_object_set_new(weights, names[i],
                                 json_pack("[I, i, i, s, i, I]", (json_int_t)placed.offset, placed.rows,
@@ -61,6 +63,9 @@ static void print_plan(const Model *model) {
     json_auto_t *plan = json_pack("{s:I, s:I, s:I, s:o, s:o, s:i}", "bytes", (json_int_t)memory.weights,
                                   "page", (json_int_t)memory.page, "block", (json_int_t)memory.block,
                                   "weights", weights, "orders", orders, "reordered", model->limits.reordered);
+    json_object_set_new(plan, "row_scales", row_scales);
+    json_object_set_new(plan, "fp8_activations",
+                        json_boolean(model->architecture->quantisation.has_fp8_activations));
     json_dumpf(plan, stdout, 0);
     putchar('\n');
 }
