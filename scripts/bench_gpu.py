@@ -207,6 +207,9 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "4-bit": (f"{LARGE}-awq", quantised),
     "hybrid": ("qwen3.5-27b", other_kind),
     "experts": ("qwen3-30b-a3b", other_kind),
+    "gemma": ("gemma-4-31b", other_kind),
+    "gemma-experts": ("gemma-4-26b-a4b", other_kind),
+    "gpt-oss": ("gpt-oss-120b", other_kind),
 }
 
 

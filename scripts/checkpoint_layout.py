@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
-TYPE_BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
+TYPE_BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
 FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 QUANTISED_ENDINGS = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
 F32_ENDINGS = ("linear_attn.A_log", "linear_attn.norm.weight")
@@ -33,6 +33,10 @@ def is_hybrid(config: Config) -> bool:
     return str(config["model_type"]).startswith("qwen3_5")
 
 
+def is_gemma(config: Config) -> bool:
+    return str(config["model_type"]).startswith("gemma4")
+
+
 def _head_size(text: Config) -> int:
     return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
 
@@ -46,17 +50,30 @@ def _expert_count(text: Config) -> int:
     return int(text.get("num_experts") or text.get("num_local_experts") or 0)
 
 
+def _of_layer(text: Config, index: int) -> Config:
+    """The settings of one layer. Gemma's global layers have heads of their own."""
+    if not is_gemma(text) or text["layer_types"][index] != "full_attention":
+        return text | {"attention_k_eq_v": False}
+    for number, exceptions in text.get("per_layer_config", {}).items():
+        if int(number) == index:
+            return dict(text | exceptions)
+    heads = text["num_global_key_value_heads" if text.get("attention_k_eq_v") else "num_key_value_heads"]
+    return text | {"head_dim": text["global_head_dim"], "num_key_value_heads": heads}
+
+
 def _attention(text: Config) -> Shapes:
     hidden, keys, head_size = text["hidden_size"], key_width(text), _head_size(text)
     queries = head_size * text["num_attention_heads"]
     rows = {"q": queries * (2 if is_hybrid(text) else 1), "k": keys, "v": keys}
+    if text.get("attention_k_eq_v"):
+        del rows["v"]
     shapes: Shapes = {f"self_attn.{name}_proj.weight": (count, hidden) for name, count in rows.items()}
     shapes["self_attn.o_proj.weight"] = (hidden, queries)
     if text["model_type"] == "qwen2" or text.get("attention_bias"):
         shapes |= {f"self_attn.{name}_proj.bias": (count,) for name, count in rows.items()}
     if text.get("attention_bias"):
         shapes["self_attn.o_proj.bias"] = (hidden,)
-    if text["model_type"].startswith("qwen3"):
+    if text["model_type"].startswith(("qwen3", "gemma4")):
         shapes |= {f"self_attn.{name}_norm.weight": (head_size,) for name in "qk"}
     return shapes
 
@@ -101,13 +118,52 @@ def _experts(text: Config) -> Shapes:
     return shapes
 
 
+def _gemma_feed_forward(text: Config) -> Shapes:
+    hidden, wide, count = text["hidden_size"], text.get("moe_intermediate_size", 0), _expert_count(text)
+    shapes = _feed_forward("mlp", hidden, text["intermediate_size"]) | {"layer_scalar": (1,)}
+    norms = ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    if text.get("enable_moe_block"):
+        norms += [
+            "post_feedforward_layernorm_1",
+            "pre_feedforward_layernorm_2",
+            "post_feedforward_layernorm_2",
+        ]
+        shapes |= {"router.proj.weight": (count, hidden), "router.scale": (hidden,)}
+        shapes["router.per_expert_scale"] = (count,)
+        if "quantization_config" in text:
+            for expert in range(count):
+                shapes |= _feed_forward(f"experts.{expert}", hidden, wide)
+        else:
+            shapes["experts.gate_up_proj"] = (count, 2 * wide, hidden)
+            shapes["experts.down_proj"] = (count, hidden, wide)
+    return shapes | {f"{name}.weight": (hidden,) for name in norms}
+
+
+def _gpt_oss_parts(text: Config) -> Shapes:
+    """Its experts' matrices are transposed, with gates and ups in turn."""
+    hidden, wide, count = text["hidden_size"], text["intermediate_size"], _expert_count(text)
+    return {
+        "self_attn.sinks": (text["num_attention_heads"],),
+        "mlp.router.weight": (count, hidden),
+        "mlp.router.bias": (count,),
+        "mlp.experts.gate_up_proj": (count, hidden, 2 * wide),
+        "mlp.experts.gate_up_proj_bias": (count, 2 * wide),
+        "mlp.experts.down_proj": (count, wide, hidden),
+        "mlp.experts.down_proj_bias": (count, hidden),
+    }
+
+
 def _layer(text: Config, index: int) -> Shapes:
     hidden = text["hidden_size"]
     is_recurrent = is_hybrid(text) and text["layer_types"][index] == "linear_attention"
     is_dense = index in text.get("mlp_only_layers", []) or (index + 1) % text.get("decoder_sparse_step", 1)
     shapes: Shapes = {"input_layernorm.weight": (hidden,)}
-    shapes |= _recurrence(text) if is_recurrent else _attention(text)
+    shapes |= _recurrence(text) if is_recurrent else _attention(_of_layer(text, index))
     shapes["post_attention_layernorm.weight"] = (hidden,)
+    if is_gemma(text):
+        return shapes | _gemma_feed_forward(text)
+    if text["model_type"] == "gpt_oss":
+        return shapes | _gpt_oss_parts(text)
     if is_dense or not _expert_count(text):
         return shapes | _feed_forward("mlp", hidden, text["intermediate_size"])
     return shapes | _experts(text)
@@ -116,10 +172,13 @@ def _layer(text: Config, index: int) -> Shapes:
 def shards(config: Config) -> Iterator[Shapes]:
     """The weights' shapes by name, before any quantisation: those outside the layers, then each layer's."""
     text, root = text_config(config), "model.language_model" if "text_config" in config else "model"
+    head = "lm_head.weight"
+    if config["model_type"] == "mistral3":
+        root, head = "language_model.model", f"language_model.{head}"
     embedding = (text["vocab_size"], text["hidden_size"])
     outer: Shapes = {f"{root}.embed_tokens.weight": embedding, f"{root}.norm.weight": (text["hidden_size"],)}
     if not text.get("tie_word_embeddings"):
-        outer["lm_head.weight"] = embedding
+        outer[head] = embedding
     yield outer
     for index in range(text["num_hidden_layers"]):
         yield {f"{root}.layers.{index}.{name}": shape for name, shape in _layer(text, index).items()}
@@ -157,7 +216,12 @@ def _quantised(settings: Config, floats: str, rows: int, columns: int) -> dict[s
 def stored(config: Config, name: str, shape: tuple[int, ...]) -> dict[str, Stored]:
     """The tensors in the file that hold one of the weights in shards()."""
     text = text_config(config)
-    floats = FLOAT_TYPES[text.get("dtype") or text["torch_dtype"]]
+    floats = FLOAT_TYPES[text.get("dtype") or text.get("torch_dtype", "bfloat16")]
+    if config["model_type"] == "gpt_oss" and "quantization_config" in config:
+        if not name.endswith("_proj"):
+            return {name: Stored(floats, shape)}
+        groups = (shape[0], shape[2], shape[1] // 32)
+        return {f"{name}_blocks": Stored("U8", (*groups, 16)), f"{name}_scales": Stored("U8", groups)}
     if "quantization_config" in config and name.endswith(QUANTISED_ENDINGS):
         parts = _quantised(config["quantization_config"], floats, *shape)
         return {name.removesuffix("weight") + word: part for word, part in parts.items()}
@@ -173,11 +237,16 @@ def step_bytes(config: Config, streams: int = 1, context: float = 0) -> float:
     for name, shape in (weight for shard in shards(config) for weight in shard.items()):
         size = sum(part.size for part in stored(config, name, shape).values())
         if ".experts." in name:
-            total += size * (1 - (1 - text["num_experts_per_tok"] / _expert_count(text)) ** streams)
+            chosen = text.get("top_k_experts") or text["num_experts_per_tok"]
+            total += size * (1 - (1 - chosen / _expert_count(text)) ** streams)
         elif "embed_tokens" not in name or text.get("tie_word_embeddings"):
             total += size
         if name.endswith("k_proj.weight"):
-            total += streams * context * 2 * key_width(config) * 2
+            types = text.get("layer_types")
+            slides = types and types[int(name.split(".")[-4])] == "sliding_attention"
+            total += (
+                streams * (min(context, text["sliding_window"]) if slides else context) * 2 * shape[0] * 2
+            )
         if name.endswith("in_proj_z.weight"):
             total += streams * shape[0] * text["linear_key_head_dim"] * 4
     return total

@@ -12,6 +12,7 @@ import concurrent.futures
 import importlib
 import itertools
 import json
+import math
 import pathlib
 import string
 from typing import Any
@@ -49,6 +50,22 @@ LLAMA3_8B = LLAMA3 | {
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True}
 QWEN3 = {"dtype": "bfloat16", "hidden_act": "silu", "rms_norm_eps": 1e-6, "num_key_value_heads": 4}
+GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262144,
+    "eos_token_id": 262143,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": True,
+    "hidden_size_per_layer_input": 0,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA4_LAYERS = ["sliding_attention"] * 5 + ["full_attention"]
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": LLAMA3_8B,
     "llama-3.1-8b-fp8": LLAMA3_8B | {"quantization_config": FP8},
@@ -73,6 +90,53 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
+    },
+    "gemma-4-31b": GEMMA4
+    | {
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 60,
+        "layer_types": GEMMA4_LAYERS * 10,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+    },
+    "gemma-4-26b-a4b": GEMMA4
+    | {
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "layer_types": GEMMA4_LAYERS * 5,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gpt-oss-120b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "vocab_size": 201088,
+        "eos_token_id": 201087,
+        "max_position_embeddings": 131072,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 36,
+        "layer_types": ["sliding_attention", "full_attention"] * 18,
+        "sliding_window": 128,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "attention_bias": True,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"],
+        },
     },
     "qwen3.5-27b": {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
@@ -137,6 +201,10 @@ class Seeder:
             words = self.torch.randint(-(2**31), 2**31, part.shape, dtype=self.torch.int32, **self.source)
             # Zero points of 7 and 8 centre the weights, whose deviation is then 4.6 steps. The sum wraps.
             return ((words & 0x11111111) + 0x77777777) if name.endswith("qzeros") else words
+        if part.type == "U8":  # MXFP4, whose elements have a deviation of 2.9
+            power = 127 - round(math.log2(2.9 * columns**0.5))
+            low, high = (power, power + 1) if name.endswith("scales") else (0, 256)
+            return self.torch.randint(low, high, part.shape, dtype=self.torch.uint8, **self.source)
         noise = self.torch.randn(part.shape, **self.source)
         if part.type == "F8_E4M3":
             return noise * 64
@@ -146,6 +214,8 @@ class Seeder:
             return noise / columns**0.5
         if name.endswith("A_log"):
             return noise - 3
+        if layout.is_gemma(self.config) and "k_norm" in name:  # nothing else scales its scores
+            return (1 + noise / 10) / columns**0.5
         adds_one = layout.is_hybrid(self.config) and "linear_attn" not in name
         return noise / 10 if adds_one else 1 + noise / 10
 
@@ -156,6 +226,7 @@ class Seeder:
             "F32": "float32",
             "F8_E4M3": "float8_e4m3fn",
             "I32": "int32",
+            "U8": "uint8",
         }
         return {
             key: self._values(key, part, shape[-1]).to(getattr(self.torch, types[part.type]))
@@ -226,7 +297,7 @@ def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
 
 
 def write_headers(folder: pathlib.Path, config: layout.Config) -> pathlib.Path:
-    """Likewise, for any Llama, Mistral or Qwen, with weights that read as zeroes and take no room."""
+    """Likewise, for any family, with weights that read as zeroes and take no room."""
     return _write_folder(folder, config, seeded=False)
 
 

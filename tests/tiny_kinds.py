@@ -1,4 +1,4 @@
-"""Tiny seeded checkpoints with experts, recurrent layers, YaRN or quantised weights. Needs only numpy.
+"""Tiny seeded checkpoints of the other families, with YaRN or with quantised weights. Needs only numpy.
 
     PYTHONPATH=tests:scripts python tests/tiny_kinds.py NAME FOLDER
 
@@ -13,6 +13,7 @@ import numpy as np
 
 import checkpoint_layout
 import tiny
+import tiny_families
 import tiny_quantised
 
 QWEN3 = tiny.FAMILIES["qwen3"].config | {"head_dim": 64, "sliding_window": None}
@@ -122,7 +123,7 @@ KINDS = {
             "truncate": False,
         },
     },
-}
+} | tiny_families.KINDS
 
 # Two groups or blocks to a row, and widths at which two and four ranks cut through them.
 WIDE = {"hidden_size": 256, "intermediate_size": 384}
@@ -175,7 +176,15 @@ QUANTISED = {
 KINDS |= {name: config | {"quantization_config": settings} for name, (config, settings) in QUANTISED.items()}
 
 # Attention is sharp, and so are routers: the expert that rounding may swap for another then counts least.
-GAINS = {"embed_tokens": 2, "lm_head": 2, "q_proj": 1.4, "k_proj": 1.4, "mlp.gate.": 3, "conv1d": 1.5}
+GAINS = {
+    "embed_tokens": 2,
+    "lm_head": 2,
+    "q_proj": 1.4,
+    "k_proj": 1.4,
+    "mlp.gate.": 3,
+    "conv1d": 1.5,
+    "router.": 3,
+}
 
 
 def _gain(name):
@@ -184,12 +193,16 @@ def _gain(name):
 
 def _values(config, name, shape):
     noise = tiny.noise(config["model_type"] + name, *shape)
+    if name.endswith(("bias", "sinks")):
+        return noise * (0.5 if name.endswith("bias") else 2)
     if len(shape) > 1:
         return noise * (_gain(name) / math.sqrt(shape[-1]))
     if name.endswith("A_log"):
         return noise * 1.5 - 3  # heads remember from a few tokens to hundreds
-    if name.endswith("bias"):
-        return noise * 0.5
+    if checkpoint_layout.is_gemma(config) and "k_norm" in name:  # nothing else scales its scores
+        return (noise * 0.25 + 1) * 2 / math.sqrt(shape[0])
+    if name.endswith("layer_scalar"):
+        return noise * 0.1 + 0.7
     adds_one = checkpoint_layout.is_hybrid(config) and "linear_attn" not in name
     return noise * 0.25 + (0 if adds_one else 1)
 
@@ -232,13 +245,13 @@ def weights(name, pack=tiny_quantised.pack):
             tensors[key] = _values(config, key, shape)
     if name.endswith("_fused"):
         _fuse_experts(tensors)
-    if "vision_config" in config:
+    if "vision_config" in config and checkpoint_layout.is_hybrid(config):
         tensors |= _unused_tensors(config["text_config"]["hidden_size"])
     return tensors
 
 
 def has_experts(name):
-    return "moe" in KINDS[name]["model_type"]
+    return any(".experts." in key for shard in checkpoint_layout.shards(KINDS[name]) for key in shard)
 
 
 def float_type(name):

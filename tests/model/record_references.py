@@ -34,10 +34,17 @@ QUESTION = (
 
 
 def load(folder, dtype=torch.float32):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(folder)
+    only_sees = config.model_type == "mistral3"  # it has no class without its tower, which is left at random
+    loader = transformers.AutoModelForImageTextToText if only_sees else transformers.AutoModelForCausalLM
+    model, report = loader.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    missing = [key for key in report["missing_keys"] if "vision_tower" not in key and "projector" not in key]
+    assert not missing and not report["unexpected_keys"], report
+    # Gemma's scale is rounded to the weights' type, and here they are wider than they were stored.
+    if (scale := getattr(model.get_input_embeddings(), "embed_scale", None)) is not None:
+        scale.copy_(scale.to(config.get_text_config().dtype))
     return model
 
 
@@ -81,10 +88,11 @@ def narrowest_choice(model, recorded):
     leads = [pairs[0][1] - pairs[1][1] for pairs in recorded["scores"][-CONTINUATION:]]
 
     def watch(router, _, outputs):
-        ranked = outputs[0].sort(descending=True).values
-        leads.append(float((ranked[:, router.top_k - 1] - ranked[:, router.top_k]).min()))
+        scores = outputs[0].log() if "Gemma" in type(router).__name__ else outputs[0]
+        ranked, chosen = scores.sort(descending=True).values, outputs[2].shape[-1]
+        leads.append(float((ranked[:, chosen - 1] - ranked[:, chosen]).min()))
 
-    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    routers = [module for name, module in model.named_modules() if name.endswith(("mlp.gate", "router"))]
     hooks = [router.register_forward_hook(watch) for router in routers]
     logprobs(model, recorded["prompt"] + recorded["continuation"])
     for hook in hooks:
@@ -95,7 +103,7 @@ def narrowest_choice(model, recorded):
 def record_without_ties(model):
     """Tries prompts until rounding in f32 can change no choice."""
     for start in itertools.count(11):
-        recorded = record(model, strides(model.config.vocab_size, LONG_PROMPT, start))
+        recorded = record(model, strides(model.config.get_text_config().vocab_size, LONG_PROMPT, start))
         if narrowest_choice(model, recorded) > 5 * parity.TOLERANCE:
             return recorded
 

@@ -34,7 +34,15 @@ def test_headers_are_not_taken_for_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "billions"), [("llama-3.1-8b", 8.0), ("qwen3-30b-a3b", 30.5), ("qwen3.5-27b", 26.9)]
+    ("shape", "billions"),
+    [
+        ("llama-3.1-8b", 8.0),
+        ("qwen3-30b-a3b", 30.5),
+        ("qwen3.5-27b", 26.9),
+        ("gemma-4-31b", 30.7),
+        ("gemma-4-26b-a4b", 25.2),
+        ("gpt-oss-120b", 116.8),
+    ],
 )
 def test_each_shape_has_as_many_weights_as_its_name_says(shape, billions):
     sizes = (size for shard in checkpoint_layout.shards(SHAPES[shape]) for size in shard.values())
@@ -52,6 +60,11 @@ def test_a_step_reads_each_streams_states_and_the_cache_of_the_layers_that_atten
         return checkpoint_layout.step_bytes(SHAPES["qwen3.5-27b"], streams, context=1000)
 
     assert step_bytes(3) - step_bytes(2) == 48 * 48 * 128 * 128 * 4 + 16 * 1000 * 2 * 4 * 256 * 2
+
+
+def test_a_step_reads_only_the_window_of_a_layer_that_has_one():
+    one, two = (checkpoint_layout.step_bytes(SHAPES["gemma-4-31b"], n, context=32000) for n in (1, 2))
+    assert two - one == 1024 * (800 << 10) + 32000 * (80 << 10)
 
 
 def test_a_step_reads_quantised_weights_as_they_are_stored():
