@@ -27,7 +27,7 @@ install:
 	install -D -m 644 -t '$(INSTALLED_UNITS)' systemd/tpd.socket
 	$(call install_with_paths,docs/tpd.1,$(INSTALLED)/share/man/man1/tpd.1)
 	install -D -m 644 scripts/completion.bash '$(INSTALLED_COMPLETION)'
-	install -D -m 644 -t '$(INSTALLED)/share/doc/tpd' $(wildcard README.md docs/*.md)
+	install -D -m 644 -t '$(INSTALLED)/share/doc/tpd' $(wildcard README.md docs/*.md docs/*.png)
 	install -D -m 644 -t '$(INSTALLED)/share/tpd' $(wildcard config/*)
 	test -e '$(INSTALLED_CONFIG)' || install -D -m 644 config/tpd.json '$(INSTALLED_CONFIG)'
 	@$(RELOAD_SYSTEMD)

@@ -29,9 +29,7 @@ FLAGS = """--headless --no-sandbox --remote-debugging-pipe --disable-gpu --disab
 
 
 def program():
-    if not (path := shutil.which("chromium")):
-        raise unittest.SkipTest("chromium is not installed")
-    return path
+    return shutil.which("chromium") or harness.lack("no chromium; run scripts/install-dependencies browser")
 
 
 @contextlib.contextmanager

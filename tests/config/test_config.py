@@ -11,7 +11,8 @@ import harness
 
 TOOL = harness.BUILD / "tests" / "config" / "tool_config"
 MANUAL = (harness.ROOT / "docs" / "configuration.md").read_text()
-EXAMPLES = {path.name: path.read_text() for path in sorted((harness.ROOT / "config").glob("*.json"))} | {
+CONFIGS = sorted(set((harness.ROOT / "config").glob("*.json")) - {harness.ROOT / "config/grafana.json"})
+EXAMPLES = {path.name: path.read_text() for path in CONFIGS} | {
     f"manual-{i}": text for i, text in enumerate(re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL))
 }
 UNSET = dict.fromkeys(["STATE_DIRECTORY", "XDG_STATE_HOME", "CREDENTIALS_DIRECTORY"], "")
