@@ -41,7 +41,8 @@ typedef struct AnswerRules {
     AnswerStyle style;
     const json_t *tools; /* [{"type": "function", "function": {"name", "parameters", "strict"}}], or NULL */
     ToolChoice choice;
-    const char *function; /* for TOOLS_NAMED */
+    const char *function;  /* for TOOLS_NAMED */
+    const json_t *allowed; /* NULL, or an object whose keys name the only tools that may be called */
     bool single_call;
     const json_t *schema; /* what the content must match, or NULL */
     const char *pattern;  /* or a regular expression that all of it must match, or NULL */

@@ -4,8 +4,9 @@
 
 size_t footprint_of_request(const Request *request) {
     size_t bytes = json_memory(request->source) + json_memory(request->variables) +
-                   json_memory(request->tools) + json_memory(request->schema) +
-                   json_memory(request->tool_origins) + request->repeated.length;
+                   json_memory(request->tools) + json_memory(request->allowed_tools) +
+                   json_memory(request->schema) + json_memory(request->tool_origins) +
+                   request->repeated.length;
     if (request->pattern)
         bytes += strlen(request->pattern);
     for (size_t i = 0; i < request->stop_count; i++)

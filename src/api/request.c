@@ -29,6 +29,7 @@ void request_free(Request *request) {
     json_decref(request->variables);
     buffer_free(&request->repeated);
     json_decref(request->tools);
+    json_decref(request->allowed_tools);
     json_decref(request->schema);
     json_decref(request->tool_origins);
     token_list_free(&request->end_tokens);
@@ -76,6 +77,7 @@ AnswerRules request_rules(const Request *request, const ServedModel *model) {
                          .tools = request->tools,
                          .choice = request->tool_choice,
                          .function = request->function,
+                         .allowed = request->allowed_tools,
                          .single_call = request->single_call,
                          .schema = request->schema,
                          .pattern = request->pattern,

@@ -38,6 +38,7 @@ typedef struct Request {
     size_t unlisted_tools; /* so many at the end may be called, but the template does not get them */
     ToolChoice tool_choice;
     char *function;
+    json_t *allowed_tools;
     bool single_call;
     json_t *schema;
     char *pattern;

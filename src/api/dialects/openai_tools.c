@@ -1,4 +1,5 @@
 /* OpenAI's tools into a Request. The tools themselves are checked with the rules. */
+#include "api/dialects/content.h"
 #include "api/dialects/openai.h"
 #include "api/fields.h"
 
@@ -18,6 +19,30 @@ bool openai_may_keep(json_t *value, const char *parameter, Problem *problem) {
                   MAX_KEPT_VALUES);
 }
 
+/* The template still gets every tool, so that the prompt's beginning stays cached. */
+static bool read_allowed_tools(const json_t *allowed, Request *request, Problem *problem) {
+    const json_t *tools = json_member(allowed, "tools");
+    bool is_required = member_is(allowed, "mode", "required");
+    if (!json_is_array(tools) ||
+        (json_member(allowed, "mode") && !is_required && !member_is(allowed, "mode", "auto")))
+        return reject(
+            problem, PROBLEM_INVALID, "tool_choice",
+            "tool_choice of type allowed_tools needs a list of tools, and the mode auto or required");
+    if (is_required && json_array_size(tools) == 0)
+        return reject(problem, PROBLEM_INVALID, "tool_choice",
+                      "tool_choice asks for a call, but allows no tool that this server provides");
+    request->tool_choice = is_required ? TOOLS_REQUIRED : TOOLS_AUTO;
+    request->allowed_tools = json_object();
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const char *name = json_member_string(json_member(json_array_get(tools, i), "function"), "name");
+        if (!name)
+            return reject(problem, PROBLEM_INVALID, "tool_choice",
+                          "tool_choice: each allowed tool must be a function with a name");
+        json_object_set_new(request->allowed_tools, name, json_true());
+    }
+    return true;
+}
+
 static bool read_tool_choice(const json_t *document, Request *request, Problem *problem) {
     static const char *const words[] = {
         [TOOLS_AUTO] = "auto", [TOOLS_NONE] = "none", [TOOLS_REQUIRED] = "required"};
@@ -29,6 +54,8 @@ static bool read_tool_choice(const json_t *document, Request *request, Problem *
         request->tool_choice = (ToolChoice)word;
         return true;
     }
+    if (has_type(choice, "allowed_tools"))
+        return read_allowed_tools(json_member(choice, "allowed_tools"), request, problem);
     const char *name = json_member_string(json_member(choice, "function"), "name");
     if (!name)
         return reject(

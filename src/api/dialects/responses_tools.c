@@ -149,9 +149,28 @@ json_t *responses_offered_name(const json_t *origins, const json_t *reference) {
     return json_incref(origin ? json_member(origin, "offered") : qualified);
 }
 
+/* Hosted tools are left out here too. */
+static json_t *translate_allowed(const json_t *choice, const json_t *origins) {
+    const json_t *given = json_member(choice, "tools");
+    json_t *tools = json_is_array(given) ? json_array() : NULL;
+    for (size_t i = 0; i < json_array_size(given); i++) {
+        const json_t *tool = json_array_get(given, i);
+        if (is_offered(tool) || has_type(tool, "namespace") || !json_member_string(tool, "type"))
+            json_array_append_new(tools,
+                                  json_pack("{s{so*}}", "function", "name",
+                                            is_offered(tool) ? responses_offered_name(origins, tool) : NULL));
+    }
+    return json_pack("{ss s{sO* so*}}", "type", "allowed_tools", "allowed_tools", "mode",
+                     json_member(choice, "mode"), "tools", tools);
+}
+
 static bool translate_choice(const json_t *document, json_t *chat, const json_t *origins, Problem *problem) {
     json_t *choice = json_member(document, "tool_choice");
     const char *type = json_member_string(choice, "type");
+    if (has_type(choice, "allowed_tools")) {
+        json_object_set_new(chat, "tool_choice", translate_allowed(choice, origins));
+        return true;
+    }
     if (type && !is_offered(choice))
         return reject(problem, PROBLEM_UNSUPPORTED, "tool_choice",
                       "a tool_choice of type \"%.64s\" is not supported", type);

@@ -161,8 +161,9 @@ static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Er
     const Format *format = answer_format(rules->style.calls);
     AUTO_RULES options = {0};
     for (size_t i = 0; i < json_array_size(rules->tools); i++) {
-        if (rules->choice == TOOLS_NAMED &&
-            strcmp(json_member_string(function_at(rules, i), "name"), rules->function) != 0)
+        const char *name = json_member_string(function_at(rules, i), "name");
+        if ((rules->choice == TOOLS_NAMED && strcmp(name, rules->function) != 0) ||
+            (rules->allowed && !json_object_get(rules->allowed, name)))
             continue;
         Rule option = 0;
         if (!one_call(grammar, rules, i, &option, error))

@@ -189,6 +189,11 @@ static bool check_tool(const json_t *tool, json_t *names, Error *error) {
     return true;
 }
 
+static bool check_chosen(const json_t *names, const char *name, Error *error) {
+    return json_object_get(names, name) ||
+           fail(error, ERROR_INVALID, "tool_choice names \"%.200s\", which is not among the tools", name);
+}
+
 bool answer_rules_check(const AnswerRules *rules, Error *error) {
     if (rules->tools && !json_is_array(rules->tools))
         return fail(error, ERROR_INVALID, "tools must be a list");
@@ -199,9 +204,12 @@ bool answer_rules_check(const AnswerRules *rules, Error *error) {
 
     if (answer_forces_call(rules) && json_object_size(names) == 0)
         return fail(error, ERROR_INVALID, "tool_choice asks for a call, but there are no tools");
-    if (rules->choice == TOOLS_NAMED && !json_object_get(names, rules->function))
-        return fail(error, ERROR_INVALID, "tool_choice names \"%.200s\", which is not among the tools",
-                    rules->function);
+    if (rules->choice == TOOLS_NAMED && !check_chosen(names, rules->function, error))
+        return false;
+    json_t *allowed = (json_t *)rules->allowed;
+    for (void *at = json_object_iter(allowed); at; at = json_object_iter_next(allowed, at))
+        if (!check_chosen(names, json_object_iter_key(at), error))
+            return false;
     if (answer_allows_calls(rules) && rules->style.calls == CALLS_UNKNOWN)
         return fail(error, ERROR_INVALID,
                     "tools are not supported with this model: its chat template has none of the Qwen, "

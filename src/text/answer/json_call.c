@@ -62,7 +62,7 @@ static bool begin_call(AnswerParser *parser) {
 /* Without an opener, only a tool's name tells a call from an answer in JSON. */
 static bool keep_name(AnswerParser *parser) {
     Draft *draft = &parser->draft;
-    return decode_string(&draft->word, &draft->name) && answer_is_name(span_of_buffer(&draft->name)) &&
+    return decode_string(&draft->word, &draft->name) && parser_has_name(parser) &&
            (!parser->format->is_bare || json_object_get(parser->functions, draft->name.data));
 }
 
@@ -171,7 +171,7 @@ static bool read_named_arguments(AnswerParser *parser) {
     char next = parser->rest.data[0];
     if (is_blank(next))
         return parser_skip(parser);
-    if (next != '{' || !answer_is_name(span_of_buffer(&parser->draft.name)))
+    if (next != '{' || !parser_has_name(parser))
         return parser_abandon_call(parser);
     return begin_call(parser);
 }

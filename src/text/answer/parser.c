@@ -136,6 +136,12 @@ static bool enter_call(AnswerParser *parser) {
     return parser_go(parser, first_stages[parser->format->body]);
 }
 
+bool parser_has_name(const AnswerParser *parser) {
+    const Buffer *name = &parser->draft.name;
+    return answer_is_name(span_of_buffer(name)) &&
+           (!parser->rules.allowed || json_object_get(parser->rules.allowed, name->data));
+}
+
 bool parser_is_strict(const AnswerParser *parser) {
     return strict_applies(&parser->rules, json_object_get(parser->functions, parser->draft.name.data));
 }

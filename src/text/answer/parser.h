@@ -118,8 +118,10 @@ bool parser_skip(AnswerParser *parser); /* one byte */
 bool parser_abandon_call(AnswerParser *parser);
 
 void parser_add_text(AnswerParser *parser, DeltaKind kind, Span text); /* reasoning or content */
-bool parser_is_strict(const AnswerParser *parser);                     /* the function `draft.name` */
-void parser_begin_call(AnswerParser *parser);                          /* named `draft.name` */
+/* `draft.name` is a name, and not one that the rules keep from being called. */
+bool parser_has_name(const AnswerParser *parser);
+bool parser_is_strict(const AnswerParser *parser); /* the function `draft.name` */
+void parser_begin_call(AnswerParser *parser);      /* named `draft.name` */
 void parser_add_arguments(AnswerParser *parser, Span json);
 void parser_complete_call(AnswerParser *parser);
 

@@ -144,7 +144,7 @@ static bool read_name(AnswerParser *parser) {
         buffer_append_span(&draft->name, parser_take(parser, 1));
         return true;
     }
-    if (!answer_is_name(span_of_buffer(&draft->name)))
+    if (!parser_has_name(parser))
         return parser_abandon_call(parser);
     bool is_strict = parser_is_strict(parser);
     Match close = parser_accept(parser, is_strict ? ">\n" : ">");
