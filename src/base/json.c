@@ -80,6 +80,7 @@ typedef struct Rewriter {
     const char *at;
     const char *end;
     Buffer *output;
+    bool has_nan;
 } Rewriter;
 
 static bool looking_at(const Rewriter *rewriter, const char *word) {
@@ -161,28 +162,33 @@ static bool rewrite(Rewriter *rewriter, JsonLimits limits, Error *error) {
             rewrite_string(rewriter);
         else if (next == '-' || isdigit((unsigned char)next))
             rewrite_number(rewriter);
-        else if (!(next == 'I' && replace(rewriter, "Infinity", "1.7976931348623157e308")) &&
-                 !(next == 'N' && replace(rewriter, "NaN", "null")))
+        else if (next == 'N' && replace(rewriter, "NaN", "null"))
+            rewriter->has_nan = true;
+        else if (!(next == 'I' && replace(rewriter, "Infinity", "1.7976931348623157e308")))
             copy(rewriter, 1);
     }
     return true;
 }
 
-/* Names the two mistakes that people carry over from other formats. */
+/* Names the mistakes that people carry over from other formats. */
 static const char *hint_for(const Buffer *text, size_t after_mistake) {
-    if (!text->data || after_mistake == 0 || after_mistake > text->length)
+    if (strspn(buffer_string(text), " \t\r\n") == text->length)
+        return "; it is empty";
+    if (after_mistake == 0 || after_mistake > text->length)
         return "";
     size_t at = after_mistake - 1;
     char mistake = text->data[at];
     if (mistake == '/' || mistake == '#')
         return "; JSON has no comments";
+    if (mistake == '`')
+        return "; remove the Markdown fence around it";
     while (at > 0 && isspace((unsigned char)text->data[at - 1]))
         at--;
     bool follows_comma = at > 0 && text->data[at - 1] == ',';
     return follows_comma && (mistake == '}' || mistake == ']') ? "; remove the trailing comma before it" : "";
 }
 
-json_t *json_parse(const char *text, size_t length, JsonLimits limits, Error *error) {
+static json_t *parse(const char *text, size_t length, JsonLimits limits, bool *has_nan, Error *error) {
     AUTO_BUFFER decoded = {0};
     AUTO_BUFFER rewritten = {0};
     Rewriter rewriter = {.at = text, .end = text + length, .output = &rewritten};
@@ -195,6 +201,7 @@ json_t *json_parse(const char *text, size_t length, JsonLimits limits, Error *er
     replace(&rewriter, "\xEF\xBB\xBF", "");
     if (!rewrite(&rewriter, limits, error))
         return NULL;
+    *has_nan = rewriter.has_nan;
 
     json_error_t problem;
     json_t *value =
@@ -205,6 +212,10 @@ json_t *json_parse(const char *text, size_t length, JsonLimits limits, Error *er
     return value;
 }
 
+json_t *json_parse(const char *text, size_t length, JsonLimits limits, Error *error) {
+    return parse(text, length, limits, &(bool){false}, error);
+}
+
 json_t *json_parse_file(const char *path, Error *error) {
     AUTO_BUFFER text = {0};
     if (!file_read(path, MAX_FILE_BYTES, &text, error))
@@ -213,9 +224,12 @@ json_t *json_parse_file(const char *path, Error *error) {
         error_set(error, ERROR_INVALID, "%s is a Git LFS pointer; run \"git lfs pull\"", path);
         return NULL;
     }
-    json_t *value = json_parse(text.data, text.length, (JsonLimits){128, 20000000}, error);
+    bool has_nan;
+    json_t *value = parse(text.data, text.length, (JsonLimits){128, 20000000}, &has_nan, error);
     if (!value)
         error_prefix(error, "%s", path);
+    else if (has_nan)
+        log_warning("%s has a NaN, which counts as null: its key gets the default", path);
     return value;
 }
 

@@ -49,8 +49,13 @@ static bool is_printable(const char *text, size_t length) {
 static bool check_string(const ConfigKey *key, const json_t *value, Error *error) {
     if (json_string_length(value) == 0)
         return refuse(key, "a string that is not empty", value, error);
-    return is_printable(json_string_value(value), json_string_length(value)) ||
-           refuse(key, "free of control characters", value, error);
+    const char *text = json_string_value(value);
+    size_t length = json_string_length(value);
+    if (!is_printable(text, length))
+        return refuse(key, "free of control characters", value, error);
+    if (text[0] == ' ' || text[length - 1] == ' ')
+        log_warning("\"%s\": the spaces at the ends of \"%s\" are part of it", key->name, text);
+    return true;
 }
 
 static bool store_string(char **field, const ConfigKey *key, const json_t *value, Error *error) {

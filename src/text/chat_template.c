@@ -42,6 +42,23 @@ static bool compile(ChatTemplate *chat, Purpose purpose, const char *source, siz
     return chat->templates[purpose] != NULL;
 }
 
+/* Whether blanks that an editor does not show follow the last tag, and reach the prompt. Jinja drops the last
+ * line end, the one right after a statement or a comment, and everything after a tag that ends in a minus. */
+static bool has_stray_ending(const char *text, size_t length) {
+    size_t end = length;
+    while (end > 0 && strchr(" \t\r\n", text[end - 1]))
+        end--;
+    if (end < 3 || text[end - 1] != '}' || text[end - 3] == '-')
+        return false;
+    int line_ends = 0;
+    for (size_t at = end; at < length; at++) {
+        if (text[at] == ' ' || text[at] == '\t')
+            return true;
+        line_ends += text[at] == '\n' || text[at + 1] != '\n';
+    }
+    return line_ends > (text[end - 2] == '}' ? 1 : 2);
+}
+
 /* The operator's file, which an editor may have saved in its own way. */
 static bool load_own_template(ChatTemplate *chat, const char *path, Error *error) {
     static const char byte_order_mark[] = "\xEF\xBB\xBF";
@@ -55,6 +72,9 @@ static bool load_own_template(ChatTemplate *chat, const char *path, Error *error
         return fail(error, ERROR_INVALID, "%s is not UTF-8 text; save it as UTF-8", path);
     if (!strstr(buffer_string(&source), "messages"))
         return fail(error, ERROR_INVALID, "%s is no chat template: it never reads \"messages\"", path);
+    if (has_stray_ending(source.data, source.length))
+        log_warning("%s has spaces or empty lines after its last tag, and so will every prompt; remove them",
+                    path);
     return compile(chat, PURPOSE_DEFAULT, source.data, source.length, error) || fail_in(error, "%s", path);
 }
 

@@ -188,3 +188,17 @@ def test_an_unreadable_credential_does_not_switch_authentication_off(tmp_path):
     result = run(tmp_path, {}, CREDENTIALS_DIRECTORY=str(tmp_path))
     assert result.returncode == 78
     assert "api-keys" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "said"),
+    [
+        ('{"model": "m", "max_queue": NaN}', 0, "has a NaN"),
+        ('{"model": "m", "served_name": ["a", "b "]}', 0, 'the spaces at the ends of "b "'),
+        (" \r\n", 78, "it is empty"),
+        ('```json\n{"model": "m"}\n```\n', 78, "remove the Markdown fence"),
+    ],
+)
+def test_slips_that_are_easy_to_miss_are_named(tmp_path, text, status, said):
+    result = run(tmp_path, text)
+    assert result.returncode == status and said in result.stderr
