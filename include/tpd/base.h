@@ -107,7 +107,8 @@ struct Constraint {
     /* Writes bit id % 32 of allowed[id / 32] for every id of the model's vocabulary. One at least is set. */
     void (*write_mask)(Constraint *constraint, uint32_t *allowed);
     void (*free)(Constraint *constraint);
-    size_t bytes; /* of memory that it shares with the others of its grammar */
+    Constraint *(*copy)(Constraint *constraint); /* in the same state, for trying tokens out */
+    size_t bytes;                                /* of memory that it shares with the others of its grammar */
 };
 
 /* ---- Files */

@@ -77,6 +77,8 @@ typedef struct Event {
     Finish finish;
     int cached_tokens; /* how many of the job's tokens the prefix cache supplied */
     double admitted;   /* when the job first got rows; see scheduler_set_time() */
+    int drafted;       /* for the job so far, and how many of those stood */
+    int accepted;
     Sampled sampled;
 } Event;
 
@@ -95,10 +97,11 @@ typedef struct Masker Masker; /* one constraint's */
 struct MaskMaker {
     /* Takes over the constraint, and starts on the mask that follows the tokens generated so far. */
     Masker *(*open)(MaskMaker *maker, Constraint *constraint, const int32_t *generated, int count);
-    /* [mask_words(vocabulary)], or NULL while it is not ready. */
+    /* [1 + drafts][mask_words(vocabulary)], or NULL while they are not ready. */
     const uint32_t *(*mask)(Masker *masker);
-    /* Once a mask is ready: starts on the one that follows this token. */
-    void (*advance)(Masker *masker, int32_t token);
+    /* Once they are ready: starts on the mask that follows `drawn` tokens, and on one after each of the
+     * `drafts` that follow those. After a draft that is not allowed, any mask will do. */
+    void (*advance)(Masker *masker, const int32_t *tokens, int drawn, int drafts);
     void (*close)(Masker *masker);
 };
 
@@ -107,6 +110,16 @@ typedef struct EncoderLimits {
     double work;            /* a step runs one stage, and more while they have no more multiplications */
     PictureLoader *loader;
 } EncoderLimits;
+
+/* Speculation, as the scheduler sees it. All zeroes is none. Costs are shares of a step with one row. */
+typedef struct DraftPolicy {
+    int max_tokens;      /* drafts in a round */
+    bool has_weights;    /* the devices propose them; otherwise the scheduler looks them up in the text */
+    int block;           /* positions that they write in doing so, however few they propose */
+    float row_cost;      /* of each further row */
+    float round_cost;    /* of having drafts at all */
+    float proposal_cost; /* of making each */
+} DraftPolicy;
 
 /* `sequences` is at most `samples`, which is at most `tokens`, so every sequence that is generating fits in
  * every step. A sequence of the longest length that will be submitted fits in `blocks`, with its state. */
@@ -121,6 +134,7 @@ typedef struct SchedulerLimits {
     int vocabulary;
     size_t edit_words; /* for a step; enough for any one sequence */
     EncoderLimits encoder;
+    DraftPolicy drafts;
 } SchedulerLimits;
 
 typedef struct Scheduler Scheduler;
@@ -162,6 +176,8 @@ typedef struct SchedulerLoad {
     uint64_t preemptions;
     uint64_t prefix_queries; /* tokens looked up in the prefix cache, and found there */
     uint64_t prefix_hits;
+    uint64_t drafted; /* drafts that steps have tried, and that stood */
+    uint64_t accepted;
 } SchedulerLoad;
 
 SchedulerLoad scheduler_load(const Scheduler *scheduler);

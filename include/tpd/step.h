@@ -80,6 +80,9 @@ enum {
     STEP_MAX_PREFILLS = 16, /* sequences that bring more than one token to a step */
     MAX_PAGE_GROUPS = 2,    /* cache groups that hold KV pages */
     MAX_TOP_LOGPROBS = 20,
+    MAX_DRAFTS = 15,          /* in one round */
+    STEP_MAX_ROUNDS = 12,     /* those with drafts count among the prefills */
+    STEP_MAX_ROUND_ROWS = 64, /* of all rounds with drafts together */
     NO_TOKEN = -1,
     NO_STATE = -1,
 };
@@ -136,6 +139,22 @@ typedef struct StepSample {
     int32_t edited;    /* the draw waits for this sample's LogitEditRow */
 } StepSample;
 
+/* A generating sequence that speculates. Its first row is its last token, the others are drafts, and each has
+ * a sample. A draft whose id is NO_TOKEN is one that the device proposed. src/device/rounds.h has the rules.
+ */
+typedef struct StepRound {
+    int32_t sequence;
+    int32_t first_sample;
+    int32_t draft_count;
+    int32_t may_slip;       /* its positions and length are bounds: the step before had drafts of its own */
+    int32_t proposal_count; /* drafts that the device is to make for the next round */
+    /* With drafts, the sequence's own state_after is NO_STATE. Recurrent layers keep a record of each row
+     * instead, and write this state once it is known which rows stand. */
+    int32_t state_after;
+    int32_t first_record; /* below STEP_MAX_ROUND_ROWS */
+    int32_t accepted;     /* the device fills it in */
+} StepRound;
+
 /* Stages of the vision tower, which rank 0 runs before the layers. A step may have these and no rows. With
  * stage 0, the tile's pixels follow Step.pages, on rank 0's host alone. */
 typedef struct StepEncoding {
@@ -149,11 +168,14 @@ typedef struct StepEncoding {
 typedef struct Step {
     int32_t token_count;
     int32_t sequence_count;
-    int32_t decode_count; /* the first sequences have one row each; the others are chunks of prompts */
+    int32_t decode_count; /* the first sequences have one row each; the others have drafts, or are prompts */
     int32_t sample_count;
     int32_t edited_count; /* of the samples */
     int32_t page_count;
     StepEncoding encoding;
+    int32_t round_count;
+    int32_t record_count; /* the rows of the rounds with drafts */
+    StepRound rounds[STEP_MAX_ROUNDS];
     StepSequence sequences[STEP_MAX_SEQUENCES];
     StepSample samples[STEP_MAX_SEQUENCES];
     StepToken tokens[STEP_MAX_TOKENS];

@@ -7,6 +7,7 @@
 #include <math.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/queue.h>
 
 enum {
@@ -24,7 +25,10 @@ struct Masker {
     Constraint *constraint;
     TokenList tokens;
     size_t seen; /* of those */
-    uint32_t *mask;
+    int32_t drafts[MAX_DRAFTS];
+    int draft_count;
+    uint32_t *mask; /* and then one for each draft */
+    size_t mask_capacity;
     double turn_s; /* the last one's length; a long one is forgotten by halves */
 
     /* Under the pool's mutex. */
@@ -93,6 +97,26 @@ static Masker *next_turn(MaskPool *pool, bool only_quick) {
 
 /* ---- The threads */
 
+/* No draw equals a draft that its mask rules out, so the rows after that one only repeat the mask. */
+static void write_masks_of_drafts(Masker *masker) {
+    size_t words = mask_words(masker->pool->vocabulary);
+    masker->mask = array_reserve(masker->mask, &masker->mask_capacity, (masker->draft_count + 1) * words,
+                                 sizeof *masker->mask);
+    Constraint *trial = masker->constraint->copy(masker->constraint);
+    bool is_allowed = true;
+    for (int i = 0; i < masker->draft_count; i++) {
+        uint32_t *mask = masker->mask + i * words, id = (uint32_t)masker->drafts[i];
+        is_allowed = is_allowed && mask[id / 32] >> id % 32 & 1;
+        if (is_allowed) {
+            trial->advance(trial, masker->drafts[i]);
+            trial->write_mask(trial, mask + words);
+        } else {
+            memcpy(mask + words, mask, words * sizeof *mask);
+        }
+    }
+    trial->free(trial);
+}
+
 /* Returns whether it got as far as the mask. */
 static bool take_turn(Masker *masker) {
     Constraint *constraint = masker->constraint;
@@ -102,6 +126,8 @@ static bool take_turn(Masker *masker) {
     bool has_caught_up = masker->seen == masker->tokens.count;
     if (has_caught_up)
         constraint->write_mask(constraint, masker->mask);
+    if (has_caught_up && masker->draft_count > 0)
+        write_masks_of_drafts(masker);
     masker->turn_s = fmax(clock_seconds() - start, masker->turn_s / 2);
     return has_caught_up;
 }
@@ -148,7 +174,8 @@ static Masker *open_masker(MaskMaker *maker, Constraint *constraint, const int32
     masker->pool = pool;
     masker->constraint = constraint;
     masker->tokens = (TokenList){duplicate(generated, count, sizeof *generated), count, count};
-    masker->mask = allocate(mask_words(pool->vocabulary), sizeof *masker->mask);
+    masker->mask_capacity = mask_words(pool->vocabulary);
+    masker->mask = allocate(masker->mask_capacity, sizeof *masker->mask);
     pthread_mutex_lock(&pool->mutex);
     queue_slow(masker);
     pthread_mutex_unlock(&pool->mutex);
@@ -159,9 +186,12 @@ static const uint32_t *mask_of(Masker *masker) {
     return atomic_load(&masker->is_ready) ? masker->mask : NULL;
 }
 
-static void advance(Masker *masker, int32_t token) {
+static void advance(Masker *masker, const int32_t *tokens, int drawn, int drafts) {
     masker->tokens.count = masker->seen = 0;
-    token_list_append(&masker->tokens, token);
+    for (int i = 0; i < drawn; i++)
+        token_list_append(&masker->tokens, tokens[i]);
+    memcpy(masker->drafts, tokens + drawn, drafts * sizeof *tokens);
+    masker->draft_count = drafts;
     atomic_store(&masker->is_ready, false);
     MaskPool *pool = masker->pool;
     pthread_mutex_lock(&pool->mutex);

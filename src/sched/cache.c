@@ -87,7 +87,7 @@ bool cache_share(const Cache *cache, Sequence *sequence, Hit hit) {
 
 Demand cache_demand(const Cache *cache, const Sequence *sequence) {
     Demand demand = {0};
-    int goal = sequence_goal(sequence);
+    int goal = sequence_goal(sequence) + sequence_overhang(sequence);
     for (int group = 0; group < cache->layout.page_group_count; group++) {
         const PageTable *table = &sequence->tables[group];
         int wanted = most_pages_held(cache->layout.page_groups[group], goal - table->first * PAGE_TOKENS,
@@ -112,11 +112,12 @@ bool cache_begin_chunk(const Cache *cache, Sequence *sequence, bool may_undo, Ch
 
 /* ---- Leaving */
 
-void cache_publish(const Cache *cache, Sequence *sequence) {
-    if (!cache->enabled)
-        return;
-    int full = MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
-    for (; sequence->published < full; sequence->published++) {
+static int full_pages(const Sequence *sequence) {
+    return MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
+}
+
+static void publish_pages(const Cache *cache, Sequence *sequence) {
+    for (; cache->enabled && sequence->published < full_pages(sequence); sequence->published++) {
         PrefixKey key = prefix_key(cache->hasher, sequence, sequence->published + 1);
         for (int group = 0; group < cache->layout.page_group_count; group++) {
             const PageTable *table = &sequence->tables[group];
@@ -124,8 +125,19 @@ void cache_publish(const Cache *cache, Sequence *sequence) {
                 pool_publish(cache->pool, group, table->pages.ids[sequence->published], &key);
         }
     }
-    if (cache->states && sequence->computed == full * PAGE_TOKENS)
+}
+
+void cache_publish(const Cache *cache, Sequence *sequence) {
+    publish_pages(cache, sequence);
+    if (cache->enabled && cache->states && sequence->computed == full_pages(sequence) * PAGE_TOKENS &&
+        sequence_slack(sequence) == 0)
         states_offer(cache->states, sequence);
+}
+
+void cache_accept_draft(const Cache *cache, Sequence *sequence) {
+    sequence->computed++;
+    sequence->cursor.chunk_start += sequence->undelivered > 0; /* that chunk begins where this round ends */
+    publish_pages(cache, sequence);
 }
 
 /* The rows will store the same keys and values again, so the pages stay as they are. */

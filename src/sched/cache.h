@@ -39,6 +39,8 @@ bool cache_begin_chunk(const Cache *cache, Sequence *sequence, bool may_undo, Ch
 /* Offers what planned steps compute. Even the same step may share the pages: each layer stores all its keys
  * before it attends. */
 void cache_publish(const Cache *cache, Sequence *sequence);
+/* The row of a draft has turned out to be that of the sequence's last token. */
+void cache_accept_draft(const Cache *cache, Sequence *sequence);
 /* Goes back to before the last row of a chunk that allowed it, or further. */
 void cache_undo(const Cache *cache, Sequence *sequence);
 /* Before a step is planned: lets go of what only the last chunk needed, such as pages behind a window. */

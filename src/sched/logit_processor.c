@@ -16,7 +16,8 @@ struct LogitProcessor {
     const Job *job;
     int generated_count;
     MaskMaker *masks;
-    Masker *masker; /* NULL without a constraint */
+    Masker *masker;   /* NULL without a constraint */
+    TokenList unseen; /* by the masker */
     LogitChange *changes;
     size_t count;
     size_t capacity;
@@ -62,16 +63,19 @@ static bool has_penalties(const Penalties *penalties) {
     return repels_repeats(penalties) || penalties->presence != 0 || penalties->frequency != 0;
 }
 
+static void add_penalties(LogitChange *change, const Penalties *penalties, bool was_generated) {
+    change->shift -= penalties->frequency + (was_generated ? 0 : penalties->presence);
+    if (repels_repeats(penalties))
+        change->divisor = penalties->repetition;
+}
+
 static void penalise(LogitProcessor *processor, int32_t token) {
-    const Penalties *penalties = &processor->job->penalties;
-    if (!has_penalties(penalties))
+    if (!has_penalties(&processor->job->penalties))
         return;
     LogitChange *change = change_of(processor, token);
     Slot *slot = find_slot(processor, token);
-    change->shift -= penalties->frequency + (slot->generated ? 0 : penalties->presence);
+    add_penalties(change, &processor->job->penalties, slot->generated);
     slot->generated = true;
-    if (repels_repeats(penalties))
-        change->divisor = penalties->repetition;
 }
 
 LogitProcessor *logit_processor_new(Job *job, MaskMaker *masks) {
@@ -96,6 +100,7 @@ LogitProcessor *logit_processor_new(Job *job, MaskMaker *masks) {
 void logit_processor_free(LogitProcessor *processor) {
     if (processor->masker)
         processor->masks->close(processor->masker);
+    token_list_free(&processor->unseen);
     free(processor->changes);
     free(processor->slots);
     free(processor);
@@ -104,8 +109,18 @@ void logit_processor_free(LogitProcessor *processor) {
 void logit_processor_note_generated(LogitProcessor *processor, int32_t token) {
     processor->generated_count++;
     if (processor->masker)
-        processor->masks->advance(processor->masker, token);
+        token_list_append(&processor->unseen, token);
     penalise(processor, token);
+}
+
+void logit_processor_expect(LogitProcessor *processor, const int32_t *drafts, int count) {
+    int drawn = (int)processor->unseen.count;
+    if (drawn == 0)
+        return;
+    for (int i = 0; i < count; i++)
+        token_list_append(&processor->unseen, drafts[i]);
+    processor->masks->advance(processor->masker, processor->unseen.ids, drawn, count);
+    processor->unseen.count = 0;
 }
 
 bool logit_processor_is_constrained(const LogitProcessor *processor) {
@@ -116,23 +131,26 @@ bool logit_processor_is_ready(const LogitProcessor *processor) {
     return !processor->masker || processor->masks->mask(processor->masker);
 }
 
-static bool bars_end_tokens(const LogitProcessor *processor) {
-    return processor->generated_count < processor->job->min_tokens && processor->job->end_token_count > 0;
+/* ---- A draw's edits. `drafts` counts those that come before it in its round. */
+
+static bool bars_end_tokens(const LogitProcessor *processor, int drafts) {
+    const Job *job = processor->job;
+    return processor->generated_count + drafts < job->min_tokens && job->end_token_count > 0;
 }
 
-static bool has_mask(const LogitProcessor *processor) {
-    return processor->masker || bars_end_tokens(processor);
+static bool has_mask(const LogitProcessor *processor, int drafts) {
+    return processor->masker || bars_end_tokens(processor, drafts);
 }
 
-size_t logit_processor_words(const LogitProcessor *processor, int vocabulary) {
-    size_t changes = processor->count + has_penalties(&processor->job->penalties);
-    return changes * CHANGE_WORDS + (has_mask(processor) ? mask_words(vocabulary) : 0);
+size_t logit_processor_words(const LogitProcessor *processor, int vocabulary, int ahead) {
+    size_t changes = processor->count + (has_penalties(&processor->job->penalties) ? ahead : 0);
+    return changes * CHANGE_WORDS + (has_mask(processor, 0) ? mask_words(vocabulary) : 0);
 }
 
-static void copy_allowed(const LogitProcessor *processor, int vocabulary, uint32_t *mask) {
+static void copy_allowed(const LogitProcessor *processor, int vocabulary, int drafts, uint32_t *mask) {
     size_t words = mask_words(vocabulary);
     if (processor->masker) {
-        memcpy(mask, processor->masks->mask(processor->masker), words * sizeof *mask);
+        memcpy(mask, processor->masks->mask(processor->masker) + drafts * words, words * sizeof *mask);
         return;
     }
     memset(mask, 0xFF, words * sizeof *mask);
@@ -140,9 +158,9 @@ static void copy_allowed(const LogitProcessor *processor, int vocabulary, uint32
 }
 
 /* Where only an end token may follow, it does, however short the answer is. */
-static void write_mask(const LogitProcessor *processor, int vocabulary, uint32_t *mask) {
-    copy_allowed(processor, vocabulary, mask);
-    if (!bars_end_tokens(processor))
+static void write_mask(const LogitProcessor *processor, int vocabulary, int drafts, uint32_t *mask) {
+    copy_allowed(processor, vocabulary, drafts, mask);
+    if (!bars_end_tokens(processor, drafts))
         return;
     for (int i = 0; i < processor->job->end_token_count; i++) {
         uint32_t id = (uint32_t)processor->job->end_tokens[i];
@@ -152,18 +170,41 @@ static void write_mask(const LogitProcessor *processor, int vocabulary, uint32_t
     for (size_t word = 0; word < mask_words(vocabulary); word++)
         if (mask[word] != 0)
             return;
-    copy_allowed(processor, vocabulary, mask);
+    copy_allowed(processor, vocabulary, drafts, mask);
 }
 
-LogitEditRow logit_processor_write(const LogitProcessor *processor, int vocabulary, LogitEdits *edits) {
+/* Does to a copy of the changes what penalise() would do for the drafts. Returns how many there are then. */
+static size_t penalise_drafts(const LogitProcessor *processor, const int32_t *drafts, int count,
+                              uint32_t *words) {
+    size_t total = processor->count, places[MAX_DRAFTS];
+    for (int i = 0; i < count; i++) {
+        Slot slot = processor->count > 0 ? *find_slot(processor, drafts[i]) : (Slot){0};
+        for (int earlier = 0; earlier < i; earlier++)
+            if (drafts[earlier] == drafts[i])
+                slot = (Slot){.change = (uint32_t)places[earlier] + 1, .generated = true};
+        places[i] = slot.change ? slot.change - 1 : total++;
+
+        LogitChange change = {.id = drafts[i], .divisor = 1};
+        if (slot.change)
+            memcpy(&change, words + places[i] * CHANGE_WORDS, sizeof change);
+        add_penalties(&change, &processor->job->penalties, slot.generated);
+        memcpy(words + places[i] * CHANGE_WORDS, &change, sizeof change);
+    }
+    return total;
+}
+
+LogitEditRow logit_processor_write(const LogitProcessor *processor, int vocabulary, const int32_t *drafts,
+                                   int count, LogitEdits *edits) {
     LogitEditRow row = {
         .changes = edits->word_count, .change_count = (int32_t)processor->count, .mask = NO_MASK};
     if (processor->count > 0)
         memcpy(edits->words + row.changes, processor->changes, processor->count * sizeof(LogitChange));
+    if (has_penalties(&processor->job->penalties))
+        row.change_count = (int32_t)penalise_drafts(processor, drafts, count, edits->words + row.changes);
     edits->word_count += row.change_count * CHANGE_WORDS;
-    if (has_mask(processor)) {
+    if (has_mask(processor, count)) {
         row.mask = edits->word_count;
-        write_mask(processor, vocabulary, edits->words + row.mask);
+        write_mask(processor, vocabulary, count, edits->words + row.mask);
         edits->word_count += (int32_t)mask_words(vocabulary);
     }
     return row;

@@ -126,12 +126,21 @@ static bool wants_rows(const Scheduler *scheduler, const Sequence *sequence) {
     return sequence->last_step < this_step(scheduler) && !sequence->awaits_mask && rows_left(sequence) > 0;
 }
 
+/* For its draw, and for those after its drafts. */
+static size_t edit_words(const Scheduler *scheduler, const Sequence *sequence) {
+    int draws = 1 + sequence->drafts.next.count;
+    return draws * logit_processor_words(sequence->processor, scheduler->limits.vocabulary,
+                                         sequence_slack(sequence) + draws);
+}
+
 /* Gives a running sequence that wants rows as many as there is room for. */
 static void include(Scheduler *scheduler, Sequence *sequence, const Batch *batch) {
     Flight *flight = &scheduler->flights[scheduler->planned % STEPS_IN_FLIGHT];
     const SchedulerLimits *limits = &scheduler->limits;
     Step *step = batch->step;
-    size_t words = logit_processor_words(sequence->processor, limits->vocabulary);
+    if (flight->edit_words + edit_words(scheduler, sequence) > limits->edit_words)
+        sequence->drafts.next.count = 0;
+    size_t words = edit_words(scheduler, sequence);
     if (flight->edit_words + words > limits->edit_words)
         return; /* others have penalties on very many tokens; it waits until one of them ends */
 
@@ -154,10 +163,12 @@ static void include(Scheduler *scheduler, Sequence *sequence, const Batch *batch
 
     batch->ids[step->sequence_count] = sequence->job.id;
     sequence->last_step = this_step(scheduler);
+    int samples = step->sample_count;
     sequence_plan(sequence, chunk, limits->layout.page_group_count, step);
     cache_publish(&scheduler->cache, sequence);
-    while (flight->sample_count < step->sample_count)
-        flight->owners[flight->sample_count++] = sequence;
+    for (int i = samples; i < step->sample_count; i++)
+        flight->owners[i] = i < step->sample_count - sequence->drafts.next.count ? sequence : NULL;
+    flight->sample_count = step->sample_count;
 }
 
 /* ---- Overtaking */
@@ -258,11 +269,15 @@ static void plan_together(Scheduler *scheduler, const Batch *batch) {
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link)
         grow(scheduler, sequence);
+    plan_rounds(scheduler);
     TAILQ_FOREACH (sequence, &scheduler->queue, link)
         if (sequence->state == SEQUENCE_RUNNING && wants_rows(scheduler, sequence) &&
-            rows_left(sequence) == 1)
+            rows_left(sequence) == 1 && sequence->drafts.next.count == 0)
             include(scheduler, sequence, batch);
     batch->step->decode_count = batch->step->sequence_count;
+    TAILQ_FOREACH (sequence, &scheduler->queue, link)
+        if (sequence->drafts.next.count > 0)
+            include(scheduler, sequence, batch);
     plan_prompts(scheduler, batch);
 }
 
@@ -290,6 +305,7 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
     encoder_begin_step(&scheduler->encoder);
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link) {
+        sequence->drafts.next = (Round){0};
         if (sequence->state == SEQUENCE_RUNNING) {
             cache_settle(&scheduler->cache, sequence);
             encoder_note(&scheduler->encoder, sequence);

@@ -24,6 +24,7 @@ void scheduler_release(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING)
         token_list_append(&scheduler->free_slots, sequence->slot);
     cache_release(&scheduler->cache, sequence);
+    drafts_release(&sequence->drafts);
     sequence->state = SEQUENCE_WAITING;
 }
 
@@ -111,18 +112,23 @@ bool scheduler_has_masks(const Scheduler *scheduler, const Step *step) {
 
 void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *edits) {
     edits->word_count = 0;
+    for (int i = 0; i < step->sample_count; i++)
+        edits->rows[i] = (LogitEditRow){.mask = NO_MASK};
     for (int i = 0; i < step->sample_count; i++) {
         Sequence *sequence = editor_of(scheduler, step, i);
-        edits->rows[i] = (LogitEditRow){.mask = NO_MASK};
         if (!sequence)
             continue;
         if (logit_processor_is_ready(sequence->processor)) {
-            edits->rows[i] = logit_processor_write(sequence->processor, scheduler->limits.vocabulary, edits);
+            const Round *round = &sequence->drafts.in_flight[0];
+            for (int drafts = 0; drafts <= round->count; drafts++)
+                edits->rows[i + drafts] = logit_processor_write(
+                    sequence->processor, scheduler->limits.vocabulary, round->ids, drafts, edits);
             continue;
         }
         /* No later step is planned yet, so nothing has gone on from this draw. */
         disown(&scheduler->flights[scheduler->finished % STEPS_IN_FLIGHT], i);
-        sequence->undelivered--;
+        sequence_deliver(sequence);
+        sequence->drafts.proposed = 0;
         sequence->awaits_mask = true;
         cache_undo(&scheduler->cache, sequence);
     }
@@ -141,23 +147,48 @@ static void start_again_without_cache(Scheduler *scheduler, Sequence *sequence) 
     scheduler_release(scheduler, sequence);
 }
 
-static void take_result(Scheduler *scheduler, Sequence *sequence, const Sampled *result, EventList *events) {
+/* Returns whether the sequence goes on from this result. */
+static bool take_result(Scheduler *scheduler, Sequence *sequence, const Sampled *result, EventList *events) {
     /* A NaN in one position can reach earlier ones that were computed with it. */
     bool finite = result->token.id != NO_TOKEN;
     if (!finite)
         cache_withdraw(&scheduler->cache, sequence);
     if (sequence->state == SEQUENCE_ENDED)
-        return;
-    /* So it may have come through the cache from another's later tokens. Only computing it all again tells.
-     */
-    if (!finite && sequence->has_shared && !sequence->shuns_cache) {
+        return false;
+    /* So it may have come from a draft, or through the cache from another's later tokens. Only computing it
+     * all again, without either, tells. */
+    if (!finite && (sequence->has_shared || sequence->drafts.drafted > 0) && !sequence->shuns_cache) {
         start_again_without_cache(scheduler, sequence);
-        return;
+        return false;
     }
     Event event = sequence_advance(sequence, result);
     event_list_append(events, &event);
     if (event.finish != FINISH_NONE)
         end(scheduler, sequence);
+    return event.finish == FINISH_NONE;
+}
+
+/* Takes a draw, and the one after each draft that equals the draw before it. */
+static void take_round(Scheduler *scheduler, Sequence *sequence, const Sampled *drawn,
+                       const Sampled *proposals, EventList *events) {
+    Drafts *drafts = &sequence->drafts;
+    const Round round = sequence_deliver(sequence);
+    drafts->drafted += round.count;
+    scheduler->totals.drafted += round.count;
+    int accepted = 0;
+    for (const Sampled *result = drawn;; result++, accepted++) {
+        if (!take_result(scheduler, sequence, result, events))
+            return;
+        if (accepted == round.count || result->token.id != round.ids[accepted])
+            break;
+        drafts->accepted++;
+        scheduler->totals.accepted++;
+        if (sequence->state == SEQUENCE_RUNNING)
+            cache_accept_draft(&scheduler->cache, sequence);
+    }
+    drafts_learn(drafts, &scheduler->limits.drafts, &round, accepted, proposals, sequence->undelivered);
+    const Round *next = &drafts->in_flight[0];
+    logit_processor_expect(sequence->processor, next->ids, sequence->undelivered > 0 ? next->count : 0);
 }
 
 void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *events) {
@@ -166,7 +197,10 @@ void scheduler_finish(Scheduler *scheduler, const Sampled *results, EventList *e
         Sequence *sequence = disown(flight, i);
         if (!sequence)
             continue;
-        take_result(scheduler, sequence, &results[i], events);
+        if (sequence->scores_left > 0 || sequence->state == SEQUENCE_ENDED)
+            take_result(scheduler, sequence, &results[i], events);
+        else
+            take_round(scheduler, sequence, &results[i], &results[flight->sample_count], events);
         free_if_unused(sequence);
     }
     flight->sample_count = 0;

@@ -8,7 +8,7 @@
 typedef struct Flight {
     int sample_count;
     size_t edit_words;                    /* the most that they can need */
-    Sequence *owners[STEP_MAX_SEQUENCES]; /* NULL where the result does not count */
+    Sequence *owners[STEP_MAX_SEQUENCES]; /* NULL for drafts, and where the result does not count */
 } Flight;
 
 struct Scheduler {
@@ -39,3 +39,5 @@ static inline int running_count(const Scheduler *scheduler) {
 
 /* Takes away the sequence's slot and all that it holds, and leaves it waiting. */
 void scheduler_release(Scheduler *scheduler, Sequence *sequence);
+/* Once every running sequence has the memory for its own rows: chooses the drafts of the next step. */
+void plan_rounds(Scheduler *scheduler);

@@ -41,6 +41,7 @@ void sequence_free(Sequence *sequence) {
     token_list_free(&sequence->tokens);
     for (int group = 0; group < MAX_PAGE_GROUPS; group++)
         token_list_free(&sequence->tables[group].pages);
+    drafts_release(&sequence->drafts);
     free(sequence->prefixes.keys);
     free(sequence);
 }
@@ -53,63 +54,119 @@ int sequence_goal(const Sequence *sequence) {
     return MIN(drawn_length(sequence), sequence->job.max_length - 1);
 }
 
-/* Asks for the logits of the row just added, if the token at `position` is to be scored or drawn. */
-static void plan_sample(Sequence *sequence, Step *step, int position, bool is_edited) {
-    bool scores = position == sequence->next_score && position < sequence->job.token_count;
-    bool draws = position == drawn_length(sequence);
-    if (!scores && !draws)
-        return;
+int sequence_slack(const Sequence *sequence) {
+    int slack = 0;
+    for (int i = 0; i < sequence->undelivered; i++)
+        slack += sequence->drafts.in_flight[i].count;
+    return slack;
+}
+
+int sequence_overhang(const Sequence *sequence) {
+    return sequence_slack(sequence) + sequence->drafts.next.count + sequence->drafts.next.reach;
+}
+
+static void add_row(const Sequence *sequence, int position, int32_t id, int page_groups, Step *step) {
+    StepToken *token = &step->tokens[step->token_count++];
+    *token = (StepToken){
+        .id = id,
+        .slot = sequence->slot,
+        .position = position,
+        .image = image_spans_row(&sequence->job.images, position),
+    };
+    for (int group = 0; group < page_groups; group++)
+        token->kv_index[group] =
+            sequence->tables[group].pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+}
+
+/* Asks for the logits of the row just added. */
+static void add_sample(const Sequence *sequence, int32_t given, bool is_edited, Step *step) {
     step->samples[step->sample_count++] = (StepSample){
         .sampling = sequence->job.sampling,
         .row = step->token_count - 1,
         .slot = sequence->slot,
-        .position = position,
-        .given = scores ? sequence->tokens.ids[position] : NO_TOKEN,
+        .position = step->tokens[step->token_count - 1].position + 1,
+        .given = given,
         .top_count = sequence->job.top_count,
-        .edited = draws && is_edited,
+        .edited = is_edited,
     };
-    step->edited_count += draws && is_edited;
-    sequence->next_score += scores;
-    sequence->undelivered += draws;
+    step->edited_count += is_edited;
+}
+
+/* Samples the row just added, if the token at `position` is to be scored or drawn. */
+static void plan_sample(Sequence *sequence, Step *step, int position, bool is_edited) {
+    if (position == sequence->next_score && position < sequence->job.token_count) {
+        add_sample(sequence, sequence->tokens.ids[position], false, step);
+        sequence->next_score++;
+    } else if (position == drawn_length(sequence)) {
+        add_sample(sequence, NO_TOKEN, is_edited, step);
+        sequence->drafts.in_flight[sequence->undelivered++] = sequence->drafts.next;
+        sequence->drafts.proposed = sequence->drafts.next.proposal_count;
+    } else {
+        return;
+    }
     sequence->samples_in_flight++;
 }
 
-/* Lists the pages that the rows just added read. */
-static void plan_pages(const Sequence *sequence, int group, Step *step) {
+/* Follows the row of a draw with its drafts. */
+static void plan_round(Sequence *sequence, Chunk *chunk, bool may_slip, int page_groups, Step *step) {
+    const Round *round = &sequence->drafts.next;
+    sequence->drafts.in_flight[sequence->undelivered - 1].index = step->round_count;
+    step->rounds[step->round_count++] = (StepRound){
+        .sequence = step->sequence_count,
+        .first_sample = step->sample_count - 1,
+        .draft_count = round->count,
+        .may_slip = may_slip,
+        .proposal_count = round->proposal_count,
+        .state_after = chunk->state_after,
+        .first_record = step->record_count,
+    };
+    for (int i = 0; i < round->count; i++) {
+        add_row(sequence, step->tokens[step->token_count - 1].position + 1, round->ids[i], page_groups, step);
+        add_sample(sequence, NO_TOKEN, chunk->is_edited, step);
+    }
+    if (round->count > 0) {
+        step->record_count += round->count + 1;
+        chunk->state_after = NO_STATE;
+    }
+}
+
+/* Lists the pages that the rows just added read, and those up to `end`. */
+static void plan_pages(const Sequence *sequence, int group, int end, Step *step) {
     const PageTable *table = &sequence->tables[group];
-    int count = (int)divide_up(sequence->computed, PAGE_TOKENS) - table->first;
+    int count = (int)divide_up(end, PAGE_TOKENS) - table->first;
     step->sequences[step->sequence_count].first_page[group] = step->page_count - table->first;
     memcpy(step->pages + step->page_count, table->pages.ids + table->first, count * sizeof *step->pages);
     step->page_count += count;
 }
 
 void sequence_plan(Sequence *sequence, Chunk chunk, int page_groups, Step *step) {
-    int first_row = step->token_count;
+    int first_row = step->token_count, slack = sequence_slack(sequence);
+    int overhang = sequence_overhang(sequence);
     while (sequence->computed < chunk.end && step->sample_count < chunk.sample_limit) {
         int position = sequence->computed++;
-        StepToken *token = &step->tokens[step->token_count++];
-        *token = (StepToken){
-            .id = (size_t)position < sequence->tokens.count ? sequence->tokens.ids[position] : NO_TOKEN,
-            .slot = sequence->slot,
-            .position = position,
-            .image = image_spans_row(&sequence->job.images, position),
-        };
-        for (int group = 0; group < page_groups; group++)
-            token->kv_index[group] = sequence->tables[group].pages.ids[position / PAGE_TOKENS] * PAGE_TOKENS +
-                                     position % PAGE_TOKENS;
+        int32_t id = (size_t)position < sequence->tokens.count ? sequence->tokens.ids[position] : NO_TOKEN;
+        add_row(sequence, position + slack, id, page_groups, step);
         plan_sample(sequence, step, position + 1, chunk.is_edited);
     }
+    if (overhang > 0)
+        plan_round(sequence, &chunk, slack > 0, page_groups, step);
 
     step->sequences[step->sequence_count] = (StepSequence){
         .first_row = first_row,
         .row_count = step->token_count - first_row,
-        .length = sequence->computed,
+        .length = step->tokens[step->token_count - 1].position + 1,
         .state_before = chunk.state_before,
         .state_after = chunk.state_after,
     };
     for (int group = 0; group < page_groups; group++)
-        plan_pages(sequence, group, step);
+        plan_pages(sequence, group, sequence->computed + overhang, step);
     step->sequence_count++;
+}
+
+Round sequence_deliver(Sequence *sequence) {
+    Round *in_flight = sequence->drafts.in_flight, oldest = in_flight[0];
+    memmove(in_flight, in_flight + 1, --sequence->undelivered * sizeof *in_flight);
+    return oldest;
 }
 
 static bool is_end_token(const Job *job, int32_t id) {
@@ -123,6 +180,8 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
     Event event = {.id = sequence->job.id,
                    .cached_tokens = sequence->cached_tokens,
                    .admitted = sequence->admitted,
+                   .drafted = sequence->drafts.drafted,
+                   .accepted = sequence->drafts.accepted,
                    .sampled = *sampled};
     if (sequence->scores_left > 0) {
         event.kind = EVENT_SCORE;
@@ -130,7 +189,6 @@ Event sequence_advance(Sequence *sequence, const Sampled *sampled) {
     } else {
         event.kind = EVENT_TOKEN;
         token_list_append(&sequence->tokens, sampled->token.id);
-        sequence->undelivered--;
         sequence->job.alone &= (int)sequence->tokens.count < sequence->job.token_count + SUSPECT_TOKENS;
     }
 

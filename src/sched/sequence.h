@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "drafts.h"
 #include "logit_processor.h"
 #include "pool.h"
 
@@ -61,6 +62,9 @@ typedef struct Sequence {
     int cached_tokens;
     double admitted;
 
+    Drafts drafts;
+
+    /* A draft counts in neither until the host has seen it accepted. */
     int computed;    /* positions that planned steps put in the cache */
     int undelivered; /* tokens that planned steps draw and the host has not read */
     int next_score;  /* the first position that no planned step scores */
@@ -89,7 +93,13 @@ void sequence_free(Sequence *sequence);
 
 /* How many positions must be in the cache before the sequence needs another token. */
 int sequence_goal(const Sequence *sequence);
-/* Appends the chunk to the step: one row at least. */
+/* Its drafts in flight: it may be so much further than `computed` says. */
+int sequence_slack(const Sequence *sequence);
+/* How far beyond the chunk's end the step being planned may write. */
+int sequence_overhang(const Sequence *sequence);
+/* Appends the chunk to the step, one row at least, and then the drafts of its next round. */
 void sequence_plan(Sequence *sequence, Chunk chunk, int page_groups, Step *step);
-/* Takes the result of the sequence's oldest sample. */
+/* Takes the oldest undelivered draw off the books, and returns what went with it. */
+Round sequence_deliver(Sequence *sequence);
+/* Takes the result of the sequence's oldest sample that counts. */
 Event sequence_advance(Sequence *sequence, const Sampled *sampled);

@@ -74,7 +74,7 @@ static void a_mask_follows_the_replayed_tokens_and_each_later_one(void **state) 
     Masker *masker = open_summer(&rig, (Summer){.token_s = 0.001}, 20); /* several turns */
     for (int i = 0; i < 10; i++) {
         assert_int_equal(wait_for_mask(&rig, masker), 20 + 3 * i);
-        rig.maker->advance(masker, 3);
+        rig.maker->advance(masker, (int32_t[]){3}, 1, 0);
     }
     rig.maker->close(masker);
     mask_pool_free(rig.pool);
@@ -114,7 +114,7 @@ static void a_quick_constraint_goes_on_while_slow_ones_fill_the_threads(void **s
             rig.maker->close(stuck);
         }
         doorbell_wait(&rig.ready, 0);
-        rig.maker->advance(quick, 1);
+        rig.maker->advance(quick, (int32_t[]){1}, 1, 0);
         doorbell_wait(&rig.ready, 5);
         went_on = rig.maker->mask(quick) != NULL;
 

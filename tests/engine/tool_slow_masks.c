@@ -32,13 +32,20 @@ static void free_both(Constraint *constraint) {
     free(constraint);
 }
 
+static Constraint *copy_real(Constraint *constraint) {
+    Constraint *real = ((SlowConstraint *)constraint)->real;
+    return real->copy(real);
+}
+
 /* NOLINTBEGIN: the linker chooses the names */
 void __real_engine_submit(Engine *engine, const Job *job);
 void __wrap_engine_submit(Engine *engine, const Job *job);
 void __wrap_engine_submit(Engine *engine, const Job *job) {
     Job slowed = *job;
     SlowConstraint slow = {
-        {.advance = advance, .write_mask = write_mask, .free = free_both}, job->constraint, 0};
+        {.advance = advance, .write_mask = write_mask, .free = free_both, .copy = copy_real},
+        job->constraint,
+        0};
     if (job->constraint)
         slowed.constraint = duplicate(&slow, 1, sizeof slow);
     __real_engine_submit(engine, &slowed);

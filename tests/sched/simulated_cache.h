@@ -92,8 +92,9 @@ static inline void store_rows(SimulatedCache *cache, const Step *step, const Ste
 /* After the rows are stored. Returns whether the new state is spoilt. */
 static inline bool advance_state(SimulatedCache *cache, const Step *step, const StepSequence *sequence) {
     for (const StepSequence *other = step->sequences; other < step->sequences + step->sequence_count; other++)
-        assert_true(other == sequence || (other->state_before != sequence->state_after &&
-                                          other->state_after != sequence->state_after));
+        assert_true(
+            other->first_row == sequence->first_row || sequence->state_after == NO_STATE ||
+            (other->state_before != sequence->state_after && other->state_after != sequence->state_after));
     Entry before = {0};
     if (sequence->state_before != NO_STATE)
         before = *entry_at(cache, STATES, sequence->state_before, false);
@@ -102,6 +103,7 @@ static inline bool advance_state(SimulatedCache *cache, const Step *step, const 
         assert_int_equal(before.hash, read_position(cache, step, sequence, 0, before.length - 1).hash);
     Entry after = read_position(cache, step, sequence, 0, sequence->length - 1);
     after.is_spoilt |= before.is_spoilt;
-    *entry_at(cache, STATES, sequence->state_after, true) = after;
+    if (sequence->state_after != NO_STATE)
+        *entry_at(cache, STATES, sequence->state_after, true) = after;
     return after.is_spoilt;
 }

@@ -56,6 +56,8 @@ typedef struct Totals {
     uint64_t hits;
     int failures;
     int late_masks;
+    uint64_t accepted;
+    int slips;
 } Totals;
 
 typedef enum Shape {
@@ -88,10 +90,11 @@ static int fewest_blocks(CacheLayout layout, int step_tokens) {
     return (int)blocks;
 }
 
-static Totals run_worlds(Shape shape, bool may_overflow) {
+static Totals run_worlds(Shape shape, bool may_overflow, DraftPolicy drafts) {
     Totals totals = {0};
-    for (int seed = 0; seed < 48; seed++) {
-        int sequences = 1 + seed % 23, samples = sequences + seed % 5;
+    for (int seed = 0; seed < 48; seed += drafts.max_tokens ? 5 : 1) {
+        int sequences = 1 + seed % 23,
+            samples = sequences + seed % 5 + (drafts.max_tokens ? seed % 4 * 20 : 0);
         SchedulerLimits limits = {
             .tokens = samples + seed % 7 * 20,
             .samples = samples,
@@ -100,7 +103,8 @@ static Totals run_worlds(Shape shape, bool may_overflow) {
             .idle_blocks = seed % 30,
             .prefix_cache = seed % 3 > 0,
             .vocabulary = VOCABULARY,
-            .edit_words = 160 + seed % 5 * 200,
+            .edit_words = 160 + seed % 5 * (drafts.max_tokens ? 900 : 200),
+            .drafts = drafts,
         };
         limits.blocks = fewest_blocks(limits.layout, limits.tokens) + seed / 3 % 4 * (seed % 11);
         World *world = world_new(limits, seed);
@@ -111,6 +115,8 @@ static Totals run_worlds(Shape shape, bool may_overflow) {
         totals.preemptions += scheduler_load(world->scheduler).preemptions;
         totals.hits += scheduler_load(world->scheduler).prefix_hits;
         totals.late_masks += world->late_masks;
+        totals.accepted += scheduler_load(world->scheduler).accepted;
+        totals.slips += world->slips;
         for (int i = 0; i < MAX_JOBS; i++)
             totals.failures += world->clients[i].failed;
         world_free(world);
@@ -120,14 +126,27 @@ static Totals run_worlds(Shape shape, bool may_overflow) {
 
 static void every_job_gets_its_own_text_under_any_pressure(void **state) {
     for (Shape shape = 0; shape < SHAPE_COUNT; shape++) {
-        Totals totals = run_worlds(shape, false);
+        Totals totals = run_worlds(shape, false, (DraftPolicy){0});
         assert_true(totals.preemptions > 100 && totals.hits > 3000 && totals.late_masks > 3000);
     }
 }
 
 static void an_overflow_fails_no_job_but_its_own(void **state) {
     for (Shape shape = 0; shape < SHAPE_COUNT; shape++)
-        assert_true(run_worlds(shape, true).failures > 40);
+        assert_true(run_worlds(shape, true, (DraftPolicy){0}).failures > 40);
+}
+
+static void drafts_change_no_text_under_any_pressure(void **state) {
+    const DraftPolicy policies[] = {{.max_tokens = MAX_DRAFTS},
+                                    {.max_tokens = 3, .has_weights = true},
+                                    {.max_tokens = 7, .has_weights = true, .block = 8}};
+    for (Shape shape = 0; shape < SHAPE_COUNT; shape++) {
+        for (size_t i = 0; i < COUNT_OF(policies); i++) {
+            Totals totals = run_worlds(shape, (shape + i) % 2, policies[i]);
+            assert_true(totals.preemptions > 0 && totals.late_masks > 100);
+            assert_true(totals.accepted > 500 && totals.slips > 100);
+        }
+    }
 }
 
 static void a_long_prompt_goes_in_chunks_beside_the_streams(void **state) {
@@ -227,6 +246,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_job_gets_its_own_text_under_any_pressure),
         cmocka_unit_test(an_overflow_fails_no_job_but_its_own),
+        cmocka_unit_test(drafts_change_no_text_under_any_pressure),
         cmocka_unit_test(a_long_prompt_goes_in_chunks_beside_the_streams),
         cmocka_unit_test(the_next_step_is_planned_before_its_token_is_known),
         cmocka_unit_test(a_suspect_shares_no_step_until_it_has_decoded),

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "device/rounds.h"
 #include "sched/simulated_cache.h"
 
 enum {
@@ -19,7 +20,7 @@ static const LogitBias BIAS = {3, 8};
 struct Masker {
     struct World *world;
     int count;
-    uint32_t mask[2];
+    uint32_t masks[1 + MAX_DRAFTS][2];
     int ready_at;
 };
 
@@ -31,6 +32,7 @@ typedef struct Client {
     int scored;
     bool over;
     bool failed;
+    bool repeats; /* its text mostly goes round in a circle */
 } Client;
 
 typedef struct World {
@@ -48,6 +50,8 @@ typedef struct World {
     uint64_t ids[STEP_MAX_SEQUENCES];
     SimulatedCache cache;
     int32_t last_tokens[STEP_MAX_SEQUENCES];
+    DraftCursor cursors[STEP_MAX_SEQUENCES];
+    int slips; /* rounds that began before where they were planned */
     Sampled results[STEPS_IN_FLIGHT][STEP_MAX_SEQUENCES];
     int planned, edited, finished;
     Client clients[MAX_JOBS];
@@ -64,34 +68,39 @@ static inline uint32_t first_hash(const Client *client) {
     return 1 + client->job.cache_salt.bytes[31];
 }
 
+static inline int32_t draw_at(const Client *client, int position, uint32_t hash) {
+    return client->repeats && hash % 13 > 0 ? 10 + position % 5 : (int32_t)(hash % OVERFLOWING);
+}
+
 static inline int32_t token_after(const Client *client, int count) {
     uint32_t hash = first_hash(client);
     for (int i = 0; i < count; i++)
         hash = hash_on(hash, client->tokens[i]);
-    return (int32_t)(hash % OVERFLOWING);
+    return draw_at(client, count, hash);
 }
 
 static inline const uint32_t *mask_of(Masker *masker) {
-    return masker->world->clock >= masker->ready_at ? masker->mask : NULL;
+    return masker->world->clock >= masker->ready_at ? masker->masks[0] : NULL;
 }
 
-static inline void start_mask(Masker *masker) {
+static inline void start_mask(Masker *masker, int drafts) {
     World *world = masker->world;
-    masker->mask[0] = 1u << masker->count % 32;
+    for (int i = 0; i <= MAX_DRAFTS; i++)
+        masker->masks[i][0] = i <= drafts ? 1u << (masker->count + i) % 32 : 0;
     masker->ready_at = world->clock + choose(world, world->shortest_mask, world->longest_mask);
     world->last_mask_at = MAX(world->last_mask_at, masker->ready_at);
 }
 
-static inline void count_token(Masker *masker, int32_t token) {
+static inline void count_tokens(Masker *masker, const int32_t *tokens, int drawn, int drafts) {
     assert_non_null(mask_of(masker));
-    masker->count++;
-    start_mask(masker);
+    masker->count += drawn;
+    start_mask(masker, drafts);
 }
 
 static inline Masker *open_masker(MaskMaker *maker, Constraint *constraint, const int32_t *tokens,
                                   int count) {
     Masker masker = {.world = (World *)maker, .count = count};
-    start_mask(&masker);
+    start_mask(&masker, 0);
     return duplicate(&masker, 1, sizeof masker);
 }
 
@@ -102,7 +111,7 @@ static inline void close_masker(Masker *masker) {
 static inline World *world_new(SchedulerLimits limits, unsigned seed) {
     World *world = allocate(1, sizeof *world);
     world->limits = world->cache.limits = limits;
-    world->masks = (MaskMaker){open_masker, mask_of, count_token, close_masker};
+    world->masks = (MaskMaker){open_masker, mask_of, count_tokens, close_masker};
     world->scheduler = scheduler_new(limits, &world->masks);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         world->steps[i] = allocate(1, step_size((size_t)MAX_JOBS * MAX_LENGTH));
@@ -139,6 +148,7 @@ static inline Client *submit(World *world, Job job) {
     job.end_tokens = &END_TOKEN;
     job.score_from = job.score_from ?: job.token_count;
     client->job = job;
+    client->repeats = world->limits.drafts.max_tokens > 0;
     client->length = job.token_count;
     client->scored = job.score_from;
     scheduler_add(world->scheduler, job_copy(&job));
@@ -173,7 +183,9 @@ static inline Sampled run_sample(World *world, int index, const bool *spoilt_sta
     assert_in_range(sample->position, 1, sequence->length);
     Entry seen = attend(&world->cache, step, sequence, sample->position - 1);
     bool spoilt = seen.is_spoilt || spoilt_states[sequence - step->sequences];
-    int32_t drawn = spoilt ? 0 : (int32_t)(seen.hash % OVERFLOWING);
+    int32_t drawn = spoilt ? 0
+                           : draw_at(&world->clients[world->ids[sequence - step->sequences]],
+                                     sample->position, seen.hash);
     if (sample->given == NO_TOKEN)
         world->last_tokens[sample->slot] = drawn;
     if (spoilt)
@@ -181,9 +193,54 @@ static inline Sampled run_sample(World *world, int index, const bool *spoilt_sta
     return (Sampled){.token = {sample->given == NO_TOKEN ? drawn : sample->given, (float)drawn}};
 }
 
+/* As a drafter with weights: it writes beyond the accepted rows, and is right four times in five. */
+static inline Sampled propose(World *world, const StepRound *round) {
+    const StepSequence *sequence = &world->step->sequences[round->sequence];
+    int slot = world->step->tokens[sequence->first_row].slot, first = world->cursors[slot].position;
+    int groups = world->limits.layout.page_group_count;
+    for (int i = 0; round->proposal_count > 0 && i < MAX(round->proposal_count, world->limits.drafts.block);
+         i++) {
+        StepToken token;
+        round_place_row(world->step, sequence, groups, first + i, &token);
+        for (int group = 0; group < groups; group++) {
+            check(sequence->first_page[group] + token.position / PAGE_TOKENS < world->step->page_count);
+            *entry_at(&world->cache, group, token.kv_index[group], true) = (Entry){0};
+        }
+    }
+    Sampled proposals = {0};
+    uint32_t hash = read_position(&world->cache, world->step, sequence, 0, first - 1).hash;
+    for (int i = 0, id = world->last_tokens[slot]; i < round->proposal_count; i++) {
+        hash = hash_on(hash, id);
+        id = choose(world, 0, 4) ? draw_at(&world->clients[world->ids[round->sequence]], first + i + 1, hash)
+                                 : choose(world, 0, OVERFLOWING);
+        world->cursors[slot].proposals[i] = proposals.top[i].id = id;
+    }
+    return proposals;
+}
+
+static inline void settle_round(World *world, int index, Sampled *results) {
+    Step *step = world->step;
+    const StepRound *round = &step->rounds[index];
+    round_accept(step, index, results, world->cursors, world->last_tokens);
+    if (round->draft_count > 0 && world->limits.layout.has_states) {
+        StepSequence kept = round_to_commit(step, index);
+        kept.length -= round->draft_count - round->accepted;
+        assert_in_range(kept.first_row + round->draft_count, 1, STEP_MAX_ROUND_ROWS - 1);
+        kept.first_row = step->sequences[round->sequence].first_row;
+        advance_state(&world->cache, step, &kept);
+    }
+    results[step->sample_count + index] = propose(world, round);
+}
+
 static inline void run_step(World *world) {
-    const Step *step = world->step;
+    Step *step = world->step;
     bool spoilt_states[MAX_JOBS] = {0};
+    for (int i = 0; i < step->round_count; i++) {
+        int planned = step->sequences[step->rounds[i].sequence].length;
+        round_resolve(step, i, world->cursors, world->limits.layout.page_group_count);
+        assert_in_range(step->sequences[step->rounds[i].sequence].length, 1, planned);
+        world->slips += step->sequences[step->rounds[i].sequence].length < planned;
+    }
     for (int i = 0; i < step->sequence_count; i++)
         run_rows(world, &step->sequences[i], &world->clients[world->ids[i]]);
     for (int i = 0; i < step->sequence_count && world->limits.layout.has_states; i++)
@@ -192,12 +249,15 @@ static inline void run_step(World *world) {
         attend(&world->cache, step, &step->sequences[i], step->tokens[step->sequences[i].first_row].position);
     for (int i = 0; i < step->sample_count; i++)
         world->results[world->planned % STEPS_IN_FLIGHT][i] = run_sample(world, i, spoilt_states);
+    for (int i = 0; i < step->round_count; i++)
+        settle_round(world, i, world->results[world->planned % STEPS_IN_FLIGHT]);
 }
 
-/* Works out from the client's tokens what must happen to each logit. */
-static inline void check_edits(const Client *client, const LogitEdits *edits, LogitEditRow row) {
+/* Works out from the client's tokens, and the drafts before the draw, what must happen to each logit. */
+static inline void check_edits(const Client *client, const StepToken *drafts, int draft_count,
+                               const LogitEdits *edits, LogitEditRow row) {
     int prompt = client->job.token_count - client->job.generated_count;
-    assert_int_equal(edits->words[row.mask], 1u << (client->length - prompt) % 32);
+    assert_int_equal(edits->words[row.mask], 1u << (client->length + draft_count - prompt) % 32);
     LogitChange actual[VOCABULARY] = {0};
     for (int i = 0; i < row.change_count; i++) {
         LogitChange change;
@@ -206,9 +266,10 @@ static inline void check_edits(const Client *client, const LogitEdits *edits, Lo
         actual[change.id] = change;
     }
     int seen[VOCABULARY] = {0}, generated[VOCABULARY] = {0};
-    for (int at = 0; at < client->length; at++) {
-        seen[client->tokens[at]]++;
-        generated[client->tokens[at]] += at >= prompt;
+    for (int at = 0; at < client->length + draft_count; at++) {
+        int32_t id = at < client->length ? client->tokens[at] : drafts[at - client->length].id;
+        seen[id]++;
+        generated[id] += at >= prompt;
     }
     for (int id = 0; id < VOCABULARY; id++) {
         float shift = (id == BIAS.id ? BIAS.bias : 0) - (float)generated[id] * PENALTIES.frequency -
@@ -236,7 +297,9 @@ static inline void edit_logits(World *world) {
             world->results[turn][i].token.id = world->last_tokens[step->samples[i].slot] = OVERFLOWING;
             world->late_masks++;
         } else if (client->job.min_tokens == 0) {
-            check_edits(client, world->edits, world->edits->rows[i]);
+            int drafts = step->samples[i].position - client->length;
+            check_edits(client, &step->tokens[step->samples[i].row + 1 - drafts], drafts, world->edits,
+                        world->edits->rows[i]);
         }
     }
 }
@@ -253,6 +316,7 @@ static inline bool plan(World *world) {
     assert_in_range(step->sample_count, 0, world->limits.samples);
     assert_in_range(step->sequence_count, 1, world->limits.sequences);
     assert_in_range(step->sequence_count - step->decode_count, 0, STEP_MAX_PREFILLS);
+    assert_in_range(step->round_count, 0, STEP_MAX_ROUNDS);
     for (int i = 0; i < step->sequence_count; i++)
         assert_in_range(step->sequences[i].row_count, 1, i < step->decode_count ? 1 : world->limits.tokens);
     run_step(world);

@@ -158,6 +158,20 @@ static void cursor_free(Constraint *constraint) {
     free(cursor);
 }
 
+static Constraint *cursor_copy(Constraint *constraint) {
+    const Cursor *cursor = (Cursor *)constraint;
+    Matcher *matcher = cursor->matcher;
+    pthread_mutex_lock(&matcher->index->mutex);
+    matcher->references++;
+    pthread_mutex_unlock(&matcher->index->mutex);
+
+    pthread_mutex_lock(&matcher->mutex);
+    Cursor *copy = duplicate(cursor, 1, sizeof *cursor);
+    LIST_INSERT_HEAD(&matcher->cursors, copy, link);
+    pthread_mutex_unlock(&matcher->mutex);
+    return &copy->constraint;
+}
+
 static bool check_usable(const Grammar *grammar, Rule rule, const TokenIndex *index, Error *error) {
     if (index->end_tokens.count == 0)
         return fail(error, ERROR_INVALID, "constrained output needs an end token, and the model has none");
@@ -171,7 +185,7 @@ Constraint *grammar_constraint(const Grammar *grammar, Rule rule, TokenIndex *in
     if (!check_usable(grammar, rule, index, error))
         return NULL;
     Cursor *cursor = allocate(1, sizeof *cursor);
-    cursor->constraint = (Constraint){cursor_advance, cursor_write_mask, cursor_free,
+    cursor->constraint = (Constraint){cursor_advance, cursor_write_mask, cursor_free, cursor_copy,
                                       grammar_memory(grammar) + ASSURED_CACHE_BYTES};
     Matcher *matcher = cursor->matcher = matcher_acquire(index, grammar);
     matcher_lock(matcher);
