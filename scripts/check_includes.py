@@ -38,6 +38,8 @@ HEADER_OWNERS = {
     "net": "base",
     "record": "base",
     "step": "base",
+    "stamp": "base",
+    "page_log": "sched",
     "glu": "base",
     "cache_layout": "base",
     "quantised": "device",

@@ -10,6 +10,11 @@
 #include "tpd/base.h"
 #include "tpd/step.h"
 
+enum {
+    STATE_GROUP = MAX_PAGE_GROUPS, /* the groups before it hold pages */
+    GROUP_COUNT,
+};
+
 typedef struct PageGroup {
     int window; /* a token sees this many positions, its own included; 0 is all */
     int pages_per_block;
@@ -20,6 +25,22 @@ typedef struct CacheLayout {
     PageGroup page_groups[MAX_PAGE_GROUPS];
     bool has_states;
 } CacheLayout;
+
+/* A unit is a page or a state. 0 where the model lacks the group. */
+static inline int units_per_block(const CacheLayout *layout, int group) {
+    if (group == STATE_GROUP)
+        return layout->has_states;
+    return group < layout->page_group_count ? layout->page_groups[group].pages_per_block : 0;
+}
+
+/* Where a group's units begin, when those of all groups are counted in a row. GROUP_COUNT gives their total.
+ */
+static inline size_t units_before(const CacheLayout *layout, int blocks, int group) {
+    size_t units = 0;
+    for (int earlier = 0; earlier < group; earlier++)
+        units += (size_t)blocks * units_per_block(layout, earlier);
+    return units;
+}
 
 /* The first of a sequence's pages that the row at `position` reads. */
 static inline int first_page_seen(PageGroup group, int position) {

@@ -55,6 +55,7 @@ typedef struct Agreement {
     uint64_t tasks; /* the most */
     int blocks;     /* of the cache; of these two, the fewest */
     int context;
+    int32_t has_cache; /* from its last process; only if all have */
 } Agreement;
 
 /* A barrier for all hosts. */

@@ -67,6 +67,7 @@ typedef struct Config {
     struct {
         bool keep_requests;
         bool keep_weights;
+        bool keep_cache;
     } restart;
     struct {
         int hosts; /* 1: this host is alone, and the other keys are unset */

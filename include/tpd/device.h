@@ -9,6 +9,7 @@
 #include "tpd/base.h"
 #include "tpd/comm.h"
 #include "tpd/config.h"
+#include "tpd/stamp.h"
 #include "tpd/step.h"
 #include "tpd/tensor.h"
 
@@ -65,6 +66,13 @@ typedef struct PeerTrial {
     double peer_seconds;
     double comm_seconds;
 } PeerTrial;
+
+/* The allocations that can outlive the process. */
+typedef enum Kept {
+    KEPT_WEIGHTS, /* adopted read-only */
+    KEPT_CACHE,
+    KEPT_COUNT,
+} Kept;
 
 typedef struct Device Device;
 
@@ -141,13 +149,16 @@ typedef struct DeviceOps {
     /* Also ends any wait for a peer's memory. An NCCL abort waits for this. */
     void (*destroy_graphs)(Device *device);
 
-    /* ---- The one block that can outlive the process, where `can_keep`. It lives for as long as anyone holds
+    /* ---- Memory that can outlive the process, where `can_keep`. It lives for as long as anyone holds
      * its descriptor. These return NULL, without an error, when the driver or the descriptor will not do. */
-    void *(*keep_new)(Device *device, size_t bytes, int *descriptor);
-    void *(*keep_adopt)(Device *device, size_t bytes, int descriptor);
-    /* Makes the block read-only, and gives a checksum of all of it. */
+    void *(*keep_new)(Device *device, Kept which, size_t bytes, int *descriptor);
+    void *(*keep_adopt)(Device *device, Kept which, size_t bytes, int descriptor);
+    /* Makes the weights read-only, and gives a checksum of all of them. */
     bool (*keep_seal)(Device *device, uint64_t *checksum);
-    void (*keep_release)(Device *device);
+    void (*keep_release)(Device *device, Kept which);
+    /* Takes a checksum of each extent with its seed. `extents` is host memory, and free again on return. It
+     * is never captured in a graph. */
+    void (*stamp)(Device *device, Stamping how, const UnitExtent *extents, int count);
 
     /* ---- Small sums straight through the peers' memory, where DeviceOptions.peer_all_reduce asked for them
      * and `can_use_peers`. Every rank makes each call, with a barrier after it. */
@@ -167,6 +178,8 @@ struct Device {
     DataType activation_type;
     uint64_t identity; /* of the hardware, whatever its ordinal */
     uint64_t packing;  /* differs wherever pack() may order weights differently */
+    uint64_t
+        arithmetic; /* differs wherever one build may give different bits: kernels, libraries, settings */
     bool has_graphs;
     bool can_keep;
     bool can_use_peers;

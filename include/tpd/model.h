@@ -26,6 +26,7 @@ typedef struct ModelMemory {
     size_t activations;
     CacheLayout layout; /* the same on every rank */
     size_t block;       /* one of the cache's */
+    int planes;         /* each has an equal slice of every block */
     size_t page;        /* PAGE_TOKENS positions, over all layers that attend */
 } ModelMemory;
 

@@ -63,6 +63,10 @@ typedef enum Ending {
     ENDING_DEVICE_FAULT, /* exit 70 after an error that casts doubt on the hardware */
 } Ending;
 
+static inline bool casts_doubt_on_devices(FaultCause cause) {
+    return cause == FAULT_DEVICE || cause == FAULT_BAD_RESULT;
+}
+
 /* Notes the ending in a word that outlives the process too, and believes what the last one noted there. That
  * needs no disk. The word starts as 0, and must outlive supervisor_stop(). */
 void supervisor_keep_ending(Supervisor *supervisor, _Atomic uint64_t *word);

@@ -45,6 +45,7 @@ const ConfigKey config_keys[] = {
     {FIELD(watchdog.probe_interval_s), KEY_NUMBER, "2", 0.05, HOUR},
     {FIELD(restart.keep_requests), KEY_BOOLEAN, "true", 0, 0},
     {FIELD(restart.keep_weights), KEY_BOOLEAN, "true", 0, 0},
+    {FIELD(restart.keep_cache), KEY_BOOLEAN, "true", 0, 0},
     {FIELD(cluster.hosts), KEY_INTEGER, "1", 1, MAX_RANKS},
     {FIELD(cluster.host), KEY_INTEGER, "0", 0, MAX_RANKS - 1},
     {FIELD(cluster.leader), KEY_STRING, NULL, 0, 0},

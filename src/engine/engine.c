@@ -6,6 +6,7 @@
 
 #include "engine/mask_pool.h"
 #include "engine/relay.h"
+#include "engine/stamps.h"
 #include "engine/start/startup.h"
 
 /* The bounds of a step's wait for its masks. One mask is at most about 20 ms of work. */
@@ -46,6 +47,7 @@ struct Engine {
     Capacity capacity;
     MaskPool *masks;
     Scheduler *scheduler;
+    PageLog *page_log; /* NULL unless the cache outlives the process */
     FlightRecord *flight;
     FlightRecord unkept_flight;
     EventList events; /* of the step being collected */
@@ -183,6 +185,8 @@ static void collect_steps(Engine *engine) {
         if (!devices_are_sound(engine, task))
             break;
 
+        if (engine->page_log)
+            page_log_confirm(engine->page_log, &task->units);
         atomic_fetch_add(&engine->flight->finished, 1);
         engine->steps++;
         send_events(engine);
@@ -214,6 +218,8 @@ static void plan_steps(Engine *engine) {
             return;
         flight->steps[entry].count = step->sequence_count + step->encoding.adds_job;
         atomic_fetch_add(&flight->begun, 1);
+        if (engine->page_log)
+            page_log_take_due(engine->page_log, &rank_pool_task(pool, pool->posted)->units);
 
         StepContents contents = {0};
         if (engine->has_drill || engine->has_poison)
@@ -223,6 +229,21 @@ static void plan_steps(Engine *engine) {
         rank_pool_post(pool, TASK_STEP, drill_for(engine, contents));
         edit_logits(engine, engine->collected);
     }
+}
+
+/* Does one short piece of the work that no request should wait for. False if there was none. */
+static bool catch_up_if_idle(Engine *engine) {
+    RankPool *pool = &engine->pool;
+    if (pool->posted > engine->collected || fault_is_raised(pool->fault))
+        return false;
+    if (engine->page_log && stamps_flush(pool, engine->page_log))
+        return true;
+    if (graphs_are_complete(&pool->ranks[0]))
+        return false;
+    Error error;
+    if (!rank_pool_call(pool, graphs_capture_one, NULL, NULL, &error))
+        fault_raise(pool->fault, FAULT_DEVICE, NO_RANK, "%s", error.message);
+    return true;
 }
 
 /* A device that fails while idle is found now, not by the next request. Returns how long the engine may
@@ -245,13 +266,15 @@ static void *run_engine(void *argument) {
     Engine *engine = argument;
     RankPool *pool = &engine->pool;
     Progress *progress = supervisor_engine_progress(pool->options.supervisor);
+    if (engine->page_log)
+        stamps_restore(pool, engine->page_log);
     while (!atomic_load(&pool->stopping) && !fault_is_raised(pool->fault)) {
         atomic_fetch_add(&progress->begun, 1);
         take_commands(engine);
         collect_steps(engine);
         plan_steps(engine);
         publish(engine);
-        double pause = probe_if_idle(engine);
+        double pause = catch_up_if_idle(engine) ? 0 : probe_if_idle(engine);
         atomic_fetch_add(&progress->finished, 1);
         doorbell_wait(&pool->doorbell, pause);
     }
@@ -282,6 +305,8 @@ static bool start_engine(Engine *engine, Error *error) {
     if (encoder->tower && !encoder->loader)
         return false;
     engine->scheduler = scheduler_new(engine->capacity.scheduler, mask_pool_maker(engine->masks));
+    if (pool->page_log)
+        engine->page_log = page_log_open(engine->scheduler, pool->page_log);
     engine->collected = pool->posted;
     engine->last_heard = clock_seconds();
     engine->flight = pool->options.flight ?: &engine->unkept_flight;
@@ -347,6 +372,7 @@ void engine_free(Engine *engine) {
     rank_pool_destroy(&engine->pool);
     startup_free(engine->startup);
     scheduler_free(engine->scheduler);
+    page_log_free(engine->page_log);
     mask_pool_free(engine->masks);
     for (size_t i = 0; i < engine->inbox.count; i++)
         job_free(&engine->inbox.commands[i].job);

@@ -1,13 +1,17 @@
-/* Runs the forward pass for a step: directly, or by replaying the smallest captured graph that holds it. */
-#include "engine/rank_pool.h"
+/* Runs the forward pass for a step: directly, or by replaying the smallest captured graph that holds it.
+ *
+ * A first start captures every graph. A process that takes over a cache has streams waiting, so it captures a
+ * graph when a step first needs it, and the others while it is idle. A capture allocates memory and loads
+ * kernels, which can deadlock with a collective that another rank of the process has running. So no rank
+ * begins one until all have finished their steps, and none goes on until all have captured. Every rank has
+ * the same graphs and the same steps, so all stop at the same one. */
+#include "engine/stamps.h"
 
-/* Larger decode steps use the mixed graphs. That costs them little, and every graph lengthens a
- * restart. */
 enum {
-    SHARED_FROM = 64
+    /* Larger decode steps use the mixed graphs. That costs them little, and saves graphs. */
+    SHARED_FROM = 64,
+    NOT_CAPTURED = -1,
 };
-
-typedef void Part(Model *model, int rows);
 
 static void run_decode(Model *model, int rows) {
     model_run_layers(model, rows, STEP_DECODE);
@@ -17,6 +21,30 @@ static void run_mixed(Model *model, int rows) {
     model_run_layers(model, rows, STEP_MIXED);
 }
 
+static void (*const parts[GRAPH_PART_COUNT])(Model *model, int rows) = {
+    [GRAPH_MIXED] = run_mixed,
+    [GRAPH_DECODE] = run_decode,
+    [GRAPH_HEAD] = model_run_head,
+};
+
+/* How many rows the step gives each part; 0 where it does not run. */
+static int rows_for(const Step *step, GraphPart part) {
+    bool only_decodes = step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM;
+    switch (part) {
+    case GRAPH_MIXED:
+        return only_decodes ? 0 : step->token_count;
+    case GRAPH_DECODE:
+        return only_decodes ? step->token_count : 0;
+    case GRAPH_HEAD:
+        return step->sample_count;
+    case GRAPH_PART_COUNT:
+        break;
+    }
+    __builtin_trap();
+}
+
+/* ---- Sizes */
+
 /* Up to 64 rows, reading the weights is all the cost and padding is free. Beyond, it is at most a third. */
 static int next_size(int size) {
     bool power_of_two = (size & (size - 1)) == 0;
@@ -25,51 +53,131 @@ static int next_size(int size) {
     return power_of_two ? size / 2 * 3 : size / 3 * 4;
 }
 
-static void capture(Rank *rank, GraphSet *set, Part *part, int smallest, int largest) {
-    Device *device = rank->device;
-    for (int size = smallest; !device->failed; size = next_size(size)) {
-        device->ops->capture_begin(device);
-        part(rank->model, MIN(size, largest));
-        set->graphs[set->count] = device->ops->capture_end(device);
-        set->sizes[set->count++] = MIN(size, largest);
-        progress_tick(rank->progress);
-        if (size >= largest)
-            return;
+static GraphSet sizes_between(int smallest, int largest) {
+    GraphSet set = {0};
+    for (int size = smallest; set.count == 0 || set.sizes[set.count - 1] < largest; size = next_size(size)) {
+        set.graphs[set.count] = NOT_CAPTURED;
+        set.sizes[set.count++] = MIN(size, largest);
     }
+    return set;
 }
 
-void graphs_capture(Rank *rank) {
+void graphs_choose_sizes(Rank *rank) {
     if (!rank->device->has_graphs)
         return;
     const DeviceLimits *limits = &rank->pool->limits;
-    capture(rank, &rank->decode, run_decode, 1, MIN(limits->sequences, SHARED_FROM));
-    capture(rank, &rank->mixed, run_mixed, SHARED_FROM, limits->tokens);
-    capture(rank, &rank->heads, model_run_head, 1, limits->samples);
+    rank->graphs[GRAPH_MIXED] = sizes_between(SHARED_FROM, limits->tokens);
+    rank->graphs[GRAPH_DECODE] = sizes_between(1, MIN(limits->sequences, SHARED_FROM));
+    rank->graphs[GRAPH_HEAD] = sizes_between(1, limits->samples);
 }
 
-static void run(Rank *rank, const GraphSet *set, Part *part, int rows) {
-    if (!rank->device->has_graphs) {
-        part(rank->model, rows);
+/* The index of the smallest that holds so many rows. */
+static int fitting(const GraphSet *set, int rows) {
+    int index = 0;
+    while (set->sizes[index] < rows)
+        index++;
+    return index;
+}
+
+/* ---- Capturing */
+
+static void capture(Rank *rank, GraphPart part, int index) {
+    Device *device = rank->device;
+    GraphSet *set = &rank->graphs[part];
+    if (device->failed || fault_is_raised(rank->pool->fault))
         return;
-    }
-    int fitting = 0;
-    while (set->sizes[fitting] < rows)
-        fitting++;
-    rank->device->ops->replay(rank->device, set->graphs[fitting]);
+    device->ops->capture_begin(device);
+    parts[part](rank->model, set->sizes[index]);
+    set->graphs[index] = device->ops->capture_end(device);
+    progress_tick(rank->progress);
+}
+
+/* The smallest first, since short turns and few streams are the most usual. */
+static bool find_missing(const Rank *rank, GraphPart *part, int *index) {
+    for (*index = 0; *index < (int)COUNT_OF(rank->graphs->graphs); ++*index)
+        for (*part = 0; *part < GRAPH_PART_COUNT; ++*part)
+            if (*index < rank->graphs[*part].count && rank->graphs[*part].graphs[*index] == NOT_CAPTURED)
+                return true;
+    return false;
+}
+
+bool graphs_are_complete(const Rank *rank) {
+    return !find_missing(rank, &(GraphPart){0}, &(int){0});
+}
+
+bool graphs_capture_one(Rank *rank, void *context, Error *error) {
+    (void)context;
+    GraphPart part;
+    int index;
+    if (find_missing(rank, &part, &index))
+        capture(rank, part, index);
+    return rank_device_ok(rank, error);
+}
+
+bool graphs_capture_all(Rank *rank, void *context, Error *error) {
+    while (!graphs_are_complete(rank) && !fault_is_raised(rank->pool->fault))
+        if (!graphs_capture_one(rank, context, error))
+            return false;
+    return true;
+}
+
+static bool lacks(const Rank *rank, const Step *step, GraphPart part) {
+    const GraphSet *set = &rank->graphs[part];
+    int rows = rows_for(step, part);
+    return set->count > 0 && rows > 0 && set->graphs[fitting(set, rows)] == NOT_CAPTURED;
+}
+
+bool graphs_suffice(const Rank *rank, const Step *step) {
+    for (GraphPart part = 0; part < GRAPH_PART_COUNT; part++)
+        if (lacks(rank, step, part))
+            return false;
+    return true;
+}
+
+/* A barrier for this host's ranks. Those of other hosts are in other processes, and cannot block this one. */
+static void meet_ranks(Rank *rank) {
+    RankPool *pool = rank->pool;
+    uint64_t count = pool->devices.count, all = (atomic_fetch_add(&pool->arrivals, 1) / count + 1) * count;
+    unsigned attempts = 0;
+    while (atomic_load(&pool->arrivals) < all && !fault_is_raised(pool->fault))
+        back_off(&attempts);
+}
+
+void graphs_prepare(Rank *rank, const Step *step) {
+    if (graphs_suffice(rank, step))
+        return;
+    meet_ranks(rank);
+    for (GraphPart part = 0; part < GRAPH_PART_COUNT; part++)
+        if (lacks(rank, step, part))
+            capture(rank, part, fitting(&rank->graphs[part], rows_for(step, part)));
+    meet_ranks(rank);
+}
+
+/* ---- Running */
+
+static void run(Rank *rank, const Step *step, GraphPart part) {
+    const GraphSet *set = &rank->graphs[part];
+    int rows = rows_for(step, part);
+    if (rows == 0 || lacks(rank, step, part)) /* only a failure leaves it lacking */
+        return;
+    if (rank->device->has_graphs)
+        rank->device->ops->replay(rank->device, set->graphs[fitting(set, rows)]);
+    else
+        parts[part](rank->model, rows);
 }
 
 void graphs_begin_step(Rank *rank, const Step *step) {
+    graphs_prepare(rank, step);
     rank->device->ops->begin_step(rank->device, step);
-    if (step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM)
-        run(rank, &rank->decode, run_decode, step->token_count);
-    else
-        run(rank, &rank->mixed, run_mixed, step->token_count);
+    run(rank, step, GRAPH_DECODE);
+    run(rank, step, GRAPH_MIXED);
 }
 
-void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits) {
+void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, const UnitList *finished) {
     if (step->edited_count > 0)
         rank->device->ops->edit_logits(rank->device, edits);
-    if (step->sample_count > 0)
-        run(rank, &rank->heads, model_run_head, step->sample_count);
+    run(rank, step, GRAPH_HEAD);
+    if (finished)
+        stamps_write(rank, finished);
     rank->device->ops->end_step(rank->device);
 }

@@ -66,7 +66,7 @@ bool probe_forward(Rank *rank, void *context, Error *error) {
         step->pages[step->page_count++] = page;
     }
     graphs_begin_step(rank, step);
-    graphs_end_step(rank, step, NULL);
+    graphs_end_step(rank, step, NULL, NULL);
 
     Sampled result;
     StepState state;

@@ -54,7 +54,7 @@ static bool is_drilled(const Rank *rank, const Task *task) {
 }
 
 static bool may_overlap(const Rank *rank, const Task *task) {
-    return task->kind == TASK_STEP && !is_drilled(rank, task);
+    return task->kind == TASK_STEP && !is_drilled(rank, task) && graphs_suffice(rank, task->step);
 }
 
 /* Hands back the oldest step if the device has finished it. */
@@ -71,6 +71,8 @@ static bool collect(Rank *rank, const Task *task) {
 
 /* Returns false for TASK_EXIT. */
 static bool start(Rank *rank, const Task *task) {
+    if (task->kind == TASK_STEP)
+        graphs_prepare(rank, task->step); /* first, so that a drill finds the peers in their collective */
     if (is_drilled(rank, task))
         do_drill(rank, task->drill.kind);
     if (fault_is_raised(rank->pool->fault))
@@ -103,7 +105,7 @@ void *rank_run(void *argument) {
         const Task *next = rank_pool_task(pool, started);
 
         if (half_sent && !atomic_load(&half_sent->edits_pending)) {
-            graphs_end_step(rank, half_sent->step, half_sent->edits);
+            graphs_end_step(rank, half_sent->step, half_sent->edits, &half_sent->units);
             half_sent = NULL;
         } else if (in_flight && collect(rank, rank_pool_task(pool, finished))) {
             attempts = 0; /* the wait for each step begins with quick polls */

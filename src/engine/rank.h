@@ -25,16 +25,35 @@ typedef struct Task {
     LogitEdits *edits;
     atomic_bool edits_pending;   /* the step has edited samples, and the engine is still to write how */
     Sampled *results[MAX_RANKS]; /* each [limits.samples] */
+    UnitList units;              /* to stamp after a step, or for a call of engine/stamps.h */
+    uint8_t matches[MAX_RANKS][MAX_STAMPS]; /* of stamps_check() */
     bool has_drill;
     Drill drill;
 } Task;
 
-/* Captured graphs of one part of the forward pass, by increasing size. */
+/* Of the forward pass. */
+typedef enum GraphPart {
+    GRAPH_MIXED,
+    GRAPH_DECODE,
+    GRAPH_HEAD,
+    GRAPH_PART_COUNT,
+} GraphPart;
+
+/* The graphs of one part, by increasing size. */
 typedef struct GraphSet {
     int count;
     int sizes[32];
     int graphs[32];
 } GraphSet;
+
+/* A rank's cache, where it outlives the process; else all zeroes. */
+typedef struct KeptCache {
+    char *data;
+    int block_count;
+    uint64_t *stamps;    /* one for each unit, in the order of units_before() */
+    uint8_t *matches;    /* scratch on the device: [MAX_STAMPS] */
+    UnitExtent *extents; /* scratch on the host: [MAX_STAMPS] */
+} KeptCache;
 
 /* Other threads read a rank's fields only while it has no task. */
 struct Rank {
@@ -49,7 +68,8 @@ struct Rank {
     Model *model;
     Tensor probe;
     int probe_block; /* of the cache; no sequence has it */
-    GraphSet decode, mixed, heads;
+    KeptCache kept_cache;
+    GraphSet graphs[GRAPH_PART_COUNT];
     atomic_bool failed; /* the last call did, with `error` */
     Error error;
 };
@@ -60,10 +80,17 @@ void *rank_run(void *argument); /* a Rank */
 /* False, with the error, once the device has failed. */
 bool rank_device_ok(const Rank *rank, Error *error);
 
-void graphs_capture(Rank *rank);
-/* These two enqueue the forward pass for a step. Only the second needs its edits. */
+void graphs_choose_sizes(Rank *rank);
+RankCall graphs_capture_all;
+RankCall graphs_capture_one; /* of those that are missing */
+bool graphs_are_complete(const Rank *rank);
+bool graphs_suffice(const Rank *rank, const Step *step);
+/* Captures what the step lacks. If it lacks any, the rank must have no step in flight. */
+void graphs_prepare(Rank *rank, const Step *step);
+/* These two enqueue the forward pass for a step. Only the second needs its edits. It also stamps the units
+ * that are `finished`, unless that is NULL. */
 void graphs_begin_step(Rank *rank, const Step *step);
-void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits);
+void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, const UnitList *finished);
 
 bool probe_prepare(Rank *rank, Error *error);
 RankCall probe_collective; /* an all-reduce whose sums are known */

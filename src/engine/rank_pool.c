@@ -5,14 +5,19 @@
 #include <stdlib.h>
 
 #include "engine/relay.h"
+#include "tpd/page_log.h"
 
 void rank_pool_wake(RankPool *pool) {
     for (int i = 0; i < MAX_RANKS; i++)
         doorbell_ring(&pool->ranks[i].doorbell);
 }
 
-static void wake_everyone(void *context) {
+/* Only the next process hears how this one ended, and it may not get as far as dropping the cache. */
+static void react_to_fault(void *context) {
     RankPool *pool = context;
+    void *page_log = atomic_load(&pool->page_log);
+    if (page_log && casts_doubt_on_devices(pool->fault->cause))
+        page_log_doubt(page_log);
     doorbell_ring(&pool->doorbell);
     rank_pool_wake(pool);
 }
@@ -23,7 +28,7 @@ void rank_pool_init(RankPool *pool, const EngineOptions *options) {
     doorbell_init(&pool->doorbell);
     for (int i = 0; i < MAX_RANKS; i++)
         doorbell_init(&pool->ranks[i].doorbell);
-    supervisor_on_fault(options->supervisor, wake_everyone, pool);
+    supervisor_on_fault(options->supervisor, react_to_fault, pool);
 }
 
 static void wake_engine(void *context) {
@@ -169,6 +174,8 @@ void rank_pool_stop(RankPool *pool) {
 }
 
 void rank_pool_destroy(RankPool *pool) {
+    for (int i = 0; i < MAX_RANKS; i++)
+        free(pool->ranks[i].kept_cache.extents);
     for (int i = 0; i < MAX_RANKS; i++)
         if (pool->ranks[i].comm)
             comm_free(pool->ranks[i].comm);

@@ -30,7 +30,9 @@ struct RankPool {
     Rank ranks[MAX_RANKS];
     Task tasks[TASK_SLOTS];
     uint64_t posted;
-    bool is_relaying; /* other hosts do every task too */
+    bool is_relaying;          /* other hosts do every task too */
+    _Atomic uint64_t arrivals; /* of ranks, at the barriers around a capture */
+    void *_Atomic page_log;    /* its memory, on a leader or lone host that keeps its cache */
 };
 
 void rank_pool_init(RankPool *pool, const EngineOptions *options);

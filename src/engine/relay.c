@@ -6,19 +6,25 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "engine/stamps.h"
+
 _Static_assert((int)TASK_SLOTS <= CLUSTER_MAX_UNCONFIRMED, "every task that has a slot keeps its digest");
 
 typedef enum RelayKind {
     RELAY_STEP,
     RELAY_EDITS,
-    RELAY_PROBE_COLLECTIVE,
-    RELAY_PROBE_FORWARD,
+    RELAY_CALL,
 } RelayKind;
 
-/* An order starts with this. The parts of a Step or a LogitEdits that are in use follow. */
+/* All that are made while serving. The context of each is its Task, or unused. */
+static RankCall *const calls[] = {probe_collective, probe_forward, graphs_capture_one, stamps_write_now,
+                                  stamps_check};
+
+/* An order starts with this. The parts of its Step, units or LogitEdits that are in use follow. */
 typedef struct Heading {
     uint64_t number; /* of the task */
     RelayKind kind;
+    uint32_t call; /* its place among `calls` */
     int32_t has_drill;
     Drill drill;
 } Heading;
@@ -55,6 +61,13 @@ static bool pass_step(Passage *passage, const RankPool *pool, Step *step) {
            pass(passage, step->pages, step->page_count, max_pages, sizeof(int32_t));
 }
 
+static bool pass_task(Passage *passage, const RankPool *pool, RelayKind kind, Task *task) {
+    UnitList *list = &task->units;
+    return (kind != RELAY_STEP || pass_step(passage, pool, task->step)) &&
+           pass(passage, &list->count, 1, 1, sizeof list->count) &&
+           pass(passage, list->units, list->count, MAX_STAMPS, sizeof(KeyedUnit));
+}
+
 static bool pass_edits(Passage *passage, const RankPool *pool, const Task *task) {
     LogitEdits *edits = task->edits;
     int vocabulary = checkpoint_architecture(pool->options.checkpoint)->vocabulary;
@@ -64,7 +77,9 @@ static bool pass_edits(Passage *passage, const RankPool *pool, const Task *task)
            pass(passage, edits->words, edits->word_count, max_words, sizeof(uint32_t));
 }
 
-static uint64_t digest_of(const Task *task) {
+static uint64_t digest_of(const RankPool *pool, const Task *task) {
+    if (task->kind == TASK_CALL && task->call == stamps_check)
+        return stamps_digest(pool, task);
     uint64_t digest = 0;
     for (int i = 0; task->kind == TASK_STEP && i < task->step->sample_count; i++)
         digest = XXH3_64bits_withSeed(&task->results[0][i].token.id, sizeof(int32_t), digest);
@@ -74,28 +89,33 @@ static uint64_t digest_of(const Task *task) {
 /* ---- The leader */
 
 static void send_order(RankPool *pool, RelayKind kind, uint64_t number) {
-    const Task *task = rank_pool_task(pool, number);
+    Task *task = rank_pool_task(pool, number);
+    Heading heading = {.number = number, .kind = kind, .has_drill = task->has_drill, .drill = task->drill};
+    while (kind == RELAY_CALL && calls[heading.call] != task->call)
+        heading.call++;
     AUTO_BUFFER order = {0};
-    buffer_append(&order, &(Heading){number, kind, task->has_drill, task->drill}, sizeof(Heading));
-    if (kind == RELAY_STEP)
-        pass_step(&(Passage){.orders = &order}, pool, task->step);
+    buffer_append(&order, &heading, sizeof heading);
     if (kind == RELAY_EDITS)
         pass_edits(&(Passage){.orders = &order}, pool, task);
+    else
+        pass_task(&(Passage){.orders = &order}, pool, kind, task);
     cluster_order(pool->options.cluster, &order);
 }
 
-/* While serving, the only calls are the two probes. */
 void relay_task(RankPool *pool, const Task *task) {
-    RelayKind probe = task->call == probe_forward ? RELAY_PROBE_FORWARD : RELAY_PROBE_COLLECTIVE;
-    send_order(pool, task->kind == TASK_STEP ? RELAY_STEP : probe, pool->posted - 1);
+    send_order(pool, task->kind == TASK_STEP ? RELAY_STEP : RELAY_CALL, pool->posted - 1);
 }
 
 void relay_edits(RankPool *pool, uint64_t number) {
     send_order(pool, RELAY_EDITS, number);
 }
 
+int relay_dissenter(RankPool *pool, uint64_t number) {
+    return cluster_dissenter(pool->options.cluster, number, digest_of(pool, rank_pool_task(pool, number)));
+}
+
 bool relay_agrees(RankPool *pool, uint64_t number) {
-    int rank = cluster_dissenter(pool->options.cluster, number, digest_of(rank_pool_task(pool, number)));
+    int rank = relay_dissenter(pool, number);
     if (rank != NO_RANK)
         fault_raise(pool->fault, FAULT_BAD_RESULT, rank, "rank %d drew another token than rank 0", rank);
     return rank == NO_RANK;
@@ -115,16 +135,18 @@ static bool obey_edits(RankPool *pool, Passage *passage, uint64_t number) {
 /* Returns whether the order made sense. The leader reuses a task only after this host has confirmed it. */
 static bool obey(RankPool *pool, Passage *passage, uint64_t confirmed) {
     Heading heading;
-    if (!pass(passage, &heading, 1, 1, sizeof heading) || heading.kind > RELAY_PROBE_FORWARD)
+    if (!pass(passage, &heading, 1, 1, sizeof heading) || heading.kind > RELAY_CALL ||
+        heading.call >= COUNT_OF(calls))
         return false;
     if (heading.kind == RELAY_EDITS)
         return obey_edits(pool, passage, heading.number);
 
     Task *task = rank_pool_task(pool, heading.number);
     if (heading.number != pool->posted || pool->posted - confirmed >= TASK_SLOTS ||
-        (heading.kind == RELAY_STEP && !pass_step(passage, pool, task->step)))
+        !pass_task(passage, pool, heading.kind, task))
         return false;
-    task->call = heading.kind == RELAY_PROBE_FORWARD ? probe_forward : probe_collective;
+    task->call = calls[heading.call];
+    task->context = task;
     rank_pool_post(pool, heading.kind == RELAY_STEP ? TASK_STEP : TASK_CALL,
                    heading.has_drill ? &heading.drill : NULL);
     return true;
@@ -146,7 +168,7 @@ void relay_follow(RankPool *pool) {
         atomic_fetch_add(&progress->begun, 1);
         for (; confirmed < rank_pool_finished(pool) && went_well(pool, rank_pool_task(pool, confirmed));
              confirmed++)
-            cluster_confirm(cluster, confirmed, digest_of(rank_pool_task(pool, confirmed)));
+            cluster_confirm(cluster, confirmed, digest_of(pool, rank_pool_task(pool, confirmed)));
 
         cluster_take_orders(cluster, &orders);
         Passage passage = {.orders = &orders, .is_incoming = true};

@@ -100,6 +100,7 @@ CacheMap map_cache(const Architecture *architecture, int rank_count, DataType ty
     }
 
     layout->has_states = states.layers > 0;
+    memory->planes = planes;
     memory->block = planes * map.slice;
     for (int i = 0; i < layout->page_group_count; i++) {
         layout->page_groups[i].pages_per_block = (int)(map.slice / unit_bytes(groups[i], planes));

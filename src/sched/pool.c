@@ -9,6 +9,8 @@
 #include <string.h>
 #include <sys/queue.h>
 
+#include "page_log_hooks.h"
+
 enum {
     MAX_BLOCKS_SEARCHED = 64, /* for the stalest unit */
     SCARCE_SHARE = 4,         /* unheld blocks are few when they are one in so many */
@@ -59,6 +61,7 @@ struct Pool {
     int max_idle;
     Group groups[GROUP_COUNT];
     uint64_t releases; /* the clock */
+    PageLog *log;      /* or NULL */
 };
 
 Pool *pool_new(const CacheLayout *layout, int blocks, int max_idle) {
@@ -68,10 +71,8 @@ Pool *pool_new(const CacheLayout *layout, int blocks, int max_idle) {
     pool->max_idle = max_idle;
     TAILQ_INIT(&pool->empty.blocks);
     TAILQ_INIT(&pool->idle.blocks);
-    for (int i = 0; i < layout->page_group_count; i++)
-        pool->groups[i].per_block = layout->page_groups[i].pages_per_block;
-    pool->groups[STATE_GROUP].per_block = layout->has_states;
     for (Group *group = pool->groups; group < pool->groups + GROUP_COUNT; group++) {
+        group->per_block = units_per_block(layout, (int)(group - pool->groups));
         group->units = allocate((size_t)blocks * group->per_block, sizeof *group->units);
         group->buckets = allocate((size_t)blocks * group->per_block, sizeof *group->buckets);
         TAILQ_INIT(&group->with_blanks.blocks);
@@ -129,6 +130,8 @@ void pool_hold(Pool *pool, int group, int32_t number) {
     Block *block = block_of(pool, group, number);
     TAILQ_REMOVE(&block->unheld, unit, in_block);
     block->idle -= unit->is_published;
+    if (pool->log && unit->is_published)
+        page_log_used(pool->log, group, number, true);
     pool->groups[group].held_units++;
     pool->groups[group].held_blocks += block->held++ == 0;
     requeue(pool, block);
@@ -143,6 +146,8 @@ void pool_release(Pool *pool, int group, int32_t number) {
         TAILQ_INSERT_TAIL(&block->unheld, unit, in_block);
         block->idle++;
         block->released_at = unit->released_at = ++pool->releases;
+        if (pool->log)
+            page_log_used(pool->log, group, number, false);
     } else {
         TAILQ_INSERT_HEAD(&block->unheld, unit, in_block);
     }
@@ -192,6 +197,8 @@ void pool_withdraw(Pool *pool, int group, int32_t number) {
     Unit *unit = &pool->groups[group].units[number];
     LIST_REMOVE(unit, in_bucket);
     unit->is_published = false;
+    if (pool->log)
+        page_log_withdrawn(pool->log, group, number);
     if (unit->holders > 0)
         return;
     Block *block = block_of(pool, group, number);
@@ -201,15 +208,21 @@ void pool_withdraw(Pool *pool, int group, int32_t number) {
     requeue(pool, block);
 }
 
+static void enter(Pool *pool, int group, int32_t number, const PrefixKey *key) {
+    Unit *unit = &pool->groups[group].units[number];
+    unit->key = *key;
+    unit->is_published = true;
+    LIST_INSERT_HEAD(bucket_of(pool, group, key), unit, in_bucket);
+}
+
 bool pool_publish(Pool *pool, int group, int32_t number, const PrefixKey *key) {
     int32_t earlier = pool_find(pool, group, key);
     if (earlier != NO_UNIT && pool_holders(pool, group, earlier) > 0)
         return false;
     pool_withdraw(pool, group, earlier);
-    Unit *unit = &pool->groups[group].units[number];
-    unit->key = *key;
-    unit->is_published = true;
-    LIST_INSERT_HEAD(bucket_of(pool, group, key), unit, in_bucket);
+    enter(pool, group, number, key);
+    if (pool->log)
+        page_log_published(pool->log, group, number, key);
     return true;
 }
 
@@ -283,4 +296,24 @@ int32_t pool_take(Pool *pool, int group, Demand *demand) {
     pool_withdraw(pool, group, number);
     demand->units[group]--;
     return number;
+}
+
+/* ---- After a restart */
+
+void pool_keep_log(Pool *pool, PageLog *log) {
+    pool->log = log;
+}
+
+bool pool_restore(Pool *pool, int group, int32_t number, const PrefixKey *key) {
+    Block *block = block_of(pool, group, number);
+    if (pool_find(pool, group, key) != NO_UNIT || (block->idle > 0 && block->group != group))
+        return false;
+    while (pool->blocks + pool->touched <= block)
+        requeue(pool, &pool->blocks[pool->touched++]);
+    if (block->idle == 0)
+        assign(pool, block, group);
+    pool_hold(pool, group, number);
+    enter(pool, group, number, key);
+    pool_release(pool, group, number);
+    return true;
 }

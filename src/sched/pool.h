@@ -5,12 +5,10 @@
  * which no unit is held may pass to any group. */
 #pragma once
 
-#include "tpd/cache_layout.h"
+#include "tpd/page_log.h"
 
 enum {
-    STATE_GROUP = MAX_PAGE_GROUPS, /* the groups before it hold pages */
-    GROUP_COUNT,
-    NO_UNIT = NO_STATE,
+    NO_UNIT = NO_STATE
 };
 
 /* A SHA-256 of all that shaped a sequence up to a page boundary. */
@@ -45,3 +43,9 @@ bool pool_publish(Pool *pool, int group, int32_t number, const PrefixKey *key);
 bool pool_is_published(const Pool *pool, int group, int32_t number);
 int32_t pool_find(const Pool *pool, int group, const PrefixKey *key); /* or NO_UNIT */
 void pool_withdraw(Pool *pool, int group, int32_t number);            /* NO_UNIT is fine */
+
+/* From now on the log hears of every unit that is published, used or withdrawn. */
+void pool_keep_log(Pool *pool, PageLog *log);
+/* Before anything is held: publishes a unit that an earlier process finished, as the one used last. False if
+ * its key is taken, or its block is another group's. */
+bool pool_restore(Pool *pool, int group, int32_t number, const PrefixKey *key);

@@ -24,7 +24,7 @@ enum {
 };
 
 typedef struct StateRecord {
-    uint64_t written_in; /* the number of a step */
+    uint64_t written_in; /* the number of a step; 0 by an earlier process */
     bool is_passing;     /* a snapshot of an answer, which nobody but its author has used */
 } StateRecord;
 
@@ -45,6 +45,7 @@ States *states_new(Pool *pool, PrefixHasher *hasher, const SchedulerLimits *limi
         .takes_snapshots = limits->prefix_cache,
         .pins_from = BLOCKS_WORTH_A_PIN * limits->layout.page_groups[0].pages_per_block * PAGE_TOKENS,
         .records = allocate(limits->blocks, sizeof(StateRecord)),
+        .step = 1,
     };
     return duplicate(&states, 1, sizeof states);
 }

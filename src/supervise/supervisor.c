@@ -75,8 +75,7 @@ Ending supervisor_previous_ending(const Supervisor *supervisor) {
         return death == DEATH_CRASH ? ENDING_CRASH : ENDING_KILLED;
     if (previous->outcome.state != RUN_FAULT)
         return ENDING_CLEAN;
-    int cause = previous->outcome.detail;
-    return cause == FAULT_DEVICE || cause == FAULT_BAD_RESULT ? ENDING_DEVICE_FAULT : ENDING_FAULT;
+    return casts_doubt_on_devices(previous->outcome.detail) ? ENDING_DEVICE_FAULT : ENDING_FAULT;
 }
 
 /* ---- Start and end */

@@ -255,19 +255,19 @@ static void a_kept_block_starts_on_a_huge_page_and_is_adopted_whole(void **state
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         AUTO_CLOSE int descriptor = -1;
         uint64_t written, adopted;
-        char *block = rig->ops->keep_new(rig->device, sizes[i], &descriptor);
+        char *block = rig->ops->keep_new(rig->device, KEPT_WEIGHTS, sizes[i], &descriptor);
         assert_non_null(block);
         memset(block, 7, sizes[i]);
         assert_true(rig->ops->keep_seal(rig->device, &written));
-        rig->ops->keep_release(rig->device);
+        rig->ops->keep_release(rig->device, KEPT_WEIGHTS);
 
-        block = rig->ops->keep_adopt(rig->device, sizes[i], descriptor);
+        block = rig->ops->keep_adopt(rig->device, KEPT_WEIGHTS, sizes[i], descriptor);
         assert_non_null(block);
         assert_int_equal((uintptr_t)block % (2 << 20), 0);
         assert_int_equal(block[sizes[i] - 1], 7);
         assert_true(rig->ops->keep_seal(rig->device, &adopted));
         assert_int_equal(adopted, written);
-        rig->ops->keep_release(rig->device);
+        rig->ops->keep_release(rig->device, KEPT_WEIGHTS);
     }
     rig_close(rig);
 }

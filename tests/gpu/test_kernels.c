@@ -203,18 +203,18 @@ static void kept_memory_outlives_its_mapping_and_shows_any_change(void **state) 
     uint64_t checksums[3];
     for (int changed = 0; changed < 2; changed++) {
         AUTO_CLOSE int descriptor = -1;
-        char *memory = device->ops->keep_new(device, BYTES, &descriptor), text[5];
+        char *memory = device->ops->keep_new(device, KEPT_WEIGHTS, BYTES, &descriptor), text[5];
         assert_non_null(memory);
         device_upload(device, memory + BYTES - sizeof text, changed ? "kepT" : "kept", sizeof text);
         assert_true(device->ops->keep_seal(device, &checksums[changed]));
-        device->ops->keep_release(device);
+        device->ops->keep_release(device, KEPT_WEIGHTS);
 
-        assert_non_null(memory = device->ops->keep_adopt(device, BYTES, descriptor));
+        assert_non_null(memory = device->ops->keep_adopt(device, KEPT_WEIGHTS, BYTES, descriptor));
         assert_true(device->ops->keep_seal(device, &checksums[2]));
         assert_int_equal(checksums[2], checksums[changed]);
         assert_true(device->ops->download(device, text, memory + BYTES - sizeof text, sizeof text));
         assert_string_equal(text, changed ? "kepT" : "kept");
-        device->ops->keep_release(device);
+        device->ops->keep_release(device, KEPT_WEIGHTS);
     }
     assert_int_not_equal(checksums[0], checksums[1]);
     twins_close(twins);

@@ -1,8 +1,10 @@
 /* A CPU device's life: its memory, its steps, its collectives and its errors. */
+#include <gnu/libc-version.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <xxhash.h>
 
 #include "device/cpu/cpu.h"
 #include "device/cpu/internal.h"
@@ -151,7 +153,8 @@ static StepState poll_step(Device *device, Sampled *samples) {
 static void close_device(Device *device) {
     Cpu *cpu = cpu_of(device);
     thread_pool_free(cpu->pool);
-    cpu_keep_release(device);
+    for (Kept which = 0; which < KEPT_COUNT; which++)
+        cpu_keep_release(device, which);
     for (size_t i = 0; i < cpu->mapping_count; i++)
         munmap(cpu->mappings[i].address, cpu->mappings[i].bytes);
     free(cpu->mappings);
@@ -188,6 +191,7 @@ static const DeviceOps operations = {
     .keep_adopt = cpu_keep_adopt,
     .keep_seal = cpu_keep_seal,
     .keep_release = cpu_keep_release,
+    .stamp = cpu_stamp,
     .sabotage = sabotage,
     .close = close_device,
 };
@@ -236,6 +240,12 @@ static bool map_scratch(Cpu *cpu, Error *error) {
     return !device->failed;
 }
 
+/* The C library computes exponentials and sines, and another version may round them differently. */
+static uint64_t arithmetic_of(const Kernels *kernels) {
+    AUTO_FREE char *text = string_format("%s, glibc %s", kernels->name, gnu_get_libc_version());
+    return XXH3_64bits(text, strlen(text));
+}
+
 static Device *open_device(const DeviceOptions *options, Error *error) {
     const Kernels *kernels = choose_kernels(error);
     if (!kernels)
@@ -246,6 +256,7 @@ static Device *open_device(const DeviceOptions *options, Error *error) {
         .device = {.ops = &operations,
                    .weight_type = options->stored_type,
                    .activation_type = TYPE_F32,
+                   .arithmetic = arithmetic_of(kernels),
                    .can_keep = true},
         .options = *options,
         .kernels = kernels,

@@ -55,7 +55,7 @@ typedef struct Cpu {
     const Kernels *kernels;
     ThreadPool *pool;
 
-    Mapping kept;
+    Mapping kept[KEPT_COUNT];
     Mapping *mappings;
     size_t mapping_count;
     size_t mapping_capacity;
@@ -105,10 +105,11 @@ DeviceMemory cpu_host_memory(const char *root); /* `root` is "", or where a test
 
 /* ---- keep.c */
 
-void *cpu_keep_new(Device *device, size_t bytes, int *descriptor);
-void *cpu_keep_adopt(Device *device, size_t bytes, int descriptor);
+void *cpu_keep_new(Device *device, Kept which, size_t bytes, int *descriptor);
+void *cpu_keep_adopt(Device *device, Kept which, size_t bytes, int descriptor);
 bool cpu_keep_seal(Device *device, uint64_t *checksum);
-void cpu_keep_release(Device *device);
+void cpu_keep_release(Device *device, Kept which);
+void cpu_stamp(Device *device, Stamping how, const UnitExtent *extents, int count);
 
 /* ---- rows.c */
 

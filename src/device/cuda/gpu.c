@@ -68,6 +68,13 @@ static bool choose_kernels(Gpu *gpu, const struct cudaDeviceProp *properties) {
         .is_hopper = gpu->has_pdl && properties->major == 9,
         .map_tensor = cuda_driver.map_tensor,
     };
+    /* The driver's version counts too, since it compiles the kernels for a GPU that the build does not know.
+     */
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    const int facts[] = {CUDART_VERSION, driver, properties->major, properties->minor, is_portable};
+    for (size_t i = 0; i < COUNT_OF(facts); i++)
+        gpu->device.arithmetic = sampling_mix(gpu->device.arithmetic + facts[i]);
     return gpu_check(gpu, status, "loading kernels");
 }
 
@@ -179,7 +186,8 @@ void gpu_close(Device *device) {
     Gpu *gpu = gpu_of(device);
     if (gpu->stream) {
         gpu_destroy_graphs(device);
-        gpu_keep_release(device);
+        for (Kept which = 0; which < KEPT_COUNT; which++)
+            gpu_keep_release(device, which);
         for (size_t i = 0; i < gpu->allocation_count; i++)
             cudaFree(gpu->allocations[i]);
         for (size_t i = 0; i < COUNT_OF(gpu->transfers); i++)

@@ -32,7 +32,7 @@ typedef struct Staging {
     cudaEvent_t done;
 } Staging;
 
-/* The block that can outlive the process. */
+/* An allocation that can outlive the process. */
 typedef struct KeptBlock {
     CUdeviceptr address; /* 0 while there is none */
     size_t bytes;
@@ -62,7 +62,7 @@ typedef struct Gpu {
     bool has_gap;        /* for the next GEMM: see Gemm.fills_gap */
     Hardware hardware;
     CollectiveCounters counters;
-    KeptBlock kept;
+    KeptBlock kept[KEPT_COUNT];
     PeerLink link;
 
     void **allocations;
@@ -130,10 +130,11 @@ bool gpu_download(Device *device, void *host, const void *source, size_t bytes);
 
 /* ---- keep.c */
 
-void *gpu_keep_new(Device *device, size_t bytes, int *descriptor);
-void *gpu_keep_adopt(Device *device, size_t bytes, int descriptor);
+void *gpu_keep_new(Device *device, Kept which, size_t bytes, int *descriptor);
+void *gpu_keep_adopt(Device *device, Kept which, size_t bytes, int descriptor);
 bool gpu_keep_seal(Device *device, uint64_t *checksum);
-void gpu_keep_release(Device *device);
+void gpu_keep_release(Device *device, Kept which);
+void gpu_stamp(Device *device, Stamping how, const UnitExtent *extents, int count);
 
 /* ---- steps.c */
 

@@ -127,6 +127,7 @@ const DeviceOps gpu_operations = {
     .keep_adopt = gpu_keep_adopt,
     .keep_seal = gpu_keep_seal,
     .keep_release = gpu_keep_release,
+    .stamp = gpu_stamp,
     .link_peers = gpu_link_peers,
     .try_peers = gpu_try_peers,
     .sabotage = sabotage,

@@ -45,7 +45,7 @@ static bool do_nothing(Rank *rank, void *context, Error *error) {
 
 static bool meet(Startup *startup, CommId *id, Error *error) {
     RankPool *pool = startup->pool;
-    Agreement agreed = {*id, pool->posted, startup->plan.blocks, startup->plan.context};
+    Agreement agreed = {*id, pool->posted, startup->plan.blocks, startup->plan.context, startup->has_cache};
     supervisor_set_status(pool->options.supervisor, "Waiting for the other hosts to catch up");
     if (!cluster_meet(pool->options.cluster, &agreed, &pool->stopping, error))
         return false;
@@ -55,6 +55,7 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
                  plan_cache_tokens(&needs, agreed.blocks));
     }
     *id = agreed.id;
+    startup->has_cache = agreed.has_cache;
     startup->plan = (MemoryPlan){.blocks = agreed.blocks, .context = agreed.context};
     /* A host that waited for a GPU has done more tasks. Probes and confirmations go by their numbers. */
     while (pool->posted < agreed.tasks)

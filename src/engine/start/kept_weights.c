@@ -35,7 +35,7 @@ static uint64_t layout_key(const Rank *rank) {
 }
 
 static char *name_prefix(const Rank *rank) {
-    return string_format("weights-%d-%016" PRIx64 "-", rank->number, layout_key(rank));
+    return string_format(WEIGHTS_PREFIX "%d-%016" PRIx64 "-", rank->number, layout_key(rank));
 }
 
 /* Makes the buffer read-only, and names it for what it holds. */
@@ -59,7 +59,8 @@ bool weights_adopt(Rank *rank, void *context, Error *error) {
         return true;
 
     Device *device = rank->device;
-    void *weights = device->ops->keep_adopt(device, model_memory(rank->model).weights, descriptor);
+    void *weights =
+        device->ops->keep_adopt(device, KEPT_WEIGHTS, model_memory(rank->model).weights, descriptor);
     AUTO_FREE char *name = weights ? seal(rank) : NULL;
     own->weights_adopted = name && strcmp(name, stored_name.data) == 0;
     if (own->weights_adopted) {
@@ -67,7 +68,7 @@ bool weights_adopt(Rank *rank, void *context, Error *error) {
     } else {
         log_warning("the weights kept for rank %d failed their check; loading them afresh", rank->number);
         own->weights_refused = true;
-        device->ops->keep_release(device);
+        device->ops->keep_release(device, KEPT_WEIGHTS);
         store_remove(options->store, stored_name.data);
     }
     return rank_device_ok(rank, error);
@@ -78,7 +79,7 @@ bool weights_allocate(Rank *rank, void *context, Error *error) {
     Device *device = rank->device;
     size_t bytes = model_memory(rank->model).weights;
     if (!own->weights && keeps_weights(rank)) {
-        own->weights = device->ops->keep_new(device, bytes, &own->weights_descriptor);
+        own->weights = device->ops->keep_new(device, KEPT_WEIGHTS, bytes, &own->weights_descriptor);
         if (!own->weights)
             log_warning("%s cannot export memory, so a restart will load the weights again",
                         device->description);

@@ -181,6 +181,18 @@ bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error 
     return true;
 }
 
+bool plan_around_cache(const HostSizes *host, int blocks, MemoryPlan *plan) {
+    for (const RankSizes *rank = host->ranks; rank < host->ranks + host->rank_count; rank++) {
+        Budget budget = budget_of(host, rank);
+        /* The first plan may have left no more than the least reserve, and a context's size varies a little.
+         */
+        if (budget.free - budget.fixed < (rank->device.kind == DEVICE_CUDA ? MIN_GPU_RESERVE / 2 : 0))
+            return false;
+    }
+    *plan = (MemoryPlan){blocks, longest_sequence(&host->ranks[0].needs.layout, &host->limits, blocks)};
+    return true;
+}
+
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,
                                size_t idle_cache_bytes) {
     const CacheLayout *layout = &host->ranks[0].needs.layout;

@@ -31,6 +31,8 @@ typedef struct MemoryPlan {
 
 /* `*occupied` says of a failure that the memory exists but something else holds it. */
 bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error);
+/* The plan for a cache that is there already. False if the rest does not fit beside it. */
+bool plan_around_cache(const HostSizes *host, int blocks, MemoryPlan *plan);
 /* `idle_cache_bytes` is as in a Backend. */
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,
                                size_t idle_cache_bytes);

@@ -4,6 +4,9 @@
 #include "engine/start/memory_plan.h"
 #include "engine/start/startup.h"
 
+/* In systemd's store. */
+#define WEIGHTS_PREFIX "weights-"
+
 /* A rank writes its own, and the start-up thread reads it between calls. */
 typedef struct RankStartup {
     DeviceMemory memory;
@@ -11,6 +14,9 @@ typedef struct RankStartup {
     int weights_descriptor; /* of a new buffer that will be kept, until it is stored; else -1 */
     bool weights_adopted;
     bool weights_refused;
+    char *cache;          /* that was taken over */
+    int cache_descriptor; /* as it was passed, until it is mapped; else -1 */
+    Buffer cache_name;
     bool reaches_peers;
     PeerTrial peer_trial;
 } RankStartup;
@@ -20,6 +26,11 @@ struct Startup {
     const Backend *backend;
     RankStartup ranks[MAX_RANKS];
     MemoryPlan plan;
+    int kept_blocks;    /* of the cache that this host has taken over, or 0 */
+    bool has_cache;     /* every host has taken one over; final once they have met */
+    bool has_dropped;   /* memory that systemd is still to free */
+    int log_descriptor; /* the last process's page log, or -1 */
+    size_t log_bytes;
     double probe_seconds;
     bool has_waited;  /* for a GPU */
     double forming_s; /* spent waiting for other hosts to join */
@@ -45,3 +56,13 @@ bool peers_choose(Startup *startup, Error *error);
 RankCall weights_adopt;
 RankCall weights_allocate;
 RankCall weights_load;
+
+/* First of all, so that no later failure can leave a doubtful cache to the next process. */
+void cache_drop_if_doubtful(Startup *startup);
+bool cache_adopt(Startup *startup, Error *error);
+bool cache_give_up(Startup *startup, const char *reason, Error *error);
+/* On a rank's thread: fills in the cache's part of `buffers`. A failure is the device's. */
+void cache_allocate(Rank *rank, Startup *startup, ModelBuffers *buffers);
+/* Once the hosts have agreed on the plan. Sets the pool's page log. */
+void cache_open_log(Startup *startup);
+void cache_close_log(Startup *startup);

@@ -12,11 +12,15 @@ Startup *startup_new(RankPool *pool) {
     Startup *startup = allocate(1, sizeof *startup);
     startup->pool = pool;
     for (int i = 0; i < MAX_RANKS; i++)
-        startup->ranks[i].weights_descriptor = -1;
+        startup->ranks[i].weights_descriptor = startup->ranks[i].cache_descriptor = -1;
+    startup->log_descriptor = -1;
     return startup;
 }
 
 void startup_free(Startup *startup) {
+    cache_close_log(startup);
+    for (int i = 0; i < MAX_RANKS; i++)
+        buffer_free(&startup->ranks[i].cache_name);
     free(startup);
 }
 
@@ -72,18 +76,18 @@ static bool place_model(Rank *rank, void *context, Error *error) {
     Device *device = rank->device;
     ModelMemory needs = model_memory(rank->model);
     rank->probe_block = startup->plan.blocks;
-    ModelBuffers buffers = {.weights = startup->ranks[rank->index].weights,
-                            .block_count = rank->probe_block + 1};
+    ModelBuffers buffers = {.weights = startup->ranks[rank->index].weights};
     buffers.activations = device->ops->allocate(device, needs.activations);
-    buffers.cache = device->ops->allocate(device, needs.block * buffers.block_count);
+    cache_allocate(rank, startup, &buffers);
     model_place(rank->model, buffers);
     return rank_device_ok(rank, error);
 }
 
+/* Streams that go on from a kept cache need only a few graphs, and should not wait for the others. */
 static bool capture_graphs(Rank *rank, void *context, Error *error) {
-    (void)context;
-    graphs_capture(rank);
-    return rank_device_ok(rank, error);
+    const Startup *startup = context;
+    graphs_choose_sizes(rank);
+    return startup->has_cache || graphs_capture_all(rank, NULL, error);
 }
 
 static bool stage(Startup *startup, const char *status, RankCall *call, Error *error) {
@@ -149,10 +153,11 @@ static bool connect_ranks(Startup *startup, Error *error) {
     return right;
 }
 
-/* systemd lets go of them in its own time. Until it has, their memory would be missing from the KV cache. */
-static bool drop_stale_weights(Startup *startup, Error *error) {
+/* systemd lets go of it in its own time. Until it has, that memory would be missing from the KV cache. */
+static bool drop_stale_memory(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
-    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, "weights-");
+    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, WEIGHTS_PREFIX);
+    dropped |= startup->has_dropped;
     for (int i = 0; i < pool->rank_count; i++)
         dropped |= startup->ranks[i].weights_refused;
     if (!dropped || pool->devices.names[0].kind == DEVICE_CPU)
@@ -184,11 +189,28 @@ static HostSizes sizes_of(const Startup *startup) {
     return host;
 }
 
+/* A cache that was taken over keeps its size, if all else still fits beside it. */
+static bool fit_kept_cache(Startup *startup, Error *error) {
+    if (startup->kept_blocks == 0)
+        return true;
+    if (!rank_pool_call(startup->pool, measure_memory, startup, NULL, error))
+        return false;
+    HostSizes host = sizes_of(startup);
+    startup->has_cache = plan_around_cache(&host, startup->kept_blocks, &startup->plan);
+    if (!startup->has_cache)
+        return cache_give_up(startup, "too little memory is left beside it", error) &&
+               drop_stale_memory(startup, error);
+    plan_warn_of_short_context(&host, startup->plan);
+    return true;
+}
+
 static bool divide_memory(Startup *startup, double deadline, Error *error) {
     RankPool *pool = startup->pool;
-    if (!stage(startup, "Verifying kept weights", weights_adopt, error) ||
-        !drop_stale_weights(startup, error))
+    if (!stage(startup, "Verifying kept weights", weights_adopt, error) || !cache_adopt(startup, error) ||
+        !drop_stale_memory(startup, error) || !fit_kept_cache(startup, error))
         return false;
+    if (startup->has_cache)
+        return true;
     for (bool occupied = false; rank_pool_call(pool, measure_memory, startup, NULL, error);
          occupied = false) {
         HostSizes host = sizes_of(startup);
@@ -248,8 +270,10 @@ static Capacity capacity_of(const Startup *startup) {
 
 bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
     double start = clock_seconds();
+    cache_drop_if_doubtful(startup);
     if (!prepare(startup, error) || !hosts_meet(startup, error))
         return false;
+    cache_open_log(startup);
     log_plan(startup);
     double prepared = clock_seconds();
     if (!stage(startup, "Allocating memory", place_model, error) ||

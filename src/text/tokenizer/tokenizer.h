@@ -62,14 +62,14 @@ bool alphabet_decode(Span spelling, Buffer *bytes);
 
 /* ---- Vocabulary: each token's spelling, as tokenizer.json has it. */
 
-typedef struct Extent {
+typedef struct UnitExtent {
     uint32_t start;
     uint32_t length;
-} Extent;
+} UnitExtent;
 
 typedef struct Vocabulary {
     Buffer spellings;
-    Extent *extents; /* [size], into `spellings`; empty for an id that no token has */
+    UnitExtent *extents; /* [size], into `spellings`; empty for an id that no token has */
     size_t extent_capacity;
     int32_t size;
     int32_t *slots; /* a hash table of the BPE model's ids; added tokens are not in it */
@@ -177,7 +177,7 @@ typedef enum LeadingSpace {
 
 typedef struct Decoder {
     Buffer bytes;
-    Extent *extents; /* [vocabulary size], into `bytes` */
+    UnitExtent *extents; /* [vocabulary size], into `bytes` */
     LeadingSpace leading_space;
 } Decoder;
 

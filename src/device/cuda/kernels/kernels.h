@@ -7,6 +7,7 @@
 #include "device/sampling.h"
 #include "gemm/gemm.h"
 #include "moe/moe.h"
+#include "tpd/stamp.h"
 
 /* ---- rows.cu */
 
@@ -57,4 +58,17 @@ LAUNCHER bool kernels_have_sm90(void);
 /* Adds to `*sum` a hash of each 16 bytes and their place. */
 LAUNCHER cudaError_t launch_checksum(Launch launch, const void *memory, size_t bytes,
                                      unsigned long long *sum);
+
+enum {
+    STAMPS_IN_LAUNCH = 96 /* a kernel's parameters have 4 KiB */
+};
+
+/* It travels as the kernel's parameter, so a step's stamps need no copy of their own. */
+typedef struct StampBatch {
+    Stamping how;
+    int count;
+    UnitExtent extents[STAMPS_IN_LAUNCH];
+} StampBatch;
+
+LAUNCHER cudaError_t launch_stamp(Launch launch, const StampBatch *batch); /* in host memory */
 LAUNCHER cudaError_t launch_illegal_write(Launch launch);
