@@ -44,6 +44,8 @@ HEADER_OWNERS = {
     "cache_layout": "base",
     "quantised": "device",
     "tower": "image",
+    "tower_ops": "device",
+    "model_tower": "model",
     "tower_kinds": "base",
     "tensor": "device",
     "journal": "supervise",
@@ -62,7 +64,7 @@ CONFINED = {
 
 # The layers of api, daemon and engine, lowest first: the files, and the private headers they may include.
 # A file is in the first layer that matches it.
-DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|custom_input|problem|served_model|fields)"
+DIALECT_HEADERS = r"api/(dialects/\w+|request|reply|custom_input|images\w*|problem|served_model|fields)"
 SERVICES = r"daemon/(worker_pool|quarantine)"
 LAYERS = [
     (rf"{SERVICES}|daemon/connection_store", rf"{SERVICES}|daemon/connection_store"),

@@ -209,6 +209,14 @@ static void on_prepared(void *context) {
     calls_admit(calls);
 }
 
+/* A few kilobytes of an image can take as long to decode as megabytes of text take to read. */
+static Lane lane_to_prepare(const Call *call) {
+    Lane lane = lane_for_bytes(call->body.length + call->notes.length);
+    bool may_have_images = lane < LANE_LARGE && call->calls->options.model->tower &&
+                           memmem(buffer_string(&call->body), call->body.length, "base64", strlen("base64"));
+    return may_have_images ? LANE_LARGE : lane;
+}
+
 void calls_admit(Calls *calls) {
     if (!calls->is_open || calls->is_closed)
         return;
@@ -219,8 +227,7 @@ void calls_admit(Calls *calls) {
         if (calls->is_trying_suspect || (call->is_worker_suspect && calls->with_workers > 0))
             return;
         calls->waiting--;
-        Lane lane = lane_for_bytes(call->body.length + call->notes.length);
-        call_give_to_workers(call, CALL_PREPARING, lane, call_prepare, on_prepared);
+        call_give_to_workers(call, CALL_PREPARING, lane_to_prepare(call), call_prepare, on_prepared);
     }
 }
 

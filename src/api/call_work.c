@@ -1,4 +1,6 @@
 /* A call's time with a worker. Each stretch of it runs under a name, which the quarantine may refuse. */
+#include <xxhash.h>
+
 #include "api/call_parts.h"
 #include "api/fields.h"
 
@@ -10,6 +12,14 @@ static bool is_allowed(Call *call, uint64_t name) {
                   STRIKE_LIMIT, QUARANTINE_S / 60);
 }
 
+/* One bad image must not get every other refused that comes with the same words. */
+static uint64_t content_of(const TokenList *prompt, const ImageSpans *images) {
+    uint64_t content = quarantine_content_of_prompt(prompt);
+    for (size_t i = 0; i < images->count; i++)
+        content = XXH3_64bits_withSeed(&images->spans[i].picture->digest, sizeof(ImageDigest), content);
+    return content;
+}
+
 static bool name_runs(Call *call) {
     const Generation *generation = &call->generation;
     call->runs = allocate(generation->choice_count, sizeof *call->runs);
@@ -17,7 +27,7 @@ static bool name_runs(Call *call) {
     for (size_t choice = 0; choice < generation->choice_count; choice++) {
         const TokenList *prompt = generation->replies[choice].prompt;
         if (choice == 0 || prompt != generation->replies[choice - 1].prompt)
-            content = quarantine_content_of_prompt(prompt);
+            content = content_of(prompt, &generation->request.images.spans);
         call->runs[choice].name = quarantine_name(content, call->arrival, choice);
         if (!is_allowed(call, call->runs[choice].name))
             return false;

@@ -7,6 +7,7 @@ size_t footprint_of_request(const Request *request) {
                    json_memory(request->tools) + json_memory(request->allowed_tools) +
                    json_memory(request->schema) + json_memory(request->tool_origins) +
                    request->repeated.length;
+    bytes += images_memory(&request->images);
     if (request->pattern)
         bytes += strlen(request->pattern);
     for (size_t i = 0; i < request->stop_count; i++)

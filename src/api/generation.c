@@ -69,6 +69,11 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
     notes_write_plan(notes, &generation->plan);
     for (size_t i = 0; i < request->prompt_count; i++)
         notes_write_prompt(notes, &request->prompts[i]);
+    if (request->images.spans.count > 0) {
+        size_t start = record_begin_kind(notes, NOTE_IMAGES);
+        images_write_note(&request->images, notes);
+        record_end(notes, start);
+    }
     start_replies(generation, model, id, now);
     return true;
 }
@@ -123,6 +128,8 @@ static bool replay_note(Generation *generation, const ServedModel *model, NoteKi
     case NOTE_KEEP_ALIVE:
         generation->replies->keep_alives++;
         return true;
+    case NOTE_IMAGES: /* see restore_images() */
+        return true;
     case NOTE_PLAN:
     case NOTE_PROMPT:
         break;
@@ -149,12 +156,22 @@ static bool replay(Record notes, Generation *generation, const ServedModel *mode
     return notes.left == 0;
 }
 
+static bool restore_images(Record notes, Request *request, const ServedModel *model) {
+    NoteKind kind;
+    for (Record note; notes_next(&notes, &kind, &note) && kind != NOTE_EVENT;)
+        if (kind == NOTE_IMAGES)
+            return images_read_note(&request->images, model, note, request->prompts->count);
+    return true;
+}
+
 static bool resume(Generation *generation, const ServedModel *model, uint64_t id, Record notes,
                    Problem *problem) {
     if (!request_check_rules(&generation->request, model, problem))
         return false;
     if (!replay(notes, generation, model, id))
         return is_damaged(problem);
+    if (!restore_images(notes, &generation->request, model))
+        return cannot_resume(problem, "its settings for images have changed");
     for (size_t choice = 0; choice < generation->choice_count; choice++) {
         const Reply *reply = &generation->replies[choice];
         size_t needed = reply->prompt->count + reply->generated.count + (generation->plan.max_tokens > 0);
@@ -236,6 +253,7 @@ Job generation_job(Generation *generation, size_t choice, TokenList *tokens) {
     Job job = {
         .tokens = tokens->ids,
         .token_count = (int)tokens->count,
+        .images = request->images.spans,
         .generated_count = (int)reply->generated.count,
         .max_length = MIN((int)reply->prompt->count + request->max_tokens, reply->model->context),
         .score_from = (int)(reply->scored + reply->generated.count),

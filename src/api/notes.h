@@ -12,6 +12,7 @@ typedef enum NoteKind {
     NOTE_PROMPT = 2,
     NOTE_EVENT = 3,
     NOTE_KEEP_ALIVE = 4, /* one was sent before the stream's first event */
+    NOTE_IMAGES = 5,     /* after the prompt that has them; see images.h */
 } NoteKind;
 
 /* What was settled when the request was first read: chance, the clock, and the model and defaults then. */

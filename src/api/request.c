@@ -33,6 +33,7 @@ void request_free(Request *request) {
     json_decref(request->schema);
     json_decref(request->tool_origins);
     token_list_free(&request->end_tokens);
+    images_free(&request->images);
     free(request->pattern);
     free(request->function);
     free(request->biases);
@@ -51,6 +52,7 @@ void request_release_chat(Request *request) {
     json_decref(request->source);
     json_decref(request->variables);
     request->source = request->variables = NULL;
+    images_release_attachments(&request->images);
 }
 
 void request_add_prompts(Request *request, size_t count) {
@@ -175,6 +177,7 @@ static bool render_messages(Request *request, const ServedModel *model, time_t n
         mark_final_message(request->source);
     if (!conversation_normalize(request->source, model->style.calls, limits, error))
         return false;
+    images_show(&request->images, model, request->source);
     return chat_template_render(model->chat, &input, text, error) && (!continues || cut_at_mark(text, error));
 }
 
@@ -211,9 +214,13 @@ static bool tokenize_text(const Request *request, const ServedModel *model, cons
 static bool tokenize_messages(Request *request, const ServedModel *model, time_t now, Problem *problem) {
     AUTO_BUFFER text = {0};
     Error error;
+    if (!images_open(&request->images, model, &request->cache_salt, request->must_fit, problem))
+        return false;
     if (!render_messages(request, model, now, &text, &error))
         return reject(problem, PROBLEM_INVALID, "messages", "%s", error.message);
-    return tokenize_text(request, model, buffer_string(&text), text.length, &request->prompts[0], problem);
+    images_spell(&request->images, model, &text);
+    return tokenize_text(request, model, buffer_string(&text), text.length, &request->prompts[0], problem) &&
+           images_expand(&request->images, model, &request->prompts[0], problem);
 }
 
 static bool tokenize_texts(Request *request, const ServedModel *model, Problem *problem) {
@@ -276,6 +283,11 @@ static bool whole_answer_fits(const Request *request, Problem *problem) {
 }
 
 bool request_fit(Request *request, const ServedModel *model, Problem *problem) {
+    /* A step scores too few rows to hold a whole image. */
+    if (request->images.spans.count > 0 && model->tower->rules.rows == ROWS_SEE_AHEAD &&
+        request_scores_prompt(request))
+        return reject(problem, PROBLEM_UNSUPPORTED, "prompt_logprobs",
+                      "prompt_logprobs is not supported with this model's images");
     size_t longest = 0;
     for (size_t i = 0; i < request->prompt_count; i++) {
         if (!fits(request, &request->prompts[i], model, problem))

@@ -1,6 +1,7 @@
 /* What a client asks for, whichever wire format it used. Any one thread at a time. */
 #pragma once
 
+#include "api/images.h"
 #include "api/problem.h"
 #include "api/served_model.h"
 
@@ -31,6 +32,7 @@ typedef struct Request {
     bool must_fit;      /* the context; a request that only counts tokens need not */
     TokenList *prompts; /* a chat has one */
     size_t prompt_count;
+    Images images; /* a chat's */
     int choices_per_prompt;
 
     /* For a chat. See AnswerRules. */

@@ -104,6 +104,32 @@ void served_model_complete(ServedModel *model, const GenerationDefaults *default
         model->end_tokens[model->end_token_count++] = tokenizer_end_token(model->tokenizer);
 }
 
+static bool template_takes_parts(const ServedModel *model, const char *token) {
+    json_auto_t *messages = json_pack("[{ss s[{ss} {ss ss}]}]", "role", "user", "content", "type", "image",
+                                      "type", "text", "text", "Hello");
+    const ChatInput input = {.messages = messages, .add_generation_prompt = true};
+    AUTO_BUFFER prompt = {0};
+    return chat_template_render(model->chat, &input, &prompt, &(Error){0}) &&
+           strstr(buffer_string(&prompt), token) && strstr(buffer_string(&prompt), "Hello");
+}
+
+void served_model_use_tower(ServedModel *model, const TowerSpec *tower, const char *why_not) {
+    error_set(&model->no_tower, ERROR_INVALID, "%s", why_not ?: "");
+    if (!tower)
+        return;
+    const char *token = tower->words.token;
+    AUTO_TOKENS ids = {0};
+    if (!tokenizer_encode(model->tokenizer, token, strlen(token), false, &ids, &(Error){0}) ||
+        ids.count != 1) {
+        error_set(&model->no_tower, ERROR_INVALID, "the tokenizer has no token %s", token);
+        log_warning("images are off: %s", model->no_tower.message);
+        return;
+    }
+    model->tower = tower;
+    model->image_token = ids.ids[0];
+    model->takes_image_parts = template_takes_parts(model, token);
+}
+
 void served_model_free(ServedModel *model) {
     if (model->token_index)
         token_index_free(model->token_index);

@@ -24,6 +24,10 @@ typedef struct ServedModel {
     int max_tokens; /* the operator's default, or 0 */
     int32_t end_tokens[MAX_END_TOKENS + 1];
     int end_token_count;
+    const TowerSpec *tower; /* NULL where images cannot be read */
+    Error no_tower;         /* why, or "" for a model that has none */
+    int32_t image_token;
+    bool takes_image_parts;  /* the template writes that token for an image among a user's parts */
     TokenIndex *token_index; /* only through served_model_token_index() */
 } ServedModel;
 
@@ -36,6 +40,8 @@ void served_model_init(ServedModel *model, const Config *config, const Checkpoin
 bool served_model_load_template(ServedModel *model, const char *folder, const char *file, Error *error);
 /* Fills in the rest, once the tokenizer and the template are loaded. */
 void served_model_complete(ServedModel *model, const GenerationDefaults *defaults, int context);
+/* Then, with the engine's tower or the reason why it has none. Either may be NULL. */
+void served_model_use_tower(ServedModel *model, const TowerSpec *tower, const char *why_not);
 /* After every constraint has been freed. */
 void served_model_free(ServedModel *model);
 

@@ -9,8 +9,9 @@ bool route_tokenize(const ServedModel *model, const json_t *document, Buffer *js
     request_init(&request, model, 0);
     if (!openai_check_model(document, model, problem))
         return false;
-    bool is_read = json_member(document, "messages") ? openai_read_messages(document, &request, problem)
-                                                     : openai_read_prompt(document, model, &request, problem);
+    bool is_read = json_member(document, "messages")
+                       ? openai_read_messages(document, model, &request, problem)
+                       : openai_read_prompt(document, model, &request, problem);
     if (!is_read || !request_tokenize(&request, model, time(NULL), problem))
         return false;
     if (request.prompt_count > 1)

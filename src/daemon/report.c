@@ -59,6 +59,7 @@ json_t *report_status(void *context) {
                   "healthy", is_healthy(server), "model", json_text(model, strlen(model)), "started",
                   (json_int_t)server->api.started, "keeps_requests", server->connections.is_keeping, "load",
                   describe_load(server));
+    json_object_set_new(status, "takes_images", json_boolean(server->api.model.tower));
     if (server->cluster)
         json_object_set_new(status, "cluster", cluster_report(server->cluster));
     json_object_update_new(status, supervisor_report(server->supervisor));

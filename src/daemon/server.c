@@ -167,8 +167,10 @@ static void become_ready(Server *server) {
     ServedModel *model = &server->api.model;
     EngineLoad load = engine_load(server->engine);
     model->context = load.context;
-    if (!server_follows(server))
+    if (!server_follows(server)) {
         served_model_complete(model, checkpoint_generation_defaults(server->checkpoint), load.context);
+        served_model_use_tower(model, load.tower, load.why_no_tower);
+    }
 
     Drill poison;
     if (quarantine_kept_drill(server->quarantine, &poison)) {

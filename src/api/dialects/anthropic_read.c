@@ -45,7 +45,8 @@ static bool blame_block(BlockPlace place, Problem *problem) {
     return translate_blame(problem, "messages", place.message);
 }
 
-static bool translate_messages(const json_t *document, json_t *chat, Problem *problem) {
+static bool translate_messages(const json_t *document, json_t *chat, const ServedModel *model, Images *images,
+                               Problem *problem) {
     json_t *messages = json_member(chat, "messages"), *system = json_member(document, "system");
     const json_t *given = json_member(document, "messages");
     size_t count = json_array_size(given);
@@ -53,7 +54,7 @@ static bool translate_messages(const json_t *document, json_t *chat, Problem *pr
         return reject(problem, PROBLEM_INVALID, "messages",
                       "messages must be a list of at least one message");
     BlockPlace attached;
-    if (!content_check_newest_turn(given, true, &attached, problem))
+    if (!content_take_attachments(given, "messages", true, model, images, &attached, problem))
         return blame_block(attached, problem);
     if (system && !translate_add_text(messages, "system", system, problem))
         return translate_blame(problem, "system", 0);
@@ -100,8 +101,8 @@ bool anthropic_read(const json_t *document, const ServedModel *model, Request *r
     static const Synonym synonyms[] = {{"max_tokens", "max_tokens"}, {"stop_sequences", "stop"}};
     json_auto_t *chat = json_pack("{s[]}", "messages");
     return anthropic_translate_tools(document, chat, &request->unlisted_tools, problem) &&
-           translate_messages(document, chat, problem) && translate_thinking(document, chat, problem) &&
-           translate_output(document, chat, problem) &&
+           translate_messages(document, chat, model, &request->images, problem) &&
+           translate_thinking(document, chat, problem) && translate_output(document, chat, problem) &&
            translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem);
 }
 

@@ -1,4 +1,4 @@
-/* Blocks of text, and notes for the others. */
+/* Blocks of text, images, and notes for the others. */
 #include "api/dialects/content.h"
 
 #include <string.h>
@@ -103,22 +103,89 @@ static bool is_instruction(const json_t *message) {
     return member_is(message, "role", "system") || member_is(message, "role", "developer");
 }
 
-bool content_check_newest_turn(const json_t *list, bool is_continued, BlockPlace *place, Problem *problem) {
+/* The index of the message that the user has just written, or SIZE_MAX. */
+static size_t find_newest_turn(const json_t *list, bool is_continued) {
     size_t at = json_array_size(list) - 1;
     at -= is_continued && member_is(json_array_get(list, at), "role", "assistant");
     while (is_instruction(json_array_get(list, at)))
         at--;
-    const json_t *message = json_array_get(list, at), *content = json_member(message, "content");
+    const json_t *message = json_array_get(list, at);
     /* Agents put a picture that a tool opened beside its result, or in a message right after it. */
-    if (!member_is(message, "role", "user") || holds_result(message) ||
-        holds_result(json_array_get(list, at - 1)))
-        return true;
+    bool is_users = member_is(message, "role", "user") && !holds_result(message) &&
+                    !holds_result(json_array_get(list, at - 1));
+    return is_users ? at : SIZE_MAX;
+}
+
+/* ---- Images */
+
+static bool is_image(const json_t *block) {
+    return has_type(block, "image_url") || has_type(block, "input_image") || has_type(block, "image");
+}
+
+/* Returns why the block has no data, or NULL. */
+static const char *find_data(const json_t *block, Attachment *attachment) {
+    const json_t *source = json_member(block, "source");
+    json_t *url = json_member(block, "image_url") ?: json_member(source, "url");
+    url = json_member(url, "url") ?: url;
+    if (has_type(source, "base64") && json_member_string(source, "data")) {
+        attachment->source = json_incref(json_member(source, "data"));
+        return NULL;
+    }
+    if (!json_is_string(url))
+        return "the image has no inline data, and tpd stores no files; send it in base64";
+    const char *text = json_string_value(url), *comma = strchr(text, ',');
+    if (strncasecmp(text, "data:", strlen("data:")) != 0)
+        return "tpd never fetches a URL; send the image inline, in base64";
+    if (!comma || !memmem(text, comma - text, ";base64", strlen(";base64")))
+        return "the image's URL must begin like data:image/png;base64,";
+    attachment->source = json_incref(url);
+    attachment->offset = comma + 1 - text;
+    return NULL;
+}
+
+/* `blocks` are a message's, or those of a tool's result within it. */
+static void take_images(json_t *blocks, Attachment place, bool is_nested, const char *refusal,
+                        Images *images) {
+    for (size_t i = 0; i < json_array_size(blocks); i++) {
+        const json_t *block = json_array_get(blocks, i);
+        Attachment attachment = place;
+        attachment.block = is_nested ? place.block : i;
+        if (!is_nested && has_type(block, "tool_result"))
+            take_images(json_member(block, "content"), attachment, true, refusal, images);
+        if (!is_image(block))
+            continue;
+        const char *cause = refusal ?: find_data(block, &attachment);
+        attachment.refusal = cause ? string_copy(cause) : NULL;
+        json_array_set_new(blocks, i, images_attach(images, attachment));
+    }
+}
+
+static bool refuse_block(const json_t *block, const ServedModel *model, Problem *problem) {
+    const char *type = json_member_string(block, "type"), *cause = model->no_tower.message;
+    if (is_image(block) && *cause)
+        return reject(problem, PROBLEM_UNSUPPORTED, "content",
+                      "content of type \"%.40s\" is not supported; images are off, since %s", type, cause);
+    return reject(problem, PROBLEM_UNSUPPORTED, "content", "content of type \"%.40s\" is not supported; %s",
+                  type, model->tower ? "tpd serves only text and images" : "tpd serves only text");
+}
+
+bool content_take_attachments(const json_t *list, const char *name, bool is_continued,
+                              const ServedModel *model, Images *images, BlockPlace *place, Problem *problem) {
+    size_t newest = find_newest_turn(list, is_continued);
+    for (size_t at = 0; model->tower && at < json_array_size(list); at++) {
+        const json_t *message = json_array_get(list, at);
+        bool may_show = !is_instruction(message) && !member_is(message, "role", "assistant");
+        take_images(json_member(message, "content") ?: json_member(message, "output"),
+                    (Attachment){.list = name, .message = at, .is_new = at == newest}, false,
+                    may_show ? NULL : "only the user and tools can show one", images);
+    }
+
+    const json_t *content = json_member(json_array_get(list, newest), "content");
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *block = json_array_get(content, i);
-        *place = (BlockPlace){at, i, json_member_string(block, "type")};
+        *place = (BlockPlace){newest, i, json_member_string(block, "type")};
         if (!inside_of(block) && !has_type(block, "tool_use"))
-            return reject(problem, PROBLEM_UNSUPPORTED, "content",
-                          "content of type \"%.40s\" is not supported; tpd serves only text", place->type);
+            return refuse_block(block, model, problem);
     }
     return true;
 }

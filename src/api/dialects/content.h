@@ -5,7 +5,7 @@
  * has just attached it and can still take it back. */
 #pragma once
 
-#include "api/problem.h"
+#include "api/images.h"
 
 /* The object's `key` is this text. */
 bool member_is(const json_t *object, const char *key, const char *text);
@@ -24,7 +24,8 @@ typedef struct BlockPlace {
     const char *type;
 } BlockPlace;
 
-/* Refuses what the user attached to the newest turn of `list`, a dialect's messages or items. `is_continued`:
- * a final message of the assistant's is the beginning of the answer. `*place` is set to the block at fault.
- */
-bool content_check_newest_turn(const json_t *list, bool is_continued, BlockPlace *place, Problem *problem);
+/* For `list`, a dialect's messages or items, which it calls `name`. Moves the images to `images`, if the
+ * model reads them, and refuses whatever else the user attached to the newest turn. `is_continued`: a final
+ * message of the assistant's is the beginning of the answer. `*place` is set to the block at fault. */
+bool content_take_attachments(const json_t *list, const char *name, bool is_continued,
+                              const ServedModel *model, Images *images, BlockPlace *place, Problem *problem);

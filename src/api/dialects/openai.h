@@ -25,7 +25,8 @@ bool openai_read_completion(const json_t *given, const ServedModel *model, Reque
 /* `model` is absent, or is one of the served names. */
 bool openai_check_model(const json_t *document, const ServedModel *model, Problem *problem);
 /* `messages`, `tools`, and what else steers the template. */
-bool openai_read_messages(const json_t *document, Request *request, Problem *problem);
+bool openai_read_messages(const json_t *document, const ServedModel *model, Request *request,
+                          Problem *problem);
 /* `tools`, `tool_choice` and `parallel_tool_calls`. */
 bool openai_read_tools(const json_t *document, Request *request, Problem *problem);
 /* `response_format`, and its other spellings. */

@@ -58,12 +58,14 @@ static bool blame_message(size_t index, Problem *problem) {
     return reject(problem, inner.kind, parameter, "messages[%zu].%s", index, inner.message);
 }
 
-static bool read_each_message(json_t *messages, bool is_continued, Problem *problem) {
+static bool read_each_message(const ServedModel *model, Request *request, Problem *problem) {
+    json_t *messages = request->source;
     if (json_array_size(messages) == 0)
         return reject(problem, PROBLEM_INVALID, "messages",
                       "messages must be a list of at least one message");
     BlockPlace attached;
-    if (!content_check_newest_turn(messages, is_continued, &attached, problem))
+    if (!content_take_attachments(messages, "messages", request->continue_final_message, model,
+                                  &request->images, &attached, problem))
         return blame_message(attached.message, problem);
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!read_message(json_array_get(messages, i), problem))
@@ -86,12 +88,13 @@ static bool read_template_variables(const json_t *document, Request *request, Pr
     return true;
 }
 
-bool openai_read_messages(const json_t *document, Request *request, Problem *problem) {
+bool openai_read_messages(const json_t *document, const ServedModel *model, Request *request,
+                          Problem *problem) {
     request->prompt_kind = PROMPT_MESSAGES;
     request->source = json_incref(json_member(document, "messages"));
     request_add_prompts(request, 1);
     return field_boolean(document, "continue_final_message", &request->continue_final_message, problem) &&
-           read_each_message(request->source, request->continue_final_message, problem) &&
+           read_each_message(model, request, problem) &&
            openai_refuse_unsupported(document, unsupported_in_chat, COUNT_OF(unsupported_in_chat), problem) &&
            read_template_variables(document, request, problem) &&
            openai_read_tools(document, request, problem) &&

@@ -261,7 +261,8 @@ static json_t *as_it_was_read(const json_t *document, const Request *request) {
 
 bool openai_read_chat(const json_t *given, const ServedModel *model, Request *request, Problem *problem) {
     json_auto_t *document = as_it_was_read(given, request);
-    if (!openai_check_model(document, model, problem) || !openai_read_messages(document, request, problem) ||
+    if (!openai_check_model(document, model, problem) ||
+        !openai_read_messages(document, model, request, problem) ||
         !read_options(document, model, 1, request, problem) ||
         !field_boolean(document, "logprobs", &request->logprobs, problem) ||
         !field_integer(document, "top_logprobs", 0, MAX_TOP_LOGPROBS, &request->top_count, problem))

@@ -92,7 +92,7 @@ static bool add_item(json_t *messages, const json_t *item, const json_t *origins
 }
 
 static bool translate_input(const json_t *document, json_t *messages, const json_t *origins,
-                            Problem *problem) {
+                            const ServedModel *model, Images *images, Problem *problem) {
     json_t *instructions = json_member(document, "instructions"), *input = json_member(document, "input");
     if (instructions && !json_is_string(instructions))
         return reject(problem, PROBLEM_INVALID, "instructions", "instructions must be a string");
@@ -105,7 +105,7 @@ static bool translate_input(const json_t *document, json_t *messages, const json
         return reject(problem, PROBLEM_INVALID, "input",
                       "input must be a string or a list of at least one item");
     BlockPlace attached;
-    if (!content_check_newest_turn(input, false, &attached, problem))
+    if (!content_take_attachments(input, "input", false, model, images, &attached, problem))
         return translate_blame(problem, "input", attached.message);
     for (size_t i = 0; i < json_array_size(input); i++)
         if (!add_item(messages, json_array_get(input, i), origins, problem))
@@ -171,7 +171,8 @@ bool responses_read(const json_t *document, const ServedModel *model, Request *r
     json_auto_t *origins = json_object();
     if (!refuse_unsupported(document, problem) ||
         !responses_translate_tools(document, chat, origins, problem) ||
-        !translate_input(document, json_member(chat, "messages"), origins, problem) ||
+        !translate_input(document, json_member(chat, "messages"), origins, model, &request->images,
+                         problem) ||
         !translate_output(document, chat, problem) ||
         !translate_read(document, chat, synonyms, COUNT_OF(synonyms), model, request, problem))
         return false;
