@@ -80,7 +80,7 @@ run:
 	@$(NEED)
 	@$(MAKE) all
 	@test -d '$(MODEL)' || $(BUILD)/tpd pull '$(MODEL)' >/dev/null
-	@printf '\nTry it from another terminal; Ctrl-C here stops it:\n\n  %s %s \\\n    -d %s\n\n' \
+	@printf '\nOpen http://$(LISTEN), or try this in another terminal; Ctrl-C here stops it:\n\n  %s %s \\\n    -d %s\n\n' \
 		"curl http://$(LISTEN)/v1/chat/completions" "-H 'Content-Type: application/json'" \
 		\''{"messages": [{"role": "user", "content": "What is the capital of France?"}]}'\'
 	@exec $(BUILD)/tpd serve --model '$(MODEL)' --listen '$(LISTEN)'

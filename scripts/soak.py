@@ -5,7 +5,23 @@
             right cause on record, and polite clients must lose nothing
   overload  more clients than the queue holds, on busy cores: no fault, and no growth
 
-Needs root, a build, and the tests' Python environment. docs/faults.md describes the method.
+Both serve a tiny seeded model on two CPU ranks. Polite clients compare every answer with an undisturbed one.
+Needs root, a build, and the tests' Python environment.
+
+`faults` shortens the stall and abort timeouts, and draws from: drills on any rank and in any phase; SIGKILL
+and SIGABRT; a poisonous prompt, whose client waits, reconnects, sends copies or varies the request; restarts;
+reloads with the same, a changed or a wrong configuration; and filling or emptying the state directory. Each
+has the whole of the shipped start limit. One polite client keeps its connection, one reconnects, and one is
+slow. One rude client leaves at any moment, one leaves more answers unread than the budget covers, and one
+sends long texts and slow schemas. It fails if a polite client gets an error or loses a byte, if a poisonous
+prompt costs more than three starts, or if a process outlives its bound, ends in the wrong way, leaves the
+wrong incident or does not come back. A bound counts from the drill, plus the time of four undisturbed
+requests for the drill's step to come.
+
+`overload` keeps the default timeouts. It runs 24 clients, four of which leave early, against 4 sequences and
+a queue of 8, beside two spinning processes for each core. The daemon rests after each of ten rounds. It fails
+on any exit, on a descriptor that stays open or stored, and if resident memory grows by more than 4 MiB after
+the first round.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The figures under "At the limits" in docs/api.md.
+"""The figures under "Reading requests" in docs/api.md.
 
 pytest -s tests/api/measure_limits.py
 """

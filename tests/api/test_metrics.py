@@ -60,7 +60,7 @@ def test_status_describes_the_process(daemon):
 
 def test_every_metric_is_documented_and_alerts_use_only_those(daemon):
     types = dict(re.findall(r"^# TYPE (\S+) (\S+)", daemon.get("/metrics"), re.MULTILINE))
-    manual = (harness.ROOT / "docs/api.md").read_text()
+    manual = (harness.ROOT / "docs/monitoring.md").read_text()
     assert [name for name in types if f"`{name}`" not in manual] == []
     used = {name.removesuffix("_bucket") for name in re.findall(r"(?:vllm:|tpd_)\w+", ALERTS.read_text())}
     assert used and used <= types.keys()

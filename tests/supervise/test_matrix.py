@@ -1,6 +1,9 @@
 """Each drill, on the first and the last rank, during prefill and decode, under a real systemd.
 
-With TPD_TEST_DEVICES=cuda:0,cuda:0 the same matrix runs on NCCL ranks; systemd_harness.py has the details.
+The same matrix runs on two NCCL ranks that share one GPU, given NCCL 2.30 and these variables:
+
+    TPD_TEST_DEVICES=cuda:0,cuda:0 TPD_TEST_NCCL=/path/to/libnccl.so.2
+    NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=4 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 """
 
 import contextlib
