@@ -34,11 +34,13 @@ typedef struct StateCursor {
     int32_t next;     /* set aside for its next chunk to write */
     int32_t pinned;   /* its `lasting` snapshot, where that saves much work after a preemption */
     /* Positions; 0 is none. */
-    int chunk_start;   /* of its latest chunk */
-    int next_snapshot; /* at which that chunk was meant to end */
-    int lasting;       /* its last snapshot within the prompt, or the one that it started from */
-    int passing;       /* its snapshot within the answer, which the next one replaces */
-    int fork;          /* how far the cached pages went, where that was well past any snapshot */
+    int chunk_start;      /* of its latest chunk */
+    int next_snapshot;    /* at which that chunk was meant to end */
+    int lasting;          /* its last snapshot within the prompt, or the one that it started from */
+    int passing;          /* its snapshot within the answer, which the next one replaces */
+    int replaced;         /* the one before, which stays until a restart would find `passing` */
+    int fork;             /* how far the cached pages went, where that was well past any snapshot */
+    uint64_t replaced_in; /* the number of that step */
 } StateCursor;
 
 #define NO_STATE_CURSOR                                                                                      \

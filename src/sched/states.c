@@ -156,8 +156,19 @@ static void touch(States *states, Sequence *sequence, int position) {
     pool_release(states->pool, STATE_GROUP, snapshot);
 }
 
+/* Unless somebody else has gone on from it. */
+static void withdraw_passing(States *states, Sequence *sequence, int *position) {
+    int32_t state = snapshot_at(states, sequence, *position);
+    if (state != NO_STATE && states->records[state].is_passing)
+        pool_withdraw(states->pool, STATE_GROUP, state);
+    *position = 0;
+}
+
 void states_settle(States *states, Sequence *sequence) {
     StateCursor *cursor = &sequence->cursor;
+    /* The step that stamps its successor has finished by now, so the page log has that one. */
+    if (states->step >= cursor->replaced_in + STEPS_IN_FLIGHT)
+        withdraw_passing(states, sequence, &cursor->replaced);
     if (cursor->pinned == NO_STATE && cursor->chunk_start == cursor->lasting &&
         cursor->lasting >= states->pins_from) {
         cursor->pinned = cursor->previous;
@@ -180,11 +191,17 @@ static void publish(States *states, Sequence *sequence, bool is_passing) {
 }
 
 static void drop_passing(States *states, Sequence *sequence) {
-    int32_t state = snapshot_at(states, sequence, sequence->cursor.passing);
-    if (state != NO_STATE && states->records[state].is_passing)
-        pool_withdraw(states->pool, STATE_GROUP, state);
     states->passing_count -= sequence->cursor.passing > 0;
-    sequence->cursor.passing = 0;
+    withdraw_passing(states, sequence, &sequence->cursor.passing);
+}
+
+static void replace_passing(States *states, Sequence *sequence) {
+    StateCursor *cursor = &sequence->cursor;
+    withdraw_passing(states, sequence, &cursor->replaced);
+    cursor->replaced = cursor->passing;
+    cursor->replaced_in = states->step;
+    states->passing_count -= cursor->passing > 0;
+    cursor->passing = 0;
 }
 
 void states_offer(States *states, Sequence *sequence) {
@@ -196,7 +213,7 @@ void states_offer(States *states, Sequence *sequence) {
         let_go(states, &cursor->pinned);
         cursor->lasting = sequence->computed;
     } else if (sequence->computed > prompt_length(sequence)) {
-        drop_passing(states, sequence);
+        replace_passing(states, sequence);
         /* Every sequence that generates wants one, so they get at most half of the blocks that nobody holds.
          */
         if (states->passing_count >= pool_unheld_blocks(states->pool) / 2)
@@ -223,6 +240,7 @@ void states_release_beyond(States *states, Sequence *sequence, int position) {
     let_go(states, &cursor->previous);
     let_go(states, &cursor->current);
     let_go(states, &cursor->next);
+    withdraw_passing(states, sequence, &cursor->replaced);
     if (cursor->passing > position) {
         touch(states, sequence, cursor->passing);
         states->passing_count--;

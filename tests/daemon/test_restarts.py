@@ -95,9 +95,9 @@ def restart_by(service, cause, wait=True):
 
 
 def wait_for_empty_store(service):
-    """Until it holds only the listener, the journal and each rank's weights."""
+    """Until it holds only the listener, the journal, the page log and each rank's weights and cache."""
     status = service.get("/status")
-    count = 2 + len(status["ranks"])
+    count = 3 + 2 * len(status["ranks"])
     harness.wait_for(lambda: int(service.show("NFileDescriptorStore")) == count, "the store to empty")
 
 
@@ -424,7 +424,7 @@ def test_changes_between_processes(tmp_path, endless_model):
 
 
 def test_requests_that_do_not_fit_the_store_get_an_error_instead(tmp_path, endless_model):
-    room = {"unit": {"FileDescriptorStoreMax": 5}, "environment": {"TPD_FDSTORE": "5"}}
+    room = {"unit": {"FileDescriptorStoreMax": 7}, "environment": {"TPD_FDSTORE": "7"}}
     with Service(tmp_path, endless_model, cpu_threads=1, **room) as service, contextlib.ExitStack() as stack:
         wait_for_empty_store(service)
         streams = [
