@@ -48,6 +48,7 @@ HEADER_OWNERS = {
     "model_tower": "model",
     "tower_kinds": "base",
     "tensor": "device",
+    "card": "device",
     "journal": "supervise",
     "grammar": "text",
 }

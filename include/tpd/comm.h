@@ -13,7 +13,7 @@ typedef struct CommGroup CommGroup;
 typedef struct Comm Comm;
 
 /* Sets the variables that NCCL must see. Call before any thread starts: setenv() races with getenv(). */
-void comm_prepare_environment(void);
+void comm_prepare_environment(int hosts);
 
 /* For CPU ranks, and for a lone rank of any kind. Sums are taken in rank order, and only of TYPE_F32. */
 CommGroup *comm_group_shared_memory(int rank_count, size_t max_message_bytes, Error *error);
@@ -31,19 +31,25 @@ bool comm_group_found(CommGroup *group, CommId *id, Error *error);
 bool comm_group_join(CommGroup *group, const CommId *id, Error *error);
 /* Such as "NCCL 2.30.7". */
 const char *comm_group_version(const CommGroup *group);
+/* Fails if the transport is too old for a card of this compute capability, such as 120. */
+bool comm_group_supports(const CommGroup *group, int capability, Error *error);
 void comm_group_free(CommGroup *group); /* after every Comm */
 
 /* ---- The rank's side. `stream` is a cudaStream_t for NCCL; a collective is then enqueued, not finished. */
 
 /* Not yet connected, so that the watchdog can be given it before any wait begins. */
 Comm *comm_new(CommGroup *group, int rank, const Fault *fault);
+/* Has whichever thread aborts the communicator call select(index) first. NCCL returns to its caller's GPU,
+ * and would otherwise make a context on the first. */
+void comm_set_device(Comm *comm, void (*select)(int index), int index);
 /* Meets the other ranks. For NCCL, the rank's GPU is current on this thread. If one rank cannot connect, the
  * ranks that wait for it fail too, with the same ERROR_UNAVAILABLE. */
 bool comm_connect(Comm *comm, Error *error);
 int comm_rank(const Comm *comm);
 int comm_rank_count(const Comm *comm);
 bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void *stream, Error *error);
-/* `gathered` is [rank count][count]. */
+bool comm_sum_counts(Comm *comm, uint64_t *counts, size_t count, void *stream, Error *error);
+/* `gathered` is [rank count][count]. `values` may be this rank's part of it. */
 bool comm_all_gather(Comm *comm, const void *values, void *gathered, size_t count, DataType type,
                      void *stream, Error *error);
 /* Both are [rank count][count]: each rank gets its own part of every rank's `values`. */

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "tpd/base.h"
+#include "tpd/card.h"
 #include "tpd/comm.h"
 #include "tpd/config.h"
 #include "tpd/stamp.h"
@@ -60,13 +61,6 @@ enum {
     UPLOAD_MAX_BYTES = 16 << 20
 };
 
-/* One sum, by each way. */
-typedef struct PeerTrial {
-    bool right;
-    double peer_seconds;
-    double comm_seconds;
-} PeerTrial;
-
 /* The allocations that can outlive the process. */
 typedef enum Kept {
     KEPT_WEIGHTS, /* adopted read-only */
@@ -110,8 +104,6 @@ typedef struct DeviceOps {
     void (*matmul)(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);
     /* out = glu(in * gate^T, in * up^T). weight is the gate's rows, then as many up rows. */
     void (*matmul_glu)(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu);
-    /* Sums f32 `values` over the ranks, in place. Counts as one collective, even with one rank. */
-    void (*all_reduce)(Device *device, Tensor values);
     /* Counts as one collective, even with one rank. */
     void (*reduce_add_norm)(Device *device, const AddNorm *add_norm);
     /* reduce_add_norm() and then matmul() or matmul_glu(), which a backend may fuse. */
@@ -136,10 +128,13 @@ typedef struct DeviceOps {
     void (*moe)(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
     /* Each of the f32 `logits` becomes cap * tanh(itself / cap), unless it is not finite. */
     void (*soft_cap)(Device *device, Tensor logits, float cap);
+    /* Folds the step's f32 rows into `rows_hash`. */
+    void (*hash_rows)(Device *device, Tensor rows);
     /* out[i] = in[the row of sample i]. */
     void (*select)(Device *device, Tensor out, Tensor in);
-    /* Gathers the ranks' f32 logits, [samples][vocabulary_rows] each, and answers each StepSample from the
-     * first `vocabulary` of them. A drawn token is remembered for its slot (0 if none could be drawn). */
+    /* Answers each StepSample from the ranks' shards of f32 logits, [samples][vocabulary_rows] each, of which
+     * the first `vocabulary` count. With several ranks it is one collective. A drawn token is remembered for
+     * its slot (0 if none could be drawn). */
     void (*sample)(Device *device, Tensor logits, int vocabulary);
 
     /* ---- Graphs, where `has_graphs`. Operations between the two calls are recorded instead of run. */
@@ -160,11 +155,13 @@ typedef struct DeviceOps {
      * is never captured in a graph. */
     void (*stamp)(Device *device, Stamping how, const UnitExtent *extents, int count);
 
-    /* ---- Small sums straight through the peers' memory, where DeviceOptions.peer_all_reduce asked for them
-     * and `can_use_peers`. Every rank makes each call, with a barrier after it. */
-    bool (*link_peers)(Device *device,
-                       Device *const *all); /* false, without an error, if they are out of reach */
-    PeerTrial (*try_peers)(Device *device);
+    /* ---- Sums straight through the peers' memory, where DeviceOptions.peer_all_reduce asked for them. */
+    /* Every rank makes this call, with a barrier after it. Gives the most that `peer_rows` may be, which is 0
+     * if the memory cannot be mapped. */
+    int (*link_peers)(Device *device, Device *const *all);
+    /* Waits for all earlier work. False if that took over `patience_s`: then nothing waits for a peer again.
+     */
+    bool (*await_peers)(Device *device, double patience_s);
 
     /* The device-fault drill. */
     void (*sabotage)(Device *device);
@@ -182,8 +179,10 @@ struct Device {
         arithmetic; /* differs wherever one build may give different bits: kernels, libraries, settings */
     bool has_graphs;
     bool can_keep;
-    bool can_use_peers;
-    bool uses_peers; /* set for all ranks or none, before any graph of the model is captured */
+    /* Sums of at most so many rows go through peer memory, and if that is any, so do the sampler's exchanges.
+     * The same on all ranks, and settled before any graph of the model is captured. */
+    int peer_rows;
+    uint64_t rows_hash; /* of all steps up to the last that a poll found done */
     bool failed;
     bool comm_failed; /* the error is the communicator's */
     Error error;
@@ -193,9 +192,10 @@ typedef struct DeviceOptions {
     DeviceName name;
     DataType stored_type; /* of the checkpoint's matrices */
     DeviceLimits limits;
-    int threads; /* CPU: for this rank, its own included */
-    Comm *comm;  /* not connected yet; the device uses it from its first collective on */
-    bool peer_all_reduce;
+    int threads;           /* CPU: for this rank, its own included */
+    Comm *comm;            /* not connected yet; the device uses it from its first collective on */
+    bool peer_all_reduce;  /* link_peers() will follow */
+    bool has_unlike_peers; /* so it takes the kernels that every card has */
     Progress *progress;
     const Fault *fault;
 } DeviceOptions;
@@ -210,7 +210,9 @@ typedef struct Backend {
     const char *version;
     /* How many there are; 0 sets the error, with the cause. */
     int (*count)(Error *error);
-    bool (*is_usable)(int index, Error *error); /* GPUs only: new enough */
+    /* These two are NULL but for GPUs. The first fails for one that is too old. */
+    bool (*describe)(int index, Card *card, Error *error);
+    bool (*reaches)(int index, int peer); /* it claims that it can write to the peer's memory */
     CommGroup *(*new_group)(const Config *config, int rank_count, const DeviceLimits *limits, Error *error);
     Device *(*open)(const DeviceOptions *options, Error *error);
 } Backend;
@@ -225,8 +227,16 @@ static inline DataType gpu_type_for(DataType stored_type) {
     return stored_type == TYPE_F16 ? TYPE_F16 : TYPE_BF16;
 }
 
+/* src/device/interface.mk gives the program and libtpd-cuda.so a digest of the headers that they share. */
+#ifndef TPD_INTERFACE
+#define TPD_INTERFACE "unknown"
+#endif
+
 /* For DEVICE_CUDA, loads libtpd-cuda.so from beside the program or from ../lib/tpd. */
 const Backend *backend_load(DeviceKind kind, Error *error);
+
+/* What the process may still have of the host's memory. The page cache counts as free. */
+DeviceMemory device_host_memory(void);
 
 /* Records the device's first error. */
 PRINTF(3) void device_fail(Device *device, ErrorKind kind, const char *format, ...);

@@ -2,6 +2,8 @@
  * a device. */
 #pragma once
 
+#include <stdio.h>
+
 #include "tpd/checkpoint.h"
 #include "tpd/cluster.h"
 #include "tpd/config.h"
@@ -95,9 +97,11 @@ void engine_drill(Engine *engine, const Drill *drill);
 /* For `tpd check`: opens the devices, connects the ranks, verifies a collective and plans the memory as
  * engine_start() would, but loads no weights. Describes the plan in `report`. This one does wait, and it
  * calls supervisor_stop() itself, since the watchdog must stop before the communicators are freed. One host
- * of several plans its own share, and connects no ranks. */
+ * of several plans its own share, and connects no ranks.
+ *
+ * With `links`, it plans nothing, but tests what joins one host's devices and prints there as it goes. */
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
-                  Error *error);
+                  FILE *links, Error *error);
 /* For a reload, on any thread: fails if that configuration names absent devices, does not suit the model, or
  * would not fit even with all of the devices' memory free. `now` may be zeroes, before the engine is ready.
  */

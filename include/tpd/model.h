@@ -22,7 +22,8 @@ void model_free(Model *model);
 
 /* What the rank needs, in bytes. The layout inside each buffer depends only on model_new()'s arguments. */
 typedef struct ModelMemory {
-    size_t weights; /* never written after loading */
+    size_t weights;        /* never written after loading */
+    size_t read_for_token; /* of those, by a step of one token */
     size_t activations;
     CacheLayout layout; /* the same on every rank */
     size_t block;       /* one of the cache's */

@@ -26,6 +26,8 @@ Progress *supervisor_engine_progress(Supervisor *supervisor);
 /* Adds the next rank of the group, on whichever host. Its record is aligned to, and alone in,
  * PROGRESS_ALIGNMENT bytes. */
 Progress *supervisor_add_rank(Supervisor *supervisor, int host, DeviceName device);
+/* Which card a rank has, for incidents and /status. Both are copied. At most once for a rank. */
+void supervisor_note_card(Supervisor *supervisor, int rank, const char *uuid, const char *pci_address);
 /* From now on the watchdog polls `comm`, and aborts it on a fault. It must outlive supervisor_stop(). */
 void supervisor_watch_comm(Supervisor *supervisor, int rank, Comm *comm);
 /* A fact for incidents and /status, such as ("transport", "NCCL 2.30.7"). Both are copied. */
@@ -49,7 +51,8 @@ bool supervisor_under_systemd(void);
 
 /* For /status and /metrics; never blocks on a disk. An object with:
  *   "ranks": [{"rank", "device", "steps_begun", "steps_finished", "collectives_entered",
- *              "collectives_left", and among several hosts "host"}],
+ *              "collectives_left", for this host's GPUs "uuid" and "pci_address", and among several
+ *              hosts "host"}],
  *   "incidents": [the latest incident files, newest first], "faults": {cause: count, over restarts},
  *   "restarts": count, "versions": {part: version}, "status": text */
 json_t *supervisor_report(Supervisor *supervisor);

@@ -2,6 +2,7 @@
  * a daemon with the same configuration, or as that daemon's ExecStartPre=. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/commands.h"
 #include "cli/setup.h"
@@ -10,15 +11,25 @@
 #include "tpd/engine.h"
 #include "tpd/supervise.h"
 
+enum {
+    LINKS_TIMEOUT_S = 30 /* for any one stage of --links */
+};
+
 /* The watchdog bounds the check as it bounds a start. The state directory and systemd's ear belong to the
  * daemon, so it gets neither. */
 static bool check_devices(const Setup *setup, Buffer *plan, Error *error) {
     Config config = setup->config;
     config.state_dir = NULL;
     unsetenv("NOTIFY_SOCKET");
+    if (setup->tests_links) {
+        memset(&config.cluster, 0, sizeof config.cluster);
+        config.cluster.hosts = 1;
+        config.watchdog.start_timeout_s = MIN(config.watchdog.start_timeout_s, LINKS_TIMEOUT_S);
+    }
 
     Supervisor *supervisor = supervisor_start(&config, error);
-    return supervisor && engine_check(&config, setup->checkpoint, supervisor, plan, error);
+    return supervisor && engine_check(&config, setup->checkpoint, supervisor, plan,
+                                      setup->tests_links ? stdout : NULL, error);
 }
 
 static bool describe_chat(const Setup *setup, Buffer *text, Error *error) {
@@ -39,10 +50,15 @@ static bool describe_chat(const Setup *setup, Buffer *text, Error *error) {
 bool command_check(int argc, char **argv, Error *error) {
     const char *summary =
         "Checks the configuration, the model, the devices and the memory plan, without serving.";
-    comm_prepare_environment();
     AUTO_SETUP setup = {.only_checks = true};
     if (!setup_open(&setup, argc, argv, summary, error))
         return false;
+    comm_prepare_environment(setup.tests_links ? 1 : setup.config.cluster.hosts);
+    if (setup.tests_links && setup.gpu_gibibytes > 0)
+        return fail(error, ERROR_USAGE,
+                    "--links tests the devices that are here, so it takes no --gpu-memory");
+    if (setup.tests_links)
+        return check_devices(&setup, NULL, error);
 
     const char *folder = checkpoint_folder(setup.checkpoint);
     AUTO_BUFFER chat = {0};

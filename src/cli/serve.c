@@ -19,10 +19,10 @@ static bool read_again(void *context, Config *config, Error *error) {
 
 bool command_serve(int argc, char **argv, Error *error) {
     daemon_hold_signals();
-    comm_prepare_environment();
     AUTO_SETUP setup = {0};
     if (!setup_open(&setup, argc, argv, "Serves a model until SIGTERM.", error))
         return false;
+    comm_prepare_environment(setup.config.cluster.hosts);
 
     Store *store = store_open();
     const ConfigSource source = {read_again, &(CommandLine){argc, argv}};

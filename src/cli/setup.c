@@ -61,8 +61,10 @@ bool setup_configure(Setup *setup, int argc, char **argv, const char *summary, E
          .list = &given.assignments},
         {FLAG_INTEGER, "--gpu-memory", "GIB", "Plan for GPUs of this size, which need not be here",
          .integer = &setup->gpu_gibibytes, .minimum = 2, .maximum = 1 << 16},
+        {FLAG_SWITCH, "--links", "", "Test and time what joins the devices instead",
+         .on = &setup->tests_links},
     };
-    size_t flag_count = COUNT_OF(flags) - (setup->only_checks ? 0 : 1);
+    size_t flag_count = COUNT_OF(flags) - (setup->only_checks ? 0 : 2);
     bool configured = foreign_flags_refuse(argc, argv, error) &&
                       flags_parse(argc, argv, summary, flags, flag_count, error) &&
                       configure(&setup->config, &given, error);
@@ -77,8 +79,9 @@ bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error 
     AUTO_FREE char *folder = checkpoint_locate(setup->config.model, error);
     if (!folder)
         return false;
-    setup->checkpoint = setup->gpu_gibibytes > 0 ? checkpoint_open_for_planning(folder, error)
-                                                 : checkpoint_open(folder, error);
+    setup->checkpoint = setup->gpu_gibibytes > 0 || setup->tests_links
+                            ? checkpoint_open_for_planning(folder, error)
+                            : checkpoint_open(folder, error);
     return setup->checkpoint != NULL;
 }
 

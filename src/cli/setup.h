@@ -7,8 +7,9 @@
 typedef struct Setup {
     Config config;
     Checkpoint *checkpoint;
-    bool only_checks;  /* set by the caller; allows the flag below */
+    bool only_checks;  /* set by the caller; allows the flags below */
     int gpu_gibibytes; /* --gpu-memory, or 0 */
+    bool tests_links;
 } Setup;
 
 /* `setup` is to be freed after a failure too. `summary` is for --help. */

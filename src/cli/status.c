@@ -146,6 +146,15 @@ static void show_ranks(const json_t *ranks) {
                number_of(rank, "steps_begun"), number_of(rank, "steps_finished"),
                number_of(rank, "collectives_entered"), number_of(rank, "collectives_left"));
     }
+    const char *title = "\nRank  PCI address   UUID\n";
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        if (!json_member(rank, "uuid"))
+            continue;
+        printf("%s%-6lld%-14s%s\n", title, number_of(rank, "rank"), text_of(rank, "pci_address"),
+               text_of(rank, "uuid"));
+        title = "";
+    }
 }
 
 static void show_incidents(const json_t *incidents) {
@@ -157,6 +166,8 @@ static void show_incidents(const json_t *incidents) {
             printf(" on host %lld", number_of(incident, "host"));
         if (json_member(incident, "rank"))
             printf(" (rank %lld, %s)", number_of(incident, "rank"), text_of(incident, "device"));
+        if (json_member(incident, "uuid"))
+            printf(" on %s at %s", text_of(incident, "uuid"), text_of(incident, "pci_address"));
         printf("\n    %s\n", text_of(incident, "message"));
     }
 }

@@ -25,14 +25,24 @@ struct Comm {
     pthread_mutex_t lock;
     CommState state;
     Link *link;
+    void (*select_device)(int index);
+    int device;
 };
 
-void comm_prepare_environment(void) {
+void comm_prepare_environment(int hosts) {
     /* NCCL lets this variable overrule the communicator's configuration, and a blocking communicator cannot
      * be aborted safely. Setting it, rather than removing it, overrules nccl.conf too. */
     setenv("NCCL_COMM_BLOCKING", "0", true);
     /* Connections made on first use would allocate and wait in the middle of a step. */
     setenv("NCCL_RUNTIME_CONNECT", "0", false);
+    /* Registering each graph's buffers lengthens every start, and chiefly helps sums that NCCL itself adds.
+     */
+    setenv("NCCL_GRAPH_REGISTER", "0", false);
+    /* Left to itself, NCCL listens on an outside interface, without authentication. */
+    if (hosts == 1 && !getenv("NCCL_SOCKET_IFNAME") && !getenv("NCCL_COMM_ID") && !getenv("NCCL_NET")) {
+        setenv("NCCL_SOCKET_IFNAME", "lo", false);
+        setenv("NCCL_IB_DISABLE", "1", false);
+    }
 }
 
 bool comm_group_found(CommGroup *group, CommId *id, Error *error) {
@@ -45,6 +55,10 @@ bool comm_group_join(CommGroup *group, const CommId *id, Error *error) {
 
 const char *comm_group_version(const CommGroup *group) {
     return group->version;
+}
+
+bool comm_group_supports(const CommGroup *group, int capability, Error *error) {
+    return !group->transport->supports || group->transport->supports(group, capability, error);
 }
 
 void comm_group_free(CommGroup *group) {
@@ -61,11 +75,18 @@ Comm *comm_new(CommGroup *group, int rank, const Fault *fault) {
     return comm;
 }
 
+/* On a thread other than the rank's. */
+static void abort_link(const Comm *comm, Link *link) {
+    if (comm->select_device)
+        comm->select_device(comm->device);
+    comm->group->transport->abort(link);
+}
+
 void comm_free(Comm *comm) {
     if (!comm)
         return;
     if (comm->link)
-        comm->group->transport->abort(comm->link);
+        abort_link(comm, comm->link);
     pthread_mutex_destroy(&comm->lock);
     free(comm);
 }
@@ -115,6 +136,12 @@ static bool finish(Comm *comm, CommState state, LinkStatus status, double deadli
     return status == LINK_DONE;
 }
 
+/* An abort reads these only if it finds a link, which the lock hands over later. */
+void comm_set_device(Comm *comm, void (*select)(int index), int index) {
+    comm->select_device = select;
+    comm->device = index;
+}
+
 bool comm_connect(Comm *comm, Error *error) {
     CommGroup *group = comm->group;
     if (!enter(comm, COMM_NEW, error))
@@ -151,6 +178,10 @@ static bool run(Comm *comm, const Collective *collective, Error *error) {
 
 bool comm_all_reduce(Comm *comm, void *values, size_t count, DataType type, void *stream, Error *error) {
     return run(comm, &(Collective){COLLECTIVE_ALL_REDUCE, values, values, count, type, stream}, error);
+}
+
+bool comm_sum_counts(Comm *comm, uint64_t *counts, size_t count, void *stream, Error *error) {
+    return run(comm, &(Collective){COLLECTIVE_SUM_COUNTS, counts, counts, count, TYPE_F32, stream}, error);
 }
 
 bool comm_all_to_all(Comm *comm, const void *values, void *received, size_t count, DataType type,
@@ -225,7 +256,7 @@ AbortOutcome comm_abort(Comm *comm, double patience_s) {
         pause();
     if (!link)
         return ABORT_NOT_NEEDED;
-    comm->group->transport->abort(link);
+    abort_link(comm, link);
     return ABORT_RETURNED;
 }
 

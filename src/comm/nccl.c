@@ -40,6 +40,7 @@ enum {
 
 typedef struct NcclGroup {
     CommGroup base;
+    int version;
     ncclUniqueId id;
 #define DECLARE(name) __typeof__(name) *(name);
     NCCL_FUNCTIONS(DECLARE)
@@ -94,6 +95,19 @@ static bool nccl_join(CommGroup *group, const CommId *id, Error *error) {
     return true;
 }
 
+/* An older one would start, and fail on the card later. */
+static bool nccl_supports(const CommGroup *group, int capability, Error *error) {
+    static const struct { int capability, minor, patch; } needs[] = {{120, 26, 2}, {100, 25, 1}};
+    for (size_t i = 0; i < COUNT_OF(needs); i++)
+        if (capability >= needs[i].capability &&
+            ((const NcclGroup *)group)->version < NCCL_VERSION(2, needs[i].minor, needs[i].patch))
+            return fail(error, ERROR_UNAVAILABLE,
+                        "compute capability %d.%d needs NCCL 2.%d.%d or later, not %s; install that, or set "
+                        "nccl.library",
+                        capability / 10, capability % 10, needs[i].minor, needs[i].patch, group->version);
+    return true;
+}
+
 static LinkStatus nccl_connect(CommGroup *group, int rank, Link **link, Error *error) {
     const NcclGroup *nccl = (const NcclGroup *)group;
     /* An older library reads only as much of this as it knows. */
@@ -145,9 +159,11 @@ static ncclResult_t all_to_all(const Link *link, const Collective *collective) {
 }
 
 static LinkStatus nccl_start(Link *link, const Collective *collective, Error *error) {
-    ncclDataType_t type = nccl_type(collective->type);
+    ncclDataType_t type =
+        collective->kind == COLLECTIVE_SUM_COUNTS ? ncclUint64 : nccl_type(collective->type);
     switch (collective->kind) {
     case COLLECTIVE_ALL_REDUCE:
+    case COLLECTIVE_SUM_COUNTS:
         return called(link, "ncclAllReduce",
                       link->nccl->ncclAllReduce(collective->input, collective->output, collective->count,
                                                 type, ncclSum, link->handle, collective->stream),
@@ -199,6 +215,7 @@ static void nccl_free_group(CommGroup *group) {
 static const Transport nccl_transport = {
     .found = nccl_found,
     .join = nccl_join,
+    .supports = nccl_supports,
     .connect = nccl_connect,
     .start = nccl_start,
     .finalize = nccl_finalize,
@@ -231,6 +248,7 @@ static bool open_group(NcclGroup *nccl, const char *library, Error *error) {
         return false;
     snprintf(nccl->base.version, sizeof nccl->base.version, "NCCL %d.%d.%d", version / 10000,
              version / 100 % 100, version % 100);
+    nccl->version = version;
     if (version < OLDEST_VERSION)
         return fail(error, ERROR_UNAVAILABLE, "%s is %s; 2.18 or later is needed", library,
                     nccl->base.version);

@@ -64,6 +64,17 @@ static void add(float *restrict sums, const float *restrict values, size_t count
         sums[i] += values[i];
 }
 
+static void add_counts(uint64_t *restrict sums, const uint64_t *restrict counts, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        sums[i] += counts[i];
+}
+
+/* What one rank gets of each. */
+static size_t part_bytes(const Collective *collective) {
+    return collective->count *
+           (collective->kind == COLLECTIVE_SUM_COUNTS ? sizeof(uint64_t) : type_size(collective->type));
+}
+
 static LinkStatus shared_advance(Link *link, Error *error) {
     int rank_count = link->group->base.rank_count;
     for (int rank = 0; rank < rank_count; rank++)
@@ -83,12 +94,14 @@ static LinkStatus shared_advance(Link *link, Error *error) {
         }
         if (collective->count == 0)
             continue;
-        size_t length = collective->count * type_size(collective->type);
+        size_t length = part_bytes(collective);
         size_t own_part = collective->kind == COLLECTIVE_ALL_TO_ALL ? link->rank * length : 0;
-        if (collective->kind != COLLECTIVE_ALL_REDUCE || rank == 0)
-            memcpy((char *)collective->output + rank * length, bytes_of(link, rank) + own_part, length);
-        else
+        if (collective->kind == COLLECTIVE_ALL_REDUCE && rank > 0)
             add(collective->output, (const float *)bytes_of(link, rank), collective->count);
+        else if (collective->kind == COLLECTIVE_SUM_COUNTS && rank > 0)
+            add_counts(collective->output, (const uint64_t *)bytes_of(link, rank), collective->count);
+        else
+            memcpy((char *)collective->output + rank * length, bytes_of(link, rank) + own_part, length);
     }
     return LINK_DONE;
 }
@@ -96,7 +109,7 @@ static LinkStatus shared_advance(Link *link, Error *error) {
 static LinkStatus shared_start(Link *link, const Collective *collective, Error *error) {
     SharedGroup *group = link->group;
     size_t parts = collective->kind == COLLECTIVE_ALL_TO_ALL ? group->base.rank_count : 1;
-    size_t length = parts * collective->count * type_size(collective->type);
+    size_t length = parts * part_bytes(collective);
     if (group->base.rank_count == 1) {
         if (collective->output != collective->input)
             memmove(collective->output, collective->input, length);

@@ -16,6 +16,7 @@ typedef enum LinkStatus {
 
 typedef enum CollectiveKind {
     COLLECTIVE_ALL_REDUCE,
+    COLLECTIVE_SUM_COUNTS, /* of uint64_t, whatever `type` says */
     COLLECTIVE_ALL_GATHER,
     COLLECTIVE_ALL_TO_ALL,
 } CollectiveKind;
@@ -32,6 +33,7 @@ typedef struct Collective {
 typedef struct Transport {
     bool (*found)(CommGroup *group, CommId *id, Error *error);
     bool (*join)(CommGroup *group, const CommId *id, Error *error);
+    bool (*supports)(const CommGroup *group, int capability, Error *error); /* NULL where it uses no GPU */
 
     /* May leave a link even when it fails; that one can only be aborted. */
     LinkStatus (*connect)(CommGroup *group, int rank, Link **link, Error *error);

@@ -24,9 +24,15 @@ static const Backend *load_cuda(Error *error) {
 
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL); /* never closed: the driver's threads outlive us */
     const Backend *backend = library ? dlsym(library, "cuda_backend") : NULL;
-    if (!backend)
+    if (!backend) {
         error_set(error, ERROR_UNAVAILABLE, "cannot load the CUDA backend: %s", dlerror());
-    return backend;
+        return NULL;
+    }
+    const char *interface = dlsym(library, "cuda_interface");
+    if (interface && strcmp(interface, TPD_INTERFACE) == 0)
+        return backend;
+    error_set(error, ERROR_INVALID, "%s belongs to another build of tpd; install the two together", path);
+    return NULL;
 }
 
 const Backend *backend_load(DeviceKind kind, Error *error) {

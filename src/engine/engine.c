@@ -383,13 +383,13 @@ void engine_free(Engine *engine) {
 }
 
 bool engine_check(const Config *config, const Checkpoint *checkpoint, Supervisor *supervisor, Buffer *report,
-                  Error *error) {
+                  FILE *links, Error *error) {
     AUTO_FREE RankPool *pool = allocate(1, sizeof *pool);
     rank_pool_init(pool,
                    &(EngineOptions){.config = config, .checkpoint = checkpoint, .supervisor = supervisor});
     Startup *startup = startup_new(pool);
-    bool fits =
-        (config->cluster.hosts == 1 || cluster_check(config, error)) && startup_check(startup, report, error);
+    bool fits = (config->cluster.hosts == 1 || cluster_check(config, error)) &&
+                (links ? startup_check_links(startup, links, error) : startup_check(startup, report, error));
     rank_pool_stop(pool);
     supervisor_stop(supervisor);
     rank_pool_destroy(pool);

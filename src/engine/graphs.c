@@ -181,3 +181,12 @@ void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, cons
         stamps_write(rank, finished);
     rank->device->ops->end_step(rank->device);
 }
+
+void graphs_run_largest(Rank *rank, const Step *step) {
+    Device *device = rank->device;
+    const GraphSet *layers = &rank->graphs[GRAPH_MIXED], *heads = &rank->graphs[GRAPH_HEAD];
+    device->ops->begin_step(device, step);
+    device->ops->replay(device, layers->graphs[layers->count - 1]);
+    device->ops->replay(device, heads->graphs[heads->count - 1]);
+    device->ops->end_step(device);
+}

@@ -1,56 +1,52 @@
 /* Work with a known answer, which shows that a rank's device and communicator still function. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "engine/rank_pool.h"
 
-bool probe_prepare(Rank *rank, Error *error) {
-    int columns = rank->pool->limits.hidden;
-    void *data = rank->device->ops->allocate(rank->device, columns * sizeof(float));
-    rank->probe = (Tensor){.data = data, .type = TYPE_F32, .rows = 1, .columns = columns};
-    return rank_device_ok(rank, error);
-}
+enum {
+    MOST_IDLE_DOUBLINGS = 5 /* of one row: enough for a peer sum in two shots */
+};
 
 static bool interrupted(const Rank *rank, Error *error) {
     return rank_device_ok(rank, error) && fail(error, ERROR_FAULT, "a fault interrupted the probe");
 }
 
-/* Small whole numbers, whose sums are exact in any order. They change with each task, so that what an earlier
- * probe left in a buffer does not pass. */
-static float contribution(int rank, int column, uint64_t task) {
-    return (float)((rank + 1) * (int)((column + task) % 251 + 1));
+/* From here on, only the watchdog bounds the wait for a peer. */
+static bool check_sum(Rank *rank, int rows, SumPath path, Error *error) {
+    const RankPool *pool = rank->pool;
+    SumCheck check = known_sum_check(rank, (KnownSum){rows, path, INFINITY});
+    if (check.outcome == SUM_WRONG)
+        fault_raise(pool->fault, FAULT_BAD_RESULT, rank->number,
+                    "a test sum of %d row%s through %s gave rank %d %g instead of %g; %s", rows,
+                    rows == 1 ? "" : "s",
+                    path == PATH_PEERS ? "peer memory" : comm_group_version(pool->group), rank->number,
+                    check.found, check.expected, cards_advise_on_peers(pool->cards, pool->devices.count, ""));
+    return check.outcome == SUM_RIGHT || interrupted(rank, error);
+}
+
+bool probe_all_sums(Rank *rank, void *context, Error *error) {
+    (void)context;
+    for (int rows = 1; rows > 0; rows = next_sum_size(rows, 2, rank->known_sum.after.rows))
+        if (!check_sum(rank, rows, rows <= rank->device->peer_rows ? PATH_PEERS : PATH_COMM, error))
+            return false;
+    return true;
 }
 
 bool probe_collective(Rank *rank, void *context, Error *error) {
     (void)context;
-    Device *device = rank->device;
-    uint64_t task = atomic_load(&rank->progress->finished);
-    size_t bytes = rank->probe.columns * sizeof(float);
-    AUTO_FREE float *values = allocate(1, bytes);
-    for (int column = 0; column < rank->probe.columns; column++)
-        values[column] = contribution(rank->number, column, task);
-
-    device_upload(device, rank->probe.data, values, bytes);
-    device->ops->all_reduce(device, rank->probe);
-    if (!device->ops->download(device, values, rank->probe.data, bytes))
-        return interrupted(rank, error);
-
-    for (int column = 0; column < rank->probe.columns; column++) {
-        float expected = 0;
-        for (int peer = 0; peer < rank_pool_group_size(rank->pool); peer++)
-            expected += contribution(peer, column, task);
-        if (values[column] != expected) {
-            fault_raise(rank->pool->fault, FAULT_BAD_RESULT, rank->number,
-                        "a test all-reduce gave rank %d the sum %g instead of %g; peer-to-peer transfers may "
-                        "be broken by ACS or IOMMU settings, so try NCCL_P2P_DISABLE=1",
-                        rank->number, values[column], expected);
-            return interrupted(rank, error);
-        }
-    }
-    return true;
+    int rows = 1 << atomic_load(&rank->progress->finished) % (MOST_IDLE_DOUBLINGS + 1);
+    int peer_rows = MIN(rows, rank->device->peer_rows);
+    return check_sum(rank, MIN(rows, rank->known_sum.after.rows), PATH_COMM, error) &&
+           (peer_rows == 0 || check_sum(rank, peer_rows, PATH_PEERS, error));
 }
 
-bool probe_forward(Rank *rank, void *context, Error *error) {
-    (void)context;
+static void run_smallest_graphs(Rank *rank, const Step *step) {
+    graphs_begin_step(rank, step);
+    graphs_end_step(rank, step, NULL, NULL);
+}
+
+static bool run_known_step(Rank *rank, void (*run)(Rank *rank, const Step *step), Error *error) {
     /* It scores token 0 after token 0. That draws nothing, so it disturbs no slot. No layer reads anything in
      * the cache but what it has just written, so all the groups can use one block. */
     CacheLayout layout = model_memory(rank->model).layout;
@@ -65,8 +61,7 @@ bool probe_forward(Rank *rank, void *context, Error *error) {
         step->sequences[0].first_page[group] = step->page_count;
         step->pages[step->page_count++] = page;
     }
-    graphs_begin_step(rank, step);
-    graphs_end_step(rank, step, NULL, NULL);
+    run(rank, step);
 
     Sampled result;
     StepState state;
@@ -79,4 +74,14 @@ bool probe_forward(Rank *rank, void *context, Error *error) {
     if (result.token.id == NO_TOKEN)
         return fail(error, ERROR_INVALID, "the model gives logits that are not finite for a one-token test");
     return true;
+}
+
+bool probe_forward(Rank *rank, void *context, Error *error) {
+    (void)context;
+    return run_known_step(rank, run_smallest_graphs, error);
+}
+
+bool probe_largest(Rank *rank, void *context, Error *error) {
+    (void)context;
+    return !rank->device->has_graphs || run_known_step(rank, graphs_run_largest, error);
 }

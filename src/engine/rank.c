@@ -58,13 +58,14 @@ static bool may_overlap(const Rank *rank, const Task *task) {
 }
 
 /* Hands back the oldest step if the device has finished it. */
-static bool collect(Rank *rank, const Task *task) {
+static bool collect(Rank *rank, Task *task) {
     StepState state = rank->device->ops->poll_step(rank->device, task->results[rank->index]);
     if (state == STEP_FAILED)
         raise_fault(rank, &rank->device->error);
     /* An aborted step looks like a success, but an abort comes only after the flag. */
     if (state != STEP_DONE || fault_is_raised(rank->pool->fault))
         return false;
+    task->rows_hashes[rank->index] = rank->device->rows_hash;
     hand_back(rank);
     return true;
 }

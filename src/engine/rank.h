@@ -2,10 +2,10 @@
 #pragma once
 
 #include "engine/doorbell.h"
+#include "engine/known_sums.h"
 #include "tpd/engine.h"
 #include "tpd/model.h"
 
-typedef struct Rank Rank;
 typedef struct RankPool RankPool;
 
 /* Work that a rank does with no step in flight. */
@@ -27,6 +27,7 @@ typedef struct Task {
     Sampled *results[MAX_RANKS]; /* each [limits.samples] */
     UnitList units;              /* to stamp after a step, or for a call of engine/stamps.h */
     uint8_t matches[MAX_RANKS][MAX_STAMPS]; /* of stamps_check() */
+    uint64_t rows_hashes[MAX_RANKS];
     bool has_drill;
     Drill drill;
 } Task;
@@ -66,8 +67,8 @@ struct Rank {
     Comm *comm;
     Device *device;
     Model *model;
-    Tensor probe;
-    int probe_block; /* of the cache; no sequence has it */
+    AddNorm known_sum; /* its operands */
+    int probe_block;   /* of the cache; no sequence has it */
     KeptCache kept_cache;
     GraphSet graphs[GRAPH_PART_COUNT];
     atomic_bool failed; /* the last call did, with `error` */
@@ -91,7 +92,10 @@ void graphs_prepare(Rank *rank, const Step *step);
  * that are `finished`, unless that is NULL. */
 void graphs_begin_step(Rank *rank, const Step *step);
 void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, const UnitList *finished);
+/* Both, in the largest graphs, which have been captured. */
+void graphs_run_largest(Rank *rank, const Step *step);
 
-bool probe_prepare(Rank *rank, Error *error);
-RankCall probe_collective; /* an all-reduce whose sums are known */
+RankCall probe_all_sums;   /* known sums of every size, each on the path that will carry it */
+RankCall probe_collective; /* a small one on each path */
 RankCall probe_forward;    /* a step whose logits must be finite */
+RankCall probe_largest;    /* the same, in the largest graphs */

@@ -41,8 +41,13 @@ static bool watch_ranks(RankPool *pool, const DeviceList *all, Error *error) {
     Progress *records[MAX_RANKS] = {0};
     for (int i = 0; i < all->count; i++)
         records[i] = supervisor_add_rank(pool->options.supervisor, i / pool->devices.count, all->names[i]);
-    for (int i = 0; i < pool->devices.count; i++)
-        pool->ranks[i].progress = records[rank_pool_rank_number(pool, i)];
+    for (int i = 0; i < pool->devices.count; i++) {
+        int number = rank_pool_rank_number(pool, i);
+        pool->ranks[i].progress = records[number];
+        if (*pool->cards[i].uuid)
+            supervisor_note_card(pool->options.supervisor, number, pool->cards[i].uuid,
+                                 pool->cards[i].pci_address);
+    }
     return !pool->options.cluster || cluster_watch(pool->options.cluster, records, wake_engine, pool, error);
 }
 
@@ -138,8 +143,31 @@ bool rank_pool_call(RankPool *pool, RankCall *call, void *context, const Drill *
     }
 }
 
-/* Every rank samples from the same logits by the same rule, so any difference is corruption. */
+bool rank_pool_rows_agree(RankPool *pool, const uint64_t *hashes) {
+    int odd = 0, fewest = pool->rank_count;
+    for (int rank = 0; rank < pool->rank_count; rank++) {
+        int alike = 0;
+        for (int other = 0; other < pool->rank_count; other++)
+            alike += hashes[other] == hashes[rank];
+        if (alike < fewest) {
+            fewest = alike;
+            odd = rank;
+        }
+    }
+    if (fewest == pool->rank_count)
+        return true;
+    /* Of two that differ, either may be right. */
+    fault_raise(pool->fault, FAULT_BAD_RESULT, pool->rank_count > 2 ? pool->ranks[odd].number : NO_RANK,
+                "the hidden rows of rank %d differ from another rank's, so a sum went wrong; run \"tpd check "
+                "--links\"",
+                pool->ranks[odd].number);
+    return false;
+}
+
+/* Every rank adds the same terms and samples by the same rule, so any difference is corruption. */
 bool rank_pool_agrees(RankPool *pool, const Task *task) {
+    if (!rank_pool_rows_agree(pool, task->rows_hashes))
+        return false;
     for (int rank = 1; rank < pool->rank_count; rank++) {
         for (int i = 0; i < task->step->sample_count; i++) {
             if (task->results[rank][i].token.id != task->results[0][i].token.id) {

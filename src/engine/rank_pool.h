@@ -22,7 +22,8 @@ struct RankPool {
     Doorbell doorbell; /* of the thread that posts */
 
     /* Settled before rank_pool_start(). */
-    DeviceList devices; /* this host's */
+    DeviceList devices;    /* this host's */
+    Card cards[MAX_RANKS]; /* zeroes for CPUs */
     DeviceLimits limits;
     CommGroup *group;
 
@@ -62,5 +63,7 @@ uint64_t rank_pool_finished(const RankPool *pool);
 /* Has every rank make a call, and waits for them all, for the first failure, or for a fault. After a failure,
  * others may still be using `context`. */
 bool rank_pool_call(RankPool *pool, RankCall *call, void *context, const Drill *drill, Error *error);
-/* Of a finished step. Raises a fault if this host's ranks drew different tokens. */
+/* Raises a fault unless this host's ranks all have the same hash of their hidden rows. */
+bool rank_pool_rows_agree(RankPool *pool, const uint64_t *hashes);
+/* Of a finished step: the same, and they must have drawn the same tokens. */
 bool rank_pool_agrees(RankPool *pool, const Task *task);

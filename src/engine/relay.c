@@ -80,7 +80,7 @@ static bool pass_edits(Passage *passage, const RankPool *pool, const Task *task)
 static uint64_t digest_of(const RankPool *pool, const Task *task) {
     if (task->kind == TASK_CALL && task->call == stamps_check)
         return stamps_digest(pool, task);
-    uint64_t digest = 0;
+    uint64_t digest = task->kind == TASK_STEP ? task->rows_hashes[0] : 0;
     for (int i = 0; task->kind == TASK_STEP && i < task->step->sample_count; i++)
         digest = XXH3_64bits_withSeed(&task->results[0][i].token.id, sizeof(int32_t), digest);
     return digest;
@@ -117,7 +117,8 @@ int relay_dissenter(RankPool *pool, uint64_t number) {
 bool relay_agrees(RankPool *pool, uint64_t number) {
     int rank = relay_dissenter(pool, number);
     if (rank != NO_RANK)
-        fault_raise(pool->fault, FAULT_BAD_RESULT, rank, "rank %d drew another token than rank 0", rank);
+        fault_raise(pool->fault, FAULT_BAD_RESULT, rank,
+                    "rank %d has other hidden rows or another token than rank 0", rank);
     return rank == NO_RANK;
 }
 

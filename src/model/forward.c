@@ -278,6 +278,9 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
     device->ops->reduce_add_norm(device, &last);
+    /* A wrong sum in any layer stays in that rank's residual. */
+    if (model->rank_count > 1)
+        device->ops->hash_rows(device, last.after);
 }
 
 void model_run_head(Model *model, int samples) {

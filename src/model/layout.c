@@ -42,6 +42,26 @@ static void place_activations(Model *model) {
     placed[ACTIVATION_LOGITS] = place(bytes, TYPE_F32, limits->samples, limits->vocabulary_rows);
 }
 
+static size_t bytes_of(Placement placed) {
+    size_t scales =
+        type_is_quantised(placed.type) ? placed.rows * divide_up(placed.columns, placed.group) : 0;
+    return elements_size(placed.type, (size_t)placed.rows * placed.columns) + scales * sizeof(float);
+}
+
+/* A token reads one row of the embedding, and only the experts that it chose. */
+static size_t bytes_read_for_token(const Model *model) {
+    size_t bytes = 0;
+    for (int layer = 0; layer < model->architecture->layer_count; layer++) {
+        const ExpertSpec *experts = &model->architecture->layers[layer].experts;
+        for (Weight which = 0; which < WEIGHT_COUNT; which++) {
+            size_t all = which == WEIGHT_EMBEDDING ? 0 : bytes_of(model->weights[layer][which]);
+            bool is_routed = all > 0 && (which == WEIGHT_EXPERTS_GATE_UP || which == WEIGHT_EXPERTS_DOWN);
+            bytes += is_routed ? all * experts->chosen / experts->count : all;
+        }
+    }
+    return bytes;
+}
+
 Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int rank_count,
                  const DeviceLimits *limits, Error *error) {
     const Architecture *architecture = checkpoint_architecture(checkpoint);
@@ -66,6 +86,7 @@ Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int ran
         model_free(model);
         return NULL;
     }
+    model->memory.read_for_token = bytes_read_for_token(model);
     place_activations(model);
     model->cache_map = map_cache(architecture, rank_count, device->activation_type, &model->memory);
     return model;

@@ -127,6 +127,8 @@ static json_t *describe(const FaultPath *path) {
         .device = device.text,
         .message = fault->message,
     });
+    if (has_rank)
+        supervisor_describe_card(supervisor, fault->rank, incident);
     if (supervisor->config->cluster.hosts > 1)
         json_object_set_new(incident, "host",
                             has_rank ? json_integer(supervisor->ranks[fault->rank].host) : json_null());

@@ -123,6 +123,9 @@ static void summarize(Buffer *summary, const json_t *incident, const char *path)
     if (json_member(incident, "rank"))
         buffer_printf(summary, " (rank %lld, %s)", json_integer_value(json_member(incident, "rank")),
                       json_member_string(incident, "device"));
+    if (json_member(incident, "uuid"))
+        buffer_printf(summary, " on %s at %s", json_member_string(incident, "uuid"),
+                      json_member_string(incident, "pci_address"));
     buffer_printf(summary, ": %s", json_member_string(incident, "message"));
 
     const json_t *ranks = json_member(incident, "ranks");

@@ -156,6 +156,13 @@ Progress *supervisor_add_rank(Supervisor *supervisor, int host, DeviceName devic
     return progress;
 }
 
+void supervisor_note_card(Supervisor *supervisor, int rank, const char *uuid, const char *pci_address) {
+    WatchedRank *watched = &supervisor->ranks[rank];
+    snprintf(watched->uuid, sizeof watched->uuid, "%s", uuid);
+    snprintf(watched->pci_address, sizeof watched->pci_address, "%s", pci_address);
+    atomic_store(&watched->has_card, true);
+}
+
 void supervisor_watch_comm(Supervisor *supervisor, int rank, Comm *comm) {
     atomic_store(&supervisor->ranks[rank].comm, comm);
 }
@@ -258,12 +265,21 @@ json_t *supervisor_versions(Supervisor *supervisor) {
     return versions;
 }
 
+void supervisor_describe_card(const Supervisor *supervisor, int rank, json_t *object) {
+    const WatchedRank *watched = &supervisor->ranks[rank];
+    if (!atomic_load(&watched->has_card))
+        return;
+    json_object_set_new(object, "uuid", json_string(watched->uuid));
+    json_object_set_new(object, "pci_address", json_string(watched->pci_address));
+}
+
 json_t *supervisor_describe_ranks(const Supervisor *supervisor, const Snapshot *snapshot) {
     json_t *ranks = json_array();
     for (int rank = 0; rank < snapshot->rank_count; rank++) {
         const Counters *counters = &snapshot->ranks[rank];
         DeviceLabel device = device_label(supervisor->ranks[rank].device);
         json_t *entry = json_pack("{si ss}", "rank", rank, "device", device.text);
+        supervisor_describe_card(supervisor, rank, entry);
         if (supervisor->config->cluster.hosts > 1)
             json_object_set_new(entry, "host", json_integer(supervisor->ranks[rank].host));
         json_object_set_new(entry, "steps_begun", json_integer((json_int_t)counters->begun));

@@ -10,6 +10,8 @@
 typedef struct WatchedRank {
     int host;
     DeviceName device;
+    char uuid[48], pci_address[24];
+    atomic_bool has_card; /* set after those two */
     Progress *progress;
     Comm *_Atomic comm; /* NULL until it has one, and on another host */
 } WatchedRank;
@@ -60,6 +62,8 @@ struct Supervisor {
 /* supervisor.c */
 Snapshot supervisor_snapshot(const Supervisor *supervisor);
 json_t *supervisor_describe_ranks(const Supervisor *supervisor, const Snapshot *snapshot);
+/* Adds "uuid" and "pci_address" to the object, if the rank's card is known. */
+void supervisor_describe_card(const Supervisor *supervisor, int rank, json_t *object);
 json_t *supervisor_versions(Supervisor *supervisor); /* takes the mutex */
 
 /* watchdog.c */

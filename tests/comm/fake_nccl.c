@@ -16,6 +16,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,6 +34,7 @@ typedef enum Operation {
     OPERATION_NONE,
     OPERATION_INIT,
     OPERATION_SUM,
+    OPERATION_SUM_COUNTS,
     OPERATION_GATHER,
     OPERATION_FINALIZE,
 } Operation;
@@ -149,11 +151,14 @@ static ncclResult_t advance(ncclComm_t comm) {
         if (comm->posts[rank].posted < posted)
             return ncclInProgress;
 
+    uint64_t *counts = (void *)comm->output;
     for (int rank = 0; rank < comm->rank_count; rank++) {
         const float *part = comm->posts[rank].parts[posted % 2];
         for (size_t i = 0; i < comm->count; i++) {
             if (comm->pending == OPERATION_SUM)
                 comm->output[i] = rank == 0 ? part[i] : comm->output[i] + part[i];
+            else if (comm->pending == OPERATION_SUM_COUNTS)
+                counts[i] = (rank == 0 ? 0 : counts[i]) + ((const uint64_t *)part)[i];
             else if (comm->pending == OPERATION_GATHER)
                 comm->output[rank * comm->count + i] = part[i];
         }
@@ -164,9 +169,11 @@ static ncclResult_t advance(ncclComm_t comm) {
 }
 
 static void post(ncclComm_t comm, const void *input, void *output, size_t count, ncclDataType_t type) {
-    require(type == ncclFloat32 && count <= MAX_COUNT, "the fake carries only a few f32 values");
+    size_t bytes = count * (type == ncclUint64 ? sizeof(uint64_t) : sizeof(float));
+    require((type == ncclFloat32 || type == ncclUint64) && bytes <= MAX_COUNT * sizeof(float),
+            "the fake carries only a few f32 values or counts");
     Post *own = &comm->posts[comm->rank];
-    memcpy(own->parts[(own->posted + 1) % 2], input, count * sizeof(float));
+    memcpy(own->parts[(own->posted + 1) % 2], input, bytes);
     comm->output = output;
     comm->count = count;
 }
@@ -234,6 +241,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     require(config->blocking == 0 && blocking && strcmp(blocking, "0") == 0, "the communicator could block");
     require(getenv("NCCL_RUNTIME_CONNECT"), "connections would be made lazily");
+    if (rank == 0)
+        dprintf(STDERR_FILENO, "fake NCCL: interface %s, InfiniBand off %s, graph registration %s\n",
+                getenv("NCCL_SOCKET_IFNAME") ?: "any", getenv("NCCL_IB_DISABLE") ?: "0",
+                getenv("NCCL_GRAPH_REGISTER") ?: "1");
     *comm = &comms[rank];
     enter(*comm);
     comms[rank].posts = find_posts(&commId, rank, nranks);
@@ -249,7 +260,7 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, n
     require(op == ncclSum, "the fake only sums");
     enter(comm);
     post(comm, sendbuff, recvbuff, count, datatype);
-    return begin(comm, __func__, OPERATION_SUM);
+    return begin(comm, __func__, datatype == ncclUint64 ? OPERATION_SUM_COUNTS : OPERATION_SUM);
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount, ncclDataType_t datatype,

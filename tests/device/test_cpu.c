@@ -188,12 +188,11 @@ static void collectives_and_ticks_are_counted_even_with_one_rank(void **state) {
     Rig *rig = rig_open("", 2);
     Tensor rows = rig_tensor(rig, TYPE_F32, 4, 16), residual = rig_tensor(rig, TYPE_F32, 4, 16);
     Norm norm = {.weight = rig_tensor(rig, TYPE_F32, 1, 16).data};
-    rig->ops->all_reduce(rig->device, rows);
     AddNorm add_norm = {
         rows, residual, residual, rig_tensor(rig, TYPE_F32, 4, 16), norm, .mode = RESIDUAL_START};
     rig->ops->reduce_add_norm(rig->device, &add_norm);
-    assert_int_equal(rig->progress.entered, 2);
-    assert_int_equal(rig->progress.left, 2);
+    assert_int_equal(rig->progress.entered, 1);
+    assert_int_equal(rig->progress.left, 1);
 
     rig->progress.ticks = 0;
     rig->ops->matmul(rig->device, rig_tensor(rig, TYPE_F32, 4, 1024), rows,
@@ -222,7 +221,7 @@ static void check_that_nothing_runs(Rig *rig, const char *cause) {
     AUTO_FREE float *before = duplicate(out.data, 64, sizeof(float));
     rig->ops->begin_step(rig->device, rig->step);
     rig->ops->matmul(rig->device, out, in, in, NULL);
-    rig->ops->all_reduce(rig->device, out);
+    rig->ops->reduce_add_norm(rig->device, &(AddNorm){.partial = in, .after = out, .normed = out});
     rig->ops->end_step(rig->device);
     assert_int_equal(rig->ops->poll_step(rig->device, NULL), STEP_FAILED);
     assert_memory_equal(out.data, before, 64 * sizeof(float));

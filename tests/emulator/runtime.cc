@@ -22,14 +22,6 @@ std::mutex mutex;
 std::map<void *, size_t> allocations;
 std::map<const void *, size_t> shared_limits;
 
-cudaError_t enqueue(std::function<void()> work) {
-    if (capture)
-        capture->push_back(work);
-    else
-        work();
-    return cudaSuccess;
-}
-
 size_t rounded_up(size_t bytes, size_t unit) {
     return (bytes + unit - 1) / unit * unit;
 }
@@ -43,6 +35,17 @@ CUresult result_of(bool worked) {
 }
 
 } // namespace
+
+namespace emulator {
+cudaError_t enqueue(std::function<void()> work) {
+    if (capture)
+        capture->push_back(work);
+    else
+        work();
+    return cudaSuccess;
+}
+} // namespace emulator
+using emulator::enqueue;
 
 cudaError_t emulator::launch(const cudaLaunchConfig_t &config, Call *call) {
     std::shared_ptr<Call> owned(call);
@@ -67,19 +70,22 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t &config, Call *call) {
 /* ---- Devices */
 
 RUNTIME(cudaDriverGetVersion, (int *version), *version = CUDART_VERSION)
-RUNTIME(cudaGetDeviceCount, (int *count), *count = 1)
+RUNTIME(cudaGetDeviceCount, (int *count), *count = atoi(getenv("TPD_EMULATED_GPUS") ?: "1"))
 RUNTIME(cudaSetDevice, (int))
 RUNTIME(cudaGetLastError, ())
-RUNTIME(cudaDeviceEnablePeerAccess, (int, unsigned))
+RUNTIME(cudaDeviceCanAccessPeer, (int *reaches, int, int), *reaches = 1)
 RUNTIME(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr which, int),
         *value = which == cudaDevAttrComputeCapabilityMajor ? 9 : 0)
 RUNTIME(cudaFuncGetAttributes, (cudaFuncAttributes * attributes, const void *), attributes->ptxVersion = 90,
         attributes->numRegs = 168)
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "emulated Hopper");
     properties->major = 9;
+    properties->totalGlobalMem = MEMORY_BYTES;
+    properties->pciDomainID = 0xFFFF;
+    properties->uuid.bytes[0] = properties->pciBusID = ordinal;
     properties->multiProcessorCount = emulator::multiprocessor_count();
     properties->sharedMemPerBlockOptin = emulator::MOST_SHARED_BYTES;
     return cudaSuccess;

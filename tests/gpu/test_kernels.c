@@ -61,11 +61,8 @@ static void norms_agree_and_count_as_collectives(void **state) {
                 assert_twins_agree(twins, add_norms.normed, 5, 1.01f);
                 assert_twins_agree(twins, add_norms.after, 5, 0);
             }
-            Pair values = pair_random(twins, ROLE_F32, 1, widths[w], 2);
-            ON_BOTH(twins, all_reduce, values.on[side]);
-            assert_twins_agree(twins, values, 1, 0);
-            assert_int_equal(twins->progress[SIDE_GPU]->entered, 3);
-            assert_int_equal(twins->progress[SIDE_GPU]->left, 3);
+            assert_int_equal(twins->progress[SIDE_GPU]->entered, 2);
+            assert_int_equal(twins->progress[SIDE_GPU]->left, 2);
             twins_close(twins);
         }
     }

@@ -255,7 +255,7 @@ static void obey(char *line) {
 
 int main(int argc, char **argv) {
     Error error;
-    comm_prepare_environment();
+    comm_prepare_environment(1);
     config_init(&config);
     for (int i = 1; i < argc; i++) {
         const char *key = strsep(&argv[i], "=");

@@ -36,14 +36,14 @@ static void sabotage(Device *device) {
 
 /* ---- Collectives */
 
-static bool enter_collective(Cpu *cpu) {
+bool cpu_enter_collective(Cpu *cpu) {
     if (!cpu_is_working(cpu))
         return false;
     atomic_fetch_add(&cpu->options.progress->entered, 1);
     return true;
 }
 
-static bool leave_collective(Cpu *cpu, bool succeeded, const Error *error) {
+bool cpu_leave_collective(Cpu *cpu, bool succeeded, const Error *error) {
     if (succeeded)
         atomic_fetch_add(&cpu->options.progress->left, 1);
     else
@@ -52,25 +52,18 @@ static bool leave_collective(Cpu *cpu, bool succeeded, const Error *error) {
 }
 
 bool cpu_sum_over_ranks(Cpu *cpu, Tensor values) {
-    if (!enter_collective(cpu))
+    if (!cpu_enter_collective(cpu))
         return false;
     Error error;
     size_t count = (size_t)values.rows * values.columns;
     bool summed = comm_all_reduce(cpu->options.comm, values.data, count, TYPE_F32, NULL, &error);
-    return leave_collective(cpu, summed, &error);
+    return cpu_leave_collective(cpu, summed, &error);
 }
 
-bool cpu_gather_from_ranks(Cpu *cpu, Tensor values, float *gathered) {
-    if (!enter_collective(cpu))
-        return false;
-    Error error;
-    size_t count = (size_t)values.rows * values.columns;
-    bool complete = comm_all_gather(cpu->options.comm, values.data, gathered, count, TYPE_F32, NULL, &error);
-    return leave_collective(cpu, complete, &error);
-}
-
-static void all_reduce(Device *device, Tensor values) {
-    cpu_sum_over_ranks(cpu_of(device), values);
+static void hash_rows(Device *device, Tensor rows) {
+    Cpu *cpu = cpu_of(device);
+    size_t bytes = elements_size(rows.type, (size_t)cpu->step->token_count * rows.columns);
+    cpu->rows_hash = XXH3_64bits_withSeed(rows.data, bytes, cpu->rows_hash);
 }
 
 /* ---- Memory */
@@ -133,7 +126,8 @@ static void edit_logits(Device *device, const LogitEdits *edits) {
 }
 
 static void end_step(Device *device) {
-    cpu_of(device)->steps_ended++;
+    Cpu *cpu = cpu_of(device);
+    cpu->results[cpu->steps_ended++ % STEPS_IN_FLIGHT].rows_hash = cpu->rows_hash;
 }
 
 static StepState poll_step(Device *device, Sampled *samples) {
@@ -145,6 +139,7 @@ static StepState poll_step(Device *device, Sampled *samples) {
     const StepResults *results = &cpu->results[cpu->steps_polled++ % STEPS_IN_FLIGHT];
     for (int i = 0; i < results->count; i++)
         samples[i] = results->samples[i];
+    device->rows_hash = results->rows_hash;
     return STEP_DONE;
 }
 
@@ -175,7 +170,6 @@ static const DeviceOps operations = {
     .reorder = cpu_reorder,
     .matmul = cpu_matmul,
     .matmul_glu = cpu_matmul_glu,
-    .all_reduce = all_reduce,
     .reduce_add_norm = cpu_reduce_add_norm,
     .norm_matmul = device_norm_matmul,
     .norm_glu = device_norm_glu,
@@ -184,6 +178,7 @@ static const DeviceOps operations = {
     .delta_net = cpu_delta_net,
     .moe = cpu_moe,
     .soft_cap = cpu_soft_cap,
+    .hash_rows = hash_rows,
     .select = cpu_select,
     .sample = cpu_sample,
     .destroy_graphs = do_nothing,
@@ -221,15 +216,14 @@ static MoeScratch map_moe_scratch(Device *device, const DeviceLimits *limits) {
 static bool map_scratch(Cpu *cpu, Error *error) {
     Device *device = &cpu->device;
     const DeviceLimits *limits = &cpu->options.limits;
-    size_t vocabulary = (size_t)comm_rank_count(cpu->options.comm) * limits->vocabulary_rows;
     /* A thread holds attention's scores and their totals, or a recurrent head's query, key and correction, or
-     * two copies of one row's logits. */
+     * one row's logits. */
     size_t scores = (size_t)limits->heads * (limits->context + 1);
     size_t head = 2 * (size_t)limits->recurrence.key_size + limits->recurrence.value_size;
     cpu->scratch_floats = MAX(scores, head);
-    cpu->scratch_floats = MAX(cpu->scratch_floats, 2 * vocabulary);
+    cpu->scratch_floats = MAX(cpu->scratch_floats, (size_t)limits->vocabulary_rows);
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
-    cpu->gathered_logits = map_memory(device, limits->samples * vocabulary * sizeof(float));
+    cpu->sampler = cpu_sampler_new(cpu);
     if (limits->experts > 0)
         cpu->moe = map_moe_scratch(device, limits);
     cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
@@ -278,9 +272,8 @@ static int count_devices(Error *error) {
 
 static CommGroup *new_group(const Config *config, int rank_count, const DeviceLimits *limits, Error *error) {
     (void)config;
-    size_t summed = (size_t)limits->tokens * limits->hidden;
-    size_t gathered = (size_t)limits->samples * limits->vocabulary_rows;
-    return comm_group_shared_memory(rank_count, MAX(summed, gathered) * sizeof(float), error);
+    size_t summed = (size_t)limits->tokens * limits->hidden * sizeof(float);
+    return comm_group_shared_memory(rank_count, MAX(summed, cpu_sampler_message_bytes(limits)), error);
 }
 
 const Backend cpu_backend = {

@@ -14,6 +14,7 @@ typedef struct Mapping {
 
 /* A finished step that has not been polled yet. */
 typedef struct StepResults {
+    uint64_t rows_hash;
     int count;
     Sampled *samples; /* [limits.samples] */
 } StepResults;
@@ -49,6 +50,8 @@ typedef struct MoeScratch {
     float *gated;     /* [place][expert_width] */
 } MoeScratch;
 
+typedef struct Sampler Sampler;
+
 typedef struct Cpu {
     Device device; /* first, so that a Device is its Cpu */
     DeviceOptions options;
@@ -61,13 +64,14 @@ typedef struct Cpu {
     size_t mapping_capacity;
     float *scratch; /* [threads][scratch_floats] */
     size_t scratch_floats;
-    float *gathered_logits; /* [ranks][samples][vocabulary_rows] */
+    Sampler *sampler;
     MoeScratch moe;
 
     const Step *step;
     const LogitEdits *edits;
     int32_t *last_tokens; /* [limits.sequences]: what was last drawn for each slot */
     StepResults results[STEPS_IN_FLIGHT];
+    uint64_t rows_hash;
     uint64_t steps_ended;
     uint64_t steps_polled;
 } Cpu;
@@ -95,9 +99,10 @@ static inline float *cpu_scratch(const Cpu *cpu, int thread) {
 bool cpu_is_working(Cpu *cpu);
 /* thread_pool_run(), unless the device has failed. */
 void cpu_run(Cpu *cpu, ParallelBody *task, void *context, int count);
-/* The collectives, counted in the rank's Progress. */
+/* Collectives are counted in the rank's Progress. A failure is the communicator's, and fails the device. */
+bool cpu_enter_collective(Cpu *cpu);
+bool cpu_leave_collective(Cpu *cpu, bool succeeded, const Error *error);
 bool cpu_sum_over_ranks(Cpu *cpu, Tensor values);
-bool cpu_gather_from_ranks(Cpu *cpu, Tensor values, float *gathered);
 
 /* ---- memory.c */
 
@@ -143,4 +148,6 @@ void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
 
 /* ---- sample.c */
 
+Sampler *cpu_sampler_new(Cpu *cpu); /* in the device's memory */
+size_t cpu_sampler_message_bytes(const DeviceLimits *limits);
 void cpu_sample(Device *device, Tensor logits, int vocabulary);

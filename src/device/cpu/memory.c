@@ -75,3 +75,7 @@ DeviceMemory cpu_host_memory(const char *root) {
         apply_cgroups(&memory, root, &cgroup_versions[i]);
     return memory;
 }
+
+DeviceMemory device_host_memory(void) {
+    return cpu_host_memory("");
+}

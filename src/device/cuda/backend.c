@@ -77,11 +77,14 @@ static CommGroup *new_group(const Config *config, int rank_count, const DeviceLi
                            : comm_group_nccl(rank_count, config->nccl.library, error);
 }
 
+const char cuda_interface[] = TPD_INTERFACE;
+
 const Backend cuda_backend = {
     .default_step_tokens = GPU_STEP_TOKENS,
     .version = version,
     .count = count_gpus,
-    .is_usable = gpu_is_usable,
+    .describe = gpu_describe,
+    .reaches = gpu_reaches,
     .new_group = new_group,
     .open = gpu_open,
 };

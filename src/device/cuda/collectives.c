@@ -18,12 +18,13 @@ bool gpu_collectives_open(Gpu *gpu) {
     const DeviceLimits *limits = &gpu->options.limits;
     size_t ranks = rank_count(gpu),
            terms = MAX((size_t)limits->tokens * limits->hidden, ranks * TWO_SHOT_ELEMENTS);
-    if (ranks > 1)
-        gpu->all_logits =
-            gpu_allocate(device, ranks * limits->samples * limits->vocabulary_rows * sizeof(float));
+    gpu->rows_hash = gpu_allocate(device, sizeof *gpu->rows_hash);
     if (ranks > 2)
         gpu->terms = gpu_allocate(device, elements_size(device->activation_type, terms));
-    return gpu_check(gpu, prepare_mark(), "loading kernels");
+    return gpu_check(gpu, cudaMallocHost((void **)&gpu->rows_hashes, STEPS_IN_FLIGHT * sizeof(uint64_t)),
+                     "pinning host memory") &&
+           gpu_check(gpu, prepare_add_norm(tensor_of(NULL, device->activation_type, 1, limits->hidden)),
+                     "loading kernels");
 }
 
 typedef bool Move(Comm *comm, const void *from, void *to, size_t count, DataType type, void *stream,
@@ -61,7 +62,7 @@ CollectiveMark gpu_sum_over_ranks(Gpu *gpu, Tensor values) {
     Error error;
     int count = values.rows * values.columns;
     LAUNCH(gpu, mark, gpu->counters, MARK_ENTER);
-    if (rank_count(gpu) > 2 && values.type != TYPE_F32) /* f32 sums are only probes */
+    if (rank_count(gpu) > 2)
         sum_in_rank_order(gpu, values.data, count, values.type);
     else if (!gpu->device.failed &&
              !comm_all_reduce(gpu->options.comm, values.data, count, values.type, gpu_stream(gpu), &error))
@@ -69,11 +70,16 @@ CollectiveMark gpu_sum_over_ranks(Gpu *gpu, Tensor values) {
     return MARK_LEAVE;
 }
 
-const float *gpu_gather_logits(Gpu *gpu, Tensor logits) {
-    if (rank_count(gpu) == 1)
-        return logits.data;
-    LAUNCH(gpu, mark, gpu->counters, MARK_ENTER);
-    move(gpu, comm_all_gather, logits.data, gpu->all_logits, (size_t)logits.rows * logits.columns, TYPE_F32);
-    LAUNCH(gpu, mark, gpu->counters, MARK_LEAVE);
-    return gpu->all_logits;
+void gpu_hash_rows(Device *device, Tensor rows) {
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, hash_rows, rows, gpu->rows_hash);
+}
+
+void gpu_fetch_rows_hash(Gpu *gpu, size_t turn) {
+    gpu->rows_hashes[turn] = 0;
+    if (rank_count(gpu) > 1)
+        gpu_check(gpu,
+                  cudaMemcpyAsync(&gpu->rows_hashes[turn], gpu->rows_hash, sizeof(uint64_t),
+                                  cudaMemcpyDeviceToHost, gpu_stream(gpu)),
+                  "running a step");
 }

@@ -35,13 +35,29 @@ cudaStream_t gpu_stream(Gpu *gpu) {
     return gpu->stream;
 }
 
-bool gpu_is_usable(int ordinal, Error *error) {
-    int major = 0;
-    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal) == cudaSuccess &&
-        major < 8)
-        return fail(error, ERROR_INVALID, "GPU %d has compute capability %d.x, and tpd needs 8.0 or later",
-                    ordinal, major);
-    return true;
+bool gpu_describe(int ordinal, Card *card, Error *error) {
+    struct cudaDeviceProp properties;
+    cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
+    if (status != cudaSuccess)
+        return fail(error, ERROR_UNAVAILABLE, "CUDA cannot describe GPU %d: %s", ordinal,
+                    cudaGetErrorString(status));
+    *card = (Card){.capability = properties.major * 10 + properties.minor,
+                   .bytes = properties.totalGlobalMem,
+                   .is_unified = properties.integrated};
+    snprintf(card->name, sizeof card->name, "%.79s", properties.name);
+    snprintf(card->pci_address, sizeof card->pci_address, "%04x:%02x:%02x.0",
+             (unsigned)properties.pciDomainID, (uint8_t)properties.pciBusID, (uint8_t)properties.pciDeviceID);
+    char *end = stpcpy(card->uuid, "GPU");
+    for (int i = 0; i < 16; i++)
+        end += snprintf(end, 4, "%s%02x", i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "",
+                        (uint8_t)properties.uuid.bytes[i]);
+    return properties.major >= 8 ||
+           fail(error, ERROR_INVALID, "GPU %d has compute capability %d.x, and tpd needs 8.0 or later",
+                ordinal, properties.major);
+}
+
+static void make_current(int ordinal) {
+    (void)cudaSetDevice(ordinal);
 }
 
 /* TPD_GPU_KERNELS=portable leaves any GPU no more than the least one has: an RTX card's shared memory. */
@@ -55,6 +71,7 @@ static bool choose_kernels(Gpu *gpu, const struct cudaDeviceProp *properties) {
     if (is_portable && strcmp(wanted, "portable") != 0)
         device_fail(&gpu->device, ERROR_INVALID,
                     "TPD_GPU_KERNELS=%s names no kernels; unset it, or use portable", wanted);
+    is_portable |= gpu->options.has_unlike_peers;
     cudaError_t status = prepare_upkeep();
     if (status == cudaErrorNoKernelImageForDevice)
         device_fail(&gpu->device, ERROR_INVALID,
@@ -85,8 +102,8 @@ static bool select_gpu(Gpu *gpu) {
         return false;
     snprintf(gpu->device.description, sizeof gpu->device.description, "%.80s", properties.name);
     memcpy(&gpu->device.identity, &properties.uuid, sizeof gpu->device.identity);
-    gpu->device.failed = !gpu_is_usable(ordinal, &gpu->device.error);
-    return !gpu->device.failed && gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
+    comm_set_device(gpu->options.comm, make_current, ordinal);
+    return gpu_check(gpu, cudaSetDevice(ordinal), "creating the context") &&
            gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
                      "creating a stream") &&
            choose_kernels(gpu, &properties);
@@ -196,7 +213,8 @@ void gpu_close(Device *device) {
             gpu_staging_free(&gpu->steps[i]);
             cudaFreeHost(gpu->edits[i]);
         }
-        cudaFreeHost((void *)gpu->link.give_up);
+        gpu_peers_close(gpu);
+        cudaFreeHost(gpu->rows_hashes);
         if (gpu->counters.entered)
             cudaHostUnregister(gpu->options.progress);
         cudaStreamDestroy(gpu->stream);

@@ -39,12 +39,12 @@ typedef struct KeptBlock {
     size_t mapped_bytes;
 } KeptBlock;
 
-/* The way to the other ranks' memory, and what its trial needs. */
+/* The way to the other ranks' memory. */
 typedef struct PeerLink {
     Peers peers;
-    volatile unsigned *give_up; /* pinned */
-    AddNorm trial;
-    int graphs[2]; /* of the trial: by the communicator, and by peer memory */
+    CUdeviceptr address; /* of this rank's mailbox */
+    size_t bytes;
+    volatile unsigned *give_up; /* pinned; NULL without a mailbox */
 } PeerLink;
 
 typedef struct MoeScratch {
@@ -78,6 +78,7 @@ typedef struct Gpu {
     Staging steps[STEPS_IN_FLIGHT]; /* each: results, then work lists, then the Step */
     void *edits[STEPS_IN_FLIGHT];   /* pinned, and free again with the step of the same turn */
     int sample_counts[STEPS_IN_FLIGHT];
+    uint64_t *rows_hashes; /* pinned: [STEPS_IN_FLIGHT] */
     uint64_t steps_begun, steps_done;
 
     /* Device memory. */
@@ -88,8 +89,8 @@ typedef struct Gpu {
     MoeScratch moe;
     void *delta_mixed; /* as in Delta */
     DeltaRates *delta_rates;
-    void *terms;       /* the ranks' terms of a sum, with more than two ranks */
-    float *all_logits; /* [ranks][limits.samples][vocabulary_rows], with several ranks */
+    void *terms; /* the ranks' terms of a sum, with more than two ranks */
+    unsigned long long *rows_hash;
     unsigned long long *checksum;
 } Gpu;
 
@@ -99,7 +100,7 @@ static inline Gpu *gpu_of(Device *device) {
 
 /* ---- gpu.c */
 
-bool gpu_is_usable(int ordinal, Error *error);
+bool gpu_describe(int ordinal, Card *card, Error *error);
 Device *gpu_open(const DeviceOptions *options, Error *error);
 void gpu_close(Device *device);
 /* Makes a failure the device's error. False if this or anything earlier failed. */
@@ -151,15 +152,23 @@ void gpu_destroy_graphs(Device *device);
 /* ---- peers.c */
 
 bool gpu_peers_open(Gpu *gpu);
-bool gpu_link_peers(Device *device, Device *const *all);
-PeerTrial gpu_try_peers(Device *device);
+void gpu_peers_close(Gpu *gpu);
+bool gpu_reaches(int ordinal, int peer);
+int gpu_link_peers(Device *device, Device *const *all);
+bool gpu_await_peers(Device *device, double patience_s);
 
 /* ---- collectives.c */
 
 bool gpu_collectives_open(Gpu *gpu);
 /* In place. Returns what the next kernel must report to complete the count of this collective. */
 CollectiveMark gpu_sum_over_ranks(Gpu *gpu, Tensor values);
-const float *gpu_gather_logits(Gpu *gpu, Tensor logits);
+void gpu_hash_rows(Device *device, Tensor rows);
+void gpu_fetch_rows_hash(Gpu *gpu, size_t turn); /* into rows_hashes[turn] */
+
+/* ---- sampler.c */
+
+void gpu_sampler_open(Gpu *gpu);
+void gpu_sample(Device *device, Tensor logits, int vocabulary);
 
 /* ---- attention.c */
 

@@ -12,16 +12,10 @@ static void reorder(Device *device, Tensor out, Tensor in, const int32_t *order)
     LAUNCH(gpu, reorder, out, in, order);
 }
 
-static void all_reduce(Device *device, Tensor values) {
-    Gpu *gpu = gpu_of(device);
-    CollectiveMark mark = gpu_sum_over_ranks(gpu, values);
-    LAUNCH(gpu, mark, gpu->counters, mark);
-}
-
 static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
     Gpu *gpu = gpu_of(device);
-    if (device->uses_peers && add_norm->partial.rows <= PEER_MAX_ROWS) {
-        LAUNCH(gpu, peer_add_norm, *add_norm, gpu->counters, gpu->link.peers);
+    if (add_norm->partial.rows <= device->peer_rows) {
+        LAUNCH(gpu, peer_sum, *add_norm, gpu->counters, gpu->link.peers);
         return;
     }
     CollectiveMark mark = gpu_sum_over_ranks(gpu, add_norm->partial);
@@ -31,7 +25,7 @@ static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
 /* The GEMM has the norm inside where it can, unless the sum over peer memory does. */
 static void norm_gemm(Gpu *gpu, const AddNorm *add_norm, Gemm gemm) {
     gemm.in = add_norm->normed;
-    gemm.normalizes = gpu_gemm_can_normalize(gemm.in) && !gpu->device.uses_peers;
+    gemm.normalizes = gpu_gemm_can_normalize(gemm.in) && gemm.in.rows > gpu->device.peer_rows;
     gemm.add_norm = *add_norm;
     gemm.counters = gpu->counters;
     if (gemm.normalizes)
@@ -82,12 +76,6 @@ static void select_rows(Device *device, Tensor out, Tensor in) {
     LAUNCH(gpu, select, out, in);
 }
 
-static void sample(Device *device, Tensor logits, int vocabulary) {
-    Gpu *gpu = gpu_of(device);
-    Logits all = {gpu_gather_logits(gpu, logits), logits.rows, logits.columns, vocabulary};
-    LAUNCH(gpu, sample, all, gpu->sampler);
-}
-
 static void sabotage(Device *device) {
     Gpu *gpu = gpu_of(device);
     gpu_check(gpu, launch_illegal_write(gpu_launch(gpu)), "launching the drill");
@@ -108,7 +96,6 @@ const DeviceOps gpu_operations = {
     .reorder = reorder,
     .matmul = gpu_matmul,
     .matmul_glu = gpu_matmul_glu,
-    .all_reduce = all_reduce,
     .reduce_add_norm = reduce_add_norm,
     .norm_matmul = norm_matmul,
     .norm_glu = norm_glu,
@@ -117,8 +104,9 @@ const DeviceOps gpu_operations = {
     .delta_net = delta_net,
     .moe = gpu_moe,
     .soft_cap = soft_cap,
+    .hash_rows = gpu_hash_rows,
     .select = select_rows,
-    .sample = sample,
+    .sample = gpu_sample,
     .capture_begin = gpu_capture_begin,
     .capture_end = gpu_capture_end,
     .replay = gpu_replay,
@@ -129,7 +117,7 @@ const DeviceOps gpu_operations = {
     .keep_release = gpu_keep_release,
     .stamp = gpu_stamp,
     .link_peers = gpu_link_peers,
-    .try_peers = gpu_try_peers,
+    .await_peers = gpu_await_peers,
     .sabotage = sabotage,
     .close = gpu_close,
 };

@@ -17,12 +17,11 @@ bool gpu_steps_open(Gpu *gpu) {
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
     size_t edit_bytes = logit_edits_size(logit_edits_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
-        .scratch = gpu_allocate(device, limits->samples * sizeof(SampleScratch)),
         .edits = gpu_allocate(device, edit_bytes),
-        .edited = gpu_allocate(device, (size_t)limits->samples * vocabulary * sizeof(float)),
         .results = gpu_allocate(device, result_bytes(gpu)),
         .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
     };
+    gpu_sampler_open(gpu);
     gpu->attention_work = gpu_allocate(device, bytes);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
         if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
@@ -62,6 +61,7 @@ void gpu_end_step(Device *device) {
     size_t turn = gpu->steps_begun++ % STEPS_IN_FLIGHT;
     if (device->failed)
         return;
+    gpu_fetch_rows_hash(gpu, turn);
     cudaError_t status =
         cudaMemcpyAsync(gpu->steps[turn].memory, gpu->sampler.results,
                         gpu->sample_counts[turn] * sizeof(Sampled), cudaMemcpyDeviceToHost, gpu_stream(gpu));
@@ -77,6 +77,7 @@ StepState gpu_poll_step(Device *device, Sampled *results) {
     if (!gpu_check(gpu, status, "running a step"))
         return STEP_FAILED;
     memcpy(results, gpu->steps[turn].memory, gpu->sample_counts[turn] * sizeof *results);
+    device->rows_hash = gpu->rows_hashes[turn];
     gpu->steps_done++;
     return STEP_DONE;
 }

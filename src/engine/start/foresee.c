@@ -12,16 +12,12 @@ static bool foresee_devices(const Config *config, const Architecture *architectu
         return true;
     const Backend *backend = backend_load(DEVICE_CUDA, error);
     int found = backend ? backend->count(error) : 0, hosts = config->cluster.hosts;
-    if (found == 0) {
-        *devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
-        return (config->devices.count == 0 && !config->require_gpu) || fail_in(error, "no GPU can be used");
-    }
-    if (devices->count > 0)
+    if (found > 0 && devices->count > 0)
         return devices_are_present(devices, found, error);
-    for (; devices->count < MIN(found, MAX_RANKS / hosts); devices->count++)
-        devices->names[devices->count] = (DeviceName){DEVICE_CUDA, devices->count};
-    devices->count = devices_that_split(architecture, devices->count, hosts);
-    return true;
+    if (devices_pick(backend, found, architecture, hosts, devices, error))
+        return true;
+    *devices = (DeviceList){.count = 1, .names = {{.kind = DEVICE_CPU}}};
+    return (config->devices.count == 0 && !config->require_gpu) || fail_in(error, "no GPU can be used");
 }
 
 bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const EngineLoad *now, Error *error) {

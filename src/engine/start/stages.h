@@ -7,6 +7,11 @@
 /* In systemd's store. */
 #define WEIGHTS_PREFIX "weights-"
 
+typedef struct SumTrial {
+    SumOutcome outcome;
+    double seconds;
+} SumTrial;
+
 /* A rank writes its own, and the start-up thread reads it between calls. */
 typedef struct RankStartup {
     DeviceMemory memory;
@@ -17,8 +22,10 @@ typedef struct RankStartup {
     char *cache;          /* that was taken over */
     int cache_descriptor; /* as it was passed, until it is mapped; else -1 */
     Buffer cache_name;
-    bool reaches_peers;
-    PeerTrial peer_trial;
+    int peer_capacity;
+    int sum_graph;
+    SumTrial sum_trial;
+    double read_rate; /* bytes a second */
 } RankStartup;
 
 struct Startup {
@@ -31,16 +38,21 @@ struct Startup {
     bool has_dropped;   /* memory that systemd is still to free */
     int log_descriptor; /* the last process's page log, or -1 */
     size_t log_bytes;
+    KnownSum tried;
     double probe_seconds;
     bool has_waited;  /* for a GPU */
     double forming_s; /* spent waiting for other hosts to join */
     double formed_at;
 };
 
-/* Sets the backend, and the pool's devices. */
+/* Sets the backend, and the pool's devices and cards. */
 bool devices_choose(Startup *startup, Error *error);
-/* The most of `count` devices on each host over which the model splits; 1 if it splits over none. */
-int devices_that_split(const Architecture *architecture, int count, int hosts);
+/* What "auto" takes of `found` GPUs: the like cards with the most memory in all, as many as the model splits
+ * over. False if none can be used. */
+bool devices_pick(const Backend *backend, int found, const Architecture *architecture, int hosts,
+                  DeviceList *picked, Error *error);
+bool devices_suit_group(const RankPool *pool, Error *error);
+bool devices_differ_in_kernels(const RankPool *pool);
 bool devices_are_present(const DeviceList *asked, int count, Error *error);
 
 /* These do nothing on a lone host, but for founding the group. */
@@ -50,8 +62,21 @@ bool hosts_meet(Startup *startup, Error *error);
 /* The same, and every host then knows how to reach the others' ranks. */
 bool hosts_introduce(Startup *startup, Error *error);
 
-/* Tries summing through peer memory, if that was asked for, and has the ranks use it if it wins. */
+enum {
+    TRIAL_SIZE_FACTOR = 4
+};
+
+/* Why no sum can go through peer memory, as far as is known before the devices are open; or NULL. */
+const char *peers_obstacle(const Startup *startup);
+/* Gives the most rows that can, or else the obstacle. */
+bool peers_link(Startup *startup, int *capacity, const char **obstacle, Error *error);
+/* Checks and times a sum, and gives the worst that any rank found. */
+bool peers_try_sum(Startup *startup, int rows, SumPath path, SumTrial *worst, Error *error);
+/* Has the ranks use peer memory up to the size at which it is right and wins. */
 bool peers_choose(Startup *startup, Error *error);
+
+void links_show_cards(const Startup *startup, FILE *out);
+bool links_test(Startup *startup, FILE *out, Error *error); /* once the ranks are connected */
 
 RankCall weights_adopt;
 RankCall weights_allocate;

@@ -41,10 +41,13 @@ static bool open_device(Rank *rank, void *context, Error *error) {
         .limits = pool->limits,
         .threads = threads_per_rank(pool),
         .comm = rank->comm,
-        .peer_all_reduce = pool->options.config->peer_all_reduce == SWITCH_ON,
+        .peer_all_reduce = !peers_obstacle(startup),
+        .has_unlike_peers = devices_differ_in_kernels(pool),
         .progress = rank->progress,
         .fault = pool->fault,
     };
+    if (startup->backend->describe)
+        card_bind_thread(&pool->cards[rank->index], "");
     if (!rank->device)
         rank->device = startup->backend->open(&options, error);
     return rank->device != NULL;
@@ -55,7 +58,7 @@ static bool lay_out_model(Rank *rank, void *context, Error *error) {
     const RankPool *pool = rank->pool;
     rank->model = model_new(pool->options.checkpoint, rank->device, rank->number, rank_pool_group_size(pool),
                             &pool->limits, error);
-    return rank->model && probe_prepare(rank, error);
+    return rank->model && known_sums_prepare(rank, error);
 }
 
 static bool connect_rank(Rank *rank, void *context, Error *error) {
@@ -65,7 +68,11 @@ static bool connect_rank(Rank *rank, void *context, Error *error) {
 
 static bool measure_memory(Rank *rank, void *context, Error *error) {
     Startup *startup = context;
-    startup->ranks[rank->index].memory = rank->device->ops->memory(rank->device);
+    DeviceMemory *memory = &startup->ranks[rank->index].memory;
+    *memory = rank->device->ops->memory(rank->device);
+    /* The driver counts the page cache as taken, although it gives way. */
+    if (rank->pool->cards[rank->index].is_unified)
+        memory->free = MIN(device_host_memory().free, memory->total);
     return rank_device_ok(rank, error);
 }
 
@@ -126,7 +133,7 @@ static bool start_ranks(Startup *startup, double deadline, Error *error) {
     pool->group =
         startup->backend->new_group(pool->options.config, rank_pool_group_size(pool), &pool->limits, error);
     DeviceList all = pool->devices;
-    if (!pool->group || !hosts_form(startup, &all, error))
+    if (!pool->group || !devices_suit_group(pool, error) || !hosts_form(startup, &all, error))
         return false;
 
     supervisor_note_version(pool->options.supervisor, "transport", comm_group_version(pool->group));
@@ -145,10 +152,10 @@ static bool connect_ranks(Startup *startup, Error *error) {
     if (pool->options.config->cluster.hosts > 1 && !pool->options.cluster)
         return true; /* a check, without the other hosts */
     if (!hosts_introduce(startup, error) || !stage(startup, "Connecting ranks", connect_rank, error) ||
-        !hosts_meet(startup, error))
+        !hosts_meet(startup, error) || !peers_choose(startup, error))
         return false;
     double start = clock_seconds();
-    bool right = stage(startup, "Testing an all-reduce", probe_collective, error);
+    bool right = stage(startup, "Testing sums", probe_all_sums, error);
     startup->probe_seconds = clock_seconds() - start;
     return right;
 }
@@ -228,15 +235,16 @@ static bool prepare(Startup *startup, Error *error) {
     double deadline = clock_seconds() + startup->pool->options.config->device_wait_s;
     return start_ranks(startup, deadline, error) &&
            stage(startup, "Checking the model", lay_out_model, error) && connect_ranks(startup, error) &&
-           peers_choose(startup, error) && divide_memory(startup, deadline, error);
+           divide_memory(startup, deadline, error);
 }
 
 static void describe(const Startup *startup, Buffer *report) {
     HostSizes host = sizes_of(startup);
     plan_describe(&host, startup->plan, report);
     if (rank_pool_group_size(startup->pool) > 1 && startup->probe_seconds > 0)
-        buffer_printf(report, "a test all-reduce over %s was right, in %.1f ms\n",
-                      comm_group_version(startup->pool->group), startup->probe_seconds * 1e3);
+        buffer_printf(report, "test sums of 1 to %d rows over %s were right, in %.1f ms\n",
+                      startup->pool->limits.tokens, comm_group_version(startup->pool->group),
+                      startup->probe_seconds * 1e3);
 }
 
 bool startup_check(Startup *startup, Buffer *report, Error *error) {
@@ -244,6 +252,14 @@ bool startup_check(Startup *startup, Buffer *report, Error *error) {
         return false;
     describe(startup, report);
     return true;
+}
+
+bool startup_check_links(Startup *startup, FILE *out, Error *error) {
+    if (!start_ranks(startup, 0, error))
+        return false;
+    links_show_cards(startup, out);
+    return stage(startup, "Checking the model", lay_out_model, error) &&
+           stage(startup, "Connecting ranks", connect_rank, error) && links_test(startup, out, error);
 }
 
 static void log_plan(const Startup *startup) {
@@ -268,6 +284,20 @@ static Capacity capacity_of(const Startup *startup) {
     };
 }
 
+/* The largest graph has collectives that no smaller one has, and must not first run for a user. Where a cache
+ * was kept, the process that made it has run that graph. */
+static bool warm_up(Startup *startup, Error *error) {
+    RankPool *pool = startup->pool;
+    bool tries_largest = rank_pool_group_size(pool) > 1 && !startup->has_cache;
+    if (!stage(startup, "Warming up", probe_forward, error) ||
+        (tries_largest && !stage(startup, "Warming up", probe_largest, error)))
+        return false;
+    uint64_t hashes[MAX_RANKS] = {0};
+    for (int i = 0; i < pool->rank_count; i++)
+        hashes[i] = pool->ranks[i].device->rows_hash;
+    return rank_pool_rows_agree(pool, hashes) || fail(error, ERROR_FAULT, "%s", pool->fault->message);
+}
+
 bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
     double start = clock_seconds();
     cache_drop_if_doubtful(startup);
@@ -281,8 +311,7 @@ bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
         return false;
     double loaded = clock_seconds();
     if (!hosts_meet(startup, error) || !stage(startup, "Capturing graphs", capture_graphs, error) ||
-        !hosts_meet(startup, error) || !stage(startup, "Warming up", probe_forward, error) ||
-        !hosts_meet(startup, error))
+        !hosts_meet(startup, error) || !warm_up(startup, error) || !hosts_meet(startup, error))
         return false;
     log_info("devices took %.2f s, weights %.2f s and warming up %.2f s", prepared - start, loaded - prepared,
              clock_seconds() - loaded);

@@ -12,6 +12,9 @@ void startup_free(Startup *startup); /* once the ranks have stopped */
 /* Chooses devices, opens and connects the ranks, plans their memory and describes that plan. */
 bool startup_check(Startup *startup, Buffer *report, Error *error);
 
+/* Opens and connects the ranks, and tests and times what joins them. */
+bool startup_check_links(Startup *startup, FILE *out, Error *error);
+
 /* What the engine has to work with. */
 typedef struct Capacity {
     SchedulerLimits scheduler;

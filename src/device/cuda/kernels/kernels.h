@@ -4,7 +4,7 @@
 #include "attention/attention.h"
 #include "collective/collective.h"
 #include "delta_net/delta_net.h"
-#include "device/sampling.h"
+#include "device/shards.h"
 #include "gemm/gemm.h"
 #include "moe/moe.h"
 #include "tpd/stamp.h"
@@ -21,10 +21,11 @@ LAUNCHER cudaError_t launch_permute(Launch launch, Tensor out, Tensor in, Routes
 /* ---- sample.cu */
 
 typedef struct Logits {
-    const float *values; /* [rank][rows][columns] */
+    const float *values; /* [rows][columns]: this rank's shard */
     int rows;
     int columns;
     int vocabulary;
+    ShardIds ids;
 } Logits;
 
 enum {
@@ -37,18 +38,38 @@ typedef struct SampleScratch {
     unsigned arrivals;
     unsigned meetings;
     int2 exchanged[2][SAMPLE_MAX_BLOCKS];
-    unsigned long long histograms[SAMPLE_HISTOGRAMS][SAMPLING_DIGITS];
 } SampleScratch;
 
 typedef struct Sampler {
     SampleScratch *scratch; /* [rows] */
     const LogitEdits *edits;
-    float *edited;        /* scratch: [rows][vocabulary, rounded up to 4] */
-    Sampled *results;     /* [rows] */
-    int32_t *last_tokens; /* [slots] */
+    float *edited;                  /* [rows][columns] */
+    ShardSummary *summaries;        /* [ranks][rows] */
+    ShardChoice *choices;           /* [ranks][rows] */
+    unsigned long long *histograms; /* [SAMPLE_HISTOGRAMS][rows][SAMPLING_DIGITS] */
+    Sampled *results;               /* [rows] */
+    int32_t *last_tokens;           /* [slots] */
 } Sampler;
 
-LAUNCHER cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler);
+/* Each but the last ends in an exchange. */
+typedef enum SampleRound {
+    ROUND_SUMMARY,
+    ROUND_TOP_K,
+    ROUND_TOP_K_LOWER,
+    ROUND_TOP_P,
+    ROUND_TOP_P_LOWER,
+    ROUND_CHOICE,
+    ROUND_ANSWER,
+    ALL_ROUNDS, /* in one kernel: alone, or through peer memory */
+} SampleRound;
+
+typedef struct SampleWay {
+    SampleRound round;
+    Peers peers;
+    CollectiveCounters counters;
+} SampleWay;
+
+LAUNCHER cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler, SampleWay way);
 
 /* ---- upkeep.cu */
 
@@ -71,4 +92,6 @@ typedef struct StampBatch {
 } StampBatch;
 
 LAUNCHER cudaError_t launch_stamp(Launch launch, const StampBatch *batch); /* in host memory */
+/* Like launch_checksum(), of the step's f32 rows. */
+LAUNCHER cudaError_t launch_hash_rows(Launch launch, Tensor rows, unsigned long long *sum);
 LAUNCHER cudaError_t launch_illegal_write(Launch launch);

@@ -1,4 +1,5 @@
-/* Kernels outside the forward pass: the checksums of kept weights and pages, and the device-fault drill. */
+/* Kernels that compute no result: checksums of kept weights, pages and hidden rows, and the device-fault
+ * drill. */
 #include <algorithm>
 
 #include "common/common.cuh"
@@ -19,13 +20,23 @@ __device__ unsigned long long hash_pair(ulonglong2 pair, size_t place) {
     return sampling_mix(sampling_mix(pair.x + place * 0x9E3779B97F4A7C15u) + pair.y);
 }
 
-__global__ void checksum(const ulonglong2 *words, size_t count, unsigned long long *sum) {
+__device__ void add_checksum(const ulonglong2 *words, size_t count, unsigned long long *sum) {
     unsigned long long own = 0;
     for (size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x; i < count;
          i += (size_t)gridDim.x * blockDim.x)
         own += hash_pair(words[i], i);
     if (own = warp_sum(own); threadIdx.x % WARP == 0)
         atomicAdd(sum, own);
+}
+
+__global__ void checksum(const ulonglong2 *words, size_t count, unsigned long long *sum) {
+    add_checksum(words, count, sum);
+}
+
+__global__ void hash_rows(const ulonglong2 *words, int row_words, const Step *step, unsigned long long *sum) {
+    let_next_start();
+    wait_for_previous();
+    add_checksum(words, (size_t)step->token_count * row_words, sum);
 }
 
 /* Thread 0 gets the result. */
@@ -108,6 +119,12 @@ cudaError_t launch_stamp(Launch launch, const StampBatch *batch) {
     int parts = std::min({std::max(filling, blocks_for(tiles, MOST_TILES)), tiles, MAX_STAMP_PARTS});
     launch.pdl = false;
     return enqueue(launch, {dim3(parts, batch->count), STAMP_THREADS}, stamp, *batch, launch.scratch);
+}
+
+cudaError_t launch_hash_rows(Launch launch, Tensor rows, unsigned long long *sum) {
+    int row_words = rows.columns * sizeof(float) / sizeof(ulonglong2);
+    return enqueue(launch, {dim3(min(blocks_for(rows.rows * row_words, 256), 1024)), 256}, hash_rows,
+                   (const ulonglong2 *)rows.data, row_words, launch.step, sum);
 }
 
 cudaError_t launch_illegal_write(Launch launch) {

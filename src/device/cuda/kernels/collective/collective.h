@@ -19,11 +19,10 @@ typedef enum CollectiveMark {
 } CollectiveMark;
 
 enum {
-    GPU_MAX_HIDDEN = 32768,
-    PEER_MAX_ROWS = 16
+    GPU_MAX_HIDDEN = 32768
 };
 
-LAUNCHER cudaError_t prepare_mark(void);
+LAUNCHER cudaError_t prepare_add_norm(Tensor row);
 LAUNCHER cudaError_t launch_mark(Launch launch, CollectiveCounters counters, CollectiveMark mark);
 /* `terms` has a row for each rank, and `sum` one row. Its end may be followed by a collective. */
 LAUNCHER cudaError_t launch_sum_terms(Launch launch, Tensor sum, Tensor terms);
@@ -31,19 +30,34 @@ LAUNCHER cudaError_t launch_sum_terms(Launch launch, Tensor sum, Tensor terms);
 LAUNCHER cudaError_t launch_add_norm(Launch launch, AddNorm add_norm, CollectiveCounters counters,
                                      CollectiveMark mark);
 
-/* What the other ranks write into one rank's memory. Rows follow it: [2][PEER_MAX_ROWS][ranks][hidden]. */
+/* ---- Peer memory: channel.cuh has the protocol */
+
+enum {
+    PEER_MAX_ROWS = 512,
+    PEER_MAX_CHANNELS = 128,
+    ONE_SHOT_MOST_TERMS = 64, /* rows times ranks */
+};
+
+/* What the other ranks write into one rank's memory. Slots follow it: [channels][2][ranks][slot_packs]. */
 typedef struct Mailbox {
-    unsigned sent[PEER_MAX_ROWS];                /* how many times this rank has sent each row */
-    unsigned received[PEER_MAX_ROWS][MAX_RANKS]; /* and each rank has, to here */
+    unsigned sent[PEER_MAX_CHANNELS];                /* the turns that this rank has taken on each */
+    unsigned received[PEER_MAX_CHANNELS][MAX_RANKS]; /* and those whose messages have come from each rank */
 } Mailbox;
 
 typedef struct Peers {
     int rank;
     int count;
+    int channels;   /* the most blocks that may wait at once; the same on all ranks */
+    int slot_packs; /* of 16 bytes: room for a row, or for a histogram of the sampler */
+    bool shares_card;
+    /* The sender that this rank is in each mailbox: itself, unless it plays its own peers to be timed alone.
+     */
+    uint8_t seats[MAX_RANKS];
     Mailbox *mailboxes[MAX_RANKS];
     const unsigned *give_up; /* host memory: once it is set, nothing waits for a peer */
 } Peers;
 
+LAUNCHER cudaError_t prepare_peer_sum(Tensor row);
 /* Sums `partial` over the ranks too. */
-LAUNCHER cudaError_t launch_peer_add_norm(Launch launch, AddNorm add_norm, CollectiveCounters counters,
-                                          Peers peers);
+LAUNCHER cudaError_t launch_peer_sum(Launch launch, AddNorm add_norm, CollectiveCounters counters,
+                                     Peers peers);

@@ -30,13 +30,18 @@ template <typename T> __device__ Pack<T> rounded(const Pack<float> &values) {
     return result;
 }
 
-/* Each rank's term is `apart` packs after the one before. Other GPUs may have written them. */
+/* For what other GPUs may have written. */
+template <typename T> __device__ Pack<T> load_past_l1(const Pack<T> *pack) {
+    uint4 bits = __ldcg(reinterpret_cast<const uint4 *>(pack));
+    return reinterpret_cast<Pack<T> &>(bits);
+}
+
+/* Each rank's term is `apart` packs after the one before. */
 template <typename T> __device__ Pack<T> sum_of_ranks(const Pack<T> *first, size_t apart, int ranks) {
     Pack<float> sum = {};
-    for (int rank = 0; rank < ranks; rank++) {
-        uint4 term = __ldcg(reinterpret_cast<const uint4 *>(first + rank * apart));
-        add(sum, reinterpret_cast<Pack<T> &>(term));
-    }
+#pragma unroll 4
+    for (int rank = 0; rank < ranks; rank++)
+        add(sum, load_past_l1(first + rank * apart));
     return rounded<T>(sum);
 }
 
@@ -109,3 +114,13 @@ template <typename T, int OWN> struct RowNorm {
         }
     }
 };
+
+/* Calls `body` with a value of T and a constant for OWN. */
+template <typename Body> cudaError_t with_row(Tensor normed, Body body) {
+    return with_type(normed.type, [&](auto element) {
+        int own = blocks_for(normed.columns, NORM_THREADS * PACK);
+        return own == 1   ? body(element, Constant<1>())
+               : own == 2 ? body(element, Constant<2>())
+                          : body(element, Constant<GPU_MAX_HIDDEN / NORM_THREADS / PACK>());
+    });
+}
