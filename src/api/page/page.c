@@ -7,7 +7,7 @@
 
 #define INCLUDE(file) ".incbin \"src/api/page/" file "\"\n"
 #define EMBED(name, includes)                                                                                \
-    __asm__(".pushsection .rodata\n" #name ":\n" includes ".byte 0\n.popsection");                           \
+    __asm__(".pushsection .rodata\n.globl " #name "\n" #name ":\n" includes ".byte 0\n.popsection");         \
     extern const char name[] __attribute__((visibility("hidden")))
 
 EMBED(page_markup, INCLUDE("page.html"));
