@@ -45,6 +45,8 @@ Hit cache_look_up(const Cache *cache, Sequence *sequence) {
             PageGroup rule = cache->layout.page_groups[group];
             if (find(cache, group, sequence, pages) == NO_UNIT)
                 run_start[group] = pages;
+            if (run_start[group] == 0)
+                hit.fork = pages * PAGE_TOKENS;
             if (run_start[group] > first_page_seen(rule, limit * PAGE_TOKENS))
                 return hit;
             is_served &= run_start[group] <= first_page_seen(rule, pages * PAGE_TOKENS);
@@ -70,7 +72,8 @@ bool cache_will_extend(const Cache *cache, Sequence *running, Sequence *waiting,
 bool cache_share(const Cache *cache, Sequence *sequence, Hit hit) {
     if (cache->states && !states_share(cache->states, sequence, hit.position, hit.pages_end))
         return false;
-    sequence->computed = hit.position;
+    sequence->computed = sequence->hit_position = hit.position;
+    sequence->fork = hit.fork;
     sequence->published = hit.position / PAGE_TOKENS;
     for (int group = 0; group < cache->layout.page_group_count; group++) {
         PageTable *table = &sequence->tables[group];
@@ -145,6 +148,18 @@ void cache_undo(const Cache *cache, Sequence *sequence) {
     sequence->computed = cache->states ? states_undo(cache->states, sequence) : sequence->computed - 1;
 }
 
+/* A hit needs only the window before it, so a long text's other pages would push out much that is worth more:
+ * in Gemma 4, ten times as many tokens. Others are likely to start where this sequence did, where it left the
+ * cached text, and at the end of its prompt, less what a next turn's template may drop. */
+static bool is_likely_wanted(const Sequence *sequence, PageGroup rule, int page) {
+    int prompt = sequence->job.token_count - sequence->job.generated_count;
+    const int starts[] = {sequence->hit_position, sequence->fork, prompt};
+    for (size_t i = 0; i < COUNT_OF(starts); i++)
+        if (page >= first_page_seen(rule, starts[i] - 2 * PAGE_TOKENS) && page < starts[i] / PAGE_TOKENS)
+            return true;
+    return false;
+}
+
 void cache_settle(const Cache *cache, Sequence *sequence) {
     /* If the last step filled a page with a token that only the device knew, the page has a key by now. */
     cache_publish(cache, sequence);
@@ -152,8 +167,13 @@ void cache_settle(const Cache *cache, Sequence *sequence) {
         states_settle(cache->states, sequence);
     for (int group = 0; group < cache->layout.page_group_count; group++) {
         PageTable *table = &sequence->tables[group];
-        while (table->first < first_page_seen(cache->layout.page_groups[group], sequence->computed))
-            pool_release(cache->pool, group, table->pages.ids[table->first++]);
+        PageGroup rule = cache->layout.page_groups[group];
+        for (; table->first < first_page_seen(rule, sequence->computed); table->first++) {
+            if (is_likely_wanted(sequence, rule, table->first))
+                pool_release(cache->pool, group, table->pages.ids[table->first]);
+            else
+                pool_release_spare(cache->pool, group, table->pages.ids[table->first]);
+        }
     }
 }
 

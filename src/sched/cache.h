@@ -21,6 +21,7 @@ void cache_close(Cache *cache);
 typedef struct Hit {
     int position;  /* the deepest that every group can serve */
     int pages_end; /* the deepest that every group of pages can */
+    int fork;      /* the deepest up to which some group has every page */
 } Hit;
 
 Hit cache_look_up(const Cache *cache, Sequence *sequence);

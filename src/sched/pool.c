@@ -19,7 +19,7 @@ enum {
 typedef struct Unit {
     int holders;
     bool is_published;
-    uint64_t released_at;
+    uint64_t released_at; /* 0 if it is spare */
     PrefixKey key;
     LIST_ENTRY(Unit) in_bucket;
     TAILQ_ENTRY(Unit) in_block;
@@ -36,7 +36,7 @@ typedef struct Block {
     int group;
     int held;
     int idle;                  /* units that are published, and held by nobody */
-    uint64_t released_at;      /* the latest of its published units' */
+    uint64_t released_at;      /* the latest of its published units'; 0 if all were spare */
     TAILQ_HEAD(, Unit) unheld; /* the blank units, then the idle ones, the longest unused first */
     BlockQueue *queue;         /* NULL if every unit is held */
     TAILQ_ENTRY(Block) in_queue;
@@ -115,10 +115,13 @@ static void requeue(Pool *pool, Block *block) {
         block->queue->count--;
     }
     block->queue = queue;
-    if (queue) {
+    if (!queue)
+        return;
+    if (queue == &pool->idle && block->released_at == 0)
+        TAILQ_INSERT_HEAD(&queue->blocks, block, in_queue);
+    else
         TAILQ_INSERT_TAIL(&queue->blocks, block, in_queue);
-        queue->count++;
-    }
+    queue->count++;
 }
 
 /* ---- Holding */
@@ -137,15 +140,26 @@ void pool_hold(Pool *pool, int group, int32_t number) {
     requeue(pool, block);
 }
 
-void pool_release(Pool *pool, int group, int32_t number) {
+static void enter_idle(Block *block, Unit *unit, bool is_spare) {
+    Unit *next = is_spare ? TAILQ_FIRST(&block->unheld) : NULL;
+    while (next && !next->is_published)
+        next = TAILQ_NEXT(next, in_block);
+    if (next)
+        TAILQ_INSERT_BEFORE(next, unit, in_block);
+    else
+        TAILQ_INSERT_TAIL(&block->unheld, unit, in_block);
+}
+
+static void release(Pool *pool, int group, int32_t number, bool is_spare) {
     Unit *unit = &pool->groups[group].units[number];
     if (--unit->holders > 0)
         return;
     Block *block = block_of(pool, group, number);
     if (unit->is_published) {
-        TAILQ_INSERT_TAIL(&block->unheld, unit, in_block);
+        enter_idle(block, unit, is_spare);
         block->idle++;
-        block->released_at = unit->released_at = ++pool->releases;
+        unit->released_at = is_spare ? 0 : ++pool->releases;
+        block->released_at = MAX(block->released_at, unit->released_at);
         if (pool->log)
             page_log_used(pool->log, group, number, false);
     } else {
@@ -154,6 +168,14 @@ void pool_release(Pool *pool, int group, int32_t number) {
     pool->groups[group].held_units--;
     pool->groups[group].held_blocks -= --block->held == 0;
     requeue(pool, block);
+}
+
+void pool_release(Pool *pool, int group, int32_t number) {
+    release(pool, group, number, false);
+}
+
+void pool_release_spare(Pool *pool, int group, int32_t number) {
+    release(pool, group, number, true);
 }
 
 int pool_holders(const Pool *pool, int group, int32_t number) {
@@ -252,6 +274,7 @@ static Block *assign(Pool *pool, Block *block, int group) {
     for (int i = 0; block->idle > 0; i++)
         pool_withdraw(pool, block->group, index * pool->groups[block->group].per_block + i);
     block->group = group;
+    block->released_at = 0;
     TAILQ_INIT(&block->unheld);
     size_t per_block = pool->groups[group].per_block;
     for (size_t i = 0; i < per_block; i++)

@@ -33,6 +33,9 @@ bool pool_fits(const Pool *pool, const Demand *demand);
 int32_t pool_take(Pool *pool, int group, Demand *demand);
 void pool_hold(Pool *pool, int group, int32_t number); /* one that is held or published */
 void pool_release(Pool *pool, int group, int32_t number);
+/* Likewise, for a unit that nobody is expected to ask for: it gives way before all others, the latest first.
+ */
+void pool_release_spare(Pool *pool, int group, int32_t number);
 
 int pool_holders(const Pool *pool, int group, int32_t number);
 int pool_unheld_blocks(const Pool *pool);

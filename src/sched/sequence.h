@@ -55,7 +55,8 @@ typedef struct Sequence {
     int32_t slot;
 
     PageTable tables[MAX_PAGE_GROUPS];
-    int published; /* so many pages from the first were shared, or offered to the prefix cache */
+    int published;          /* so many pages from the first were shared, or offered to the prefix cache */
+    int hit_position, fork; /* of the Hit that it started from */
     PrefixKeys prefixes;
     StateCursor cursor;
     bool has_run;

@@ -5,6 +5,7 @@ import pytest
 import harness
 import parity
 import tiny
+import tiny_kinds
 
 
 def serve(tmp_path, model, **settings):
@@ -20,10 +21,11 @@ def converse(daemon, prompt):
     return first, second["choices"][0]["logprobs"], second["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-# Mistral has a window in every layer, and Qwen2 in some.
-@pytest.mark.parametrize(("name", "cache_tokens"), [("mistral", 64), ("qwen2", 256)])
+# Mistral has a window in every layer, and Qwen2 in some. Gemma's two kinds of layer have different heads.
+@pytest.mark.parametrize(("name", "cache_tokens"), [("mistral", 64), ("qwen2", 256), ("gemma4_moe", 256)])
 def test_a_sequence_outgrows_the_cache_and_its_next_turn_hits(tmp_path, name, cache_tokens):
-    model, prompt = tiny.write(tmp_path / "model", name), parity.reference(name)["prompt"][:100]
+    write = tiny.write if name in tiny.FAMILIES else tiny_kinds.write
+    model, prompt = write(tmp_path / "model", name), parity.reference(name)["prompt"][:100]
     with serve(tmp_path, model, prefix_cache=False) as daemon:
         *expected, _ = converse(daemon, prompt)
     with serve(tmp_path, model, kv_cache_tokens=cache_tokens, max_context=280, max_step_tokens=16) as daemon:
