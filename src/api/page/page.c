@@ -7,8 +7,11 @@
 
 #define INCLUDE(file) ".incbin \"src/api/page/" file "\"\n"
 #define EMBED(name, includes)                                                                                \
-    __asm__(".pushsection .rodata\n.globl " #name "\n" #name ":\n" includes ".byte 0\n.popsection");         \
-    extern const char name[] __attribute__((visibility("hidden")))
+    __asm__(".pushsection .rodata\n.globl " #name "\n" #name ":\n" includes ".byte 0\n.popsection")
+
+#pragma GCC visibility push(hidden)
+extern const char page_markup[], page_style[], page_script[];
+#pragma GCC visibility pop
 
 EMBED(page_markup, INCLUDE("page.html"));
 EMBED(page_style, INCLUDE("page.css"));
