@@ -172,7 +172,7 @@ static bool rewrite(Rewriter *rewriter, JsonLimits limits, Error *error) {
 
 /* Names the mistakes that people carry over from other formats. */
 static const char *hint_for(const Buffer *text, size_t after_mistake) {
-    if (strspn(buffer_string(text), " \t\r\n") == text->length)
+    if (!text->data || strspn(text->data, " \t\r\n") == text->length)
         return "; it is empty";
     if (after_mistake == 0 || after_mistake > text->length)
         return "";
