@@ -4,6 +4,8 @@
   faults    random faults, reloads and rude clients: each fault must end the process in its bound, with the
             right cause on record, and polite clients must lose nothing
   overload  more clients than the queue holds, on busy cores: no fault, and no growth
+  kills     SIGKILL at random moments, with eviction, preemption and flipped bits in the kept cache, for a
+            dense model, one with windows and a hybrid: every answer must have the undisturbed bits
 
 Both serve a tiny seeded model on two CPU ranks. Polite clients compare every answer with an undisturbed one.
 Needs root, a build, and the tests' Python environment.
@@ -42,6 +44,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import soak_kills
 from soak_clients import HARMLESS, POISON_TOKEN, Broken, Crowd, Poisonous, Polite, Rude, harness, require
 
 fault_harness: Any = importlib.import_module("fault_harness")
@@ -345,6 +348,24 @@ def soak_overload(options: argparse.Namespace) -> list[str]:
     ]
 
 
+# ---- Kills
+
+
+def soak_kept_cache(options: argparse.Namespace) -> list[str]:
+    lines = []
+    for index, kind in enumerate(options.kinds):
+        count = len(range(index, options.count, len(options.kinds)))
+        settings = soak_kills.SETTINGS | {"kv_cache_tokens": soak_kills.CACHE_TOKENS[kind]}
+        with tempfile.TemporaryDirectory() as name:
+            model = options.model or soak_kills.write_model(pathlib.Path(name), kind)
+            with serving(
+                argparse.Namespace(model=model), unit=systemd_harness.NO_START_LIMIT, **settings
+            ) as service:
+                figures = soak_kills.kill_repeatedly(service, count, random.Random(options.seed))
+        lines.append(f"{kind}, seed {options.seed}: {figures}")
+    return lines
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -362,6 +383,13 @@ def main() -> int:
     overload.add_argument("--seconds", type=float, default=1200)
     overload.add_argument("--rounds", type=int, default=10, help="the footprint is measured after each")
     overload.add_argument("--max-growth", type=float, default=4, metavar="MIB", help="after the first round")
+    kills = modes.add_parser("kills")
+    kills.set_defaults(run=soak_kept_cache)
+    kills.add_argument("--count", type=int, default=1000, help="over all kinds")
+    kills.add_argument("--seed", type=int, default=random.randrange(10**6))
+    kills.add_argument(
+        "--kinds", nargs="+", choices=soak_kills.CACHE_TOKENS, default=list(soak_kills.CACHE_TOKENS)
+    )
     options = parser.parse_args()
 
     if reason := systemd_harness.why_unavailable():

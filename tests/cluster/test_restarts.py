@@ -4,10 +4,12 @@ import contextlib
 
 import harness
 from cluster_harness import HASTY, PATIENT, form_again, services, start
+from kept_memory import CACHE, cached_tokens, flip, killed_after, stored
 from streams import Caller, ask
 from systemd_harness import NO_START_LIMIT
 
 STREAM = {"prompt": "Once", "max_tokens": 60, "seed": 5, "ignore_eos": True, "stream": True}
+PAGE_BYTES = 2 * 16 * 32 * 4  # of the tiny model, in one layer of one rank
 
 
 @contextlib.contextmanager
@@ -55,6 +57,34 @@ def test_streams_go_on_when_either_host_is_killed_or_restarted(pair, tmp_path, t
         assert len(groups) == 5
         assert [incident["cause"] for incident in leader.incidents()] == ["host_lost", "killed"]
         assert [host.log().count("(kept and verified)") for host in hosts] == [4, 4]
+
+
+def test_a_page_counts_only_if_every_host_has_kept_it(pair, tmp_path, tiny_model):
+    prompt, answers = list(range(10, 180)), {}
+    options = {"watchdog": PATIENT, "cpu_threads": 1, "kv_cache_tokens": 1024, "unit": NO_START_LIMIT}
+    with services(pair, tmp_path, tiny_model, **options) as hosts:
+        leader, follower = hosts
+        start(hosts)
+
+        def cached_after(disturb):
+            form_again(hosts, disturb)
+            return cached_tokens(leader, prompt, answers)
+
+        def damage_seventh_page():
+            (cache,) = stored(follower, CACHE)
+            with killed_after(follower):
+                flip(cache, 6 * PAGE_BYTES)
+
+        def drop_followers_cache():
+            harness.change_config(follower.config, restart={"keep_cache": False})
+            follower.restart(wait=False)
+
+        assert cached_tokens(leader, prompt, answers) == 0
+        assert cached_after(damage_seventh_page) == 6 * 16
+        assert "1 of 10 entries of the kept KV cache failed their check" in leader.log()
+        assert cached_after(leader.kill) == 10 * 16
+        assert cached_after(drop_followers_cache) == 0
+        assert "computed again: another host has not kept its part" in leader.log()
 
 
 def test_streams_outlast_a_partition_and_waiting_uses_no_starts(pair, tmp_path, tiny_model):

@@ -1,19 +1,18 @@
 """Weights outlive the process under systemd, and are loaded afresh whenever they cannot be trusted."""
 
 import json
-import os
 import pathlib
 
 import tiny
 from fault_harness import PROMPT_EXIT, complete
+from kept_memory import WEIGHTS, stored
 from systemd_harness import NO_START_LIMIT, Service
 
 KEPT = "(kept and verified)"
 
 
 def stored_weights(service):
-    descriptors = pathlib.Path(f"/proc/{service.manager.pid}/fd").iterdir()
-    return [path for path in descriptors if "tpd-weights" in os.path.realpath(path)]
+    return stored(service, WEIGHTS)
 
 
 def ranks_that_keep(service, disturb):
