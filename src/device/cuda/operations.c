@@ -3,8 +3,7 @@
 
 static void embed(Device *device, Tensor out, Tensor table, int first_id, float scale) {
     Gpu *gpu = gpu_of(device);
-    gpu_refuse(gpu, scale != 1, "a scaled embedding");
-    LAUNCH(gpu, embed, out, table, first_id, gpu->sampler.last_tokens);
+    LAUNCH(gpu, embed, out, table, first_id, scale, gpu->sampler.last_tokens);
 }
 
 static void reorder(Device *device, Tensor out, Tensor in, const int32_t *order) {
@@ -25,7 +24,8 @@ static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
 /* The GEMM has the norm inside where it can, unless the sum over peer memory does. */
 static void norm_gemm(Gpu *gpu, const AddNorm *add_norm, Gemm gemm) {
     gemm.in = add_norm->normed;
-    gemm.normalizes = gpu_gemm_can_normalize(gemm.in) && gemm.in.rows > gpu->device.peer_rows;
+    gemm.normalizes =
+        gpu_gemm_can_normalize(gemm.in) && !has_post_steps(add_norm) && gemm.in.rows > gpu->device.peer_rows;
     gemm.add_norm = *add_norm;
     gemm.counters = gpu->counters;
     if (gemm.normalizes)
@@ -50,13 +50,14 @@ static void norm_glu(Device *device, Tensor out, const AddNorm *add_norm, Tensor
 }
 
 static void normalize(Device *device, Tensor out, Tensor in, Norm norm, float scale) {
-    (void)out, (void)in, (void)norm, (void)scale;
-    gpu_refuse(gpu_of(device), true, "a norm by itself");
+    Gpu *gpu = gpu_of(device);
+    gpu->has_gap = false;
+    LAUNCH(gpu, normalize, out, in, norm, scale);
 }
 
 static void soft_cap(Device *device, Tensor logits, float cap) {
-    (void)logits, (void)cap;
-    gpu_refuse(gpu_of(device), true, "a soft cap on its logits");
+    Gpu *gpu = gpu_of(device);
+    LAUNCH(gpu, soft_cap, logits, cap);
 }
 
 static void delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,

@@ -11,8 +11,10 @@
 
 /* ---- rows.cu */
 
-LAUNCHER cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id,
+LAUNCHER cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id, float scale,
                                   const int32_t *last_tokens);
+LAUNCHER cudaError_t launch_normalize(Launch launch, Tensor out, Tensor in, Norm norm, float scale);
+LAUNCHER cudaError_t launch_soft_cap(Launch launch, Tensor logits, float cap);
 LAUNCHER cudaError_t launch_select(Launch launch, Tensor out, Tensor in);
 LAUNCHER cudaError_t launch_reorder(Launch launch, Tensor out, Tensor in, const int32_t *order);
 /* out[place] = in[routes.sources[place]], for the step's places. */

@@ -1,20 +1,22 @@
-/* Kernels that treat each row by itself: embedding, selecting, permuting and reordering. */
-#include "common/common.cuh"
+/* Kernels that treat each row by itself: embedding, normalising, capping, selecting, permuting and
+ * reordering. */
 #include "kernels.h"
+#include "math/add_norm.cuh"
 
 namespace {
 
 constexpr int COPY_THREADS = 256;
 
-/* The row's packs are `apart` packs from one to the next. Without one, the block writes zeroes. */
-__device__ void copy_row(uint4 *out, const uint4 *row, int packs, int apart = 1) {
+/* Without a row, the block writes zeroes. */
+__device__ void copy_row(uint4 *out, const uint4 *row, int packs) {
     for (int i = threadIdx.x; i < packs; i += COPY_THREADS)
-        out[(size_t)blockIdx.x * packs + i] = row ? row[i * apart] : uint4{};
+        out[(size_t)blockIdx.x * packs + i] = row ? row[i] : uint4{};
 }
 
 /* The table is packed, since it may be the head's weights too. */
-__global__ void embed(uint4 *out, const uint4 *table, int table_rows, int packs, int first_id,
-                      const Step *step, const int32_t *last_tokens) {
+template <typename T>
+__global__ void embed(Pack<T> *out, const Pack<T> *table, int table_rows, int packs, int first_id,
+                      float scale, const Step *step, const int32_t *last_tokens) {
     let_next_start();
     wait_for_previous();
     int row = -1;
@@ -22,8 +24,51 @@ __global__ void embed(uint4 *out, const uint4 *table, int table_rows, int packs,
         StepToken token = step->tokens[blockIdx.x];
         row = (token.id == NO_TOKEN ? last_tokens[token.slot] : token.id) - first_id;
     }
-    const uint4 *first = table + (ptrdiff_t)(row / BAND_ROWS) * BAND_ROWS * packs + row % BAND_ROWS;
-    copy_row(out, row >= 0 && row < table_rows ? first : nullptr, packs, BAND_ROWS);
+    const Pack<T> *first = table + (ptrdiff_t)(row / BAND_ROWS) * BAND_ROWS * packs + row % BAND_ROWS;
+    for (int i = threadIdx.x; i < packs; i += COPY_THREADS) {
+        Pack<T> values = {};
+        if (row >= 0 && row < table_rows)
+            values = first[i * BAND_ROWS];
+        for (T &value : values.at)
+            value = T(float(value) * scale);
+        out[(size_t)blockIdx.x * packs + i] = values;
+    }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(NORM_THREADS)
+    normalize(Pack<T> *out, const Pack<float> *in, int packs, Norm norm, float scale) {
+    __shared__ float squares[NORM_THREADS / WARP];
+    let_next_start();
+    const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(norm.weight);
+    const Pack<float> first_weights = weights[min((int)threadIdx.x, packs - 1)];
+    in += (size_t)blockIdx.x * packs;
+    wait_for_previous();
+    float total = 0;
+    for (int i = threadIdx.x; i < packs; i += NORM_THREADS)
+        add_squares(total, Pack<float>(in[i]));
+    scale *= row_scale(total, squares, packs * PACK, norm.epsilon);
+    for (int i = threadIdx.x; i < packs; i += NORM_THREADS) {
+        Pack<float> values = in[i], own = first_weights;
+        if (i >= NORM_THREADS)
+            own = weights[i];
+        for (int j = 0; j < PACK; j++)
+            values.at[j] *= scale * own.at[j];
+        out[(size_t)blockIdx.x * packs + i] = rounded<T>(values);
+    }
+}
+
+/* The grid is (rows, packs of a row / COPY_THREADS). An overflow must reach the sampler. */
+__global__ void soft_cap(Pack<float> *logits, int packs, float cap) {
+    let_next_start();
+    wait_for_previous();
+    int index = blockIdx.y * COPY_THREADS + threadIdx.x;
+    if (index >= packs)
+        return;
+    Pack<float> values = logits[(size_t)blockIdx.x * packs + index];
+    for (float &value : values.at)
+        value = fabsf(value) < INFINITY ? cap * tanhf(value / cap) : value;
+    logits[(size_t)blockIdx.x * packs + index] = values;
 }
 
 __global__ void select_rows(uint4 *out, const uint4 *in, int packs, const Step *step) {
@@ -56,10 +101,28 @@ __global__ void reorder(uint32_t *out, int pairs, const uint16_t *in, int in_col
 
 } // namespace
 
-cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id, const int32_t *last_tokens) {
-    return enqueue(launch, {dim3(out.rows), COPY_THREADS}, embed, (uint4 *)out.data,
-                   (const uint4 *)table.data, table.rows, out.columns / PACK, first_id, launch.step,
-                   last_tokens);
+cudaError_t launch_embed(Launch launch, Tensor out, Tensor table, int first_id, float scale,
+                         const int32_t *last_tokens) {
+    return with_type(out.type, [&](auto element) {
+        using T = decltype(element);
+        return enqueue(launch, {dim3(out.rows), COPY_THREADS}, embed<T>, (Pack<T> *)out.data,
+                       (const Pack<T> *)table.data, table.rows, out.columns / PACK, first_id, scale,
+                       launch.step, last_tokens);
+    });
+}
+
+cudaError_t launch_normalize(Launch launch, Tensor out, Tensor in, Norm norm, float scale) {
+    return with_type(out.type, [&](auto element) {
+        using T = decltype(element);
+        return enqueue(launch, {dim3(out.rows), NORM_THREADS}, normalize<T>, (Pack<T> *)out.data,
+                       (const Pack<float> *)in.data, out.columns / PACK, norm, scale);
+    });
+}
+
+cudaError_t launch_soft_cap(Launch launch, Tensor logits, float cap) {
+    int packs = logits.columns / PACK;
+    return enqueue(launch, {dim3(logits.rows, blocks_for(packs, COPY_THREADS)), COPY_THREADS}, soft_cap,
+                   (Pack<float> *)logits.data, packs, cap);
 }
 
 cudaError_t launch_select(Launch launch, Tensor out, Tensor in) {

@@ -19,14 +19,12 @@ template <typename T> __global__ void sum_terms(Pack<T> *sum, const Pack<T> *ter
 }
 
 /* One more block reports the mark, so that no row waits for that. */
-template <typename T, int OWN>
-__global__ void __launch_bounds__(NORM_THREADS, OWN == 1   ? 3
-                                                : OWN == 2 ? 2
-                                                           : 1)
+template <typename T, int OWN, bool POST>
+__global__ void __launch_bounds__(NORM_THREADS, OWN + POST > 2 ? 1 : 4 - OWN - POST)
     add_and_norm(const __grid_constant__ AddNorm add_norm, CollectiveCounters counters, CollectiveMark mark) {
     __shared__ float squares[NORM_THREADS / WARP];
     let_next_start();
-    RowNorm<T, OWN> norm(add_norm);
+    RowNorm<T, OWN, POST> norm(add_norm);
     wait_for_previous();
     if ((int)blockIdx.x < add_norm.normed.rows)
         norm.run(
@@ -39,9 +37,9 @@ __global__ void __launch_bounds__(NORM_THREADS, OWN == 1   ? 3
 } // namespace
 
 cudaError_t prepare_add_norm(Tensor row) {
-    return with_row(row, [&](auto element, auto own) {
+    return with_any_row(row, [&](auto element, auto own, auto post) {
         using T = decltype(element);
-        return load_now(mark_only) ?: load_now(sum_terms<T>) ?: load_now(add_and_norm<T, decltype(own)::value>);
+        return load_now(mark_only) ?: load_now(sum_terms<T>) ?: load_now(add_and_norm<T, decltype(own)::value, decltype(post)::value>);
     });
 }
 
@@ -60,8 +58,9 @@ cudaError_t launch_sum_terms(Launch launch, Tensor sum, Tensor terms) {
 
 cudaError_t launch_add_norm(Launch launch, AddNorm add_norm, CollectiveCounters counters,
                             CollectiveMark mark) {
-    return with_row(add_norm.normed, [&](auto element, auto own) {
+    return with_row(add_norm.normed, has_post_steps(&add_norm), [&](auto element, auto own, auto post) {
         return enqueue(launch, {dim3(add_norm.normed.rows + 1), NORM_THREADS},
-                       add_and_norm<decltype(element), decltype(own)::value>, add_norm, counters, mark);
+                       add_and_norm<decltype(element), decltype(own)::value, decltype(post)::value>, add_norm,
+                       counters, mark);
     });
 }

@@ -22,6 +22,10 @@ enum {
     GPU_MAX_HIDDEN = 32768
 };
 
+static inline bool has_post_steps(const AddNorm *add_norm) {
+    return add_norm->branch_norm.weight || add_norm->post_norm.weight || add_norm->scale;
+}
+
 LAUNCHER cudaError_t prepare_add_norm(Tensor row);
 LAUNCHER cudaError_t launch_mark(Launch launch, CollectiveCounters counters, CollectiveMark mark);
 /* `terms` has a row for each rank, and `sum` one row. Its end may be followed by a collective. */

@@ -9,7 +9,7 @@
 
 namespace {
 
-template <typename T, int OWN, bool TWO_SHOTS>
+template <typename T, int OWN, bool POST, bool TWO_SHOTS>
 __global__ void __launch_bounds__(NORM_THREADS)
     sum_and_norm(const __grid_constant__ AddNorm add_norm, CollectiveCounters counters,
                  const __grid_constant__ Peers peers) {
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(NORM_THREADS)
      * awaited. */
     if (!peers.shares_card)
         let_next_start();
-    RowNorm<T, OWN> norm(add_norm);
+    RowNorm<T, OWN, POST> norm(add_norm);
     wait_for_previous();
     Channel channel(peers, blockIdx.x);
     const int slice = blocks_for(norm.packs, peers.count);
@@ -61,21 +61,22 @@ __global__ void __launch_bounds__(NORM_THREADS)
 } // namespace
 
 cudaError_t prepare_peer_sum(Tensor row) {
-    return with_row(row, [&](auto element, auto own) {
+    return with_any_row(row, [&](auto element, auto own, auto post) {
         using T = decltype(element);
-        return load_now(sum_and_norm<T, decltype(own)::value, false>)
-                   ?: load_now(sum_and_norm<T, decltype(own)::value, true>);
+        return load_now(sum_and_norm<T, decltype(own)::value, decltype(post)::value, false>)
+                   ?: load_now(sum_and_norm<T, decltype(own)::value, decltype(post)::value, true>);
     });
 }
 
 cudaError_t launch_peer_sum(Launch launch, AddNorm add_norm, CollectiveCounters counters, Peers peers) {
     int rows = add_norm.normed.rows;
     bool two_shots = peers.count > 2 && rows * peers.count > ONE_SHOT_MOST_TERMS;
-    return with_row(add_norm.normed, [&](auto element, auto own) {
+    return with_row(add_norm.normed, has_post_steps(&add_norm), [&](auto element, auto own, auto post) {
         using T = decltype(element);
         constexpr int OWN = decltype(own)::value;
         return enqueue(launch, {dim3(min(rows, peers.channels)), NORM_THREADS},
-                       two_shots ? sum_and_norm<T, OWN, true> : sum_and_norm<T, OWN, false>, add_norm,
-                       counters, peers);
+                       two_shots ? sum_and_norm<T, OWN, decltype(post)::value, true>
+                                 : sum_and_norm<T, OWN, decltype(post)::value, false>,
+                       add_norm, counters, peers);
     });
 }

@@ -48,8 +48,27 @@ template <typename T> __device__ Pack<T> sum_of_ranks(const Pack<T> *first, size
 /* A block's first so many threads take a row together. */
 constexpr int NORM_THREADS = 512;
 
-/* A thread has every NORM_THREADS-th pack, at most OWN of them. Make it before the PDL wait. */
-template <typename T, int OWN> struct RowNorm {
+template <typename Number> __device__ void add_squares(float &total, const Pack<Number> &values) {
+    for (Number value : values.at)
+        total = fmaf(float(value), float(value), total);
+}
+
+/* What RMSNorm multiplies a row by, given each thread's sum of squares. `squares` is shared memory. */
+__device__ inline float row_scale(float total, float (&squares)[NORM_THREADS / WARP], int columns,
+                                  float epsilon) {
+    if (total = warp_sum(total); threadIdx.x % WARP == 0)
+        squares[threadIdx.x / WARP] = total;
+    meet(NORM_THREADS);
+    total = 0;
+#pragma unroll
+    for (int i = 0; i < NORM_THREADS / WARP; i += 4)
+        total += (squares[i] + squares[i + 1]) + (squares[i + 2] + squares[i + 3]);
+    return inverse_rms(total, columns, epsilon);
+}
+
+/* A thread has every NORM_THREADS-th pack, at most OWN of them. Make it before the PDL wait. POST is
+ * has_post_steps(), whose registers other models should not pay for. */
+template <typename T, int OWN, bool POST = false> struct RowNorm {
     const AddNorm &add_norm;
     const int packs = add_norm.normed.columns / PACK;
     Pack<float> weights[OWN];
@@ -68,6 +87,28 @@ template <typename T, int OWN> struct RowNorm {
         return static_cast<const Pack<T> *>(add_norm.partial.data)[(size_t)row * packs + pack];
     }
 
+    /* sum = RMSNorm(sum), plus the row `beside` if there is one. */
+    __device__ void normalize_sum(Pack<T> (&sum)[OWN], const Norm &norm, const Pack<T> *beside,
+                                  float (&squares)[NORM_THREADS / WARP]) const {
+        float total = 0;
+#pragma unroll
+        for (int i = 0; i < OWN; i++)
+            add_squares(total, sum[i]);
+        float scale = row_scale(total, squares, add_norm.normed.columns, norm.epsilon);
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            if (own(i) >= packs)
+                break;
+            Pack<float> values = reinterpret_cast<const Pack<float> *>(norm.weight)[own(i)];
+            for (int j = 0; j < PACK; j++)
+                values.at[j] *= float(sum[i].at[j]) * scale;
+            if (beside)
+                add(values, beside[own(i)]);
+            sum[i] = rounded<T>(values);
+        }
+        meet(NORM_THREADS); /* `squares` is free again */
+    }
+
     /* sum(pack) gives the ranks' sum, and take(pack, normed) gets the result. With `writes`, so do `after`
      * and `normed`. Each row needs `squares` of its own in shared memory. */
     template <typename Sum, typename Take>
@@ -76,6 +117,7 @@ template <typename T, int OWN> struct RowNorm {
         size_t first = (size_t)row * packs;
         Pack<float> values[OWN] = {};
         Pack<T> added[OWN] = {};
+        float residual_scale = POST && add_norm.scale ? *add_norm.scale : 1;
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             if (own(i) < packs)
@@ -83,22 +125,22 @@ template <typename T, int OWN> struct RowNorm {
             if (own(i) < packs && add_norm.mode == RESIDUAL_ADD)
                 values[i] = static_cast<const Pack<float> *>(add_norm.before.data)[first + own(i)];
         }
+        if (POST && add_norm.branch_norm.weight)
+            normalize_sum(added, add_norm.branch_norm,
+                          static_cast<const Pack<T> *>(add_norm.beside.data) + first, squares);
+        if (POST && add_norm.post_norm.weight)
+            normalize_sum(added, add_norm.post_norm, nullptr, squares);
         float total = 0;
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             add(values[i], added[i]);
-            for (float value : values[i].at)
-                total = fmaf(value, value, total);
+            if (POST)
+                for (float &value : values[i].at)
+                    value *= residual_scale;
+            add_squares(total, values[i]);
         }
-        if (total = warp_sum(total); threadIdx.x % WARP == 0)
-            squares[threadIdx.x / WARP] = total;
-        meet(NORM_THREADS);
-        total = 0;
-#pragma unroll
-        for (int i = 0; i < NORM_THREADS / WARP; i += 4)
-            total += (squares[i] + squares[i + 1]) + (squares[i + 2] + squares[i + 3]);
 
-        float scale = inverse_rms(total, add_norm.normed.columns, add_norm.norm.epsilon);
+        float scale = row_scale(total, squares, add_norm.normed.columns, add_norm.norm.epsilon);
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             if (own(i) >= packs)
@@ -115,12 +157,20 @@ template <typename T, int OWN> struct RowNorm {
     }
 };
 
-/* Calls `body` with a value of T and a constant for OWN. */
-template <typename Body> cudaError_t with_row(Tensor normed, Body body) {
+/* Calls `body` with a value of T, and constants for OWN and POST. */
+template <typename Body> cudaError_t with_row(Tensor normed, bool has_post, Body body) {
     return with_type(normed.type, [&](auto element) {
+        auto with_own = [&](auto own) {
+            return has_post ? body(element, own, std::true_type()) : body(element, own, std::false_type());
+        };
         int own = blocks_for(normed.columns, NORM_THREADS * PACK);
-        return own == 1   ? body(element, Constant<1>())
-               : own == 2 ? body(element, Constant<2>())
-                          : body(element, Constant<GPU_MAX_HIDDEN / NORM_THREADS / PACK>());
+        return own == 1   ? with_own(Constant<1>())
+               : own == 2 ? with_own(Constant<2>())
+                          : with_own(Constant<GPU_MAX_HIDDEN / NORM_THREADS / PACK>());
     });
+}
+
+/* The same for every AddNorm with such rows. */
+template <typename Body> cudaError_t with_any_row(Tensor normed, Body body) {
+    return with_row(normed, false, body) ?: with_row(normed, true, body);
 }

@@ -50,7 +50,8 @@ template <int OWN> __device__ Choice choose(const float *scores, const Experts &
     float weight = lane < experts.chosen ? __expf(score - top) : 0;
     for (float other : own)
         all += __expf(other - top);
-    return {expert, 0, weight / warp_sum(experts.renormalizes ? weight : all)};
+    weight /= warp_sum(experts.renormalizes ? weight : all);
+    return {expert, 0, experts.scales ? weight * experts.scales[expert] : weight};
 }
 
 /* Thread e gives expert e's count. Writes the groups, and returns the expert's first place. */
