@@ -96,6 +96,7 @@ KINDS = {
         "model_type": "gemma4_unified_text",
         "per_layer_config": {"1": {"head_dim": 128, "num_key_value_heads": 4}},
     },
+    "gpt_oss": GPT_OSS,
     "mistral3": _mistral3({"model_type": "mistral", "rope_theta": 1e9, "tie_word_embeddings": False}),
     "ministral3": _mistral3(
         {

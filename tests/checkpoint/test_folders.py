@@ -14,6 +14,7 @@ import harness
 import tiny
 import tiny_kinds
 import tiny_quantised
+from tiny_families import GEMMA, GPT_OSS
 
 DESCRIBE = harness.BUILD / "tests" / "checkpoint" / "tool_describe"
 CACHE_VARIABLES = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"]
@@ -244,6 +245,59 @@ def test_other_quantisation_is_refused_by_name(tmp_path, settings, cause):
 )
 def test_each_layer_gets_its_kind(tmp_path, config, layers):
     assert describe(configure(tmp_path, config, num_hidden_layers=6))["layers"] == layers
+
+
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        ({"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}, [512] * 5 + [0, 512, 0]),
+        ({"model_type": "gemma4_unified_text"}, [1024] * 5 + [0, 1024, 0]),
+        ({"model_type": "gpt_oss"}, [128, 0] * 4),
+        ({"model_type": "ministral3"}, [0] * 8),
+    ],
+)
+def test_absent_keys_give_the_familys_windows(tmp_path, config, windows):
+    assert describe(configure(tmp_path, config, num_hidden_layers=8))["windows"] == windows
+
+
+def test_a_quarter_of_the_pairs_of_gemmas_global_heads_turn(tmp_path):
+    model = describe(configure(tmp_path, {"model_type": "gemma4_unified_text"}))
+    assert model["head_size"] == 512 and model["tied"]
+    assert model["frequencies"] == pytest.approx([1e6 ** (-i / 256) for i in range(64)] + [0] * 192)
+
+
+def test_gpt_oss_has_yarn_unless_it_says_otherwise(tmp_path):
+    model = describe(configure(tmp_path, {"model_type": "gpt_oss"}))
+    assert model["amplitude"] == pytest.approx(1 + 0.1 * math.log(32))
+    assert model["frequencies"][-1] == pytest.approx(150000 ** (-31 / 32) / 32)
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "cause"),
+    [
+        (GEMMA, {"hidden_size_per_layer_input": ABSENT}, "hidden_size_per_layer_input, as in Gemma 4 E2B"),
+        (GEMMA, {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA, {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA, {"hidden_activation": "gelu"}, "activation gelu"),
+        (GEMMA, {"sliding_window": None}, "sliding_window"),
+        (GEMMA, {"global_head_dim": 1024}, "global_head_dim"),
+        (GEMMA, {"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "not a multiple"),
+        (GEMMA, {"enable_moe_block": True}, "top_k_experts"),
+        (GEMMA, {"rope_parameters": {"rope_theta": 10}}, "lacks an object sliding_attention"),
+        (GEMMA, {"per_layer_config": {"0": {"head_dim": 128}}}, "per_layer_config"),
+        (GEMMA, {"per_layer_config": {"1": {"intermediate_size": 128}}}, "per_layer_config"),
+        (GEMMA, {"model_type": "gemma4_assistant"}, "model_type gemma4_assistant"),
+        (GPT_OSS, {"swiglu_limit": 0}, "swiglu_limit"),
+        (tiny_kinds.KINDS["mistral3"], {"text_config": {"model_type": "mistral4"}}, "model_type is mistral4"),
+        (
+            {"model_type": "ministral3"},
+            {"rope_parameters": {"llama_4_scaling_beta": 1}},
+            "needs original_max",
+        ),
+    ],
+)
+def test_a_wrong_setting_of_gemma_gpt_oss_or_mistral3_is_named(tmp_path, base, changes, cause):
+    assert cause in refusal(configure(tmp_path, base, **changes))
 
 
 def test_the_end_tokens_of_a_nested_model_are_read(tmp_path):
