@@ -88,21 +88,28 @@ void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float r
                        index);
 }
 
+static Tensor shape_of(Format format, int rows, int columns) {
+    Tensor shape = tensor_of(NULL, format.type, rows, columns);
+    shape.group = type_is_fp4(format.type) ? fp4_group(format.type) : format.group ?: columns;
+    return shape;
+}
+
+static void *upload(Device *device, const void *values, size_t bytes) {
+    void *held = device->ops->allocate(device, bytes);
+    device_upload(device, held, values, bytes);
+    return held;
+}
+
 Pair make_quantised(Twins *twins, Format format, int rows, int columns, const uint8_t *elements,
-                    const float *scales) {
-    int group = format.group ?: columns;
-    size_t bytes = elements_size(format.type, (size_t)rows * columns);
-    Pair held = pair_from(twins, ROLE_F32, rows, columns / group, scales), pair;
+                    const float *scales, const float *row_scales) {
+    Pair pair;
     EACH_SIDE (side) {
         Device *device = twins->devices[side];
-        pair.on[side] = (Tensor){device->ops->allocate(device, bytes),
-                                 format.type,
-                                 rows,
-                                 columns,
-                                 group,
-                                 held.on[side].data,
-                                 NULL};
-        device_upload(device, pair.on[side].data, elements, bytes);
+        Tensor *own = &pair.on[side];
+        *own = shape_of(format, rows, columns);
+        own->data = upload(device, elements, elements_size(format.type, (size_t)rows * columns));
+        own->scales = upload(device, scales, (size_t)rows * tensor_groups(*own) * sizeof(float));
+        own->row_scales = upload(device, row_scales, rows * sizeof(float));
     }
     pair_pack(twins, pair);
     return pair;
@@ -111,9 +118,20 @@ Pair make_quantised(Twins *twins, Format format, int rows, int columns, const ui
 float with_zero_point(float scale, unsigned zero_point) {
     uint32_t bits;
     memcpy(&bits, &scale, sizeof bits);
-    bits = (bits & ~ZERO_POINT_MASK) | zero_point;
+    bits = (bits & ~INT8_ZERO_POINT_MASK) | zero_point;
     memcpy(&scale, &bits, sizeof scale);
     return scale;
+}
+
+/* A group's word, for weights of about `size`. NVFP4 leaves that to its row scales. */
+static void make_scale(float *word, DataType type, float size) {
+    float scale = size * (1 + random_value() / 2);
+    *word = type == TYPE_FP8    ? scale / 200
+            : type == TYPE_INT8 ? with_zero_point(scale / 160, (unsigned)(128 + random_value() * 64))
+                                : with_zero_point(scale / 10, (unsigned)(8 + random_value() * 4));
+    for (int i = 0; type_is_fp4(type) && i < FP4_GROUP_BLOCKS; i++)
+        ((uint8_t *)word)[i] =
+            (uint8_t)(type == TYPE_NVFP4 ? 112 + random_value() * 14 : 124.5f + log2f(size) + random_value());
 }
 
 Pair make_weights(Twins *twins, Format format, int rows, int columns) {
@@ -121,7 +139,7 @@ Pair make_weights(Twins *twins, Format format, int rows, int columns) {
     if (!type_is_quantised(format.type))
         return pair_random(twins, ROLE_WEIGHT, rows, columns, size);
     size_t bytes = elements_size(format.type, (size_t)rows * columns);
-    size_t groups = (size_t)rows * (format.group ? columns / format.group : 1);
+    size_t groups = (size_t)rows * tensor_groups(shape_of(format, rows, columns));
     AUTO_FREE uint8_t *elements = allocate(bytes, 1);
     AUTO_FREE float *scales = allocate(groups, sizeof(float));
     for (size_t i = 0; i < bytes; i++) {
@@ -129,10 +147,10 @@ Pair make_weights(Twins *twins, Format format, int rows, int columns) {
         if (format.type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F)
             elements[i]--; /* it was a NaN */
     }
-    for (size_t i = 0; i < groups; i++) {
-        float scale = size * (1 + random_value() / 2);
-        scales[i] = format.type == TYPE_FP8 ? scale / 200
-                                            : with_zero_point(scale / 10, (unsigned)(8 + random_value() * 4));
-    }
-    return make_quantised(twins, format, rows, columns, elements, scales);
+    for (size_t i = 0; i < groups; i++)
+        make_scale(&scales[i], format.type, size);
+    AUTO_FREE float *row_scales = allocate(rows, sizeof(float));
+    for (int row = 0; format.type == TYPE_NVFP4 && row < rows; row++)
+        row_scales[row] = size * (1 + random_value() / 2) * 0x1p-10f;
+    return make_quantised(twins, format, rows, columns, elements, scales, row_scales);
 }

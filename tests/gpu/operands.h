@@ -37,12 +37,12 @@ void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float r
 
 typedef struct Format {
     DataType type; /* one that is not quantised stands for the twins' own */
-    int group;     /* 0 is a whole row */
+    int group;     /* 0 is a whole row; 4-bit floats have their own */
 } Format;
 
 /* `elements` are packed, and `scales` hold the zero points. */
 Pair make_quantised(Twins *twins, Format format, int rows, int columns, const uint8_t *elements,
-                    const float *scales);
+                    const float *scales, const float *row_scales);
 /* Weights that keep the size of what they multiply. */
 Pair make_weights(Twins *twins, Format format, int rows, int columns);
 float with_zero_point(float scale, unsigned zero_point);

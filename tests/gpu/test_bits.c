@@ -6,7 +6,8 @@
 #include "operands.h"
 
 static const DataType types[] = {TYPE_BF16, TYPE_F16};
-static const Format formats[] = {{TYPE_F32, 0}, {TYPE_FP8, 128}, {TYPE_INT4, 32}};
+static const Format formats[] = {
+    {TYPE_F32, 0}, {TYPE_FP8, 128}, {TYPE_INT4, 32}, {TYPE_NVFP4, 0}, {TYPE_MXFP4, 0}};
 static const DeviceLimits usual = {
     .tokens = 2400,
     .sequences = 256,
@@ -281,9 +282,13 @@ int main(int argc, char **argv) {
         CASE(products_are_the_same_for_any_number_of_rows, 3),
         CASE(products_are_the_same_for_any_number_of_rows, 4),
         CASE(products_are_the_same_for_any_number_of_rows, 5),
+        CASE(products_are_the_same_for_any_number_of_rows, 6),
+        CASE(products_are_the_same_for_any_number_of_rows, 8),
         CASE(experts_are_the_same_for_any_number_of_rows, 0),
         CASE(experts_are_the_same_for_any_number_of_rows, 1),
         CASE(experts_are_the_same_for_any_number_of_rows, 2),
+        CASE(experts_are_the_same_for_any_number_of_rows, 3),
+        CASE(experts_are_the_same_for_any_number_of_rows, 4),
         CASE(attention_is_the_same_in_any_chunks, 0),
         CASE(attention_is_the_same_in_any_chunks, 1),
         CASE(attention_is_the_same_in_any_chunks, 2),

@@ -113,6 +113,8 @@ static const struct {
     {TYPE_F16, {TYPE_F32, 0}, 3, 2, 1064, 72, false, false},
     {TYPE_BF16, {TYPE_FP8, 32}, 5, 2, 160, 96, false, true},
     {TYPE_F16, {TYPE_INT4, 32}, 256, 3, 64, 32, true, false},
+    {TYPE_BF16, {TYPE_NVFP4, 0}, 5, 2, 160, 96, true, false},
+    {TYPE_BF16, {TYPE_MXFP4, 0}, 6, 2, 192, 160, true, false},
 };
 
 /* Some are equal, so that the rule for ties shows. */
@@ -322,6 +324,8 @@ int main(int argc, char **argv) {
         CASE(experts_agree, 1),
         CASE(experts_agree, 2),
         CASE(experts_agree, 3),
+        CASE(experts_agree, 4),
+        CASE(experts_agree, 5),
         cmocka_unit_test(shapes_beyond_the_kernels_are_refused_by_name),
     };
     if (argc > 1)

@@ -6,7 +6,6 @@
 #include "operands.h"
 
 static const DataType types[] = {TYPE_BF16, TYPE_F16};
-static const char *const type_names[] = {[TYPE_FP8] = "fp8", [TYPE_INT4] = "int4"};
 static const DeviceLimits usual = {
     .tokens = 1032,
     .sequences = 16,
@@ -21,6 +20,19 @@ static const DeviceLimits usual = {
     .vocabulary_rows = 64,
 };
 
+/* A case's number says both: the even ones are in bf16. */
+static DataType activations_of(void **state) {
+    return types[(size_t)*state % 2];
+}
+
+static DataType weights_of(void **state) {
+    return TYPE_FP8 + (size_t)*state / 2;
+}
+
+#define ALL_TYPES(test)                                                                                      \
+    CASE(test, 0), CASE(test, 1), CASE(test, 2), CASE(test, 3), CASE(test, 4), CASE(test, 5), CASE(test, 6), \
+        CASE(test, 7), CASE(test, 8), CASE(test, 9)
+
 /* Rows of the identity pick single weights out, and scales that are powers of two leave nothing to round. */
 static void check_every_element(Twins *twins, DataType type) {
     enum {
@@ -30,23 +42,29 @@ static void check_every_element(Twins *twins, DataType type) {
     };
     static const int counts[] = {1, 8, DEPTH, MOST_ROWS};
     static uint8_t elements[OUTPUTS * DEPTH];
-    static float scales[OUTPUTS], identity[MOST_ROWS][DEPTH];
+    static float scales[OUTPUTS * DEPTH / GROUP_MULTIPLE], row_scales[OUTPUTS], identity[MOST_ROWS][DEPTH];
     for (int i = 0; i < OUTPUTS * DEPTH; i++) {
         elements[i] = (uint8_t)(i + i / DEPTH * 8);
         elements[i] -= type == TYPE_FP8 && (elements[i] & 0x7F) == 0x7F;
     }
-    for (int i = 0; i < OUTPUTS; i++)
-        scales[i] = with_zero_point(ldexpf(i % 2 ? 1 : -1, -i % 5), type == TYPE_INT4 ? i : 0);
+    for (int i = 0; i < OUTPUTS; i++) {
+        row_scales[i] = ldexpf(i % 2 ? 1 : -1, -i % 5);
+        scales[i] = with_zero_point(row_scales[i], type == TYPE_INT4   ? i
+                                                   : type == TYPE_INT8 ? i * 255 / (OUTPUTS - 1)
+                                                                       : 0);
+    }
+    for (int i = 0; type_is_fp4(type) && i < OUTPUTS * DEPTH / fp4_block(type); i++)
+        ((uint8_t *)scales)[i] =
+            type == TYPE_NVFP4 ? i % 0x7F : 112 + i % 27; /* every e4m3; what f16 holds */
     for (int i = 0; i < MOST_ROWS; i++)
         identity[i][i % DEPTH] = 1;
-    Pair weight = make_quantised(twins, (Format){type, 0}, OUTPUTS, DEPTH, elements, scales);
+    Pair weight = make_quantised(twins, (Format){type, 0}, OUTPUTS, DEPTH, elements, scales, row_scales);
     for (size_t i = 0; i < 2 * COUNT_OF(counts); i++) {
         int rows = counts[i / 2];
         Pair in = pair_from(twins, ROLE_ACTIVATION, rows, DEPTH, identity[0]);
         Pair out = pair_random(twins, i % 2 ? ROLE_F32 : ROLE_ACTIVATION, rows, OUTPUTS, NAN);
         ON_BOTH(twins, matmul, out.on[side], in.on[side], weight.on[side], NULL);
-        expect_twins_agree(twins, out, rows, OUTPUTS, 0, "%s, every element, %d rows", type_names[type],
-                           rows);
+        expect_twins_agree(twins, out, rows, OUTPUTS, 0, "%s, every element, %d rows", type_name(type), rows);
     }
 }
 
@@ -66,8 +84,8 @@ static void check_products(Twins *twins, DataType type, const Product *products,
         Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
         ON_BOTH(twins, matmul, biased.on[side], in.on[side], weight.on[side], bias.on[side].data);
         ON_BOTH(twins, matmul_glu, gated.on[side], in.on[side], both.on[side], (Glu){0});
-        expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_names[type], p);
-        expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_names[type], p);
+        expect_twins_agree(twins, biased, rows, outputs, 3, "%s product %zu", type_name(type), p);
+        expect_twins_agree(twins, gated, rows, outputs, 6, "%s gated product %zu", type_name(type), p);
     }
 }
 
@@ -84,8 +102,8 @@ static void check_fused_products(Twins *twins, DataType type, int rows, int widt
     uint64_t left = twins->progress[SIDE_GPU]->left;
     ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
     ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side], (Glu){0});
-    expect_twins_agree(twins, biased, rows, OUTPUTS, 4, "%s after a norm, %d rows", type_names[type], rows);
-    expect_twins_agree(twins, gated, rows, OUTPUTS / 2, 6, "%s GLU after a norm, %d rows", type_names[type],
+    expect_twins_agree(twins, biased, rows, OUTPUTS, 4, "%s after a norm, %d rows", type_name(type), rows);
+    expect_twins_agree(twins, gated, rows, OUTPUTS / 2, 6, "%s GLU after a norm, %d rows", type_name(type),
                        rows);
     expect_twins_agree(twins, first.normed, rows, width, 1.01f, "its norm");
     expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
@@ -112,9 +130,8 @@ static void check_reordering(Twins *twins, int rows, int in_columns, int out_col
 /* So many tiles that Hopper's blocks form clusters and take several each. */
 static void prompt_products_agree(void **state) {
     static const Product products[] = {{500, 6408, 192, 64}, {1030, 4104, 480, 96}};
-    Twins *twins = twins_open(types[(size_t)*state], usual);
-    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++)
-        check_products(twins, type, products, COUNT_OF(products));
+    Twins *twins = twins_open(activations_of(state), usual);
+    check_products(twins, weights_of(state), products, COUNT_OF(products));
     twins_close(twins);
 }
 
@@ -126,15 +143,24 @@ static void quantised_products_agree(void **state) {
                                        {3, 40, 1056, 96},     {8, 136, 640, 0},    {9, 136, 2208, 32},
                                        {17, 56, 96, 0},       {64, 72, 640, 128},  {150, 264, 576, 64},
                                        {250, 520, 3968, 128}, {257, 136, 192, 96}};
-    Twins *twins = twins_open(types[(size_t)*state], usual);
-    for (DataType type = TYPE_FP8; type <= TYPE_INT4; type++) {
-        check_every_element(twins, type);
-        check_products(twins, type, products, COUNT_OF(products));
-        check_fused_products(twins, type, 1, 2080);
-        check_fused_products(twins, type, 1, 8192);
-        check_fused_products(twins, type, 1, 8224);
-        check_fused_products(twins, type, 2, 96);
-    }
+    Twins *twins = twins_open(activations_of(state), usual);
+    DataType type = weights_of(state);
+    check_products(twins, type, products, COUNT_OF(products));
+    check_fused_products(twins, type, 1, 2080);
+    check_fused_products(twins, type, 1, 8192);
+    check_fused_products(twins, type, 1, 8224);
+    check_fused_products(twins, type, 2, 96);
+    twins_close(twins);
+}
+
+static void every_element_is_exact(void **state) {
+    Twins *twins = twins_open(activations_of(state), usual);
+    check_every_element(twins, weights_of(state));
+    twins_close(twins);
+}
+
+static void reordering_agrees(void **state) {
+    Twins *twins = twins_open(activations_of(state), usual);
     check_reordering(twins, 5, 520, 608);
     check_reordering(twins, 3, 200, 32);
     twins_close(twins);
@@ -142,10 +168,9 @@ static void quantised_products_agree(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        CASE(quantised_products_agree, 0),
-        CASE(quantised_products_agree, 1),
-        CASE(prompt_products_agree, 0),
-        CASE(prompt_products_agree, 1),
+        ALL_TYPES(every_element_is_exact), ALL_TYPES(quantised_products_agree),
+        ALL_TYPES(prompt_products_agree),  CASE(reordering_agrees, 0),
+        CASE(reordering_agrees, 1),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

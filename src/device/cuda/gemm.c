@@ -29,7 +29,7 @@ void gpu_gemm(Gpu *gpu, Gemm gemm) {
         kernel_for(gpu, gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows);
     /* A lone row of 4-bit weights is bound by arithmetic, so an early start gains more than a deep pipeline.
      */
-    bool takes_turns = gpu->has_pdl && gemm.out.rows == 1 && gemm.weight.type == TYPE_INT4;
+    bool takes_turns = gpu->has_pdl && gemm.out.rows == 1 && type_bits(gemm.weight.type) == 4;
     gemm.fills_gap = takes_turns && gpu->has_gap;
     gpu->has_gap = takes_turns && !gemm.fills_gap;
     if (!gpu->device.failed)
@@ -63,18 +63,15 @@ static const void *copy_to_scratch(Gpu *gpu, const void *loaded, size_t bytes) {
 void gpu_pack(Device *device, Tensor weight) {
     Gpu *gpu = gpu_of(device);
     size_t row_bytes = elements_size(weight.type, weight.columns);
-    size_t row_scales = type_is_quantised(weight.type) ? weight.columns / weight.group : 0;
+    size_t groups = type_is_quantised(weight.type) ? tensor_groups(weight) : 0;
     int most_rows = (int)(SPLIT_SCRATCH_BYTES / row_bytes / BAND_ROWS * BAND_ROWS);
     for (int first = 0; first < weight.rows; first += most_rows) {
-        Tensor part = weight;
-        part.rows = MIN(weight.rows - first, most_rows);
-        part.data = (char *)weight.data + first * row_bytes;
+        Tensor part = rows_of(weight, first, MIN(weight.rows - first, most_rows));
         const void *loaded = copy_to_scratch(gpu, part.data, part.rows * row_bytes);
         LAUNCH(gpu, pack_elements, part, loaded, device->activation_type);
-        if (row_scales == 0)
+        if (groups == 0)
             continue;
-        part.scales += first * row_scales;
-        loaded = copy_to_scratch(gpu, part.scales, part.rows * row_scales * sizeof(float));
+        loaded = copy_to_scratch(gpu, part.scales, part.rows * groups * sizeof(float));
         LAUNCH(gpu, pack_scales, part, loaded, device->activation_type);
     }
 }

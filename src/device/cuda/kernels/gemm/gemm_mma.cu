@@ -37,14 +37,14 @@ struct Walk {
     }
 };
 
-template <typename T, int BITS>
-__device__ void multiply_slab(float (&sums)[2][WARP_ROWS / 8][4], const TileReader<T, BITS> (&readers)[2],
+template <typename T, DataType W>
+__device__ void multiply_slab(float (&sums)[2][WARP_ROWS / 8][4], const TileReader<T, W> (&readers)[2],
                               uint32_t rows, uint32_t offset, int column, int row_count) {
     int lane = threadIdx.x % WARP;
     uint4 weights[2][SLAB_STEPS];
 #pragma unroll
     for (int tile = 0; tile < 2; tile++) {
-        Slab<T, BITS> slab;
+        Slab<T, W> slab;
         readers[tile].load(slab, offset, column, 0);
 #pragma unroll
         for (int step = 0; step < SLAB_STEPS; step++)
@@ -69,7 +69,7 @@ __device__ void multiply_slab(float (&sums)[2][WARP_ROWS / 8][4], const TileRead
     }
 }
 
-template <typename T, int BITS, int ROWS>
+template <typename T, DataType W, int ROWS>
 __global__ void __launch_bounds__(THREADS<ROWS>)
     gemm_mma(const __grid_constant__ WeightBoxes boxes, const __grid_constant__ Gemm gemm, int chains,
              SplitScratch scratch) {
@@ -98,9 +98,9 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
                 copy_async(target + pack_offset(i * ROWS_APART + threadIdx.x / ROW_PACKS, pack),
                            static_cast<const uint4 *>(gemm.in.data) + sources[i] + min(along, packs - 1),
                            along < packs);
-            boxes.copy<BITS>(target + ROWS * ROW_BYTES, band_of(gemm, group.expert, first_tile, 0),
-                             band_of(gemm, group.expert, first_tile, 1), TILES, fetched.column, warp,
-                             THREADS<ROWS> / WARP);
+            boxes.copy<BITS_IN<W>>(target + ROWS * ROW_BYTES, band_of(gemm, group.expert, first_tile, 0),
+                                   band_of(gemm, group.expert, first_tile, 1), TILES, fetched.column, warp,
+                                   THREADS<ROWS> / WARP);
             fetched.advance(chains, gemm.in.columns);
         }
         commit_copies();
@@ -109,8 +109,8 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
     for (int slot = 0; slot < SLOTS - 1; slot++)
         fetch(slot);
 
-    const TileReader<T, BITS> readers[2] = {{boxes, slots + ROWS * ROW_BYTES, own_tile},
-                                            {boxes, slots + ROWS * ROW_BYTES, own_tile + 1}};
+    const TileReader<T, W> readers[2] = {{boxes, slots + ROWS * ROW_BYTES, own_tile},
+                                         {boxes, slots + ROWS * ROW_BYTES, own_tile + 1}};
     float sums[2][N][4] = {}, totals[2 * N][4] = {};
 #pragma unroll 1
     for (int slot = 0; walk.chain < end_chain; slot = (slot + 1) % SLOTS) {
@@ -130,20 +130,22 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
     if (gridDim.z > 1 && !merge_chains<THREADS<ROWS>>(totals, scratch, index, blockIdx.z, chains))
         return;
 #pragma unroll
-    for (int tile = 0; tile < 2; tile++)
+    for (int tile = 0; tile < 2; tile++) {
+        auto &own = reinterpret_cast<float(&)[N][4]>(totals[tile * N]);
+        RowFactors<T, W>(gemm, group.expert, first_tile + own_tile + tile).apply(own);
         LaneEpilogue(gemm, first_tile + own_tile + tile)
-            .store<T>(gemm, reinterpret_cast<float(&)[N][4]>(totals[tile * N]), group.first + own_row,
-                      group.first + group.count);
+            .store<T>(gemm, own, group.first + own_row, group.first + group.count);
+    }
 }
 
 } // namespace
 
 cudaError_t prepare_gemm_mma(DataType type, Hardware hardware) {
-    return with_all_weights(type, [&](auto element, auto bits) {
+    return with_all_weights(type, [&](auto element, auto weights) {
         using T = decltype(element);
-        constexpr int BITS = decltype(bits)::value;
-        return allow_most_shared(gemm_mma<T, BITS, 64>, hardware)
-                   ?: allow_most_shared(gemm_mma<T, BITS, 128>, hardware);
+        constexpr DataType W = decltype(weights)::value;
+        return allow_most_shared(gemm_mma<T, W, 64>, hardware)
+                   ?: allow_most_shared(gemm_mma<T, W, 128>, hardware);
     });
 }
 
@@ -158,10 +160,10 @@ cudaError_t launch_gemm_mma(Launch launch, Gemm gemm) {
     WeightBoxes boxes(gemm, TILES, SLAB_COLUMNS);
     Shape shape = {grid, rows == 64 ? THREADS<64> : THREADS<128>,
                    (size_t)SLOTS * (rows * ROW_BYTES + boxes.size())};
-    return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto bits) {
+    return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto weights) {
         using T = decltype(element);
-        constexpr int BITS = decltype(bits)::value;
-        return enqueue(launch, shape, rows == 64 ? gemm_mma<T, BITS, 64> : gemm_mma<T, BITS, 128>, boxes,
-                       gemm, chains, launch.scratch);
+        constexpr DataType W = decltype(weights)::value;
+        return enqueue(launch, shape, rows == 64 ? gemm_mma<T, W, 64> : gemm_mma<T, W, 128>, boxes, gemm,
+                       chains, launch.scratch);
     });
 }

@@ -191,13 +191,13 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
 
 /* `rows` are the addresses that the lane gives ldmatrix for the chunk's first 32 columns, less `rows_offset`.
  */
-template <bool HAS_ONE_SCALE, typename T, int BITS, int N>
-__device__ void multiply_chunk(float (&sums)[N][4], const TileReader<T, BITS> &tile, uint32_t offset,
-                               int first, int column, const uint32_t (&rows)[N], uint32_t rows_offset) {
+template <bool HAS_ONE_SCALE, typename T, DataType W, int N>
+__device__ void multiply_chunk(float (&sums)[N][4], const TileReader<T, W> &tile, uint32_t offset, int first,
+                               int column, const uint32_t (&rows)[N], uint32_t rows_offset) {
     /* Loads come first, as far as there are registers for them, since few warps are there to hide their wait.
      */
-    constexpr int AT_ONCE = BITS < 16 && HAS_ONE_SCALE ? 2 : 1;
-    Slab<T, BITS> weights[AT_ONCE] = {};
+    constexpr int AT_ONCE = IS_FP4<W> || (BITS_IN<W> < 16 && HAS_ONE_SCALE) ? 2 : 1;
+    Slab<T, W> weights[AT_ONCE] = {};
     if (HAS_ONE_SCALE)
         tile.load_scales(weights[0].scales[0], offset, first, column);
 #pragma unroll
@@ -241,9 +241,9 @@ __device__ void add_chains(float (&sums)[N][4], const Plan &plan, Header &header
         add_chain(sums, own[chain * WARP].of);
 }
 
-template <typename T, int BITS, int N, bool HAS_ONE_SCALE>
+template <typename T, DataType W, int N, bool HAS_ONE_SCALE>
 __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int warp, int tile,
-                        const TileReader<T, BITS> &reader) {
+                        const TileReader<T, W> &reader) {
     int chain = warp - tile * plan.chains, lane = threadIdx.x % WARP;
     uint32_t slots = shared_address(&header + 1);
     uint32_t first_row =
@@ -254,6 +254,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
         if (job.group.count == 0)
             return;
         LaneEpilogue epilogue(gemm, job.first_tile + tile);
+        RowFactors<T, W> factors(gemm, job.group.expert, job.first_tile + tile);
         uint32_t rows[N]; /* missing rows repeat the last */
 #pragma unroll
         for (int n = 0; n < N; n++)
@@ -275,6 +276,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
         }
         if (plan.chains > 1)
             add_chains(sums, plan, header, warp, tile);
+        factors.apply(sums);
         if (chain == 0 && tile < job.tiles)
             epilogue.store<T>(gemm, sums, job.group.first, job.group.first + job.group.count);
         if (plan.chains > 1 && index + (int)gridDim.x < plan.jobs)
@@ -283,9 +285,10 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
 }
 
 /* The bound is for more threads than it has, which leaves registers for the kernel beside it. */
-template <typename T, int BITS, int N>
+template <typename T, DataType W, int N>
 __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     gemv(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
+    constexpr int BITS = BITS_IN<W>;
     Header &header = shared_as<Header>();
     int warp = warp_index(), warps = plan.tiles * plan.chains;
     if (threadIdx.x < MOST_SLOTS) {
@@ -307,7 +310,7 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     let_next_start();
 
     int tile = warp / plan.chains;
-    TileReader<T, BITS> reader(plan.boxes, shared_address(&header + 1), tile);
+    TileReader<T, W> reader(plan.boxes, shared_address(&header + 1), tile);
     asm volatile("" : "+r"(tile));
     reader.pin();
     bool is_feeder = warp * WARP >= plan.first_feeder;
@@ -315,10 +318,10 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
         make_rows<T>(gemm, plan, header);
     if (is_feeder)
         Feeder<BITS>(gemm, plan, header).run();
-    else if (warp < warps && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
-        consume<T, BITS, N, true>(gemm, plan, header, warp, tile, reader);
+    else if (warp < warps && !IS_FP4<W> && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
+        consume<T, W, N, true>(gemm, plan, header, warp, tile, reader);
     else if (warp < warps)
-        consume<T, BITS, N, false>(gemm, plan, header, warp, tile, reader);
+        consume<T, W, N, false>(gemm, plan, header, warp, tile, reader);
 }
 
 /* ---- Planning */
@@ -358,7 +361,7 @@ void plan_stage(Plan &plan, const Gemm &gemm, int chunks, int room) {
 constexpr int HALF = 114 << 10;
 
 int part_for(const Gemm &gemm) {
-    return (gemm.fills_gap ? 98 : gemm.weight.type == TYPE_INT4 ? 128 : 142) << 10;
+    return (gemm.fills_gap ? 98 : type_bits(gemm.weight.type) == 4 ? 128 : 142) << 10;
 }
 
 /* Returns the size of a block's shared memory. */
@@ -393,21 +396,21 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     return max(plan.sums_offset + sums_bytes, gemm.fills_gap ? 0 : min(part, HALF));
 }
 
-template <typename Body> cudaError_t with_kernel(DataType type, DataType weights, int rows, Body body) {
-    return with_weights(type, weights, [&](auto element, auto bits) {
+template <typename Body> cudaError_t with_kernel(DataType type, DataType weight_type, int rows, Body body) {
+    return with_weights(type, weight_type, [&](auto element, auto weights) {
         using T = decltype(element);
-        constexpr int BITS = decltype(bits)::value;
-        return body(rows > 8 ? gemv<T, BITS, 2> : gemv<T, BITS, 1>);
+        constexpr DataType W = decltype(weights)::value;
+        return body(rows > 8 ? gemv<T, W, 2> : gemv<T, W, 1>);
     });
 }
 
 } // namespace
 
 cudaError_t prepare_gemv(DataType type, Hardware hardware) {
-    return with_all_weights(type, [&](auto element, auto bits) {
+    return with_all_weights(type, [&](auto element, auto weights) {
         using T = decltype(element);
-        constexpr int BITS = decltype(bits)::value;
-        return allow_most_shared(gemv<T, BITS, 1>, hardware) ?: allow_most_shared(gemv<T, BITS, 2>, hardware);
+        constexpr DataType W = decltype(weights)::value;
+        return allow_most_shared(gemv<T, W, 1>, hardware) ?: allow_most_shared(gemv<T, W, 2>, hardware);
     });
 }
 

@@ -100,7 +100,7 @@ struct WeightBoxes {
         bool is_aligned = columns % weight.group == 0 || weight.group % columns == 0;
         int groups = min(blocks_for(columns, weight.group) + !is_aligned, columns / GROUP_MULTIPLE);
         scales = {reinterpret_cast<const char *>(weight.scales), bands,
-                  weight.columns / weight.group * BAND_SCALE_BYTES, tiles, groups * BAND_SCALE_BYTES};
+                  tensor_groups(weight) * BAND_SCALE_BYTES, tiles, groups * BAND_SCALE_BYTES};
         group = Divisor::of(weight.group);
     }
 
@@ -154,7 +154,9 @@ struct WeightBoxes {
 };
 
 /* A warp's view of one tile of those boxes. */
-template <typename T, int BITS> class TileReader {
+template <typename T, DataType W> class TileReader {
+    static constexpr int BITS = BITS_IN<W>;
+
   public:
     __device__ TileReader(const WeightBoxes &boxes, uint32_t shared, int tile)
         : to_lower(boxes.scales.box_size()), group(boxes.group) {
@@ -166,14 +168,17 @@ template <typename T, int BITS> class TileReader {
 
     /* The boxes that lie `offset` bytes on begin at column `first`. The slab is `column` columns into them.
      */
-    __device__ void load(Slab<T, BITS> &slab, uint32_t offset, int first, int column) const {
+    __device__ void load(Slab<T, W> &slab, uint32_t offset, int first, int column) const {
         load_elements(slab, offset, column);
 #pragma unroll
-        for (int piece = 0; piece < slab.PIECES; piece++)
+        for (int piece = 0; piece < (IS_FP4<W> ? 1 : slab.PIECES); piece++)
             load_scales(slab.scales[piece], offset, first, column + piece * GROUP_MULTIPLE);
+#pragma unroll
+        for (int half = 0; W == TYPE_MXFP4 && half < 2; half++) /* a group is two slabs */
+            slab.scales[0][half] >>= (first + column) & SLAB_COLUMNS ? 16 : 0;
     }
 
-    __device__ void load_elements(Slab<T, BITS> &slab, uint32_t offset, int column) const {
+    __device__ void load_elements(Slab<T, W> &slab, uint32_t offset, int column) const {
 #pragma unroll
         for (int i = 0; i < BITS / 4; i++)
             slab.words[i] = load_matrices(cores + offset + band_bytes(BITS, column) + 2 * i * CORE_BYTES);
@@ -198,6 +203,31 @@ template <typename T, int BITS> class TileReader {
   private:
     uint32_t cores, scales, to_lower;
     Divisor group;
+};
+
+/* What the totals of a lane's two weight rows still lack if those are 4-bit floats. */
+template <typename T, DataType W> class RowFactors {
+  public:
+    __device__ RowFactors(const Gemm &gemm, int expert, int tile) {
+        if constexpr (W == TYPE_NVFP4) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                int row = band_of(gemm, expert, tile, half) * BAND_ROWS + threadIdx.x % WARP / 4;
+                scales[half] = gemm.weight.row_scales[min(row, (expert + 1) * gemm.weight.rows - 1)];
+            }
+        }
+    }
+
+    template <int N> __device__ void apply(float (&totals)[N][4]) const {
+        if constexpr (IS_FP4<W>) {
+#pragma unroll
+            for (int i = 0; i < 4 * N; i++)
+                totals[i / 4][i % 4] *= scales[i % 4 / 2] * Dequantiser<T, W>::LEFT_OVER;
+        }
+    }
+
+  private:
+    float scales[2] = {1, 1};
 };
 
 /* Split-K: each chain of a tile of results has a block of its own, whose first THREADS come here with its

@@ -12,11 +12,12 @@ __device__ int loaded_index(int index, int width) {
 }
 
 /* A thread takes 16 bytes. */
-template <typename T, int BITS>
+template <typename T, DataType W>
 __global__ void pack_elements(uint4 *packed, const uint4 *loaded, int width, int count) {
     int index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count)
         return;
+    constexpr int BITS = BITS_IN<W>;
     uint4 bytes = loaded[loaded_index(index, width)];
     if constexpr (BITS < 16) {
         const uint32_t before[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
@@ -25,8 +26,8 @@ __global__ void pack_elements(uint4 *packed, const uint4 *loaded, int width, int
             uint32_t word = 0;
 #pragma unroll
             for (int pair = 0; pair < 16 / BITS; pair++)
-                word = Dequantiser<T, BITS>::pack(word, pair, element(8 * pair + 2 * lane),
-                                                  element(8 * pair + 2 * lane + 1));
+                word = Dequantiser<T, W>::pack(word, pair, element(8 * pair + 2 * lane),
+                                               element(8 * pair + 2 * lane + 1));
             return word;
         };
         bytes = {word_for(0), word_for(1), word_for(2), word_for(3)};
@@ -34,11 +35,11 @@ __global__ void pack_elements(uint4 *packed, const uint4 *loaded, int width, int
     packed[index] = bytes;
 }
 
-template <typename T, int BITS>
+template <typename T, DataType W>
 __global__ void pack_scales(uint32_t *packed, const float *loaded, int width, int count) {
-    if constexpr (BITS < 16)
+    if constexpr (BITS_IN<W> < 16)
         if (int index = blockIdx.x * THREADS + threadIdx.x; index < count)
-            packed[index] = Dequantiser<T, BITS>::pack_scale(loaded[loaded_index(index, width)]);
+            packed[index] = Dequantiser<T, W>::pack_scale(loaded[loaded_index(index, width)]);
 }
 
 } // namespace
@@ -46,19 +47,19 @@ __global__ void pack_scales(uint32_t *packed, const float *loaded, int width, in
 cudaError_t launch_pack_elements(Launch launch, Tensor weight, const void *loaded, DataType activations) {
     int width = elements_size(weight.type, weight.columns) / sizeof(uint4), count = weight.rows * width;
     launch.pdl = false;
-    return with_weights(activations, weight.type, [&](auto element, auto bits) {
+    return with_weights(activations, weight.type, [&](auto element, auto weights) {
         return enqueue(launch, {dim3(blocks_for(count, THREADS)), THREADS},
-                       pack_elements<decltype(element), decltype(bits)::value>, (uint4 *)weight.data,
+                       pack_elements<decltype(element), decltype(weights)::value>, (uint4 *)weight.data,
                        (const uint4 *)loaded, width, count);
     });
 }
 
 cudaError_t launch_pack_scales(Launch launch, Tensor weight, const float *loaded, DataType activations) {
-    int width = weight.columns / weight.group, count = weight.rows * width;
+    int width = tensor_groups(weight), count = weight.rows * width;
     launch.pdl = false;
-    return with_weights(activations, weight.type, [&](auto element, auto bits) {
+    return with_weights(activations, weight.type, [&](auto element, auto weights) {
         return enqueue(launch, {dim3(blocks_for(count, THREADS)), THREADS},
-                       pack_scales<decltype(element), decltype(bits)::value>, (uint32_t *)weight.scales,
+                       pack_scales<decltype(element), decltype(weights)::value>, (uint32_t *)weight.scales,
                        loaded, width, count);
     });
 }

@@ -156,7 +156,9 @@ __device__ void write_results(const Tensor &out, Shared<BITS, ROWS> &shared, int
 
 /* ---- The consumers */
 
-template <typename T, int BITS, int ROWS> class Consumer {
+template <typename T, DataType W, int ROWS> class Consumer {
+    static constexpr int BITS = BITS_IN<W>;
+
   public:
     __device__ Consumer(const Gemm &operands, const Plan &laid_out, Shared<BITS, ROWS> &memory)
         : gemm(operands), plan(laid_out), shared(memory) {
@@ -191,7 +193,7 @@ template <typename T, int BITS, int ROWS> class Consumer {
     const Plan &plan;
     Shared<BITS, ROWS> &shared;
     const int tile = warp_index();
-    const TileReader<T, BITS> reader = {plan.boxes, shared_address(shared.slots[0].weights), tile};
+    const TileReader<T, W> reader = {plan.boxes, shared_address(shared.slots[0].weights), tile};
     Cursor at, result;
 
     /* Both blocks of a cluster write into a slot, so both hear that it is free. */
@@ -207,7 +209,7 @@ template <typename T, int BITS, int ROWS> class Consumer {
     }
 
     /* The `slab`-th of the chunk that begins at `chunk`. It is in the cursor's slot. */
-    __device__ __forceinline__ void load(Slab<T, BITS> &weights, int chunk, int slab) {
+    __device__ __forceinline__ void load(Slab<T, W> &weights, int chunk, int slab) {
         int inner = slab % SLABS;
         if (inner == 0)
             shared.filled[at.slot].await(at.phase);
@@ -220,7 +222,7 @@ template <typename T, int BITS, int ROWS> class Consumer {
     __device__ __forceinline__ void multiply_chain(Sums &sums, int chain) {
         constexpr int STEPS = SLAB_STEPS / 2;
         int chunk = chain * CHUNK_COLUMNS, previous = -1; /* the slot whose last wgmmas are still running */
-        Slab<T, BITS> weights[2];
+        Slab<T, W> weights[2];
         load(weights[0], chunk, 0);
         pin(sums);
 #pragma unroll 1
@@ -292,7 +294,8 @@ template <typename T, int BITS, int ROWS> class Consumer {
     }
 
     /* Tiles beyond the upper half are bands of the lower one, whose results are then written twice, alike. */
-    __device__ __forceinline__ void finish(const Job &job, const Sums &totals) {
+    __device__ __forceinline__ void finish(const Job &job, Sums &totals) {
+        RowFactors<T, W>(gemm, job.group.expert, job.first_tile + tile).apply(totals);
         LaneEpilogue epilogue(gemm, job.first_tile + tile);
         if (gemm.epilogue == EPILOGUE_GLU) {
             hand_over<EPILOGUE_GLU>(job, epilogue, totals, 0);
@@ -310,10 +313,10 @@ __device__ void meet_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-template <typename T, int BITS, int ROWS>
+template <typename T, DataType W, int ROWS>
 __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
     gemm_wgmma(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm, SplitScratch scratch) {
-    auto &shared = shared_as<Shared<BITS, ROWS>>();
+    auto &shared = shared_as<Shared<BITS_IN<W>, ROWS>>();
     if (threadIdx.x < shared.SLOTS) {
         shared.filled[threadIdx.x].init(1);
         shared.emptied[threadIdx.x].init(plan.cluster * TILES);
@@ -334,7 +337,7 @@ __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
 
     if (warp_index() < TILES) {
         take_registers();
-        Consumer<T, BITS, ROWS>(gemm, plan, shared).run(scratch);
+        Consumer<T, W, ROWS>(gemm, plan, shared).run(scratch);
     } else {
         give_up_registers();
         if (int writer = threadIdx.x - (SPECIALISED_THREADS - WRITERS); writer >= 0)
@@ -389,21 +392,21 @@ Plan choose_plan(const Gemm &gemm, int multiprocessors) {
 }
 
 /* Calls `body` with the kernel, the size of its shared memory, and the columns of a slot. */
-template <typename T, int BITS, int ROWS = MOST_ROWS, typename Body>
+template <typename T, DataType W, int ROWS = MOST_ROWS, typename Body>
 cudaError_t with_kernel(int rows, Body body) {
     if constexpr (ROWS > LEAST_ROWS)
         if (rows < ROWS)
-            return with_kernel<T, BITS, ROWS / 2>(rows, body);
-    return body(gemm_wgmma<T, BITS, ROWS>, sizeof(Shared<BITS, ROWS>), Slot<BITS, ROWS>::COLUMNS);
+            return with_kernel<T, W, ROWS / 2>(rows, body);
+    return body(gemm_wgmma<T, W, ROWS>, sizeof(Shared<BITS_IN<W>, ROWS>), Slot<BITS_IN<W>, ROWS>::COLUMNS);
 }
 
 } // namespace
 
 cudaError_t prepare_gemm_wgmma(DataType type, Hardware) {
-    return with_all_weights(type, [](auto element, auto bits) {
+    return with_all_weights(type, [](auto element, auto weights) {
         cudaError_t status = cudaSuccess;
         for (int rows = LEAST_ROWS; rows <= MOST_ROWS && status == cudaSuccess; rows *= 2)
-            status = with_kernel<decltype(element), decltype(bits)::value>(
+            status = with_kernel<decltype(element), decltype(weights)::value>(
                 rows, [](auto kernel, size_t bytes, int) { return prepare_specialised(kernel, bytes); });
         return status;
     });
@@ -424,7 +427,7 @@ cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm) {
         Shape shape = {dim3(blocks), SPECIALISED_THREADS, bytes, plan.cluster};
         return is_mapped ? enqueue(launch, shape, kernel, plan, gemm, launch.scratch) : cudaErrorInvalidValue;
     };
-    return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto bits) {
-        return with_kernel<decltype(element), decltype(bits)::value>(plan.rows, start);
+    return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto weights) {
+        return with_kernel<decltype(element), decltype(weights)::value>(plan.rows, start);
     });
 }
