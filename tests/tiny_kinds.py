@@ -136,9 +136,11 @@ WIDE_QWEN2 = (
 )
 HALVES = {"torch_dtype": "float16"}
 NOT_MATRICES = [r"re:.*visual\.", r"re:mtp\.", r"re:.*mlp\.gate$", "re:.*shared_expert_gate$"]
+HEADED = {"tie_word_embeddings": False, "vocab_size": 320}  # whole words of a quantised head's rows
+FP8_ROWS = tiny_quantised.compressed(type="float", num_bits=8, strategy="channel")
 QUANTISED = {
     "fp8_blocks": (QWEN3 | WIDE, tiny_quantised.FP8_BLOCKS),
-    "fp8_channels": (WIDE_LLAMA, tiny_quantised.compressed(type="float", num_bits=8, strategy="channel")),
+    "fp8_channels": (WIDE_LLAMA, FP8_ROWS),
     "fp8_experts": (WIDE_EXPERTS, tiny_quantised.FP8_BLOCKS),
     "fp8_hybrid": (
         KINDS["qwen3_5_moe"],
@@ -170,6 +172,67 @@ QUANTISED = {
         KINDS["qwen3_5_moe"],
         tiny_quantised.compressed_int4(
             64, actorder="group", ignore=[*NOT_MATRICES, r"re:.*\.experts\.", r"re:.*in_proj_[ab]$"]
+        ),
+    ),
+    "awq_symmetric": (WIDE_QWEN2 | HALVES, tiny_quantised.AWQ | {"zero_point": False, "sym": True}),
+    # Its exceptions: a head, 8 bits in other groups, and a matrix left alone.
+    "auto_round": (
+        WIDE_QWEN2 | HALVES | HEADED,
+        tiny_quantised.AUTO_ROUND
+        | {
+            "extra_config": {
+                "lm_head": {"bits": 4, "group_size": 32},
+                "model.layers.0.mlp.down_proj": {"bits": 8, "group_size": 64},
+                "model.layers.1.self_attn.o_proj": {"bits": 16, "data_type": "fp"},
+            }
+        },
+    ),
+    "auto_round_asymmetric": (
+        WIDE_QWEN2 | HALVES,
+        tiny_quantised.AUTO_ROUND | {"packing_format": "auto_round", "bits": 8, "sym": False},
+    ),
+    "compressed_mixture": (
+        QWEN3 | WIDE | HEADED,
+        tiny_quantised.compressed_mixture(
+            {
+                r".*0\.self_attn\.._proj|lm_head": FP8_ROWS,
+                r".*0\.mlp\..*_proj": tiny_quantised.compressed(
+                    packing="nvfp4-pack-quantized", **tiny_quantised.NVFP4
+                ),
+                r".*1\.mlp\..*_proj": tiny_quantised.compressed(
+                    packing="mxfp4-pack-quantized", **tiny_quantised.MXFP4
+                ),
+                r".*1\.self_attn\.[qkv]_proj": tiny_quantised.compressed(
+                    packing="int-quantized", type="int", num_bits=8, strategy="channel"
+                ),
+                r".*1\.self_attn\.o_proj": tiny_quantised.compressed(
+                    type="int", num_bits=8, strategy="group", group_size=128, symmetric=False
+                ),
+            }
+        ),
+    ),
+    "modelopt_experts": (WIDE_EXPERTS, tiny_quantised.modelopt("NVFP4", ignore=["lm_head"])),
+    # As NVIDIA publishes Qwen3.6: mixers in FP8, and the MLPs and the head in NVFP4.
+    "modelopt_hybrid": (
+        KINDS["yarn_partial"] | {"rope_parameters": PARTIAL_ROPE},
+        tiny_quantised.modelopt(
+            "MIXED_PRECISION",
+            quantized_layers={
+                module: {"quant_algo": "FP8" if "attn" in module else "W4A16_NVFP4"}
+                for module in [
+                    *(f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"),
+                    *(
+                        f"model.layers.1.linear_attn.{part}"
+                        for part in ["in_proj_qkv", "in_proj_z", "out_proj"]
+                    ),
+                    *(
+                        f"model.layers.{i}.mlp.{part}_proj"
+                        for i in range(2)
+                        for part in ["gate", "up", "down"]
+                    ),
+                    "lm_head",
+                ]
+            },
         ),
     ),
 }
@@ -236,8 +299,8 @@ def weights(name, pack=tiny_quantised.pack):
     config, tensors = KINDS[name], {}
     settings = config.get("quantization_config")
     for key, shape in (weight for shard in checkpoint_layout.shards(config) for weight in shard.items()):
-        if settings and tiny_quantised.covers(settings, key):
-            parts = pack(settings, tiny_quantised.seeded(settings, key, shape, _gain(key)))
+        if settings and (own := tiny_quantised.settings_for(settings, key)):
+            parts = pack(own, tiny_quantised.seeded(own, key, shape, _gain(key)))
             tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
         elif key.endswith(checkpoint_layout.F32_ENDINGS):
             tensors[key] = tiny.Typed("F32", _values(config, key, shape))

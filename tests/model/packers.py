@@ -20,7 +20,6 @@ from auto_round.export.export_to_awq import utils as auto_round_awq
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
-from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import tiny
@@ -51,6 +50,8 @@ def _import_alone(name):
 awq = _import_alone("awq.modules.linear.gemm")
 gptq = _import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda_old")
 ordered_gptq = _import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
+torch.jit.script = lambda function: function  # PyTorch has dropped it, and ModelOpt still asks for it
+modelopt = importlib.import_module("modelopt.torch.quantization.qtensor")
 
 
 def _compressor(settings):
@@ -86,6 +87,7 @@ def _pack_integers(settings, codes, scales, zeros, order, dtype):
         return layer.state_dict()
     if settings["quant_method"] == "auto-round":
         layer = _auto_round_layer(settings, columns, rows)
+        layer.device = "cpu"
         layer.pack(_linear(weight), scales, zeros)
         return layer.state_dict()
     if settings["quant_method"] == "gptq":
@@ -108,7 +110,9 @@ def _pack_fp4(settings, matrix):
     if matrix.global_scale is not None:
         whole = torch.from_numpy(matrix.global_scale)
         if settings["quant_method"] == "modelopt":
-            parts = NVFP4QTensor.quantize(weight * whole, 16, scales.to(torch.float8_e4m3fn), whole[0])
+            parts = modelopt.NVFP4QTensor.quantize(
+                weight * whole, 16, scales.to(torch.float8_e4m3fn), whole[0]
+            )
             return {"weight": parts[0]._quantized_data, "weight_scale": parts[1], "weight_scale_2": parts[2]}
         state |= {"weight": weight / whole, "weight_global_scale": whole}
     compressor, scheme = _compressor(settings)
@@ -118,8 +122,8 @@ def _pack_fp4(settings, matrix):
 def _unpack_modelopt(parts):
     elements, scales = parts["weight"], parts["weight_scale"]
     if "weight_scale_2" not in parts:
-        return FP8QTensor(elements.shape, torch.float32, elements).dequantize(scale=scales)
-    packed = NVFP4QTensor((len(elements), 2 * elements.shape[1]), torch.float32, elements)
+        return modelopt.FP8QTensor(elements.shape, torch.float32, elements).dequantize(scale=scales)
+    packed = modelopt.NVFP4QTensor((len(elements), 2 * elements.shape[1]), torch.float32, elements)
     return packed.dequantize(scale=scales, double_scale=parts["weight_scale_2"], block_sizes={-1: 16})
 
 
@@ -141,7 +145,7 @@ def pack(settings, matrix, dtype):
         return _pack_integers(settings, codes.float(), scales, zeros, matrix.order, dtype)
     elements = codes.view(torch.float8_e4m3fn)
     if settings["quant_method"] == "modelopt":
-        packed, scale = FP8QTensor.quantize(elements.float() * scales, scales.reshape(()))
+        packed, scale = modelopt.FP8QTensor.quantize(elements.float() * scales, scales.reshape(()))
         return {"weight": packed._quantized_data, "weight_scale": scale}
     if settings["quant_method"] == "fp8":
         return {"weight": elements, "weight_scale_inv": scales}

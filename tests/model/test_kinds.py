@@ -96,6 +96,10 @@ MISREADINGS = {
     "groups swapped": ("awq", "v_proj.scales", np.flipud),
     "zero points off by one": ("gptq", "down_proj.qzeros", lambda words: words + 0x11111111),
     "order reversed": ("gptq_ordered", "o_proj.g_idx", np.flip),
+    "multiplied by what divides": ("compressed_mixture", "up_proj.weight_global_scale", np.reciprocal),
+    "divided by what multiplies": ("modelopt_hybrid", "up_proj.weight_scale_2", np.reciprocal),
+    "nibbles swapped": ("modelopt_experts", "o_proj.weight", lambda pairs: pairs >> 4 | pairs << 4),
+    "exponents off by one": ("compressed_mixture", "1.mlp.up_proj.weight_scale", lambda powers: powers + 1),
     "bytes swapped": ("compressed_asymmetric_hybrid", "o_proj.weight_zero_point", np.ndarray.byteswap),
 }
 
