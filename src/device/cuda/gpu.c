@@ -133,10 +133,6 @@ static bool check_shapes(Device *device, const DeviceLimits *limits) {
                         shapes[i].name, shapes[i].size, too_large ? "at most" : "multiples of",
                         too_large ? shapes[i].most : shapes[i].multiple);
     }
-    for (DataType type = TYPE_INT8; type <= TYPE_MXFP4; type++)
-        if (limits->quantised_types >> type & 1)
-            device_fail(device, ERROR_INVALID, "the model has %s weights, which the GPU kernels do not take",
-                        type_name(type));
     return !device->failed;
 }
 
