@@ -41,8 +41,9 @@ SUPPORTED = {
     "meta-llama--Meta-Llama-3.1-8B": Needs(2 * 8.030e9, 32 * 8 * 128 * 4),
     "meta-llama--Meta-Llama-3.1-70B": Needs(2 * 70.554e9, 80 * 8 * 128 * 4),
     "google--gemma-4-26B-A4B": Needs(2 * 25.233e9, 25 * 8 * 256 * 4 + 5 * 2 * 512 * 4),
+    # Its experts' biases are f32, and each of the two ranks has all of those that follow the sum.
+    "openai--gpt-oss-20b": Needs(19.110e9 * 4.25 / 8 + 2 * 1.798e9 + 4 * 24 * 32 * 4 * 2880, 24 * 8 * 64 * 4),
 }
-REFUSED = {"openai--gpt-oss-20b": "mxfp4"}
 
 published = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"{CONFIGS} is absent")
 
@@ -75,7 +76,7 @@ def plan(folder, *flags):
 
 @published
 def test_every_published_configuration_is_listed_here():
-    assert {path.stem for path in CONFIGS.glob("*.json")} == SUPPORTED.keys() | REFUSED.keys()
+    assert {path.stem for path in CONFIGS.glob("*.json")} == SUPPORTED.keys()
 
 
 @published
@@ -145,12 +146,11 @@ def test_a_model_that_does_not_fit_is_told_what_it_needs(flags, tmp_path):
     assert "for weights and activations" in result.stderr and "another process" not in result.stderr
 
 
-@published
-@pytest.mark.parametrize("name", REFUSED)
-def test_other_architectures_are_refused_by_name(name, tmp_path):
+def test_other_architectures_are_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h"}))
     for flags in [], ["--gpu-memory=80"]:
-        result = check(config_alone(tmp_path, name), *flags)
-        assert result.returncode == EX_CONFIG and REFUSED[name] in result.stderr
+        result = check(tmp_path, *flags)
+        assert result.returncode == EX_CONFIG and "nemotron_h" in result.stderr
 
 
 def test_it_plans_for_gpus_only(tiny_model):
