@@ -63,11 +63,25 @@ static void the_context_is_what_fits_beside_two_states_or_behind_windows(void **
     assert_int_equal(plan_for(&host).context, (blocks - 97) * PAGE_TOKENS);
 }
 
+static void a_kept_cache_keeps_its_size_while_the_rest_fits_beside_it(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 78);
+    MemoryPlan first = plan_for(&host), next;
+    host = host_with(&config, WEIGHTS + 1); /* the cache is missing from what is free */
+    assert_true(plan_around_cache(&host, first.blocks, &next));
+    assert_memory_equal(&next, &first, sizeof first);
+    host = host_with(&config, WEIGHTS);
+    assert_false(plan_around_cache(&host, first.blocks, &next));
+    host.ranks[0].has_weights = true;
+    assert_true(plan_around_cache(&host, first.blocks, &next));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(another_process_takes_nothing_from_the_share_while_both_fit),
         cmocka_unit_test(a_predecessors_memory_is_reported_as_occupied),
         cmocka_unit_test(the_context_is_what_fits_beside_two_states_or_behind_windows),
+        cmocka_unit_test(a_kept_cache_keeps_its_size_while_the_rest_fits_beside_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
