@@ -16,6 +16,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -186,6 +187,18 @@ def footprint(server: Server) -> str:
     )
 
 
+def share_of_group(build: pathlib.Path, shape: str, ranks: int, bandwidth: float, context: int = 400) -> str:
+    """One stream on one rank that plays its own peers. It needs no weights, no other GPU and no daemon."""
+    config = make_checkpoint.SHAPES[shape]
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "config.json").write_text(json.dumps(config))
+        command = [str(build / "profile-step"), "--one-of", str(ranks), folder, f"1x1@{context}"]
+        rate = 1e6 / float(subprocess.check_output(command).split()[1])
+    limit = bandwidth * ranks / checkpoint_layout.step_bytes(config, 1, context)
+    return f"{rate:,.1f} tokens/s, {rate / limit:.1%} of that rank's limit"
+
+
+SHARES = {"70b-one-of-8": ("llama-3.1-70b", 8), "8b-one-of-2": (LARGE, 2)}
 ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "1b": (SMALL, one_stream),
     "start": (LARGE, lambda server: f"ready after {server.start_seconds:.2f} s"),
@@ -215,16 +228,19 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*SHARES, *ROWS])}; all by default")
     parser.add_argument("--folder", type=pathlib.Path, default=SCRIPTS.parent / "build" / "checkpoints")
     parser.add_argument("--build", type=pathlib.Path, default=SCRIPTS.parent / "build")
     arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - set(ROWS):
+    if unknown := set(arguments.rows) - set(SHARES) - set(ROWS):
         parser.error(f"there is no row named {unknown.pop()}")
 
     card, bandwidth = subprocess.check_output([arguments.build / "read-bandwidth"], text=True).splitlines()
     print(f"{card} reads {float(bandwidth) / 1e9:,.0f} GB/s", flush=True)
-    for shape, names in itertools.groupby(arguments.rows or ROWS, lambda name: ROWS[name][0]):
+    rows = arguments.rows or [*SHARES, *ROWS]
+    for name in filter(SHARES.__contains__, rows):
+        print(f"{name}: {share_of_group(arguments.build, *SHARES[name], float(bandwidth))}", flush=True)
+    for shape, names in itertools.groupby(filter(ROWS.__contains__, rows), lambda name: ROWS[name][0]):
         with serve(
             arguments.build, arguments.folder, shape, float(bandwidth), MEMORY.get(shape, 0.9)
         ) as server:

@@ -70,6 +70,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": LLAMA3_8B,
     "llama-3.1-8b-fp8": LLAMA3_8B | {"quantization_config": FP8},
     "llama-3.1-8b-awq": LLAMA3_8B | {"quantization_config": AWQ},
+    "llama-3.1-70b": LLAMA3_8B
+    | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
     "llama-3.2-1b": LLAMA3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "qwen3-30b-a3b": QWEN3

@@ -1,9 +1,11 @@
 /* Shows where a step's time goes on the first GPU: it times the step whole, and then with each operation left
  * out. Kernels overlap, so that difference, not a kernel's own duration, is what an operation costs.
  *
- * usage: profile-step MODEL SEQUENCESxROWS@LENGTH...        such as 64x1@1024 1x2048@4096
+ * usage: profile-step [--one-of RANKS] MODEL SEQUENCESxROWS@LENGTH...        such as 64x1@1024 1x2048@4096
  *
- * Only the model's shapes are read; its weights are noise. */
+ * Only the model's shapes are read, so config.json is enough; its weights are noise. With --one-of, the GPU
+ * has the first rank's share, and plays that rank's peers too: the real kernels sum and sample through its
+ * own mailbox, so they do all their work but never wait for a link. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -98,7 +100,7 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     /* NOLINTNEXTLINE: the ranges are checked */
     if (sscanf(shape, "%4dx%4d@%6d", &sequences, &rows, &length) != 3 || sequences < 1 || rows < 1 ||
         length < rows || sequences > (rows == 1 ? limits->sequences : STEP_MAX_PREFILLS) ||
-        sequences * rows > limits->tokens || length > limits->context ||
+        sequences * rows > (device->peer_rows ?: limits->tokens) || length > limits->context ||
         sequences * round_up(length, PAGE_TOKENS) > CACHE_TOKENS)
         return fail(error, ERROR_USAGE, "%s is not a step that fits, such as 64x1@1024", shape);
     AUTO_FREE Step *step = allocate(1, step_size(CACHE_TOKENS / PAGE_TOKENS));
@@ -122,30 +124,40 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     return !device->failed;
 }
 
-static bool run(const char *folder, char **shapes, Error *error) {
+static bool play_peers(Device *device, int ranks, Error *error) {
+    Device *all[MAX_RANKS];
+    for (int i = 0; i < ranks; i++)
+        all[i] = device;
+    device->peer_rows = device->ops->link_peers(device, all);
+    return device->peer_rows > 0 || fail(error, ERROR_UNAVAILABLE, "the driver would not map a mailbox");
+}
+
+static bool run(const char *folder, int ranks, char **shapes, Error *error) {
     static _Alignas(PROGRESS_ALIGNMENT) union {
         Progress progress;
         char page[PROGRESS_ALIGNMENT];
     } counters;
     static Fault fault;
-    const Checkpoint *checkpoint = checkpoint_open(folder, error);
+    const Checkpoint *checkpoint = checkpoint_open_for_planning(folder, error);
     const Backend *backend = checkpoint ? backend_load(DEVICE_CUDA, error) : NULL;
-    if (!backend || backend->count(error) == 0)
+    if (!backend || backend->count(error) == 0 ||
+        !model_can_split(checkpoint_architecture(checkpoint), ranks, error))
         return false;
     DeviceOptions options = {
         .name = {DEVICE_CUDA, 0},
         .stored_type = TYPE_BF16,
         .limits = {.tokens = 4096, .sequences = 256, .samples = 256, .context = 1 << 16},
-        .comm = comm_new(comm_group_shared_memory(1, 0, error), 0, &fault),
+        .comm = comm_new(comm_group_shared_memory(ranks, 0, error), 0, &fault), /* which stays unconnected */
+        .peer_all_reduce = ranks > 1,
         .progress = &counters.progress,
         .fault = &fault,
     };
-    model_limits(checkpoint_architecture(checkpoint), 1, &options.limits);
+    model_limits(checkpoint_architecture(checkpoint), ranks, &options.limits);
     if (options.limits.recurrence.value_heads > 0)
         options.limits.sequences = options.limits.samples = RECURRENT_SEQUENCES;
     Device *device = backend->open(&options, error);
-    Model *model = device ? model_new(checkpoint, device, 0, 1, &options.limits, error) : NULL;
-    if (!model)
+    Model *model = device ? model_new(checkpoint, device, 0, ranks, &options.limits, error) : NULL;
+    if (!model || (ranks > 1 && !play_peers(device, ranks, error)))
         return false;
 
     ModelMemory needs = model_memory(model);
@@ -167,8 +179,10 @@ static bool run(const char *folder, char **shapes, Error *error) {
 }
 
 int main(int argc, char **argv) {
-    Error error = {ERROR_USAGE, "usage: profile-step MODEL SEQUENCESxROWS@LENGTH..."};
-    if (argc > 2 && run(argv[1], argv + 2, &error))
+    Error error = {ERROR_USAGE, "usage: profile-step [--one-of RANKS] MODEL SEQUENCESxROWS@LENGTH..."};
+    int first = argc > 2 && strcmp(argv[1], "--one-of") == 0 ? 3 : 1;
+    int ranks = first > 1 ? (int)strtol(argv[2], NULL, 10) : 1;
+    if (argc > first + 1 && run(argv[first], ranks, argv + first + 1, &error))
         return 0;
     log_error("%s", error.message);
     return error_exit_code(&error);

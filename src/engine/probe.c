@@ -46,15 +46,16 @@ static void run_smallest_graphs(Rank *rank, const Step *step) {
     graphs_end_step(rank, step, NULL, NULL);
 }
 
-static bool run_known_step(Rank *rank, void (*run)(Rank *rank, const Step *step), Error *error) {
-    /* It scores token 0 after token 0. That draws nothing, so it disturbs no slot. No layer reads anything in
-     * the cache but what it has just written, so all the groups can use one block. */
+static bool run_known_step(Rank *rank, void (*run)(Rank *rank, const Step *step), StepSample sample,
+                           Error *error) {
+    /* Its one token is 0. No layer reads anything in the cache but what it has just written, so all the
+     * groups can use one block. */
     CacheLayout layout = model_memory(rank->model).layout;
     AUTO_FREE Step *step = allocate(1, step_size(MAX_PAGE_GROUPS));
     step->token_count = step->sequence_count = step->decode_count = step->sample_count = 1;
     step->sequences[0] = (StepSequence){
         .row_count = 1, .length = 1, .state_before = NO_STATE, .state_after = rank->probe_block};
-    step->samples[0] = (StepSample){.position = 1, .given = 0};
+    step->samples[0] = sample;
     for (int group = 0; group < layout.page_group_count; group++) {
         int page = rank->probe_block * layout.page_groups[group].pages_per_block;
         step->tokens[0].kv_index[group] = page * PAGE_TOKENS;
@@ -78,10 +79,14 @@ static bool run_known_step(Rank *rank, void (*run)(Rank *rank, const Step *step)
 
 bool probe_forward(Rank *rank, void *context, Error *error) {
     (void)context;
-    return run_known_step(rank, run_smallest_graphs, error);
+    /* Scoring draws nothing, so it disturbs no slot. */
+    return run_known_step(rank, run_smallest_graphs, (StepSample){.position = 1, .given = 0}, error);
 }
 
 bool probe_largest(Rank *rank, void *context, Error *error) {
     (void)context;
-    return !rank->device->has_graphs || run_known_step(rank, graphs_run_largest, error);
+    /* This draw takes every exchange that the sampler has. */
+    const StepSample draw = {
+        {.temperature = 1, .top_p = 0.5f, .top_k = 40}, .position = 1, .given = NO_TOKEN};
+    return !rank->device->has_graphs || run_known_step(rank, graphs_run_largest, draw, error);
 }

@@ -98,4 +98,4 @@ void graphs_run_largest(Rank *rank, const Step *step);
 RankCall probe_all_sums;   /* known sums of every size, each on the path that will carry it */
 RankCall probe_collective; /* a small one on each path */
 RankCall probe_forward;    /* a step whose logits must be finite */
-RankCall probe_largest;    /* the same, in the largest graphs */
+RankCall probe_largest;    /* the same, in the largest graphs, before any slot is in use */

@@ -156,12 +156,33 @@ static void a_lone_rank_needs_no_mailbox(void **state) {
     comm_group_free(group);
 }
 
+static int selected_device;
+
+static void select_device(int index) {
+    selected_device = index;
+}
+
+static void whoever_aborts_takes_the_ranks_device_first(void **state) {
+    Error error;
+    Fault fault = {0};
+    CommGroup *group = comm_group_shared_memory(1, 0, &error);
+    Comm *comm = comm_new(group, 0, &fault);
+    comm_set_device(comm, select_device, 3);
+    assert_succeeds(comm_connect(comm, &error), error);
+    assert_int_equal(selected_device, 0);
+    assert_int_equal(comm_abort(comm, 10), ABORT_RETURNED);
+    assert_int_equal(selected_device, 3);
+    comm_free(comm);
+    comm_group_free(group);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sums_are_taken_in_rank_order_and_rounds_never_mix),
         cmocka_unit_test(the_fault_flag_ends_a_wait_and_each_link_is_aborted_once),
         cmocka_unit_test(a_collective_that_cannot_be_right_is_an_error_on_every_rank),
         cmocka_unit_test(a_lone_rank_needs_no_mailbox),
+        cmocka_unit_test(whoever_aborts_takes_the_ranks_device_first),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

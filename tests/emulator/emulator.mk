@@ -29,6 +29,7 @@ $(EMULATED)/libtpd-cuda.so: $(EMULATED_OBJECTS) $(EMULATED)/libcuda.so.1
 	$(call step,LINK)$(CXX) -shared $^ -Wl,-rpath,'$$ORIGIN' -o $@
 
 # ONLY="attention_*" picks cases.
+test-emulated: export TPD_TEST_NCCL = $(abspath $(EMULATED))/libcuda.so.1
 test-emulated: emulator $(patsubst tests/gpu/test_%.c,$(BUILD)/test-%,$(wildcard tests/gpu/test_*.c))
 	@for kernels in '' portable; do for program in $(filter $(BUILD)/test-%,$^); do \
 		TPD_GPU_KERNELS=$$kernels TPD_CUDA_LIBRARY=$(abspath $(EMULATED))/libtpd-cuda.so $$program $(if $(ONLY),'$(ONLY)') || exit; done; done

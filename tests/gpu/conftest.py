@@ -25,17 +25,19 @@ WIDE_MODELS = {
         {"text_config": HYBRID | {"layer_types": ["linear_attention", "full_attention"]}},
     ),
 }
+SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
+
+
+@functools.cache
+def gpu_count():
+    return subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True).count("GPU ")
+
 
 if "TPD_TEST_DEVICES" not in os.environ:
-    _count = subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True).count("GPU ")
-    os.environ["TPD_TEST_DEVICES"] = "cuda:0,cuda:1" if _count > 1 else "cuda:0,cuda:0"
+    os.environ["TPD_TEST_DEVICES"] = "cuda:0,cuda:1" if gpu_count() > 1 else "cuda:0,cuda:0"
 if os.environ["TPD_TEST_DEVICES"] == "cuda:0,cuda:0":
-    os.environ.update(
-        NCCL_MULTI_RANK_GPU_ENABLE="1",
-        NCCL_MAX_CTAS="4",
-        NCCL_SOCKET_IFNAME="lo",
-        NCCL_IB_DISABLE="1",
-    )
+    os.environ.update(SHARING)
+os.environ["TPD_FORCE_PEERS"] = "1"  # no test depends on which path is faster
 
 
 @pytest.fixture(scope="session")
@@ -75,4 +77,16 @@ def gpu_settings(request, as_an_a100):
         "nccl": {"library": os.environ.get("TPD_TEST_NCCL", "libnccl.so.2")},
         "peer_all_reduce": request.param == "peer-memory",
         "environment": as_an_a100 if request.param == "portable" else {},
+    }
+
+
+@pytest.fixture(params=[2, 4, 8])
+def group_settings(request):
+    """So many ranks, each on a GPU of its own if there are enough, else all on the first."""
+    is_shared = gpu_count() < request.param
+    return {
+        "devices": [f"cuda:{0 if is_shared else i}" for i in range(request.param)],
+        "nccl": {"library": os.environ.get("TPD_TEST_NCCL", "libnccl.so.2")},
+        # Without more queues, ranks on one GPU would wait in the same one.
+        "environment": SHARING | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if is_shared else {},
     }

@@ -4,7 +4,6 @@ Each kind of model runs at a real width, with few layers. No batch is left to ch
 the daemon's own counts, that the steps which it wants did happen. test_bits.c has each operation by itself.
 """
 
-import os
 import random
 
 import pytest
@@ -93,19 +92,12 @@ def test_an_answer_does_not_depend_on_how_it_was_computed(kind, gpu_settings, wi
         check_preemption(daemon, long_answers)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("gpu_settings", ["peer-memory"], indirect=True)
-def test_every_way_of_summing_over_the_ranks_gives_the_same_bits(ranks, gpu_settings, wide_models, tmp_path):
-    """Up to 16 rows go through peer memory. With four ranks, NCCL moves 32 or more in two shots, else one."""
-    devices = os.environ["TPD_TEST_DEVICES"].split(",")
-    if len(set(devices)) > 1 and len(devices) < ranks:
-        pytest.skip(f"TPD_TEST_DEVICES names neither one GPU nor {ranks}")
-    settings = ROOMY | gpu_settings | {"devices": (devices * ranks)[:ranks], "max_sequences": 8}
-    if ranks > 2:  # or ranks on one GPU would wait in one queue; many such processes use the GPU's queues up
-        settings["environment"] = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+def test_every_way_of_summing_over_the_ranks_gives_the_same_bits(group_settings, wide_models, tmp_path):
+    """The sizes of these steps take one shot and two, through peer memory and through NCCL."""
+    settings = ROOMY | group_settings | {"max_sequences": 8}
     with Daemon(tmp_path / "peers", wide_models("dense"), **settings) as daemon:
         alone = answers_alone(daemon)
         check_scoring(daemon, alone)
-    assert "peer_all_reduce is not used" not in daemon.log()
-    with Daemon(tmp_path / "nccl", wide_models("dense"), **settings | {"peer_all_reduce": False}) as daemon:
+    assert "go through peer memory" in daemon.log()
+    with Daemon(tmp_path / "nccl", wide_models("dense"), peer_all_reduce=False, **settings) as daemon:
         assert ask(daemon, PROMPTS)[0] == alone(PROMPTS)

@@ -16,17 +16,15 @@ import torch
 import transformers
 
 import make_checkpoint
+import parity
 import tiny
 from harness import ROOT, Daemon
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2)
 def reference_models(folder):
-    narrow = (
-        torch.float16
-        if json.loads((folder / "config.json").read_text())["torch_dtype"] == "float16"
-        else torch.bfloat16
-    )
+    is_half = json.loads((folder / "config.json").read_text()).get("torch_dtype") == "float16"
+    narrow = torch.float16 if is_half else torch.bfloat16
     load = transformers.AutoModelForCausalLM.from_pretrained
     return [
         load(folder, dtype=dtype, attn_implementation="eager").cuda() for dtype in (torch.float32, narrow)
@@ -127,6 +125,24 @@ def test_layers_of_a_real_width_agree_and_repeat_exactly(
         after_chunks = generate(daemon, sequences[0][0], 60, echo=False)
     assert first[0] == second[0] and first[1].equal(second[1])
     assert_within_tolerance(*errors(wide_model, [*sequences, first, after_chunks]))
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts", "hybrid"])
+def test_each_size_of_group_agrees_with_equal_bits_on_both_paths(kind, group_settings, wide_models, tmp_path):
+    settings = group_settings | {"kv_cache_tokens": 16384, "max_sequences": 32}
+    found = {}
+    for peers in True, False:
+        with Daemon(tmp_path / str(peers), wide_models(kind), peer_all_reduce=peers, **settings) as daemon:
+            found[peers] = generate_together(daemon, range(1, 120, 5), 30)
+            found[peers].append(generate(daemon, *prompts([1500]), 60, echo=False))
+        assert ("go through peer memory" in daemon.log()) == peers
+    for (tokens, logprobs), (same_tokens, same_logprobs) in zip(*found.values(), strict=True):
+        assert tokens == same_tokens and logprobs.equal(same_logprobs)
+    ours, theirs = (
+        parity.summary(part, kind == "experts") for part in errors(wide_models(kind), found[True])
+    )
+    print(f"error of tpd: {ours}; of the yardstick: {theirs}")
+    assert ours["mean"] <= 1.25 * theirs["mean"] and ours["largest"] <= 2 * theirs["largest"]
 
 
 def test_two_daemons_share_a_gpu_by_their_fractions(wide_model, tmp_path):

@@ -3,7 +3,7 @@
 The same matrix runs on two NCCL ranks that share one GPU, given NCCL 2.30 and these variables:
 
     TPD_TEST_DEVICES=cuda:0,cuda:0 TPD_TEST_NCCL=/path/to/libnccl.so.2
-    NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=4 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
+    NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=4
 """
 
 import contextlib
@@ -43,7 +43,14 @@ def gpu_memory_used():
 def running(folder, model, **settings):
     """The unit, with the answer that it gives undisturbed. Once it is stopped, it must hold no GPU memory."""
     before = gpu_memory_used() if ON_GPUS else 0
-    with Service(folder, model, devices=DEVICES, environment=PROMPT_EXIT, **SMALL, **settings) as service:
+    with Service(
+        folder,
+        model,
+        devices=DEVICES,
+        environment=PROMPT_EXIT | {"TPD_FORCE_PEERS": "1"},
+        **SMALL,
+        **settings,
+    ) as service:
         service.undisturbed = ask(service)
         assert service.undisturbed.ending == "finished" and service.undisturbed.text
         yield service
@@ -71,8 +78,7 @@ def service(request, tmp_path_factory, tiny_model):
 
 def rehearse(service, name, rank, phase):
     """Causes the fault and checks all but the ending. Returns the ending, its delay and the incident."""
-    # Each process chooses anew, and one that fell back would test NCCL a second time.
-    assert "peer_all_reduce is not used" not in service.log().rpartition("tpd: a small sum")[2]
+    assert "peer_all_reduce is not used" not in service.log()  # or this would test NCCL a second time
     before, earlier_exits = service.get("/status"), len(service.exits())
     service.drill(name, rank, phase=phase)
     began = time.monotonic()

@@ -14,7 +14,7 @@ static bool is_set(const char *variable) {
     return value && strcmp(value, "1") == 0;
 }
 
-/* For tests, which must not depend on speed. */
+/* For tests, which must not depend on speed: nothing is timed. */
 static bool is_forced(void) {
     return is_set("TPD_FORCE_PEERS");
 }
@@ -70,7 +70,7 @@ static bool try_sum(Rank *rank, void *context, Error *error) {
     Startup *startup = context;
     RankStartup *own = &startup->ranks[rank->index];
     own->sum_trial.outcome = known_sum_check(rank, startup->tried).outcome;
-    own->sum_trial.seconds = known_sum_time(rank, startup->tried, own->sum_graph);
+    own->sum_trial.seconds = is_forced() ? 0 : known_sum_time(rank, startup->tried, own->sum_graph);
     return rank_device_ok(rank, error);
 }
 
@@ -118,7 +118,7 @@ bool peers_choose(Startup *startup, Error *error) {
         }
         if (!peers_try_sum(startup, rows, PATH_COMM, &comm, error))
             return false;
-        if (rows == 1)
+        if (rows == 1 && !is_forced())
             log_info("a small sum takes %.1f us through peer memory and %.1f us through %s",
                      peers.seconds * 1e6, comm.seconds * 1e6, comm_group_version(pool->group));
         if (peers.seconds >= comm.seconds && !is_forced())
