@@ -5,6 +5,7 @@
 #include "tpd/base.h"
 #include "tpd/glu.h"
 #include "tpd/step.h"
+#include "tpd/tower.h"
 
 #define SYSTEM_CACHE "/var/cache/tpd" /* the service's HF_HOME */
 
@@ -26,6 +27,7 @@ typedef struct RopeTable {
     float amplitude;                            /* of the turned elements */
     float query_growth;                         /* these two as in tensor.h's Attention */
     int growth_period;
+    int axis_pairs[2]; /* likewise */
 } RopeTable;
 
 typedef struct AttentionSpec {
@@ -171,6 +173,9 @@ void checkpoint_close(Checkpoint *checkpoint);
 const char *checkpoint_folder(const Checkpoint *checkpoint);
 const Architecture *checkpoint_architecture(const Checkpoint *checkpoint);
 const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint);
+/* Reads the vision tower's settings, for images of at most `max_tokens`. A model without one gets 0 blocks.
+ */
+bool checkpoint_tower(const Checkpoint *checkpoint, int max_tokens, TowerSpec *tower, Error *error);
 /* Follows what the model's files hold, and not where they are or when they were written. It covers the
  * configuration's and the tokenizer's files, and the tensors as checkpoint_digest() does; but of more than
  * 1,024 tensors it reads only so many. */
@@ -242,5 +247,8 @@ bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange col
 /* The same, taking the tensor for a matrix that is `width` elements wide. */
 bool checkpoint_read_as(const StoredTensor *tensor, int64_t width, IndexRange rows, IndexRange columns,
                         void *destination, size_t stride, Error *error);
+/* A tensor of so many floats, in any shape. */
+const StoredTensor *checkpoint_floats(const Checkpoint *checkpoint, const char *name, int64_t count,
+                                      Error *error);
 DataType checkpoint_tensor_type(const StoredTensor *tensor); /* of one that holds floats */
 const char *checkpoint_tensor_name(const StoredTensor *tensor);

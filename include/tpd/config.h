@@ -44,6 +44,8 @@ typedef struct Config {
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
     bool prefix_cache;
+    Switch images;
+    int max_image_tokens;
     Switch peer_all_reduce;
     double gpu_memory_fraction;
     int cpu_threads;    /* for all ranks together; 0: the cores that the process may use */

@@ -13,6 +13,7 @@
 #include "tpd/stamp.h"
 #include "tpd/step.h"
 #include "tpd/tensor.h"
+#include "tpd/tower_ops.h"
 
 typedef enum StepKind {
     STEP_DECODE, /* every sequence has one row */
@@ -136,6 +137,7 @@ typedef struct DeviceOps {
      * the first `vocabulary` count. With several ranks it is one collective. A drawn token is remembered for
      * its slot (0 if none could be drawn). */
     void (*sample)(Device *device, Tensor logits, int vocabulary);
+    const TowerOps *tower; /* NULL where there are none */
 
     /* ---- Graphs, where `has_graphs`. Operations between the two calls are recorded instead of run. */
     void (*capture_begin)(Device *device);

@@ -45,6 +45,9 @@ typedef struct ModelBuffers {
 } ModelBuffers;
 
 void model_place(Model *model, ModelBuffers buffers);
+/* Before any graph is captured, if steps may have images: rows with a feature then take it from here. Only
+ * rank 0 has any; the others pass NULL, and add zeroes. */
+void model_use_features(Model *model, const void *features);
 
 /* Called after each piece that is read. Returning false stops the load. */
 typedef bool LoadObserver(void *context, size_t loaded_bytes);

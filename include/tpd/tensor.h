@@ -7,6 +7,12 @@
 #include "tpd/glu.h"
 #include "tpd/step.h"
 
+#ifdef __CUDACC__
+#define HOST_AND_DEVICE static inline __host__ __device__
+#else
+#define HOST_AND_DEVICE static inline
+#endif
+
 enum {
     GROUP_MULTIPLE = 32,
     ZERO_POINT_MASK = 31,
@@ -93,7 +99,19 @@ typedef struct Attention {
     const float *sinks; /* [heads]: one more score, not scaled, that counts only in the softmax's divisor */
     float query_growth; /* queries are multiplied by 1 + this * log(1 + floor(position / growth_period)) */
     int growth_period;
+    int axis_pairs[2]; /* see rope_position() */
 } Attention;
+
+/* What RoPE's pair i turns by. Of every three pairs, the second follows an image's rows and the third its
+ * columns, until there are as many as `axis_pairs` says. */
+HOST_AND_DEVICE int rope_position(const StepToken *token, const Attention *attention, int i) {
+    int axis = i % 3, position = token->position + token->image.rope_shift;
+    if (axis == 1 && i / 3 < attention->axis_pairs[0])
+        return position + token->image.down;
+    if (axis == 2 && i / 3 < attention->axis_pairs[1])
+        return position + token->image.across;
+    return position;
+}
 
 typedef struct Norm {
     const float *weight;

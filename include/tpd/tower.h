@@ -9,18 +9,13 @@
 #include "tpd/image.h"
 #include "tpd/tower_kinds.h"
 
-typedef enum TowerPositions {
-    POSITIONS_SQUARE, /* one table for a square of patches, stretched bilinearly over the tile */
-    POSITIONS_AXES,   /* one for the columns, then one for the rows */
-} TowerPositions;
-
 typedef enum Merger {
     MERGER_LINEAR, /* norm each patch, join a token's patches, project */
     MERGER_MLP,    /* the same, with a GELU layer before the projection */
     MERGER_POOL,   /* average a token's patches, standardise, RMSNorm without weights, project */
 } Merger;
 
-/* A tower's tensors are named for their parts. Each may have a ".weight" and a ".bias". */
+/* What has weights, and perhaps biases. */
 typedef enum TowerPart {
     /* Each block has its own. */
     PART_ATTENTION_NORM,
@@ -97,4 +92,10 @@ static inline double tower_stage_work(const TowerSpec *tower, int tokens) {
     double patches = tower_patches(tower, tokens), attended = (double)tower->heads * tower->head_size;
     double weights = tower->hidden * (4 * attended + (2.0 + tower->is_gated) * tower->feed_forward);
     return patches * (weights + 2 * patches * attended);
+}
+
+/* Of the largest tile. */
+static inline size_t tower_pixel_bytes(const TowerSpec *tower) {
+    return (size_t)tower->rules.max_tokens * tower->rules.token_side * tower->rules.token_side *
+           IMAGE_CHANNELS;
 }

@@ -14,6 +14,11 @@ typedef struct PatchFormat {
     float shifts[3];
 } PatchFormat;
 
+typedef enum TowerPositions {
+    POSITIONS_SQUARE, /* one table for a square of patches, stretched bilinearly over the tile */
+    POSITIONS_AXES,   /* one for the columns, then one for the rows */
+} TowerPositions;
+
 typedef enum NormKind {
     NORM_LAYER,
     NORM_RMS,

@@ -68,6 +68,15 @@ static bool read_mistral3(const json_t *config, Architecture *model, Error *erro
                 type);
 }
 
+/* SmolVLM. */
+static bool read_idefics3(const json_t *config, Architecture *model, Error *error) {
+    const char *type = json_member_string(config, "model_type") ?: "llama";
+    if (strcmp(type, "llama") == 0)
+        return read_llama(config, model, error);
+    return fail(error, ERROR_INVALID,
+                "text_config's model_type is %s; inside idefics3, only llama is supported", type);
+}
+
 static bool read_gpt_oss(const json_t *config, Architecture *model, Error *error) {
     Glu glu = {.kind = GLU_CLAMPED, .slope = 1.702f, .limit = 7};
     model->naming = NAMING_GPT_OSS;
@@ -155,6 +164,7 @@ static const Family families[] = {
     {.model_type = "qwen3_5_moe", .read = read_qwen3_5_moe, .is_nested = true},
     {.model_type = "gemma4", .read = hf_config_gemma4, .is_nested = true},
     {.model_type = "gemma4_unified", .read = hf_config_gemma4_unified, .is_nested = true},
+    {.model_type = "idefics3", .read = read_idefics3, .is_nested = true},
     {.model_type = "gpt_oss", .read = read_gpt_oss},
 };
 

@@ -144,6 +144,10 @@ static bool read_table(const json_t *config, const json_t *rope, int head_size, 
          !read_rotary(json_member(rope, "partial_rotary_factor") ? rope : config, head_size,
                       defaults.share > 0 ? defaults.share : 1, model->family, table, error)))
         return false;
+    /* Only images tell the axes apart, and only those of Qwen3.5, whose defaults these are. */
+    const json_t *axes = json_member(rope, "mrope_section");
+    for (int i = 0; i < 2; i++)
+        table->axis_pairs[i] = axes ? (int)json_integer_value(json_array_get(axes, i + 1)) : 11 - i;
     /* In single precision, as the models were trained: far positions magnify the last bit. */
     for (int i = 0; i < table->rotary / 2; i++)
         table->frequencies[i] = 1 / powf(base, (float)(2 * i) / (float)table->rotary);

@@ -27,6 +27,8 @@ const ConfigKey config_keys[] = {
     {FIELD(max_step_tokens), KEY_INTEGER, "0", 16, STEP_MAX_TOKENS},
     {FIELD(kv_cache_tokens), KEY_INTEGER, "0", PAGE_TOKENS, 1 << 30},
     {FIELD(prefix_cache), KEY_BOOLEAN, "true", 0, 0},
+    {FIELD(images), KEY_SWITCH, "auto", 0, 0},
+    {FIELD(max_image_tokens), KEY_INTEGER, "4096", 1, 16384},
     {FIELD(peer_all_reduce), KEY_SWITCH, "auto", 0, 0},
     {FIELD(gpu_memory_fraction), KEY_NUMBER, "0.9", 0.01, 1},
     {FIELD(cpu_threads), KEY_INTEGER, "0", 1, 1024},

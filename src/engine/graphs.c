@@ -169,6 +169,8 @@ static void run(Rank *rank, const Step *step, GraphPart part) {
 void graphs_begin_step(Rank *rank, const Step *step) {
     graphs_prepare(rank, step);
     rank->device->ops->begin_step(rank->device, step);
+    if (rank->tower)
+        tower_encode(rank->tower, step);
     run(rank, step, GRAPH_DECODE);
     run(rank, step, GRAPH_MIXED);
 }

@@ -5,6 +5,7 @@
 #include "engine/known_sums.h"
 #include "tpd/engine.h"
 #include "tpd/model.h"
+#include "tpd/model_tower.h"
 
 typedef struct RankPool RankPool;
 
@@ -67,6 +68,7 @@ struct Rank {
     Comm *comm;
     Device *device;
     Model *model;
+    Tower *tower;      /* or NULL; start-up owns it */
     AddNorm known_sum; /* its operands */
     int probe_block;   /* of the cache; no sequence has it */
     KeptCache kept_cache;

@@ -140,6 +140,8 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .sinks = vector(model, layer, WEIGHT_SINKS),
         .query_growth = architecture->ropes[spec.rope].query_growth,
         .growth_period = architecture->ropes[spec.rope].growth_period,
+        .axis_pairs = {architecture->ropes[spec.rope].axis_pairs[0],
+                       architecture->ropes[spec.rope].axis_pairs[1]},
     };
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
     const Projection to_qkv = {
@@ -274,6 +276,9 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
     device->ops->embed(
         device, activation(model, ACTIVATION_PARTIAL, rows), model_weight(model, 0, WEIGHT_EMBEDDING),
         model_share(model, 0, AXIS_VOCABULARY).own.first, embedding_scale(model->architecture));
+    if (model->uses_features)
+        device->ops->tower->place_features(device, activation(model, ACTIVATION_PARTIAL, rows),
+                                           model->features);
     for (int layer = 0; layer < model->architecture->layer_count; layer++)
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);

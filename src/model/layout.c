@@ -123,6 +123,11 @@ void model_place(Model *model, ModelBuffers buffers) {
     model->buffers = buffers;
 }
 
+void model_use_features(Model *model, const void *features) {
+    model->uses_features = true;
+    model->features = features;
+}
+
 Tensor model_weight(const Model *model, int layer, Weight which) {
     Placement placed = model->weights[layer][which];
     Tensor tensor =

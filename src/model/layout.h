@@ -101,6 +101,8 @@ struct Model {
 
     /* From model_place(). */
     ModelBuffers buffers;
+    bool uses_features;
+    const void *features;
 };
 
 static inline Share model_share(const Model *model, int layer, Axis axis) {

@@ -82,7 +82,9 @@ def test_every_published_configuration_is_listed_here():
 @published
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
-    ranks, tokens = plan(config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1")
+    ranks, tokens = plan(
+        config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1", "--images=false"
+    )
     needs = SUPPORTED[name]
     assert len(ranks) == 2
     for rank in ranks:

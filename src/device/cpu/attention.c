@@ -50,7 +50,7 @@ static void rotate_and_store(void *context, int row, int thread) {
                       (Norm){weight, attention->epsilon});
     }
     for (size_t i = 0; i < half; i++) {
-        float angle = (float)token->position * attention->frequencies[i];
+        float angle = (float)rope_position(token, attention, (int)i) * attention->frequencies[i];
         float cosine = cosf(angle) * attention->amplitude, sine = sinf(angle) * attention->amplitude;
         for (float *pair = qkv + i; pair < qkv + turned_heads * size; pair += size) {
             float x = pair[0], y = pair[half];
@@ -95,7 +95,7 @@ static View view_of(const Step *step, const Attention *attention, int row, int h
         .pages = step->pages + sequence->first_page[attention->group],
         .kv_head = head / (attention->heads / attention->kv_heads),
         .first = end - count,
-        .count = count,
+        .count = count + (attention->window > 0 ? step->tokens[row].image.ahead : 0),
     };
 }
 

@@ -8,6 +8,7 @@
 
 #include "device/cpu/cpu.h"
 #include "device/cpu/internal.h"
+#include "device/cpu/tower.h"
 
 /* The fastest first. */
 static const Kernels *const kernel_sets[] = {
@@ -181,6 +182,7 @@ static const DeviceOps operations = {
     .hash_rows = hash_rows,
     .select = cpu_select,
     .sample = cpu_sample,
+    .tower = &cpu_tower_operations,
     .destroy_graphs = do_nothing,
     .keep_new = cpu_keep_new,
     .keep_adopt = cpu_keep_adopt,

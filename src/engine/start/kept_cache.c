@@ -61,6 +61,8 @@ static uint64_t layout_of(const Rank *rank) {
         pool->limits.sequences,
         pool->limits.tokens,
         config->kv_cache_tokens,
+        config->images,
+        config->max_image_tokens,
         (uint64_t)(config->gpu_memory_fraction * 1e9),
     };
     return XXH3_64bits(facts, sizeof facts);

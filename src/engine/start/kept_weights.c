@@ -16,7 +16,15 @@ static bool keeps_weights(const Rank *rank) {
            supervisor_under_systemd();
 }
 
-static uint64_t layout_key(const Rank *rank) {
+static size_t weights_bytes(const Rank *rank, const RankStartup *own) {
+    return model_memory(rank->model).weights + own->tower_bytes;
+}
+
+static size_t tower_bytes(const Rank *rank, const Startup *startup) {
+    return rank->number == 0 && startup->tower ? tower_memory(startup->tower).weights : 0;
+}
+
+static uint64_t layout_key(const Rank *rank, const RankStartup *own) {
     /* Another build of the program may lay the buffer out differently. */
     struct stat program = {0};
     (void)stat("/proc/self/exe", &program);
@@ -26,7 +34,7 @@ static uint64_t layout_key(const Rank *rank) {
         rank->device->identity,
         rank->device->packing,
         rank->device->weight_type,
-        model_memory(rank->model).weights,
+        weights_bytes(rank, own),
         program.st_size,
         program.st_mtim.tv_sec,
         program.st_mtim.tv_nsec,
@@ -34,17 +42,22 @@ static uint64_t layout_key(const Rank *rank) {
     return XXH3_64bits(facts, sizeof facts);
 }
 
-static char *name_prefix(const Rank *rank) {
-    return string_format(WEIGHTS_PREFIX "%d-%016" PRIx64 "-", rank->number, layout_key(rank));
+static char *name_prefix(const Rank *rank, const RankStartup *own) {
+    return string_format(WEIGHTS_PREFIX "%d-%016" PRIx64 "-", rank->number, layout_key(rank, own));
 }
 
 /* Makes the buffer read-only, and names it for what it holds. */
-static char *seal(Rank *rank) {
+static char *seal(Rank *rank, const RankStartup *own) {
     uint64_t checksum = 0;
-    AUTO_FREE char *prefix = name_prefix(rank);
+    AUTO_FREE char *prefix = name_prefix(rank, own);
     if (!rank->device->ops->keep_seal(rank->device, &checksum))
         return NULL;
     return string_format("%s%016" PRIx64, prefix, checksum);
+}
+
+static int claim(const Rank *rank, const RankStartup *own, Buffer *stored_name) {
+    AUTO_FREE char *prefix = name_prefix(rank, own);
+    return store_claim(rank->pool->options.store, prefix, stored_name);
 }
 
 bool weights_adopt(Rank *rank, void *context, Error *error) {
@@ -52,16 +65,19 @@ bool weights_adopt(Rank *rank, void *context, Error *error) {
     const EngineOptions *options = &rank->pool->options;
     if (!keeps_weights(rank) || supervisor_previous_ending(options->supervisor) == ENDING_DEVICE_FAULT)
         return true;
-    AUTO_FREE char *prefix = name_prefix(rank);
     AUTO_BUFFER stored_name = {0};
-    AUTO_CLOSE int descriptor = store_claim(options->store, prefix, &stored_name);
+    own->tower_bytes = tower_bytes(rank, context);
+    AUTO_CLOSE int descriptor = claim(rank, own, &stored_name);
+    if (descriptor < 0 && own->tower_bytes > 0) {
+        own->tower_bytes = 0; /* the last process may have had no tower */
+        descriptor = claim(rank, own, &stored_name);
+    }
     if (descriptor < 0)
         return true;
 
     Device *device = rank->device;
-    void *weights =
-        device->ops->keep_adopt(device, KEPT_WEIGHTS, model_memory(rank->model).weights, descriptor);
-    AUTO_FREE char *name = weights ? seal(rank) : NULL;
+    void *weights = device->ops->keep_adopt(device, KEPT_WEIGHTS, weights_bytes(rank, own), descriptor);
+    AUTO_FREE char *name = weights ? seal(rank, own) : NULL;
     own->weights_adopted = name && strcmp(name, stored_name.data) == 0;
     if (own->weights_adopted) {
         own->weights = weights;
@@ -77,7 +93,9 @@ bool weights_adopt(Rank *rank, void *context, Error *error) {
 bool weights_allocate(Rank *rank, void *context, Error *error) {
     RankStartup *own = &((Startup *)context)->ranks[rank->index];
     Device *device = rank->device;
-    size_t bytes = model_memory(rank->model).weights;
+    if (!own->weights)
+        own->tower_bytes = tower_bytes(rank, context);
+    size_t bytes = weights_bytes(rank, own);
     if (!own->weights && keeps_weights(rank)) {
         own->weights = device->ops->keep_new(device, KEPT_WEIGHTS, bytes, &own->weights_descriptor);
         if (!own->weights)
@@ -108,14 +126,18 @@ bool weights_load(Rank *rank, void *context, Error *error) {
     RankStartup *own = &((Startup *)context)->ranks[rank->index];
     AUTO_CLOSE int descriptor = own->weights_descriptor;
     own->weights_descriptor = -1;
+    bool has_tower = own->weights_adopted && own->tower_bytes > 0;
+    if (rank->tower && !has_tower &&
+        !tower_load(rank->tower, rank->pool->options.checkpoint, rank->progress, error))
+        return false;
     if (own->weights_adopted)
-        return true;
+        return rank_device_ok(rank, error);
     if (!model_load(rank->model, rank->progress, observe_load, &(Loading){.rank = rank}, error)) {
         if (atomic_load(&rank->pool->stopping))
             error->kind = ERROR_UNAVAILABLE; /* being asked to stop is no fault */
         return false;
     }
-    AUTO_FREE char *name = descriptor >= 0 ? seal(rank) : NULL;
+    AUTO_FREE char *name = descriptor >= 0 ? seal(rank, own) : NULL;
     if (name && !store_put(rank->pool->options.store, name, descriptor))
         log_warning("systemd's descriptor store has no room, so a restart will load the weights again");
     return rank_device_ok(rank, error);

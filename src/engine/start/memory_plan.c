@@ -62,6 +62,7 @@ static Budget budget_of(const HostSizes *host, const RankSizes *rank) {
         if (other->device.index != rank->device.index)
             continue;
         budget.fixed += (int64_t)(other->needs.activations + (other->has_weights ? 0 : other->needs.weights));
+        budget.fixed += (int64_t)other->tower;
         own += rank_overhead + (int64_t)(other->has_weights ? other->needs.weights : 0);
         budget.block += (int64_t)other->needs.block;
     }
@@ -176,7 +177,7 @@ bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error 
         if (room < least)
             return report_shortage(host, rank, least, tokens, occupied, error);
     }
-    plan->blocks = (int)MIN(room, blocks_wanted(host, room));
+    *plan = (MemoryPlan){.blocks = (int)MIN(room, blocks_wanted(host, room))};
     plan->context = longest_sequence(layout, &host->limits, plan->blocks);
     return true;
 }
@@ -189,7 +190,30 @@ bool plan_around_cache(const HostSizes *host, int blocks, MemoryPlan *plan) {
         if (budget.free - budget.fixed < (rank->device.kind == DEVICE_CUDA ? MIN_GPU_RESERVE / 2 : 0))
             return false;
     }
-    *plan = (MemoryPlan){blocks, longest_sequence(&host->ranks[0].needs.layout, &host->limits, blocks)};
+    *plan = (MemoryPlan){.blocks = blocks,
+                         .context = longest_sequence(&host->ranks[0].needs.layout, &host->limits, blocks)};
+    return true;
+}
+
+bool plan_with_tower(const HostSizes *host, bool has_cache, MemoryPlan *plan, Error *error) {
+    /* A restart decides as the first start did. */
+    HostSizes bare = *host;
+    for (RankSizes *rank = bare.ranks; has_cache && rank < bare.ranks + bare.rank_count; rank++)
+        rank->memory.free += budget_of(host, &host->ranks[rank - bare.ranks]).block * plan->blocks;
+    MemoryPlan smaller = {0};
+    size_t bytes = host->ranks[0].tower;
+    if (!plan_memory(&bare, &smaller, &(bool){false}, error) ||
+        (has_cache && !plan_around_cache(host, plan->blocks, &(MemoryPlan){0})))
+        return fail(error, ERROR_UNAVAILABLE, "%s has no room for the vision tower's %.2f GiB",
+                    device_label(host->ranks[0].device).text, gibibytes((int64_t)bytes));
+    if (smaller.context < plan->context && host->config->images != SWITCH_ON)
+        return fail(error, ERROR_UNAVAILABLE,
+                    "the vision tower's %.2f GiB would shorten the context from %d to %d tokens; to accept "
+                    "that, set \"images\" to true",
+                    gibibytes((int64_t)bytes), plan->context, smaller.context);
+    if (!has_cache)
+        *plan = smaller;
+    plan->tower = bytes;
     return true;
 }
 
@@ -235,6 +259,9 @@ void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report) {
                           (double)rank->needs.block / (1 << 20));
         buffer_printf(report, "\n");
     }
+    if (plan.tower > 0)
+        buffer_printf(report, "the vision tower takes %.2f GiB more on rank 0\n",
+                      gibibytes((int64_t)plan.tower));
     buffer_printf(report, "context of %d tokens, KV cache of %zu tokens, %d sequences, %d tokens a step\n",
                   plan.context, plan_cache_tokens(&host->ranks[0].needs, plan.blocks), host->limits.sequences,
                   host->limits.tokens);

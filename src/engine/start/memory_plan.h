@@ -15,6 +15,7 @@ typedef struct RankSizes {
     DeviceMemory memory; /* the device's, which other ranks may share */
     ModelMemory needs;
     bool has_weights; /* kept from an earlier process, so they are already missing from the free memory */
+    size_t tower;     /* what a vision tower has still to allocate */
 } RankSizes;
 
 typedef struct HostSizes {
@@ -25,14 +26,18 @@ typedef struct HostSizes {
 } HostSizes;
 
 typedef struct MemoryPlan {
-    int blocks;  /* of the cache, for sequences; one more follows, for the known-good step */
-    int context; /* the longest sequence that fits in them */
+    int blocks;   /* of the cache, for sequences; one more follows, for the known-good step */
+    int context;  /* the longest sequence that fits in them */
+    size_t tower; /* that it leaves room for */
 } MemoryPlan;
 
 /* `*occupied` says of a failure that the memory exists but something else holds it. */
 bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error);
 /* The plan for a cache that is there already. False if the rest does not fit beside it. */
 bool plan_around_cache(const HostSizes *host, int blocks, MemoryPlan *plan);
+/* Changes a plan that was made without the first rank's `tower`. Unless `images` is true, a tower may shrink
+ * the cache but not the context. `has_cache`: the plan is around one. */
+bool plan_with_tower(const HostSizes *host, bool has_cache, MemoryPlan *plan, Error *error);
 /* `idle_cache_bytes` is as in a Backend. */
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,
                                size_t idle_cache_bytes);

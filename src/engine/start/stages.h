@@ -17,6 +17,7 @@ typedef struct RankStartup {
     DeviceMemory memory;
     void *weights;
     int weights_descriptor; /* of a new buffer that will be kept, until it is stored; else -1 */
+    size_t tower_bytes;     /* at the end of `weights` */
     bool weights_adopted;
     bool weights_refused;
     char *cache;          /* that was taken over */
@@ -39,6 +40,9 @@ struct Startup {
     int log_descriptor; /* the last process's page log, or -1 */
     size_t log_bytes;
     KnownSum tried;
+    TowerSpec tower_spec; /* without blocks if there is to be none */
+    Tower *tower;         /* on rank 0's host */
+    Error no_tower;       /* why; no message for a model that has none */
     double probe_seconds;
     bool has_waited;  /* for a GPU */
     double forming_s; /* spent waiting for other hosts to join */
@@ -77,6 +81,13 @@ bool peers_choose(Startup *startup, Error *error);
 
 void links_show_cards(const Startup *startup, FILE *out);
 bool links_test(Startup *startup, FILE *out, Error *error); /* once the ranks are connected */
+
+/* The vision tower's stages, in their order. The first may raise the default size of a step. */
+bool tower_describe(Startup *startup, int *step_tokens, Error *error);
+RankCall tower_lay_out;
+bool tower_fit(Startup *startup, HostSizes host, Error *error);  /* once memory is planned without it */
+bool tower_allocate(Rank *rank, Startup *startup, Error *error); /* after the weights */
+void tower_offer(Startup *startup, Capacity *capacity);
 
 RankCall weights_adopt;
 RankCall weights_allocate;

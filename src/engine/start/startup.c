@@ -19,6 +19,7 @@ Startup *startup_new(RankPool *pool) {
 
 void startup_free(Startup *startup) {
     cache_close_log(startup);
+    tower_free(startup->tower);
     for (int i = 0; i < MAX_RANKS; i++)
         buffer_free(&startup->ranks[i].cache_name);
     free(startup);
@@ -54,11 +55,10 @@ static bool open_device(Rank *rank, void *context, Error *error) {
 }
 
 static bool lay_out_model(Rank *rank, void *context, Error *error) {
-    (void)context;
     const RankPool *pool = rank->pool;
     rank->model = model_new(pool->options.checkpoint, rank->device, rank->number, rank_pool_group_size(pool),
                             &pool->limits, error);
-    return rank->model && known_sums_prepare(rank, error);
+    return rank->model && known_sums_prepare(rank, error) && tower_lay_out(rank, context, error);
 }
 
 static bool connect_rank(Rank *rank, void *context, Error *error) {
@@ -87,7 +87,7 @@ static bool place_model(Rank *rank, void *context, Error *error) {
     buffers.activations = device->ops->allocate(device, needs.activations);
     cache_allocate(rank, startup, &buffers);
     model_place(rank->model, buffers);
-    return rank_device_ok(rank, error);
+    return rank_device_ok(rank, error) && tower_allocate(rank, startup, error);
 }
 
 /* Streams that go on from a kept cache need only a few graphs, and should not wait for the others. */
@@ -127,8 +127,10 @@ static bool start_ranks(Startup *startup, double deadline, Error *error) {
     while (!devices_choose(startup, error))
         if (!wait_for_gpu(startup, deadline, error))
             return false;
-    if (!plan_limits(pool->options.config, checkpoint_architecture(pool->options.checkpoint),
-                     rank_pool_group_size(pool), startup->backend->default_step_tokens, &pool->limits, error))
+    int step_tokens = startup->backend->default_step_tokens;
+    if (!tower_describe(startup, &step_tokens, error) ||
+        !plan_limits(pool->options.config, checkpoint_architecture(pool->options.checkpoint),
+                     rank_pool_group_size(pool), step_tokens, &pool->limits, error))
         return false;
     pool->group =
         startup->backend->new_group(pool->options.config, rank_pool_group_size(pool), &pool->limits, error);
@@ -235,7 +237,7 @@ static bool prepare(Startup *startup, Error *error) {
     double deadline = clock_seconds() + startup->pool->options.config->device_wait_s;
     return start_ranks(startup, deadline, error) &&
            stage(startup, "Checking the model", lay_out_model, error) && connect_ranks(startup, error) &&
-           divide_memory(startup, deadline, error);
+           divide_memory(startup, deadline, error) && tower_fit(startup, sizes_of(startup), error);
 }
 
 static void describe(const Startup *startup, Buffer *report) {
@@ -316,5 +318,6 @@ bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
     log_info("devices took %.2f s, weights %.2f s and warming up %.2f s", prepared - start, loaded - prepared,
              clock_seconds() - loaded);
     *capacity = capacity_of(startup);
+    tower_offer(startup, capacity);
     return true;
 }
