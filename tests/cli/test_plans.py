@@ -62,12 +62,14 @@ def plan(folder, *flags):
     """The ranks' figures in bytes, and the tokens that the KV cache holds."""
     result = check(folder, *flags)
     assert result.returncode == 0, result.stderr
+    tower = sum(map(float, re.findall(r"vision tower takes ([\d.]+) GiB", result.stdout))) * GIB
     ranks = [
         {
             name.strip("0123456789 "): float(size) * GIB
             for name, size in re.findall(r"[:,] ([\w ]+) ([\d.]+) GiB", line)
         }
         | {"state": sum(map(float, re.findall(r"states of ([\d.]+) MiB", line))) * (1 << 20)}
+        | {"tower": tower}  # only the first has it, but all have a cache of one size
         for line in result.stdout.splitlines()
         if line.startswith("rank ")
     ]
@@ -82,16 +84,15 @@ def test_every_published_configuration_is_listed_here():
 @published
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
-    ranks, tokens = plan(
-        config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1", "--images=false"
-    )
+    ranks, tokens = plan(config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1")
     needs = SUPPORTED[name]
     assert len(ranks) == 2
     for rank in ranks:
         assert rank["weights"] == pytest.approx(needs.weights / 2, rel=0.003, abs=0.006 * GIB)
         assert rank["KV cache"] == pytest.approx(tokens * needs.token / 2, abs=0.006 * GIB)
+        assert (rank["tower"] > GIB) == ("Qwen3.5" in name or "gemma" in name)
         assert rank["state"] == pytest.approx(needs.state / 2, rel=0.01)
-        used = rank["weights"] + rank["activations"] + rank["KV cache"]
+        used = rank["weights"] + rank["activations"] + rank["KV cache"] + rank["tower"]
         # The rest of the allowed share is left for contexts and scratch.
         assert 0.97 < 0.9 * 96 - used / GIB < 1.3
 
