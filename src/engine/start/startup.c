@@ -244,9 +244,10 @@ static void describe(const Startup *startup, Buffer *report) {
     HostSizes host = sizes_of(startup);
     plan_describe(&host, startup->plan, report);
     if (rank_pool_group_size(startup->pool) > 1 && startup->probe_seconds > 0)
-        buffer_printf(report, "test sums of 1 to %d rows over %s were right, in %.1f ms\n",
-                      startup->pool->limits.tokens, comm_group_version(startup->pool->group),
-                      startup->probe_seconds * 1e3);
+        buffer_printf(report, "test all-reduces of 1 to %d rows over %s%s were right, in %.1f ms\n",
+                      startup->pool->limits.tokens,
+                      startup->pool->ranks[0].device->peer_rows > 0 ? "peer memory and " : "",
+                      comm_group_version(startup->pool->group), startup->probe_seconds * 1e3);
 }
 
 bool startup_check(Startup *startup, Buffer *report, Error *error) {
