@@ -8,7 +8,7 @@ import pytest
 
 from harness import BUILD
 
-PROGRAMS = ["test-kernels", "test-layers", "test-quantised", "test-stamps"]
+PROGRAMS = ["test-kernels", "test-layers", "test-quantised", "test-families", "test-stamps"]
 
 
 @pytest.mark.parametrize("kernels", ["best", "portable", "sm80"])

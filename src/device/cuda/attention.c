@@ -94,6 +94,8 @@ void gpu_divide_attention(const Gpu *gpu, const Step *step, AttentionWork *work)
 
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
+    gpu_refuse(gpu, attention->sinks, "attention sinks");
+    gpu_refuse(gpu, attention->score_scale > 0, "Gemma's attention");
     gpu_refuse(gpu, attention->query_growth > 0, "queries that grow with their position");
     Attend attend = {
         out, qkv, *attention, gpu->attention_work, decode_count(gpu, out.rows, kind), kind == STEP_DECODE};

@@ -1,5 +1,6 @@
 /* Chooses the kernel for a GEMM, packs weights for those kernels, and runs a layer's experts on them. */
 #include <limits.h>
+#include <math.h>
 
 #include "gpu.h"
 
@@ -44,9 +45,24 @@ void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
     gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .bias = bias});
 }
 
+Gemm gemm_with_glu(Gemm gemm, Glu glu) {
+    gemm.epilogue = glu.kind == GLU_SILU && !gemm.bias ? EPILOGUE_GLU : EPILOGUE_ANY_GLU;
+    switch (glu.kind) {
+    case GLU_SILU:
+        gemm.glu = (GluTerms){.linear = 1, .limit = INFINITY};
+        break;
+    case GLU_GELU:
+        gemm.glu = (GluTerms){.linear = GELU_LINEAR, .cubic = GELU_CUBIC, .limit = INFINITY};
+        break;
+    case GLU_CLAMPED:
+        gemm.glu = (GluTerms){.linear = glu.slope, .limit = glu.limit, .shift = 1};
+        break;
+    }
+    return gemm;
+}
+
 void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu) {
-    gpu_refuse(gpu_of(device), glu.kind != GLU_SILU, "an activation other than SiLU");
-    gpu_gemm(gpu_of(device), (Gemm){.out = out, .in = in, .weight = weight, .epilogue = EPILOGUE_GLU});
+    gpu_gemm(gpu_of(device), gemm_with_glu((Gemm){.out = out, .in = in, .weight = weight}, glu));
 }
 
 /* ---- Packing */
@@ -86,7 +102,6 @@ static int group_rows_for(int rows, const Experts *experts) {
 
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Gpu *gpu = gpu_of(device);
-    gpu_refuse(gpu, experts->glu.kind != GLU_SILU, "an activation other than SiLU");
     int places = out.rows * experts->chosen;
     Tensor gated = tensor_of(gpu->moe.gated, out.type, places, experts->down.columns);
     Tensor results = tensor_of(gpu->moe.results, out.type, places, out.columns);
@@ -94,8 +109,12 @@ void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
     routes.chosen = experts->chosen;
     routes.group_rows = group_rows_for(out.rows, experts);
     routes.group_count = route_group_count(places, experts->count, routes.group_rows);
-    Gemm gate_up = {gated, in, experts->gate_up, EPILOGUE_GLU, .experts = experts->count, .routes = routes};
-    Gemm down = {results, gated, experts->down, EPILOGUE_BIAS, .experts = experts->count, .routes = routes};
+    Gemm gate_up = {
+        gated,           in, experts->gate_up, .bias = experts->gate_up_bias, .experts = experts->count,
+        .routes = routes};
+    Gemm down = {results,         gated, experts->down, .bias = experts->down_bias, .experts = experts->count,
+                 .routes = routes};
+    gate_up = gemm_with_glu(gate_up, experts->glu);
     gate_up.weight.rows /= experts->count;
     down.weight.rows /= experts->count;
 

@@ -186,6 +186,7 @@ enum {
 
 bool gpu_gemm_open(Gpu *gpu);
 bool gpu_gemm_can_normalize(Tensor in);
+Gemm gemm_with_glu(Gemm gemm, Glu glu); /* once it has its bias */
 void gpu_gemm(Gpu *gpu, Gemm gemm);
 void gpu_pack(Device *device, Tensor weight);
 void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias);

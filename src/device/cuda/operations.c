@@ -45,8 +45,7 @@ static void norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Ten
 }
 
 static void norm_glu(Device *device, Tensor out, const AddNorm *add_norm, Tensor weight, Glu glu) {
-    gpu_refuse(gpu_of(device), glu.kind != GLU_SILU, "an activation other than SiLU");
-    norm_gemm(gpu_of(device), add_norm, (Gemm){.out = out, .weight = weight, .epilogue = EPILOGUE_GLU});
+    norm_gemm(gpu_of(device), add_norm, gemm_with_glu((Gemm){.out = out, .weight = weight}, glu));
 }
 
 static void normalize(Device *device, Tensor out, Tensor in, Norm norm, float scale) {

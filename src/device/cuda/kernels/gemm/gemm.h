@@ -22,15 +22,23 @@ enum {
 
 typedef enum Epilogue {
     EPILOGUE_BIAS, /* if there is one */
-    EPILOGUE_GLU,
+    EPILOGUE_GLU,  /* with SiLU, and no bias */
+    EPILOGUE_ANY_GLU,
 } Epilogue;
+
+/* Every kind of GLU is gate * sigmoid(gate * (linear + cubic * gate^2)) * (up + shift), once the gate is cut
+ * off at `limit` and the up at +-limit. */
+typedef struct GluTerms {
+    float linear, cubic, limit, shift;
+} GluTerms;
 
 typedef struct Gemm {
     Tensor out;
     Tensor in;
     Tensor weight; /* both sides are multiples of 8. With experts, the first one's. */
     Epilogue epilogue;
-    const float *bias;
+    const float *bias; /* for each weight row, of every expert; may be NULL */
+    GluTerms glu;      /* with EPILOGUE_ANY_GLU */
 
     /* With experts, `out` has a row for each place. So has `in`, unless it is read by way of routes.sources.
      */

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
     for (int tile = 0; tile < 2; tile++) {
         auto &own = reinterpret_cast<float(&)[N][4]>(totals[tile * N]);
         RowFactors<T, W>(gemm, group.expert, first_tile + own_tile + tile).apply(own);
-        LaneEpilogue(gemm, first_tile + own_tile + tile)
+        LaneEpilogue(gemm, group.expert, first_tile + own_tile + tile)
             .store<T>(gemm, own, group.first + own_row, group.first + group.count);
     }
 }

@@ -253,7 +253,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
         Job job(gemm, plan, index);
         if (job.group.count == 0)
             return;
-        LaneEpilogue epilogue(gemm, job.first_tile + tile);
+        LaneEpilogue epilogue(gemm, job.group.expert, job.first_tile + tile);
         RowFactors<T, W> factors(gemm, job.group.expert, job.first_tile + tile);
         uint32_t rows[N]; /* missing rows repeat the last */
 #pragma unroll

@@ -1,4 +1,4 @@
-/* How a GEMM ends. The bias or the GLU is applied to the f32 sums, and the result is rounded once. */
+/* How a GEMM ends. The bias and the GLU are applied to the f32 sums, and the result is rounded once. */
 #pragma once
 
 #include "activation.cuh"
@@ -9,22 +9,34 @@ __host__ __device__ inline int tile_count(const Gemm &gemm) {
     return blocks_for(gemm.weight.rows, 2 * BAND_ROWS);
 }
 
+/* Unlike fminf(), the comparisons keep a NaN. */
+__device__ inline float any_glu(const GluTerms &terms, float gate, float up) {
+    gate = gate > terms.limit ? terms.limit : gate;
+    up = fabsf(up) > terms.limit ? copysignf(terms.limit, up) : up;
+    return gate * sigmoid(gate * fmaf(terms.cubic * gate, gate, terms.linear)) * (up + terms.shift);
+}
+
 /* The epilogue of a lane's two weight rows in a tile. They give two columns, or with the GLU only the upper.
  */
 struct LaneEpilogue {
     int columns[2];
     float biases[2];
+    const GluTerms &glu;
 
-    __device__ LaneEpilogue(const Gemm &gemm, int tile) {
+    __device__ LaneEpilogue(const Gemm &gemm, int expert, int tile) : glu(gemm.glu) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             columns[half] = (tile + half * tile_count(gemm)) * BAND_ROWS + threadIdx.x % WARP / 4;
-            biases[half] = gemm.bias ? gemm.bias[min(columns[half], gemm.out.columns - 1)] : 0;
+            biases[half] =
+                gemm.bias ? gemm.bias[expert * gemm.weight.rows + min(columns[half], gemm.weight.rows - 1)]
+                          : 0;
         }
     }
 
     /* `sums` are mma.cuh's c: the upper weight row with two rows of activations, and then the lower. */
     template <Epilogue EPILOGUE> __device__ float result(const float (&sums)[4], int half, int row) const {
+        if (EPILOGUE == EPILOGUE_ANY_GLU)
+            return any_glu(glu, sums[row] + biases[0], sums[2 + row] + biases[1]);
         return EPILOGUE == EPILOGUE_GLU ? silu(sums[row]) * sums[2 + row]
                                         : sums[2 * half + row] + biases[half];
     }
@@ -36,6 +48,8 @@ struct LaneEpilogue {
             return;
         if (gemm.epilogue == EPILOGUE_GLU)
             store_as<EPILOGUE_GLU, T>(gemm.out, sums, first_row, end_row);
+        else if (gemm.epilogue == EPILOGUE_ANY_GLU)
+            store_as<EPILOGUE_ANY_GLU, T>(gemm.out, sums, first_row, end_row);
         else if (gemm.out.type == TYPE_F32)
             store_as<EPILOGUE_BIAS, float>(gemm.out, sums, first_row, end_row);
         else
@@ -46,7 +60,7 @@ struct LaneEpilogue {
     __device__ void store_as(const Tensor &out, const float (&sums)[N][4], int first_row, int end_row) const {
         first_row += threadIdx.x % 4 * 2;
 #pragma unroll
-        for (int half = 0; half < (EPILOGUE == EPILOGUE_GLU ? 1 : 2); half++) {
+        for (int half = 0; half < (EPILOGUE == EPILOGUE_BIAS ? 2 : 1); half++) {
             Out *first = static_cast<Out *>(out.data) + (size_t)first_row * out.columns + columns[half];
             int rows = columns[half] < out.columns ? end_row - first_row : 0;
 #pragma unroll

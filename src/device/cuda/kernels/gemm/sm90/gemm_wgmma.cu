@@ -296,9 +296,11 @@ template <typename T, DataType W, int ROWS> class Consumer {
     /* Tiles beyond the upper half are bands of the lower one, whose results are then written twice, alike. */
     __device__ __forceinline__ void finish(const Job &job, Sums &totals) {
         RowFactors<T, W>(gemm, job.group.expert, job.first_tile + tile).apply(totals);
-        LaneEpilogue epilogue(gemm, job.first_tile + tile);
+        LaneEpilogue epilogue(gemm, job.group.expert, job.first_tile + tile);
         if (gemm.epilogue == EPILOGUE_GLU) {
             hand_over<EPILOGUE_GLU>(job, epilogue, totals, 0);
+        } else if (gemm.epilogue == EPILOGUE_ANY_GLU) {
+            hand_over<EPILOGUE_ANY_GLU>(job, epilogue, totals, 0);
         } else if (gemm.out.type == TYPE_F32) {
             epilogue.store_as<EPILOGUE_BIAS, float>(gemm.out, totals, job.group.first,
                                                     job.group.first + job.group.count);
