@@ -1,24 +1,22 @@
 """Eight streams of a Llama-3.1-8B shape go on across a restart, under the shipped unit and default timeouts.
 
 Their tokens and log-probabilities are those of undisturbed streams, bit for bit. The pauses are printed, not
-asserted.
+asserted; scripts/bench_restart.py measures them.
 """
 
-import contextlib
 import os
 import pathlib
-import random
-import signal
 
 import pytest
 
 import harness
 import make_checkpoint
-from streams import Caller
+from bench_restart import STREAMS, Streams
 from systemd_harness import Service
 
-BEFORE = 100
-SCORES = {"logprobs": 0, "return_tokens_as_token_ids": True}
+PROMPT = 1000
+# What a stream may compute again: a hybrid that speculates leaves a snapshot only every 256 tokens.
+LOST = 256 + 64
 
 
 @pytest.fixture(scope="module")
@@ -27,53 +25,32 @@ def model():
     return make_checkpoint.write(folder / "llama-3.1-8b", "llama-3.1-8b")
 
 
-def streams(service, tokens, disturb=None):
-    """Each one's tokens with their log-probabilities, and the longest gap."""
-    options = SCORES | {"max_tokens": tokens, "ignore_eos": True, "stream": True}
-    bodies = [
-        options | {"prompt": random.Random(seed).choices(range(32000), k=1000), "seed": seed}
-        for seed in range(8)
-    ]
-    with contextlib.ExitStack() as stack:
-        pid, exits = service.host_pid(), len(service.exits())
-        callers = [stack.enter_context(Caller(service.port, "/v1/completions", body)) for body in bodies]
-        if disturb:
-            harness.wait_for(
-                lambda: all(caller.has_heard(BEFORE) for caller in callers), "every stream to begin"
-            )
-            disturb(pid)
-    assert len(service.exits()) == exits + bool(disturb)
-    answers = [caller.answers[0] for caller in callers]
-    return [scored_tokens(answer, tokens) for answer in answers], max(
-        answer.longest_gap for answer in answers
-    )
-
-
-def scored_tokens(answer, count):
-    assert not answer.error
-    parts = [choice["logprobs"] for choice in answer.choices if choice["logprobs"]]
-    pairs = [pair for part in parts for pair in zip(part["tokens"], part["token_logprobs"], strict=True)]
-    assert len(pairs) == count
-    return pairs
-
-
 def check_restarts(folder, model, ranks, tokens, **settings):
     devices = os.environ["TPD_TEST_DEVICES"].split(",")[:ranks]
     with Service(folder, model, devices=devices, **settings) as service:
-        undisturbed, _ = streams(service, tokens)
-        for name, disturb in {
-            "SIGKILL": lambda pid: os.kill(pid, signal.SIGKILL),
-            "wedge": lambda _: service.drill("wedge", ranks - 1, phase="decode"),
-        }.items():
-            answers, gap = streams(service, tokens, disturb)
-            print(f"{name}, {ranks} ranks: the longest gap was {gap:.2f} s")
-            assert answers == undisturbed and gap > 0.2  # no restart is as quick, so they were interrupted
-        assert service.log().count("(kept and verified)") == 2 * ranks
+        eight = Streams(service, PROMPT, tokens)
+        for name, pause in ("SIGKILL", eight.pause_after_kill), ("wedge", eight.pause_after_wedge):
+            print(f"{name}, {ranks} ranks: the longest gap was {pause():.2f} s")
+            assert eight.computed_again() <= STREAMS * LOST
+
+        def next_turn(**fields):
+            answer = [int(token.removeprefix("token_id:")) for token, _ in eight.undisturbed[0]]
+            prompt = eight.prompts[0] + answer + [1, 2, 3]
+            return service.post("/v1/completions", prompt=prompt, max_tokens=20, seed=1, logprobs=1, **fields)
+
+        service.kill()
+        service.wait_for_exit(2)
+        service.wait_until_ready()
+        kept = next_turn()
+        assert kept["usage"]["prompt_tokens_details"]["cached_tokens"] >= PROMPT + tokens - LOST
+        assert kept["choices"] == next_turn(cache_salt="nothing cached")["choices"]
+        assert service.log().count("(kept and verified)") == 3 * ranks
+        assert "kept KV cache" not in service.log()  # only warnings say that
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_streams_go_on_with_the_kept_weights(ranks, model, tmp_path):
-    check_restarts(tmp_path, model, ranks, tokens=260)
+def test_streams_go_on_with_the_kept_weights_and_cache(ranks, model, tmp_path):
+    check_restarts(tmp_path, model, ranks, tokens=600)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
