@@ -25,6 +25,8 @@ static const struct {
     {"tokenizer.json", true},
     {"tokenizer_config.json", false},
     {"special_tokens_map.json", false},
+    {"preprocessor_config.json", false},
+    {"processor_config.json", false},
     {"chat_template.jinja", false},
     {"chat_template.json", false},
     {"additional_chat_templates/default.jinja", false},

@@ -76,8 +76,42 @@ static void a_kept_cache_keeps_its_size_while_the_rest_fits_beside_it(void **sta
     assert_true(plan_around_cache(&host, first.blocks, &next));
 }
 
+static void a_tower_may_shrink_the_cache_but_not_the_context(void **state) {
+    Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 78);
+    const MemoryPlan bare = plan_for(&host);
+    MemoryPlan plan = bare;
+    Error error;
+    host.ranks[0].tower = (size_t)1 << 30;
+    assert_false(plan_with_tower(&host, false, &plan, &error));
+    assert_contains(error.message, "would shorten the context");
+    assert_true(plan.blocks == bare.blocks && plan.context == bare.context);
+
+    config.images = SWITCH_ON;
+    assert_succeeds(plan_with_tower(&host, false, &plan, &error), error);
+    assert_int_equal(plan.blocks, bare.blocks - GIB_IN_BLOCKS);
+
+    config.images = SWITCH_AUTO;
+    host.limits.context = plan.context;
+    assert_succeeds(plan_with_tower(&host, false, &plan, &error), error);
+    host.ranks[0].tower = (size_t)50 << 30;
+    assert_false(plan_with_tower(&host, false, &plan, &error));
+    assert_contains(error.message, "no room");
+}
+
+static void a_restart_does_not_put_a_tower_in_the_reserve(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 78);
+    MemoryPlan plan = plan_for(&host);
+    host.ranks[0].memory.free -= (size_t)plan.blocks * BLOCK;
+    host.ranks[0].tower = (size_t)1 << 30;
+    assert_false(plan_with_tower(&host, true, &plan, &(Error){0}));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_tower_may_shrink_the_cache_but_not_the_context),
+        cmocka_unit_test(a_restart_does_not_put_a_tower_in_the_reserve),
         cmocka_unit_test(another_process_takes_nothing_from_the_share_while_both_fit),
         cmocka_unit_test(a_predecessors_memory_is_reported_as_occupied),
         cmocka_unit_test(the_context_is_what_fits_beside_two_states_or_behind_windows),

@@ -3,11 +3,17 @@
 usage: seeds.py FOLDER. Each fuzz_NAME.c opens with the layout of its input.
 """
 
+import base64
+import io
+import itertools
 import json
 import pathlib
 import re
 import sys
 
+import PIL.Image
+
+import pictures
 import scripted
 import tiny
 
@@ -208,6 +214,21 @@ def answer():
 
 
 # Each target's seeds, and the sources whose short string literals make its dictionary.
+def image():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    modes = {"PNG": ["RGBA", "P", "LA", "1"], "JPEG": ["RGB", "L", "CMYK"], "WEBP": ["RGB", "RGBA"]}
+    variants = [{}, {"exif": exif, "progressive": True, "lossless": True}]
+    for kind, options in itertools.product(modes, variants):
+        for rules, mode in enumerate(modes[kind]):
+            file = io.BytesIO()
+            PIL.Image.fromarray(pictures.pattern(21, 13, channels=4)).convert(mode).save(
+                file, kind, **options
+            )
+            yield bytes([rules]) + file.getvalue()
+        yield b"\x80" + base64.b64encode(file.getvalue())
+
+
 TARGETS = {
     http: ["http"],
     request: ["api"],
@@ -216,6 +237,7 @@ TARGETS = {
     template: ["text/jinja"],
     schema: ["text/grammar"],
     answer: ["text/answer"],
+    image: ["image"],
 }
 NUMBERS = ["-1", "2147483648", "9223372036854775807", "1e308", "NaN", "null", "\\u0000", "\\ud800"]
 
@@ -236,7 +258,7 @@ def main():
         corpus = folder / "corpus" / seeds.__name__
         corpus.mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(seeds()):
-            (corpus / f"seed-{index}").write_bytes(seed.encode())
+            (corpus / f"seed-{index}").write_bytes(seed if isinstance(seed, bytes) else seed.encode())
         (folder / f"{seeds.__name__}.dict").write_text(dictionary(sources))
 
 
