@@ -198,11 +198,13 @@ struct Histogram {
 struct Rounds {
     RowBlocks &blocks;
     const Sampler &sampler;
-    const SampleWay &way;
+    const Peers &peers;
+    int ranks;
+    SampleRound due;
     int row, rows;
 
     __device__ bool is_due(SampleRound round) const {
-        return way.round == ALL_ROUNDS || way.round == round;
+        return due == ALL_ROUNDS || due == round;
     }
 
     /* write() fills this rank's message, in every block. True once `messages` has those of all ranks. */
@@ -210,24 +212,23 @@ struct Rounds {
     __device__ bool gather(SampleRound round, Message *gathered, Message (&messages)[MAX_RANKS],
                            Write write) const {
         constexpr int PACKS = sizeof(Message) / sizeof(uint4);
-        const Peers &peers = way.peers;
         __syncthreads();
         if (is_due(round))
             write(messages[peers.rank]);
         __syncthreads();
-        if (peers.count == 1)
+        if (ranks == 1)
             return true;
 
         /* A thread for each pack of each rank's message. */
         int rank = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
-        bool has_pack = rank < peers.count;
+        bool has_pack = rank < ranks;
         uint4 *there = reinterpret_cast<uint4 *>(gathered + (has_pack ? rank : 0) * rows + row) + pack;
         uint4 own = reinterpret_cast<const uint4 *>(&messages[peers.rank])[pack];
-        if (way.round == round && blockIdx.x == 0 && rank == peers.rank)
+        if (due == round && blockIdx.x == 0 && rank == peers.rank)
             *there = own;
-        if (way.round != ALL_ROUNDS && way.round <= round)
+        if (due != ALL_ROUNDS && due <= round)
             return false;
-        if (way.round == ALL_ROUNDS && blockIdx.x == 0) {
+        if (due == ALL_ROUNDS && blockIdx.x == 0) {
             Channel channel(peers, blockIdx.y);
             if (has_pack)
                 channel.to<uint4>(rank)[pack] = own;
@@ -235,7 +236,7 @@ struct Rounds {
             if (has_pack)
                 __stcg(there, __ldcg(channel.from<uint4>(rank) + pack));
         }
-        if (way.round == ALL_ROUNDS)
+        if (due == ALL_ROUNDS)
             blocks.meet();
         else
             __syncthreads();
@@ -260,15 +261,15 @@ struct Rounds {
         if (is_due(round)) {
             fill();
             __syncthreads();
-            if (gridDim.x == 1 && way.peers.count == 1)
+            if (gridDim.x == 1 && ranks == 1)
                 return true;
             histogram.add_to(pooled(round));
         }
-        if (way.round != ALL_ROUNDS && way.round <= round)
+        if (due != ALL_ROUNDS && due <= round)
             return false;
-        if (way.round == ALL_ROUNDS)
+        if (due == ALL_ROUNDS)
             blocks.meet();
-        if (way.round == ALL_ROUNDS && way.peers.count > 1) {
+        if (due == ALL_ROUNDS && ranks > 1) {
             if (blockIdx.x == 0)
                 sum_over_peers(reinterpret_cast<ulonglong2 *>(pooled(round)) + threadIdx.x);
             blocks.meet();
@@ -278,12 +279,12 @@ struct Rounds {
     }
 
     __device__ void sum_over_peers(ulonglong2 *digits) const {
-        Channel channel(way.peers, blockIdx.y);
+        Channel channel(peers, blockIdx.y);
         ulonglong2 own = __ldcg(digits), total = {0, 0};
-        for (int peer = 0; peer < way.peers.count; peer++)
+        for (int peer = 0; peer < ranks; peer++)
             channel.to<ulonglong2>(peer)[threadIdx.x] = own;
         channel.end_turn();
-        for (int peer = 0; peer < way.peers.count; peer++) {
+        for (int peer = 0; peer < ranks; peer++) {
             ulonglong2 theirs = __ldcg(channel.from<ulonglong2>(peer) + threadIdx.x);
             total = {total.x + theirs.x, total.y + theirs.y};
         }
@@ -365,7 +366,7 @@ __device__ bool draw(const Rounds &rounds, const Row &row, const StepSample &sam
     if (!rounds.gather(ROUND_CHOICE, rounds.sampler.choices, choices, offer))
         return false;
     *choice = choices[0];
-    for (int rank = 1; rank < rounds.way.peers.count; rank++)
+    for (int rank = 1; rank < rounds.ranks; rank++)
         *choice = better_choice(*choice, choices[rank]);
     return true;
 }
@@ -420,12 +421,12 @@ __device__ void summarize(const Row &row, const StepSample &sample, const Sample
     }
 }
 
-__device__ void sample_row(const Rounds &rounds, const Logits &logits, const StepSample sample) {
+__device__ void sample_row(const Rounds &rounds, const Logits &logits, const StepSample &sample) {
     __shared__ ShardSummary summaries[MAX_RANKS];
     const Sampler &sampler = rounds.sampler;
     const Row row = {rounds.blocks, logits.values + (size_t)rounds.row * logits.columns, logits.ids,
                      rounds.row, logits.columns};
-    const int ranks = rounds.way.peers.count, top_count = sample_top_count(&sample, logits.vocabulary);
+    const int ranks = rounds.ranks, top_count = sample_top_count(&sample, logits.vocabulary);
     auto write_summary = [&](ShardSummary &own) {
         if (sample_is_drawn(&sample))
             rounds.clear_pools();
@@ -444,19 +445,25 @@ __device__ void sample_row(const Rounds &rounds, const Logits &logits, const Ste
     }
 }
 
+/* A lone rank has a kernel of its own, from which the compiler drops the exchanges. */
+template <bool ALONE>
 __global__ void __launch_bounds__(THREADS)
     sample_rows(const __grid_constant__ Logits logits, const Step *step,
                 const __grid_constant__ Sampler sampler, const __grid_constant__ SampleWay way) {
-    if (way.peers.count == 1) /* what follows may be a collective, or crowd out a rank that is awaited */
+    if (ALONE) /* else what follows may be a collective, or crowd out a rank that is awaited */
         let_next_start();
     wait_for_previous();
-    bool marks =
-        way.round == ALL_ROUNDS && way.peers.count > 1 && RowBlocks::thread() == 0 && blockIdx.y == 0;
+    const int ranks = ALONE ? 1 : way.peers.count;
+    const SampleRound due = ALONE ? ALL_ROUNDS : way.round;
+    bool marks = !ALONE && due == ALL_ROUNDS && RowBlocks::thread() == 0 && blockIdx.y == 0;
     if (marks)
         mark_collective(way.counters, MARK_ENTER);
     RowBlocks blocks = {sampler.scratch[blockIdx.y]};
-    for (int row = blockIdx.y; row < step->sample_count; row += gridDim.y)
-        sample_row({blocks, sampler, way, row, logits.rows}, logits, step->samples[row]);
+    for (int row = blockIdx.y; row < step->sample_count; row += gridDim.y) {
+        sample_row({blocks, sampler, way.peers, ranks, due, row, logits.rows}, logits, step->samples[row]);
+        if (ALONE) /* whose grid has all the rows */
+            break;
+    }
     if (marks)
         mark_collective(way.counters, MARK_LEAVE);
 }
@@ -468,5 +475,7 @@ cudaError_t launch_sample(Launch launch, Logits logits, Sampler sampler, SampleW
     int room = uses_peers ? way.peers.channels : launch.hardware.multiprocessors;
     int rows = uses_peers ? min(logits.rows, room) : logits.rows;
     int blocks = max(min(room / rows, (int)SAMPLE_MAX_BLOCKS), 1);
-    return enqueue(launch, {dim3(blocks, rows), THREADS}, sample_rows, logits, launch.step, sampler, way);
+    return enqueue(launch, {dim3(blocks, rows), THREADS},
+                   way.peers.count == 1 ? sample_rows<true> : sample_rows<false>, logits, launch.step,
+                   sampler, way);
 }
