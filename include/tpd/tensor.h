@@ -144,7 +144,8 @@ static inline size_t recurrence_state_floats(const Recurrence *layer) {
            (size_t)(layer->taps - 1) * recurrence_channels(layer);
 }
 
-/* One rank's share of one layer's experts: the same slice of the width of each. */
+/* One rank's share of one layer's experts: the same slice of the width of each that it holds. In the
+ * weights and their biases, `count` is the number that it holds. */
 typedef struct Experts {
     int count;
     int chosen;        /* for each token: the highest scores, the lower index first among equals */
@@ -157,6 +158,9 @@ typedef struct Experts {
     const float *gate_up_bias; /* [gate_up.rows] */
     const float *down_bias;    /* [down.rows] */
     const float *scales;       /* [count]: each multiplies its expert's weight, after the softmax */
+    /* It holds all but `elsewhere`, from `first` on. The choices of the others add nothing here. */
+    int first;
+    int elsewhere;
 } Experts;
 
 typedef enum ResidualMode {

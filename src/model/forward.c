@@ -198,6 +198,7 @@ static Tensor run_router(const Model *model, int layer, Projection from) {
 
 static void run_experts(const Model *model, int layer, Tensor in, Tensor scores) {
     const ExpertSpec *spec = &model->architecture->layers[layer].experts;
+    const ExpertShare own = model_experts(model, layer);
     const Experts experts = {
         .count = spec->count,
         .chosen = spec->chosen,
@@ -207,8 +208,10 @@ static void run_experts(const Model *model, int layer, Tensor in, Tensor scores)
         .down = model_weight(model, layer, WEIGHT_EXPERTS_DOWN),
         .glu = model->architecture->layers[layer].glu,
         .gate_up_bias = vector(model, layer, WEIGHT_EXPERTS_GATE_UP_BIAS),
-        .down_bias = summed_bias(model, layer, WEIGHT_EXPERTS_DOWN_BIAS),
+        .down_bias = own.slice == 0 ? vector(model, layer, WEIGHT_EXPERTS_DOWN_BIAS) : NULL,
         .scales = vector(model, layer, WEIGHT_EXPERT_SCALES),
+        .first = own.held.first,
+        .elsewhere = spec->count - own.held.count,
     };
     model->device->ops->moe(model->device, activation(model, ACTIVATION_PARTIAL, in.rows), in, scores,
                             &experts);

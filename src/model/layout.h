@@ -109,6 +109,10 @@ static inline Share model_share(const Model *model, int layer, Axis axis) {
     return share_of(model->architecture, layer, axis, model->rank, model->rank_count);
 }
 
+static inline ExpertShare model_experts(const Model *model, int layer) {
+    return experts_of_rank(model->architecture->layers[layer].experts, model->rank, model->rank_count);
+}
+
 /* Once the model is placed. */
 Tensor model_weight(const Model *model, int layer, Weight which);
 

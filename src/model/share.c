@@ -1,12 +1,14 @@
 /* How a model is divided among ranks. Attention and recurrence are split by heads, the feed-forward layer and
- * each expert by their width, and the embedding and the head by token, so each half of a layer ends in one
- * sum over the ranks. */
+ * the experts by their width or their number, and the embedding and the head by token, so each half of a
+ * layer ends in one sum over the ranks. */
 #include "model/share.h"
 
 /* Matrix kernels want sizes that are multiples of these. Zero weights add nothing to any sum. */
 enum {
     FEED_FORWARD_MULTIPLE = 8,
     VOCABULARY_MULTIPLE = 64,
+    /* A narrower slice of an expert wastes most of a GEMM's tile, and cuts through its groups of scales. */
+    LEAST_EXPERT_SLICE = 128,
 };
 
 int64_t greatest_common_divisor(int64_t a, int64_t b) {
@@ -59,10 +61,30 @@ static Share channels(RecurrenceSpec sizes, Axis axis, int rank, int rank_count)
     return share;
 }
 
-static Share repeat(Share share, int times) {
-    share.runs = times;
-    share.stride = share.total;
-    share.total *= times;
+/* Where slices would be narrow, the ranks deal out the experts. A few rows choose those unevenly, so each is
+ * still cut into as many whole multiples of the least slice as it has. */
+ExpertShare experts_of_rank(ExpertSpec experts, int rank, int rank_count) {
+    int slices = rank_count;
+    if (experts.width < rank_count * LEAST_EXPERT_SLICE)
+        slices = experts.width % LEAST_EXPERT_SLICE
+                     ? 1
+                     : (int)greatest_common_divisor(rank_count, experts.width / LEAST_EXPERT_SLICE);
+    if (experts.count % (rank_count / slices) != 0)
+        slices = rank_count;
+    int held = experts.count / (rank_count / slices);
+    return (ExpertShare){{rank / slices * held, held}, rank % slices, slices};
+}
+
+static Share expert_width(ExpertSpec experts, ExpertShare own) {
+    return split(experts.width, GROUP_MULTIPLE, own.slice, own.slices);
+}
+
+static Share gates_and_ups(ExpertSpec experts, ExpertShare own) {
+    Share share = expert_width(experts, own);
+    share.runs = 2 * own.held.count;
+    share.stride = experts.width;
+    share.total = 2 * experts.count * experts.width;
+    share.own.first += 2 * own.held.first * experts.width;
     return share;
 }
 
@@ -71,6 +93,7 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     AttentionSpec attention = spec->attention;
     RecurrenceSpec recurrence = spec->recurrence;
     ExpertSpec experts = spec->experts;
+    ExpertShare own = experts_of_rank(experts, rank, rank_count);
     switch (axis) {
     case AXIS_HIDDEN:
         return whole(architecture->hidden);
@@ -113,11 +136,12 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     case AXIS_SHARED_EXPERT:
         return whole(experts.has_shared);
     case AXIS_EXPERT_WIDTH:
-        return split(experts.width, GROUP_MULTIPLE, rank, rank_count);
+        return expert_width(experts, own);
     case AXIS_ALL_GATES_AND_UPS:
-        return repeat(split(experts.width, GROUP_MULTIPLE, rank, rank_count), 2 * experts.count);
+        return gates_and_ups(experts, own);
     case AXIS_ALL_DOWNS:
-        return whole(experts.count * architecture->hidden);
+        return slice(experts.count * architecture->hidden, own.held.first * architecture->hidden,
+                     own.held.count * architecture->hidden);
     case AXIS_ONE:
     case AXIS_COUNT:
         break;

@@ -53,6 +53,15 @@ int64_t greatest_common_divisor(int64_t a, int64_t b);
 /* The rank count has passed model_can_split(). */
 Share share_of(const Architecture *architecture, int layer, Axis axis, int rank, int rank_count);
 
+/* A rank has the same slice, one of `slices`, of the width of each expert that it holds. */
+typedef struct ExpertShare {
+    IndexRange held;
+    int slice;
+    int slices;
+} ExpertShare;
+
+ExpertShare experts_of_rank(ExpertSpec experts, int rank, int rank_count);
+
 /* The heads that each rank has of a mixer. */
 AttentionSpec attention_of_rank(AttentionSpec attention, int rank_count);
 Recurrence recurrence_of_rank(RecurrenceSpec recurrence, int rank_count); /* its sizes alone */

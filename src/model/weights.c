@@ -26,7 +26,10 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
                        Error *error) {
     Share along = model_share(model, site->layer, source->axis);
     Share across = model_share(model, site->layer, recipe->columns);
-    if (along.runs == 0)
+    IndexRange held = model_experts(model, site->layer).held;
+    bool is_elsewhere =
+        recipe->presence == FOR_EACH_EXPERT && (turn < held.first || turn >= held.first + held.count);
+    if (along.runs == 0 || is_elsewhere)
         return true;
     AUTO_FREE char *name = recipe->presence == FOR_EACH_EXPERT
                                ? string_format("%s%s%d.%s", site->prefix, recipe->prefix, turn, source->name)

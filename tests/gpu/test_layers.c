@@ -108,13 +108,16 @@ static const struct {
     Format format;
     int count, chosen, hidden, width;
     bool renormalizes, has_shared;
+    int first, elsewhere;
 } mixtures[] = {
-    {TYPE_BF16, {TYPE_F32, 0}, 40, 8, 136, 24, true, true},
-    {TYPE_F16, {TYPE_F32, 0}, 3, 2, 1064, 72, false, false},
-    {TYPE_BF16, {TYPE_FP8, 32}, 5, 2, 160, 96, false, true},
-    {TYPE_F16, {TYPE_INT4, 32}, 256, 3, 64, 32, true, false},
-    {TYPE_BF16, {TYPE_NVFP4, 0}, 5, 2, 160, 96, true, false},
-    {TYPE_BF16, {TYPE_MXFP4, 0}, 6, 2, 192, 160, true, false},
+    {TYPE_BF16, {TYPE_F32, 0}, 40, 8, 136, 24, true, true, 0, 0},
+    {TYPE_F16, {TYPE_F32, 0}, 3, 2, 1064, 72, false, false, 0, 0},
+    {TYPE_BF16, {TYPE_FP8, 32}, 5, 2, 160, 96, false, true, 0, 0},
+    {TYPE_F16, {TYPE_INT4, 32}, 256, 3, 64, 32, true, false, 0, 0},
+    {TYPE_BF16, {TYPE_NVFP4, 0}, 5, 2, 160, 96, true, false, 0, 0},
+    {TYPE_BF16, {TYPE_MXFP4, 0}, 6, 2, 192, 160, true, false, 0, 0},
+    {TYPE_BF16, {TYPE_F32, 0}, 16, 3, 136, 72, true, true, 4, 12},
+    {TYPE_F16, {TYPE_INT4, 32}, 8, 2, 64, 64, false, false, 7, 7}, /* most rows find nothing here */
 };
 
 /* Some are equal, so that the rule for ties shows. */
@@ -161,13 +164,13 @@ static void check_mixture(Twins *twins, const Experts *experts, int graph_rows, 
 static void experts_agree(void **state) {
     size_t m = (size_t)*state;
     DeviceLimits limits = usual;
-    int count = limits.experts = mixtures[m].count;
+    int count = limits.experts = mixtures[m].count, held = count - mixtures[m].elsewhere;
     limits.chosen_experts = mixtures[m].chosen;
     limits.expert_width = mixtures[m].width;
     limits.hidden = mixtures[m].hidden;
     Twins *twins = twins_open(mixtures[m].type, limits);
-    Pair gate_up = make_weights(twins, mixtures[m].format, count * 2 * limits.expert_width, limits.hidden);
-    Pair down = make_weights(twins, mixtures[m].format, count * limits.hidden, limits.expert_width);
+    Pair gate_up = make_weights(twins, mixtures[m].format, held * 2 * limits.expert_width, limits.hidden);
+    Pair down = make_weights(twins, mixtures[m].format, held * limits.hidden, limits.expert_width);
     Experts experts[SIDE_COUNT];
     EACH_SIDE (side)
         experts[side] = (Experts){count,
@@ -175,7 +178,9 @@ static void experts_agree(void **state) {
                                   mixtures[m].renormalizes,
                                   mixtures[m].has_shared,
                                   gate_up.on[side],
-                                  .down = down.on[side]};
+                                  .down = down.on[side],
+                                  .first = mixtures[m].first,
+                                  .elsewhere = mixtures[m].elsewhere};
     static const int graph_rows[] = {1, 8, 9, 24, 170, 300};
     for (size_t i = 0; i < COUNT_OF(graph_rows); i++)
         check_mixture(twins, experts, graph_rows[i], m);
@@ -326,6 +331,8 @@ int main(int argc, char **argv) {
         CASE(experts_agree, 3),
         CASE(experts_agree, 4),
         CASE(experts_agree, 5),
+        CASE(experts_agree, 6),
+        CASE(experts_agree, 7),
         cmocka_unit_test(shapes_beyond_the_kernels_are_refused_by_name),
     };
     if (argc > 1)

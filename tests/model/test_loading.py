@@ -125,8 +125,17 @@ def write_noise(folder, config):
     return tensors, {key.split("layers.0.")[1]: value for key, value in tensors.items() if "layers.0." in key}
 
 
-def test_both_layouts_of_experts_give_the_same_padded_slices(tmp_path):
-    config = tiny_kinds.HYBRID_EXPERTS | {"moe_intermediate_size": 80}
+@pytest.mark.parametrize(
+    ("count", "width", "ranks_for_each", "padded"),
+    [
+        (8, 512, 4, 128),  # slices that are wide enough
+        (8, 256, 2, 128),  # halves of half of the experts
+        (8, 80, 1, 96),  # whole ones
+        (7, 80, 4, 32),  # which do not deal out evenly: ranks have all, some and none of 32 columns
+    ],
+)
+def test_both_layouts_of_experts_give_the_same_shares(tmp_path, count, width, ranks_for_each, padded):
+    config = tiny_kinds.HYBRID_EXPERTS | {"num_experts": count, "moe_intermediate_size": width}
     tensors, layer = write_noise(tmp_path / "fused", config)
     prefix = "model.layers.0.mlp.experts."
     gates, ups = np.split(tensors.pop(prefix + "gate_up_proj"), 2, axis=1)
@@ -136,11 +145,13 @@ def test_both_layouts_of_experts_give_the_same_padded_slices(tmp_path):
         tensors.update(zip(names, parts, strict=True))
     tiny.write_folder(tmp_path / "apart", config, tensors, "float32")
     router = np.vstack([layer["mlp.gate.weight"], layer["mlp.shared_expert_gate.weight"]])
-    for folder, rank in itertools.product(["apart", "fused"], [1, 2, 3]):  # all, some and none of 32 columns
+    for folder, rank in itertools.product(["apart", "fused"], [1, 2, 3]):
+        group, part = divmod(rank, ranks_for_each)
+        held = experts[group * count * ranks_for_each // 4 : (group + 1) * count * ranks_for_each // 4]
         _, matrix = load(tmp_path / folder, rank, 4)
-        gate_up = [padded_rows(part, rank, 32) for gate, up, _ in experts for part in (gate, up)]
+        gate_up = [padded_rows(half, part, padded) for gate, up, _ in held for half in (gate, up)]
         np.testing.assert_array_equal(matrix("experts_gate_up"), np.vstack(gate_up))
-        down = [padded_rows(down.T, rank, 32).T for _, _, down in experts]
+        down = [padded_rows(down.T, part, padded).T for _, _, down in held]
         np.testing.assert_array_equal(matrix("experts_down"), np.vstack(down))
         np.testing.assert_array_equal(matrix("router"), padded_rows(router, 0, 16))
 

@@ -17,6 +17,10 @@ static Choice *choices_of(const MixWork *work, int row) {
     return work->moe->choices + (size_t)row * work->experts->chosen;
 }
 
+static bool is_held(const Experts *experts, int expert) {
+    return expert >= experts->first && expert - experts->first < experts->count - experts->elsewhere;
+}
+
 /* ---- Routing */
 
 /* Best first. Whatever the scores are, it chooses experts that exist. */
@@ -76,23 +80,24 @@ static void scatter(void *context, int row, int thread) {
     const MixWork *work = context;
     const Choice *choices = choices_of(work, row);
     for (int i = 0; i < work->experts->chosen; i++)
-        memcpy(row_of(work->sorted, choices[i].place), row_of(work->in, row),
-               work->in.columns * sizeof(float));
+        if (is_held(work->experts, choices[i].expert))
+            memcpy(row_of(work->sorted, choices[i].place), row_of(work->in, row),
+                   work->in.columns * sizeof(float));
 }
 
 static void multiply_by_experts(Cpu *cpu, MatmulKind kind, Tensor out, Tensor in, const Experts *experts) {
     const MoeScratch *moe = &cpu->moe;
     Tensor weights = kind == MATMUL_GATED ? experts->gate_up : experts->down;
     const float *biases = kind == MATMUL_GATED ? experts->gate_up_bias : experts->down_bias;
-    int weight_rows = weights.rows / experts->count, used = 0;
+    int weight_rows = weights.rows / (experts->count - experts->elsewhere), used = 0;
     for (int expert = 0, first = 0; expert < experts->count; first = moe->ends[expert++]) {
-        int rows = moe->ends[expert] - first;
-        if (rows > 0)
+        int rows = moe->ends[expert] - first, first_weight = (expert - experts->first) * weight_rows;
+        if (rows > 0 && is_held(experts, expert))
             moe->products[used++] = (Matmul){
                 .out = rows_of(out, first, rows),
                 .in = rows_of(in, first, rows),
-                .weight = rows_of(weights, expert * weight_rows, weight_rows),
-                .bias = biases ? biases + (size_t)expert * weight_rows : NULL,
+                .weight = rows_of(weights, first_weight, weight_rows),
+                .bias = biases ? biases + first_weight : NULL,
                 .glu = experts->glu,
             };
     }
@@ -109,7 +114,8 @@ static void combine(void *context, int row, int thread) {
     for (int column = 0; column < work->out.columns; column++) {
         float sum = 0;
         for (int i = 0; i < experts->chosen; i++)
-            sum += choices[i].weight * row_of(work->sorted, choices[i].place)[column];
+            if (is_held(experts, choices[i].expert))
+                sum += choices[i].weight * row_of(work->sorted, choices[i].place)[column];
         out[column] = experts->has_shared ? sum + shared_weight * out[column] : sum;
     }
 }

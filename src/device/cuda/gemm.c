@@ -102,21 +102,22 @@ static int group_rows_for(int rows, const Experts *experts) {
 
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts) {
     Gpu *gpu = gpu_of(device);
-    int places = out.rows * experts->chosen;
+    int places = out.rows * experts->chosen, held = experts->count - experts->elsewhere;
     Tensor gated = tensor_of(gpu->moe.gated, out.type, places, experts->down.columns);
     Tensor results = tensor_of(gpu->moe.results, out.type, places, out.columns);
     Routes routes = gpu->moe.routes;
     routes.chosen = experts->chosen;
     routes.group_rows = group_rows_for(out.rows, experts);
-    routes.group_count = route_group_count(places, experts->count, routes.group_rows);
-    Gemm gate_up = {
-        gated,           in, experts->gate_up, .bias = experts->gate_up_bias, .experts = experts->count,
-        .routes = routes};
-    Gemm down = {results,         gated, experts->down, .bias = experts->down_bias, .experts = experts->count,
-                 .routes = routes};
+    routes.group_count = route_group_count(places, held, routes.group_rows);
+    routes.likely_groups =
+        route_group_count((int)divide_up((int64_t)places * held, experts->count), held, routes.group_rows);
+    Gemm gate_up = {gated,           in, experts->gate_up, .bias = experts->gate_up_bias, .experts = held,
+                    .routes = routes};
+    Gemm down = {results,         gated,           experts->down, .bias = experts->down_bias,
+                 .experts = held, .routes = routes};
     gate_up = gemm_with_glu(gate_up, experts->glu);
-    gate_up.weight.rows /= experts->count;
-    down.weight.rows /= experts->count;
+    gate_up.weight.rows /= held;
+    down.weight.rows /= held;
 
     gpu->has_gap = false;
     LAUNCH(gpu, route, scores, *experts, routes);

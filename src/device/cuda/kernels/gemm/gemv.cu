@@ -327,9 +327,9 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
 /* ---- Planning */
 
 /* Cuts a group's tiles into jobs of nearly one size, and so many that all blocks have as much to do. */
-void plan_jobs(Plan &plan, int tiles, int groups, int most, int multiprocessors) {
-    int turns = blocks_for(groups * blocks_for(tiles, most), multiprocessors);
-    plan.group_jobs = min(turns * multiprocessors / groups, tiles);
+void plan_jobs(Plan &plan, int tiles, int groups, int likely, int most, int multiprocessors) {
+    int turns = blocks_for(likely * blocks_for(tiles, most), multiprocessors);
+    plan.group_jobs = min(turns * multiprocessors / likely, tiles);
     plan.jobs = groups * plan.group_jobs;
     plan.tiles = blocks_for(tiles, plan.group_jobs);
     plan.full_jobs = tiles - plan.group_jobs * (plan.tiles - 1);
@@ -377,7 +377,8 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
 
     int stage_bytes = min((part - made_bytes) / LEAST_SLOTS, STAGE_BYTES);
     int most_warps = min(CONSUMER_WARPS, max(stage_bytes / chunk_bytes, plan.chains));
-    plan_jobs(plan, tiles, groups, most_warps / plan.chains, hardware.multiprocessors);
+    plan_jobs(plan, tiles, groups, gemm.experts > 0 ? gemm.routes.likely_groups : groups,
+              most_warps / plan.chains, hardware.multiprocessors);
     int warps = plan.tiles * plan.chains;
     plan.first_feeder = gemm.normalizes ? NORM_THREADS : warps * WARP;
     int sums_bytes = plan.chains > 1 ? warps * WARP * blocks_for(plan.rows, 8) * sizeof(float4) : 0;

@@ -51,7 +51,9 @@ template <int OWN> __device__ Choice choose(const float *scores, const Experts &
     for (float other : own)
         all += __expf(other - top);
     weight /= warp_sum(experts.renormalizes ? weight : all);
-    return {expert, 0, experts.scales ? weight * experts.scales[expert] : weight};
+    bool is_held = (unsigned)(expert - experts.first) < (unsigned)(experts.count - experts.elsewhere);
+    return {is_held ? expert - experts.first : ELSEWHERE, ELSEWHERE,
+            experts.scales ? weight * experts.scales[expert] : weight};
 }
 
 /* Thread e gives expert e's count. Writes the groups, and returns the expert's first place. */
@@ -95,12 +97,13 @@ __global__ void __launch_bounds__(ROUTE_THREADS)
     Choice choice = {};
     if (row < rows)
         choice = choose<OWN>(static_cast<const float *>(scores.data) + (size_t)row * scores.columns, experts);
-    if (has_choice && is_alone) {
+    bool has_place = has_choice && choice.expert != ELSEWHERE;
+    if (has_place && is_alone)
         choice.place = atomicAdd(&counts[choice.expert], 1);
-    } else if (has_choice) {
+    else if (has_place)
         choice.place = atomicAdd(&routes.counts[choice.expert], 1);
+    if (has_choice && !(has_place && is_alone))
         routes.choices[row * experts.chosen + lane] = choice;
-    }
     if (is_alone)
         __syncthreads();
     else if (!arrives_last(ROUTE_THREADS, scratch.arrivals, 1, gridDim.x))
@@ -110,7 +113,7 @@ __global__ void __launch_bounds__(ROUTE_THREADS)
     first_places[threadIdx.x] = lay_out_groups(counts[threadIdx.x], routes);
     __syncthreads();
 
-    if (has_choice && is_alone) {
+    if (has_place && is_alone) {
         choice.place += first_places[choice.expert];
         routes.choices[row * experts.chosen + lane] = choice;
         routes.sources[choice.place] = row;
@@ -122,11 +125,13 @@ __global__ void __launch_bounds__(ROUTE_THREADS)
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
             const Choice &other = routes.choices[min(first + i * ROUTE_THREADS, rows * experts.chosen - 1)];
-            places[i] = __ldcg(&other.place) + first_places[__ldcg(&other.expert)];
+            int place = __ldcg(&other.place), expert = __ldcg(&other.expert);
+            places[i] = expert == ELSEWHERE ? ELSEWHERE : place + first_places[expert];
         }
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
-            if (int index = first + i * ROUTE_THREADS; index < rows * experts.chosen) {
+            if (int index = first + i * ROUTE_THREADS;
+                index < rows * experts.chosen && places[i] != ELSEWHERE) {
                 routes.choices[index].place = places[i];
                 routes.sources[places[i]] = index / experts.chosen;
             }
@@ -168,10 +173,10 @@ __global__ void combine(Pack<T> *out, const Pack<T> *results, int packs, Tensor 
         Pack<T> terms[LOADS];
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            terms[i] = results[(size_t)some[i].place * packs + index];
+            terms[i] = results[(size_t)max(some[i].place, 0) * packs + index];
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            if (first + i < experts.chosen)
+            if (first + i < experts.chosen && some[i].place != ELSEWHERE)
                 add_weighted(terms[i], some[i].weight);
     }
     Pack<T> &target = out[(size_t)row * packs + index];

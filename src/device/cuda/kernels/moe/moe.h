@@ -8,12 +8,13 @@
 
 enum {
     GPU_MAX_EXPERTS = 512,
-    GPU_MAX_CHOSEN_EXPERTS = 32
+    GPU_MAX_CHOSEN_EXPERTS = 32,
+    ELSEWHERE = -1,
 };
 
 typedef struct Choice {
-    int32_t expert;
-    int32_t place;
+    int32_t expert; /* counted from the first that this rank holds */
+    int32_t place;  /* ELSEWHERE, like the expert, if another rank holds that */
     float weight;
 } Choice;
 
@@ -33,6 +34,7 @@ typedef struct Routes {
     int chosen;
     int group_rows; /* at most */
     int group_count;
+    int likely_groups; /* fewer, where other ranks hold some of the experts */
 } Routes;
 
 /* The most that so many choices can need: each expert's last group may be almost empty. */
