@@ -46,10 +46,23 @@ SOURCES = {
     "mistral-list": "[TOOL_CALLS] tool_calls",
     "mistral-named": "[TOOL_CALLS] tool_calls [ARGS]",
     "llama3": 'ipython "parameters"',
+    "gemma": '<|tool_call> <|"|> <|channel>thought',
+    "harmony": "<|channel|>analysis<|message|>",
     "unknown": "<tool_call> <arg_key> arguments",
 }
-FORMATS = [name for name in SOURCES if name != "unknown"]
+FORMATS = [name for name in SOURCES if name not in ("unknown", "harmony")]  # test_harmony.py has that one
 MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<tool_call>", "</tool_call>", "</think>"]
+MARKERS += ["[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+MARKERS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+MARKERS += ["<turn|>", "<|tool_response>"]
+
+
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma_value, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
 
 
 def spell(form, calls):
@@ -72,7 +85,44 @@ def spell(form, calls):
         "mistral-list": f"[TOOL_CALLS][{', '.join(objects('arguments'))}]",
         "mistral-named": "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values)}" for name, values in calls),
         "llama3": "; ".join(objects("parameters")),
+        "gemma": "".join(
+            f"<|tool_call>call:{name}{gemma_value(values)}<tool_call|>" for name, values in calls
+        ),
+        "harmony": "<|call|><|start|>assistant".join(
+            f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(values)}"
+            for name, values in calls
+        ),
     }[form]
+
+
+def plain(call):
+    """The call without another format's special token, which would be skipped."""
+    return call[0], json.loads(json.dumps(call[1]).replace("[TOOL_CALLS]", ""))
+
+
+QUESTION = {"role": "user", "content": "Go on."}
+
+
+def calling(calls, **members):
+    listed = [
+        {"id": f"call_{index}", "function": {"arguments": json.dumps(values), "name": name}}
+        for index, (name, values) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": listed} | members
+
+
+def result(index):
+    return {"role": "tool", "tool_call_id": f"call_{index}", "content": f"result {index}"}
+
+
+def render(folder, template, requests):
+    """Through tool_conversation, which probes the template first."""
+    (folder / "chat_template.jinja").write_text(template)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    lines = "".join(json.dumps(request) + "\n" for request in requests)
+    command = [harness.BUILD / "tests/text/tool_conversation", folder]
+    output = subprocess.run(command, input=lines, capture_output=True, text=True, check=True).stdout
+    return [json.loads(line) for line in output.splitlines()]
 
 
 class Tool:

@@ -16,16 +16,34 @@ typedef enum CallFormat {
     CALLS_MISTRAL_NAMED, /* [TOOL_CALLS]NAME[ARGS]{...} */
     CALLS_MISTRAL_LIST,  /* [TOOL_CALLS][{"name": ..., "arguments": ...}] */
     CALLS_LLAMA,         /* {"name": ..., "parameters": ...}, perhaps after <|python_tag|> */
+    CALLS_GEMMA,         /* <|tool_call>call:NAME{KEY:VALUE}<tool_call|> */
+    CALLS_HARMONY,       /* a message to=functions.NAME; reasoning and content are messages too */
     CALL_FORMAT_COUNT,
 } CallFormat;
 
+/* What stands around reasoning, except in Harmony. */
+typedef enum ThoughtFormat {
+    THOUGHT_TAGS,    /* <think> and </think> */
+    THOUGHT_MISTRAL, /* [THINK] and [/THINK] */
+    THOUGHT_GEMMA,   /* <|channel>thought and <channel|> */
+    THOUGHT_FORMAT_COUNT,
+} ThoughtFormat;
+
 typedef struct AnswerStyle {
     CallFormat calls;
-    bool reasons; /* between <think> and </think> */
+    bool reasons;
+    ThoughtFormat thought;
 } AnswerStyle;
 
 AnswerStyle answer_style_of(const ChatTemplate *chat);
 const char *answer_format_name(CallFormat format);
+
+enum {
+    MAX_FORMAT_END_TOKENS = 2
+};
+
+/* The format's own tokens that end a turn, which generation_config.json may lack. Returns their number. */
+int answer_end_tokens(AnswerStyle style, const Tokenizer *tokenizer, int32_t ids[MAX_FORMAT_END_TOKENS]);
 
 /* ---- What a request asks for */
 
@@ -117,7 +135,7 @@ const char *answer_delta_text(const Answer *answer, const AnswerDelta *delta, si
 
 /* ---- Stop strings, which apply to the answer and not to the reasoning before it. They come before the
  * parser.
- * "</think>" as a stop string ends the text with the reasoning. */
+ * The marker that closes the reasoning, as a stop string, ends the text with the reasoning. */
 
 enum {
     NO_STOP = -1

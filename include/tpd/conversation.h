@@ -19,7 +19,8 @@ typedef enum Refusal {
     REFUSES_ASSISTANT_FIRST,
     REFUSES_NO_USER,
     REFUSES_EMPTY_MESSAGE,
-    REFUSES_BARE_TOOL, /* one without a description or parameters */
+    REFUSES_BARE_TOOL,     /* one without a description or parameters */
+    REFUSES_TYPED_DEFAULT, /* of a parameter with alternatives, where it is no string */
     REFUSAL_COUNT,
 } Refusal;
 
@@ -27,6 +28,7 @@ typedef enum Refusal {
 typedef struct TemplateLimits {
     bool refuses[REFUSAL_COUNT];
     unsigned refused_efforts; /* a bit for each known reasoning effort, from the lowest */
+    bool thinks_only_if_told; /* by enable_thinking, which an effort must then set */
 } TemplateLimits;
 
 /* Renders a few dozen short conversations. `defaults` are variables for the template, or NULL. A request with

@@ -102,6 +102,8 @@ void served_model_complete(ServedModel *model, const GenerationDefaults *default
         model->end_tokens[model->end_token_count++] = defaults->end_tokens[i];
     if (tokenizer_end_token(model->tokenizer) >= 0)
         model->end_tokens[model->end_token_count++] = tokenizer_end_token(model->tokenizer);
+    model->end_token_count +=
+        answer_end_tokens(model->style, model->tokenizer, model->end_tokens + model->end_token_count);
 }
 
 static bool template_takes_parts(const ServedModel *model, const char *token) {

@@ -22,7 +22,7 @@ typedef struct ServedModel {
     Sampling sampling; /* the model's defaults, and over them the operator's */
     Penalties penalties;
     int max_tokens; /* the operator's default, or 0 */
-    int32_t end_tokens[MAX_END_TOKENS + 1];
+    int32_t end_tokens[MAX_END_TOKENS + 1 + MAX_FORMAT_END_TOKENS];
     int end_token_count;
     const TowerSpec *tower; /* NULL where images cannot be read */
     Error no_tower;         /* why, or "" for a model that has none */

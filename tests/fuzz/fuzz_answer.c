@@ -42,10 +42,11 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size) {
     CallFormat format = take_byte(&input) % CALL_FORMAT_COUNT;
     unsigned flags = take_byte(&input);
     json_auto_t *request = take_json(&input);
-    AnswerRules rules = {.style = {format, flags & FLAG_REASONS},
-                         .tools = json_member(request, "tools"),
-                         .choice = flags & FLAG_REQUIRED ? TOOLS_REQUIRED : TOOLS_AUTO,
-                         .single_call = flags & FLAG_SINGLE};
+    AnswerRules rules = {
+        .style = {format, flags & FLAG_REASONS, format == CALLS_GEMMA ? THOUGHT_GEMMA : THOUGHT_TAGS},
+        .tools = json_member(request, "tools"),
+        .choice = flags & FLAG_REQUIRED ? TOOLS_REQUIRED : TOOLS_AUTO,
+        .single_call = flags & FLAG_SINGLE};
     Error error;
     if (!answer_rules_check(&rules, &error) ||
         !conversation_normalize(json_member(request, "messages"), format, &(TemplateLimits){0}, &error))

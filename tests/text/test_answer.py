@@ -9,14 +9,25 @@ import jsonschema
 import pytest
 
 import harness
-from answer_driver import FORMATS, NOW, STRING, TOOLS, TUNE, WRITE, Tool, calls_of, function, spell, validate
+from answer_driver import (
+    FORMATS,
+    NOW,
+    QUESTION,
+    STRING,
+    TOOLS,
+    TUNE,
+    WRITE,
+    Tool,
+    calling,
+    calls_of,
+    function,
+    plain,
+    result,
+    spell,
+    validate,
+)
 
 pytestmark = pytest.mark.one_thread
-
-
-def plain(call):
-    """The call without another format's special token, which would be skipped."""
-    return call[0], json.loads(json.dumps(call[1]).replace("[TOOL_CALLS]", ""))
 
 
 # ---- Parsing
@@ -282,20 +293,6 @@ def test_refusals(tool, form, request_, message):
 
 
 # ---- Conversations
-
-QUESTION = {"role": "user", "content": "Go on."}
-
-
-def calling(calls, **members):
-    listed = [
-        {"id": f"call_{index}", "function": {"arguments": json.dumps(values), "name": name}}
-        for index, (name, values) in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": None, "tool_calls": listed} | members
-
-
-def result(index):
-    return {"role": "tool", "tool_call_id": f"call_{index}", "content": f"result {index}"}
 
 
 def test_messages_become_what_templates_expect(tool):

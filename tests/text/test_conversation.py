@@ -1,17 +1,15 @@
 """Whatever a client sends renders, whatever the template refuses."""
 
 import itertools
-import json
-import subprocess
 
 import pytest
 
 import harness
 import scripted
+from answer_driver import render
 
 pytestmark = pytest.mark.one_thread
 
-TOOL = harness.BUILD / "tests/text/tool_conversation"
 TOOLS = [{"type": "function", "function": {"name": "act"}}]
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool", "e": "assistant"}
 
@@ -56,14 +54,6 @@ def conversation(shape):
         if letter == "t":
             messages[-1]["tool_call_id"] = call["id"] if call else "call_forgotten"
     return messages
-
-
-def render(folder, template, requests):
-    (folder / "chat_template.jinja").write_text(template)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
-    lines = "".join(json.dumps(request) + "\n" for request in requests)
-    output = subprocess.run([TOOL, folder], input=lines, capture_output=True, text=True, check=True).stdout
-    return [json.loads(line) for line in output.splitlines()]
 
 
 def check_every_shape(folder, template, longest):

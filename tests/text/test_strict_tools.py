@@ -72,6 +72,7 @@ def test_walks_deliver_only_valid_calls(tool, form):
     tools = [strict(each) for each in TOOLS]
     starts = {
         "qwen-xml": ["\n<tool_call>\n<function={}>\n", "\n<function={}>\n", "`<function={}>\n"],
+        "gemma": ["<|tool_call>call:{}{{", "\ncall:{}{{"],
         "mistral-named": ["[TOOL_CALLS]{}[ARGS]", "[TOOL_CALLS] {}[CALL_ID]a[ARGS]"],
     }.get(form, ['<tool_call>{{"name": "{}", "arguments":', '[TOOL_CALLS]{{"name":"{}" ,"parameters":'])
     starts += ['<|python_tag|>{{"name": "{}", "arguments":'] if form == "llama3" else []
@@ -97,4 +98,5 @@ def test_limits_are_refused_by_name(tool):
     tools = [strict(function(f"function_{i}", a={"type": "string"})) for i in range(1001)]
     assert "at most 1000 tools" in tool.ask("hermes", text="", tools=tools)["error"]
     call = ("function_999", {"a": "b"})
-    assert tool.parse("hermes", spell("hermes", [call]), tools=tools[:1000])[2] == [call]
+    for form in ["hermes", "gemma", "harmony"]:
+        assert tool.parse(form, spell(form, [call]), tools=tools[:1000])[2] == [call]

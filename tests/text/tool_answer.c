@@ -91,16 +91,22 @@ typedef struct Walker {
     unsigned seed;
     const json_t *wishes;
     const char *wish; /* what is left of the text that it is trying to spell, a byte to a token */
+    CallFormat format;
 } Walker;
 
 /* Any allowed token; but often a text that ends things, or free text would go on for ever. */
 static int32_t draw(Walker *walker, const uint32_t *allowed) {
-    static const char *const enders[] = {"</think>", "</parameter>", "\"", "}", "]"};
+    static const char *const usual[] = {"</think>", "</parameter>", "\"", "}", "]"};
+    static const char *const gemma[COUNT_OF(usual)] = {"<channel|>", ":", "<|\"|>", "}", "]"};
+    static const char *const harmony[COUNT_OF(usual)] = {"<|end|>", "\"", "\"", "}", "]"};
+    const char *const *enders = walker->format == CALLS_GEMMA     ? gemma
+                                : walker->format == CALLS_HARMONY ? harmony
+                                                                  : usual;
     size_t wish_count = json_array_size(walker->wishes);
     if (!*walker->wish && wish_count > 0 && rand_r(&walker->seed) % 2)
         walker->wish = json_string_value(json_array_get(walker->wishes, rand_r(&walker->seed) % wish_count));
     if (!*walker->wish && rand_r(&walker->seed) % 2)
-        walker->wish = enders[rand_r(&walker->seed) % COUNT_OF(enders)];
+        walker->wish = enders[rand_r(&walker->seed) % COUNT_OF(usual)];
     int32_t size = tokenizer_size(tokenizer);
     int32_t id = *walker->wish ? *walker->wish++ : rand_r(&walker->seed) % size;
     for (; !is_allowed(allowed, id); walker->wish = "")
@@ -108,9 +114,10 @@ static int32_t draw(Walker *walker, const uint32_t *allowed) {
     return id;
 }
 
-static bool walk(Constraint *constraint, uint32_t *allowed, const json_t *request, TokenList *tokens,
-                 Error *error) {
-    Walker walker = {json_integer_value(json_member(request, "walk")), json_member(request, "wishes"), ""};
+static bool walk(Constraint *constraint, uint32_t *allowed, CallFormat format, const json_t *request,
+                 TokenList *tokens, Error *error) {
+    Walker walker = {json_integer_value(json_member(request, "walk")), json_member(request, "wishes"), "",
+                     format};
     while (tokens->count < MAX_WALK_TOKENS) {
         constraint->write_mask(constraint, allowed);
         int32_t end = tokenizer_end_token(tokenizer);
@@ -146,8 +153,9 @@ static bool constrain(const AnswerRules *rules, const TokenList *prompt, const j
     if (!constraint)
         return false;
     AUTO_FREE uint32_t *allowed = allocate(divide_up(tokenizer_size(tokenizer), 32), sizeof *allowed);
-    bool ended = json_member(request, "walk") ? walk(constraint, allowed, request, tokens, error)
-                                              : follow(constraint, allowed, tokens, error);
+    bool ended = json_member(request, "walk")
+                     ? walk(constraint, allowed, rules->style.calls, request, tokens, error)
+                     : follow(constraint, allowed, tokens, error);
     constraint->free(constraint);
     return ended;
 }

@@ -1,5 +1,9 @@
 /* The grammar of an answer that must be tool calls or follow a schema. It allows only what the parser reads
  * back as such. */
+#include <stdlib.h>
+#include <strings.h>
+
+#include "text/answer/harmony.h"
 #include "text/answer/strict.h"
 #include "text/answer/values.h"
 #include "text/grammar/schema.h"
@@ -120,6 +124,37 @@ static bool json_arguments(Grammar *grammar, const json_t *root, Rule *rule, Err
     return grammar_schema(grammar, object, object, rule, error);
 }
 
+static int compare_keys(const void *left, const void *right) {
+    const char *a = *(const char *const *)left, *b = *(const char *const *)right;
+    return strcasecmp(a, b) ?: strcmp(a, b);
+}
+
+/* A deep copy. */
+static json_t *with_sorted_keys(json_t *value) {
+    if (!json_is_object(value) && !json_is_array(value))
+        return json_incref(value);
+    json_t *copy = json_is_array(value) ? json_array() : json_object();
+    for (size_t i = 0; i < json_array_size(value); i++)
+        json_array_append_new(copy, with_sorted_keys(json_array_get(value, i)));
+    AUTO_FREE const char **keys = allocate(json_object_size(value), sizeof *keys);
+    size_t count = 0;
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        keys[count++] = json_object_iter_key(at);
+    qsort(keys, count, sizeof *keys, compare_keys);
+    for (size_t i = 0; i < count; i++)
+        json_object_set_new(copy, keys[i], with_sorted_keys(json_object_get(value, keys[i])));
+    return copy;
+}
+
+/* Gemma is shown its parameters in alphabetical order, and writes them so. */
+static bool gemma_arguments(Grammar *grammar, const json_t *root, Rule *rule, Error *error) {
+    json_auto_t *sorted = with_sorted_keys((json_t *)root);
+    grammar_set_notation(grammar, NOTATION_GEMMA);
+    bool is_made = json_arguments(grammar, sorted, rule, error);
+    grammar_set_notation(grammar, NOTATION_JSON);
+    return is_made;
+}
+
 static const json_t *function_at(const AnswerRules *rules, size_t index) {
     return json_member(json_array_get(rules->tools, index), "function");
 }
@@ -128,11 +163,28 @@ static bool tool_arguments(Grammar *grammar, const AnswerRules *rules, size_t in
                            Error *error) {
     const json_t *schema = json_member(function_at(rules, index), "parameters");
     const json_t *type = json_member(value_resolve(schema, schema), "type");
-    bool is_xml = answer_format(rules->style.calls)->body == BODY_XML;
+    CallBody body = answer_format(rules->style.calls)->body;
     bool is_made = type && !span_is(span_of_json(type), "object")
                        ? fail(error, ERROR_INVALID, "type must be \"object\"")
-                       : (is_xml ? xml_arguments : json_arguments)(grammar, schema, rule, error);
+                   : body == BODY_XML   ? xml_arguments(grammar, schema, rule, error)
+                   : body == BODY_GEMMA ? gemma_arguments(grammar, schema, rule, error)
+                                        : json_arguments(grammar, schema, rule, error);
     return is_made || fail_in(error, "tools[%zu].function.parameters", index);
+}
+
+/* The end of a header in Harmony, before JSON. */
+static Rule json_message(Grammar *grammar) {
+    return GRAMMAR_CHOICE(grammar, grammar_literal(grammar, HARMONY_MESSAGE),
+                          grammar_literal(grammar, " json" HARMONY_MESSAGE),
+                          grammar_literal(grammar, " " HARMONY_CONSTRAIN "json" HARMONY_MESSAGE));
+}
+
+static Rule harmony_call(Grammar *grammar, const char *name, Rule arguments) {
+    Rule recipient = formatted(grammar, " " HARMONY_RECIPIENT HARMONY_FUNCTIONS "%s", name);
+    Rule channel = grammar_literal(grammar, HARMONY_CHANNEL "commentary");
+    Rule header = GRAMMAR_CHOICE(grammar, GRAMMAR_SEQUENCE(grammar, channel, recipient),
+                                 GRAMMAR_SEQUENCE(grammar, recipient, channel));
+    return GRAMMAR_SEQUENCE(grammar, header, json_message(grammar), arguments);
 }
 
 static bool one_call(Grammar *grammar, const AnswerRules *rules, size_t index, Rule *rule, Error *error) {
@@ -153,6 +205,12 @@ static bool one_call(Grammar *grammar, const AnswerRules *rules, size_t index, R
     case BODY_XML:
         *rule = GRAMMAR_SEQUENCE(grammar, formatted(grammar, XML_FUNCTION_OPEN "%s>\n", name), arguments);
         break;
+    case BODY_GEMMA:
+        *rule = GRAMMAR_SEQUENCE(grammar, formatted(grammar, GEMMA_CALL "%s", name), arguments);
+        break;
+    case BODY_HARMONY:
+        *rule = harmony_call(grammar, name, arguments);
+        break;
     }
     return true;
 }
@@ -171,7 +229,7 @@ static bool all_calls(Grammar *grammar, const AnswerRules *rules, Rule *rule, Er
         add_rule(&options, option);
     }
     Rule calls = grammar_choice(grammar, options.rules, options.count);
-    if (!rules->single_call) {
+    if (!rules->single_call && format->between) {
         Rule another = GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, format->between), calls);
         calls = GRAMMAR_SEQUENCE(grammar, calls, grammar_repeat(grammar, another));
     }
@@ -200,30 +258,51 @@ static bool text_with_strict_calls(Grammar *grammar, const AnswerRules *rules, R
     return true;
 }
 
-/* With a schema and tools that the model is free to call, either will do. */
-static bool after_reasoning(Grammar *grammar, const AnswerRules *rules, Rule *rule, Error *error) {
-    Rule options[2] = {NEVER, NEVER};
-    if (answer_allows_calls(rules) && !all_calls(grammar, rules, &options[0], error))
+/* What may follow the reasoning. With a schema and tools that the model is free to call, either will do. */
+typedef struct Ending {
+    Rule calls;
+    Rule content;
+} Ending;
+
+static bool compile_ending(Grammar *grammar, const AnswerRules *rules, Ending *ending, Error *error) {
+    *ending = (Ending){NEVER, NEVER};
+    if (answer_allows_calls(rules) && !all_calls(grammar, rules, &ending->calls, error))
         return false;
-    if (!answer_forces_call(rules) &&
-        !(rules->pattern ? grammar_regex(grammar, rules->pattern, &options[1], error)
-                         : grammar_schema(grammar, rules->schema, rules->schema, &options[1], error)))
-        return fail_in(error, "response_format");
-    *rule = grammar_choice(grammar, options, COUNT_OF(options));
-    return true;
+    return answer_forces_call(rules) ||
+           (rules->pattern
+                ? grammar_regex(grammar, rules->pattern, &ending->content, error)
+                : grammar_schema(grammar, rules->schema, rules->schema, &ending->content, error)) ||
+           fail_in(error, "response_format");
+}
+
+static Rule harmony_answer(Grammar *grammar, const AnswerRules *rules, Reasoning reasoning, Ending ending) {
+    const Thought *thought = answer_thought(rules->style);
+    Rule next_turn = grammar_literal(grammar, thought->after_close);
+    if (reasoning == REASONING_NONE) {
+        Rule call = GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, HARMONY_END), next_turn, ending.calls);
+        return GRAMMAR_CHOICE(grammar, call, ending.content);
+    }
+    Rule content = GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, HARMONY_CHANNEL "final"),
+                                    json_message(grammar), ending.content);
+    Rule analysis = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, thought->close), next_turn);
+    if (reasoning == REASONING_OPTIONAL)
+        analysis = grammar_optional(
+            grammar, GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, thought->open), analysis));
+    return GRAMMAR_SEQUENCE(grammar, analysis, GRAMMAR_CHOICE(grammar, ending.calls, content));
 }
 
 /* With the blanks that follow it. A pattern has to match those too, unless they are the usual ones. */
 static Rule reasoning_rule(Grammar *grammar, const AnswerRules *rules, Reasoning reasoning) {
+    const Thought *thought = answer_thought(rules->style);
     Rule blanks = rules->pattern ? NOTHING : grammar_space(grammar);
     if (reasoning == REASONING_NONE)
         return blanks;
-    Rule after =
-        GRAMMAR_CHOICE(grammar, grammar_literal(grammar, AFTER_THINK_CLOSE), rules->pattern ? NEVER : blanks);
-    Rule rest = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, THINK_CLOSE), after);
+    Rule after = GRAMMAR_CHOICE(grammar, grammar_literal(grammar, thought->after_close),
+                                rules->pattern ? NEVER : blanks);
+    Rule rest = GRAMMAR_SEQUENCE(grammar, grammar_until(grammar, thought->close), after);
     if (reasoning == REASONING_OPEN)
         return rest;
-    return GRAMMAR_CHOICE(grammar, GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, THINK_OPEN), rest),
+    return GRAMMAR_CHOICE(grammar, GRAMMAR_SEQUENCE(grammar, grammar_literal(grammar, thought->open), rest),
                           blanks);
 }
 
@@ -231,9 +310,13 @@ static bool whole_answer(Grammar *grammar, const AnswerRules *rules, Reasoning r
                          Error *error) {
     if (!answer_is_wholly_constrained(rules))
         return text_with_strict_calls(grammar, rules, rule, error);
-    if (!after_reasoning(grammar, rules, rule, error))
+    Ending ending;
+    if (!compile_ending(grammar, rules, &ending, error))
         return false;
-    *rule = GRAMMAR_SEQUENCE(grammar, reasoning_rule(grammar, rules, reasoning), *rule);
+    *rule = rules->style.calls == CALLS_HARMONY
+                ? harmony_answer(grammar, rules, reasoning, ending)
+                : GRAMMAR_SEQUENCE(grammar, reasoning_rule(grammar, rules, reasoning),
+                                   GRAMMAR_CHOICE(grammar, ending.calls, ending.content));
     return true;
 }
 

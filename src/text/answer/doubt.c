@@ -69,14 +69,15 @@ static bool starts_afresh(const AnswerParser *parser) {
 
 static bool read_doubtful(AnswerParser *parser) {
     Doubt *doubt = &parser->doubt;
-    Match close = doubt->kind == DOUBT_REASONING ? parser_match_at(parser, 0, THINK_CLOSE) : MATCH_NO;
+    Match close =
+        doubt->kind == DOUBT_REASONING ? parser_match_at(parser, 0, parser->thought->close) : MATCH_NO;
     Match opener = starts_afresh(parser) ? parser_match_at(parser, 0, parser->format->opener) : MATCH_NO;
     if (close == MATCH_PERHAPS || opener == MATCH_PERHAPS)
         return false;
     if (opener == MATCH_YES || (close == MATCH_YES && !finish_trial(parser)))
         return dismiss(parser);
     if (close == MATCH_YES) {
-        parser_take(parser, strlen(THINK_CLOSE));
+        parser_take(parser, strlen(parser->thought->close));
         return parser_go(parser, read_after_reasoning);
     }
 

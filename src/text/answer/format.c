@@ -3,10 +3,11 @@
 
 #include <xxhash.h>
 
+#include "text/answer/harmony.h"
 #include "text/answer/strict.h"
 
 enum {
-    PROMPT_TAIL_TOKENS = 32 /* holds a marker and the blank lines after it, even at a byte a token */
+    PROMPT_TAIL_TOKENS = 48 /* holds a marker and the blank lines after it, even at a byte a token */
 };
 
 /* A template has the first format whose signs it shows. */
@@ -59,7 +60,38 @@ static const Format FORMATS[CALL_FORMAT_COUNT] = {
                      .after_last = "",
                      .arguments_key = "parameters",
                      .needs_one_call_a_message = true},
+    [CALLS_GEMMA] = {.name = "gemma",
+                     .signs = {"<|tool_call>", GEMMA_QUOTE},
+                     .body = BODY_GEMMA,
+                     .unopened = GEMMA_CALL,
+                     .opener = "<|tool_call>",
+                     .closer = "<tool_call|>",
+                     .before_first = "<|tool_call>",
+                     .between = "<tool_call|><|tool_call>",
+                     .after_last = "<tool_call|>",
+                     .end_tokens = {"<turn|>", "<|tool_response>"},
+                     .needs_content_apart = true},
+    [CALLS_HARMONY] = {.name = "harmony",
+                       .signs = {HARMONY_ANALYSIS, HARMONY_MESSAGE},
+                       .body = BODY_HARMONY,
+                       .before_first = "",
+                       .after_last = "",
+                       .end_tokens = {HARMONY_RETURN, HARMONY_CALL},
+                       .needs_one_call_a_message = true},
 };
+
+/* A template has the first whose markers it mentions. */
+static const Thought THOUGHTS[THOUGHT_FORMAT_COUNT] = {
+    [THOUGHT_TAGS] = {"<think>", "<think>", "</think>", "\n\n", false},
+    [THOUGHT_MISTRAL] = {"[THINK]", "[THINK]", "[/THINK]", "", false},
+    [THOUGHT_GEMMA] = {"<|channel>thought", "<|channel>", "<channel|>", "", true},
+};
+
+const Thought *answer_thought(AnswerStyle style) {
+    static const Thought harmony = {
+        .open = HARMONY_ANALYSIS HARMONY_MESSAGE, .close = HARMONY_END, .after_close = HARMONY_TURN};
+    return style.calls == CALLS_HARMONY ? &harmony : &THOUGHTS[style.thought];
+}
 
 const Format *answer_format(CallFormat format) {
     return &FORMATS[format];
@@ -75,21 +107,33 @@ static bool is_format_of(const Format *format, const ChatTemplate *chat) {
 }
 
 AnswerStyle answer_style_of(const ChatTemplate *chat) {
-    AnswerStyle style = {.reasons = chat_template_mentions(chat, THINK_OPEN) ||
-                                    chat_template_mentions(chat, THINK_CLOSE)};
+    AnswerStyle style = {0};
     for (CallFormat format = CALLS_UNKNOWN + 1; format < CALL_FORMAT_COUNT && !style.calls; format++)
         if (is_format_of(&FORMATS[format], chat))
             style.calls = format;
+    style.reasons = style.calls == CALLS_HARMONY;
+    for (ThoughtFormat i = 0; i < THOUGHT_FORMAT_COUNT && !style.reasons; i++) {
+        style.reasons =
+            chat_template_mentions(chat, THOUGHTS[i].open) || chat_template_mentions(chat, THOUGHTS[i].close);
+        style.thought = style.reasons ? i : THOUGHT_TAGS;
+    }
     return style;
 }
 
-static bool ends_with(Span text, const char *word) {
-    size_t length = strlen(word);
-    return text.length >= length && span_is(span_slice(text, text.length - length, text.length), word);
+int answer_end_tokens(AnswerStyle style, const Tokenizer *tokenizer, int32_t ids[MAX_FORMAT_END_TOKENS]) {
+    int count = 0;
+    for (size_t i = 0; i < MAX_FORMAT_END_TOKENS; i++) {
+        const char *text = FORMATS[style.calls].end_tokens[i];
+        AUTO_TOKENS tokens = {0};
+        if (text && tokenizer_encode(tokenizer, text, strlen(text), false, &tokens, &(Error){0}) &&
+            tokens.count == 1)
+            ids[count++] = tokens.ids[0];
+    }
+    return count;
 }
 
 Reasoning answer_reasoning_after(AnswerStyle style, const Tokenizer *tokenizer, const TokenList *prompt) {
-    if (!style.reasons)
+    if (!style.reasons && style.calls != CALLS_HARMONY)
         return REASONING_NONE;
     AUTO_BUFFER bytes = {0};
     for (size_t i = prompt->count - MIN(prompt->count, PROMPT_TAIL_TOKENS); i < prompt->count; i++) {
@@ -98,9 +142,14 @@ Reasoning answer_reasoning_after(AnswerStyle style, const Tokenizer *tokenizer, 
         buffer_append_span(&bytes, token);
     }
     Span tail = span_without_blanks(span_of_buffer(&bytes));
-    return ends_with(tail, THINK_OPEN)    ? REASONING_OPEN
-           : ends_with(tail, THINK_CLOSE) ? REASONING_NONE
-                                          : REASONING_OPTIONAL;
+    const Thought *thought = answer_thought(style);
+    if (span_ends_with(tail, thought->open))
+        return REASONING_OPEN;
+    if (style.calls != CALLS_HARMONY)
+        return span_ends_with(tail, thought->close) ? REASONING_NONE : REASONING_OPTIONAL;
+    bool is_in_message =
+        tail.length > 0 && !span_ends_with(tail, HARMONY_TURN) && !span_ends_with(tail, HARMONY_END);
+    return is_in_message ? REASONING_NONE : REASONING_OPTIONAL;
 }
 
 /* ---- Names and ids */
@@ -152,11 +201,14 @@ bool answer_is_constrained(const AnswerRules *rules) {
 
 Markers answer_markers(const AnswerRules *rules) {
     const Format *format = &FORMATS[rules->style.calls];
+    if (format->body == BODY_HARMONY)
+        return (Markers){{HARMONY_START, HARMONY_CHANNEL, HARMONY_CONSTRAIN, HARMONY_MESSAGE, HARMONY_END,
+                          HARMONY_CALL, HARMONY_RETURN}};
     Markers markers = {0};
     const char **next = markers.texts;
     if (rules->style.reasons) {
-        *next++ = THINK_OPEN;
-        *next++ = THINK_CLOSE;
+        *next++ = answer_thought(rules->style)->open_token;
+        *next++ = answer_thought(rules->style)->close;
     }
     if (!answer_allows_calls(rules))
         return markers;
@@ -164,6 +216,8 @@ Markers answer_markers(const AnswerRules *rules) {
         *next++ = MISTRAL_CALL_ID;
         *next++ = MISTRAL_ARGUMENTS;
     }
+    if (format->body == BODY_GEMMA)
+        *next++ = GEMMA_QUOTE;
     *next++ = format->opener;
     *next = format->closer;
     return markers;
@@ -213,6 +267,6 @@ bool answer_rules_check(const AnswerRules *rules, Error *error) {
     if (answer_allows_calls(rules) && rules->style.calls == CALLS_UNKNOWN)
         return fail(error, ERROR_INVALID,
                     "tools are not supported with this model: its chat template has none of the Qwen, "
-                    "Hermes, Llama 3 and Mistral formats for calls");
+                    "Hermes, Llama 3, Mistral, Gemma and Harmony formats for calls");
     return true;
 }

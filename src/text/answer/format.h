@@ -1,12 +1,8 @@
 /* The formats of tool calls and reasoning, and what a request's rules mean for them. */
 #pragma once
 
-#include "text/utf8.h"
+#include "text/grammar/rules.h"
 #include "tpd/answer.h"
-
-#define THINK_OPEN "<think>"
-#define THINK_CLOSE "</think>"
-#define AFTER_THINK_CLOSE "\n\n"
 
 #define XML_FUNCTION_OPEN "<function="
 #define XML_FUNCTION_CLOSE "</function>"
@@ -15,6 +11,8 @@
 
 #define MISTRAL_CALL_ID "[CALL_ID]"
 #define MISTRAL_ARGUMENTS "[ARGS]"
+
+#define GEMMA_CALL "call:"
 
 enum {
     MAX_NAME_BYTES = 256 /* of a function or an XML parameter */
@@ -25,6 +23,8 @@ typedef enum CallBody {
     BODY_OBJECT, /* JSON objects with a name and arguments */
     BODY_NAMED,  /* a bare name, a marker, and the arguments in JSON */
     BODY_XML,
+    BODY_GEMMA,
+    BODY_HARMONY, /* has no opener: see harmony.h */
 } CallBody;
 
 typedef struct Format {
@@ -42,16 +42,30 @@ typedef struct Format {
 
     /* What the model was trained to write around its calls, which is what a forced call follows. */
     const char *before_first; /* not for a bare format */
-    const char *between;
+    const char *between;      /* NULL where an answer has one call at most */
     const char *after_last;
     const char *arguments_key; /* BODY_OBJECT */
 
+    const char *end_tokens[MAX_FORMAT_END_TOKENS]; /* or NULL */
+
     bool needs_short_ids;
     bool needs_one_call_a_message;
+    bool needs_content_apart; /* its template would put a message's content after the results of its calls */
 } Format;
 
 const Format *answer_format(CallFormat format);
 
+typedef struct Thought {
+    const char *open;
+    const char *open_token; /* with which that begins */
+    const char *close;      /* its first byte occurs in it only once */
+    const char *after_close;
+    bool may_reopen; /* anywhere in the content, even where the prompt has closed it */
+} Thought;
+
+const Thought *answer_thought(AnswerStyle style);
+
+/* In Harmony, these are the inside of the content, of a header, and of the reasoning. */
 typedef enum Reasoning {
     REASONING_NONE, /* the model has none, or the prompt has closed it */
     REASONING_OPTIONAL,
@@ -67,7 +81,7 @@ bool answer_constrains_content(const AnswerRules *rules);
 bool answer_is_wholly_constrained(const AnswerRules *rules);
 
 typedef struct Markers {
-    const char *texts[7]; /* ends in NULL */
+    const char *texts[8]; /* ends in NULL */
 } Markers;
 
 /* Those that the parser looks for under these rules. */
@@ -84,6 +98,11 @@ static inline bool is_blank(char byte) {
 
 static inline bool span_is(Span text, const char *word) {
     return text.length == strlen(word) && memcmp(text.data, word, text.length) == 0;
+}
+
+static inline bool span_ends_with(Span text, const char *word) {
+    size_t length = strlen(word);
+    return text.length >= length && span_is(span_slice(text, text.length - length, text.length), word);
 }
 
 static inline Span span_without_blanks(Span text) {

@@ -167,7 +167,7 @@ bool parser_read_object_call(AnswerParser *parser) {
 
 /* ---- NAME[ARGS]{...}, or NAME[CALL_ID]ID[ARGS]{...} */
 
-static bool read_named_arguments(AnswerParser *parser) {
+bool parser_read_json_arguments(AnswerParser *parser) {
     char next = parser->rest.data[0];
     if (is_blank(next))
         return parser_skip(parser);
@@ -181,7 +181,7 @@ static bool read_arguments_marker(AnswerParser *parser) {
     if (answer_is_name_byte(parser->rest.data[0]))
         return parser_skip(parser);
     Match marker = parser_accept(parser, MISTRAL_ARGUMENTS);
-    return marker != MATCH_PERHAPS && parser_go(parser, read_named_arguments);
+    return marker != MATCH_PERHAPS && parser_go(parser, parser_read_json_arguments);
 }
 
 bool parser_read_named_call(AnswerParser *parser) {

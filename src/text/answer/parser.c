@@ -126,12 +126,17 @@ static void draft_reset(Draft *draft) {
     *draft = (Draft){0};
 }
 
+void parser_hold_call(AnswerParser *parser) {
+    draft_reset(&parser->draft);
+    parser->draft.phase = PHASE_HELD;
+}
+
 static bool enter_call(AnswerParser *parser) {
     static Stage *const first_stages[] = {[BODY_OBJECT] = parser_read_object_call,
                                           [BODY_NAMED] = parser_read_named_call,
-                                          [BODY_XML] = parser_read_xml_call};
-    draft_reset(&parser->draft);
-    parser->draft.phase = PHASE_HELD;
+                                          [BODY_XML] = parser_read_xml_call,
+                                          [BODY_GEMMA] = parser_read_gemma_call};
+    parser_hold_call(parser);
     parser_accept(parser, parser->format->opener);
     return parser_go(parser, first_stages[parser->format->body]);
 }
@@ -201,7 +206,7 @@ bool parser_read_after_call(AnswerParser *parser) {
         return true;
     }
     Match closer = format->closer ? parser_accept(parser, format->closer) : MATCH_NO;
-    Match another = closer != MATCH_NO || format->body == BODY_NAMED
+    Match another = closer != MATCH_NO || (format->body != BODY_OBJECT && format->body != BODY_XML)
                         ? MATCH_NO
                         : parser_match_at(parser, 0, format->body == BODY_XML ? XML_FUNCTION_OPEN : "{");
     if (closer == MATCH_PERHAPS || another == MATCH_PERHAPS)
@@ -228,11 +233,29 @@ static bool meet_call(AnswerParser *parser, bool is_opened) {
     return parser_doubt(parser, is_code ? DOUBT_CODE : DOUBT_UNOPENED);
 }
 
+bool parser_is_in_constrained_content(const AnswerParser *parser) {
+    return answer_constrains_content(&parser->rules) && parser->answer.content.length > 0;
+}
+
+static bool may_reopen_reasoning(const AnswerParser *parser) {
+    return parser->rules.style.reasons && parser->thought->may_reopen && !parser->is_trial &&
+           !answer_is_wholly_constrained(&parser->rules);
+}
+
+static bool enter_reasoning(AnswerParser *parser) {
+    parser->follows_block = true;
+    return parser_go(parser, parser_read_reasoning);
+}
+
 bool parser_read_content(AnswerParser *parser) {
-    /* A marker inside content that follows a schema is part of a string. */
-    if (!answer_allows_calls(&parser->rules) ||
-        (answer_constrains_content(&parser->rules) && parser->answer.content.length > 0)) {
-        parser_add_text(parser, DELTA_CONTENT, parser_take(parser, parser->rest.length));
+    if (parser->format->body == BODY_HARMONY)
+        return parser_go(parser, parser_read_harmony_content);
+    bool may_reopen = may_reopen_reasoning(parser);
+    Match thought = may_reopen ? parser_accept(parser, parser->thought->open) : MATCH_NO;
+    if (thought != MATCH_NO)
+        return thought == MATCH_YES && enter_reasoning(parser);
+    if (!answer_allows_calls(&parser->rules) || parser_is_in_constrained_content(parser)) {
+        parser_add_text(parser, DELTA_CONTENT, parser_take(parser, may_reopen ? 1 : parser->rest.length));
         return true;
     }
     if (is_blank(parser->rest.data[0]))
@@ -261,7 +284,8 @@ static bool read_content_start(AnswerParser *parser) {
 /* A pattern may ask for blanks at the start, so only those that the grammar puts before it are dropped. */
 static bool read_pattern_start(AnswerParser *parser) {
     buffer_truncate(&parser->gap, 0);
-    return parser_accept(parser, AFTER_THINK_CLOSE) != MATCH_PERHAPS && parser_go(parser, read_content_start);
+    return parser_accept(parser, parser->thought->after_close) != MATCH_PERHAPS &&
+           parser_go(parser, read_content_start);
 }
 
 bool parser_leave_reasoning(AnswerParser *parser) {
@@ -281,7 +305,7 @@ static Match match_call_in_reasoning(const AnswerParser *parser) {
 bool parser_read_reasoning(AnswerParser *parser) {
     if (is_blank(parser->rest.data[0]))
         return hold_blank(parser);
-    Match close = parser_accept(parser, THINK_CLOSE);
+    Match close = parser_accept(parser, parser->thought->close);
     if (close != MATCH_NO)
         return close == MATCH_YES && parser_leave_reasoning(parser);
     Match call = match_call_in_reasoning(parser);
@@ -294,11 +318,10 @@ bool parser_read_reasoning(AnswerParser *parser) {
 static bool read_start(AnswerParser *parser) {
     if (is_blank(parser->rest.data[0]))
         return hold_blank(parser);
-    Match open = parser_accept(parser, THINK_OPEN);
+    Match open = parser_accept(parser, parser->thought->open);
     if (open == MATCH_PERHAPS)
         return false;
-    parser->follows_block = open == MATCH_YES;
-    return parser_go(parser, open == MATCH_YES ? parser_read_reasoning : read_content_start);
+    return open == MATCH_YES ? enter_reasoning(parser) : parser_go(parser, read_content_start);
 }
 
 /* ---- The interface */
@@ -308,15 +331,23 @@ AnswerParser *answer_parser_new(const AnswerRules *rules, const Tokenizer *token
     static Stage *const first_stages[] = {[REASONING_NONE] = read_content_start,
                                           [REASONING_OPTIONAL] = read_start,
                                           [REASONING_OPEN] = parser_read_reasoning};
-    Reasoning reasoning = answer_reasoning_after(rules->style, tokenizer, prompt);
+    static Stage *const harmony_stages[] = {[REASONING_NONE] = parser_read_harmony_content,
+                                            [REASONING_OPTIONAL] = parser_read_harmony_header,
+                                            [REASONING_OPEN] = parser_read_harmony_reasoning};
+    AnswerStyle style = rules->style;
+    style.reasons &= !rules->has_first_rules || style.thought == THOUGHT_TAGS;
+    Reasoning reasoning = answer_reasoning_after(style, tokenizer, prompt);
     AnswerParser *parser = allocate(1, sizeof *parser);
-    *parser = (AnswerParser){.rules = *rules,
-                             .format = answer_format(rules->style.calls),
-                             .tokenizer = tokenizer,
-                             .functions = json_object(),
-                             .seed = seed,
-                             .stage = first_stages[reasoning],
-                             .follows_block = reasoning == REASONING_OPEN};
+    *parser =
+        (AnswerParser){.rules = *rules,
+                       .format = answer_format(style.calls),
+                       .thought = answer_thought(style),
+                       .tokenizer = tokenizer,
+                       .functions = json_object(),
+                       .seed = seed,
+                       .stage = (style.calls == CALLS_HARMONY ? harmony_stages : first_stages)[reasoning],
+                       .follows_block = reasoning == REASONING_OPEN};
+    parser->rules.style = style;
     for (size_t i = 0; i < json_array_size(rules->tools); i++) {
         json_t *function = json_member(json_array_get(rules->tools, i), "function");
         json_object_set(parser->functions, json_member_string(function, "name"), function);
@@ -328,6 +359,7 @@ AnswerParser *parser_new_trial(const AnswerParser *parser) {
     AnswerParser *trial = allocate(1, sizeof *trial);
     *trial = (AnswerParser){.rules = parser->rules,
                             .format = parser->format,
+                            .thought = parser->thought,
                             .functions = json_incref(parser->functions),
                             .stage = parser_read_content,
                             .is_trial = true};
@@ -350,6 +382,7 @@ void answer_parser_free(AnswerParser *parser) {
     draft_reset(&parser->draft);
     parser_forget_doubt(parser);
     buffer_free(&parser->gap);
+    buffer_free(&parser->header);
     buffer_free(&parser->pending);
     json_decref(parser->functions);
     free(parser);
@@ -386,6 +419,7 @@ void answer_parser_finish(AnswerParser *parser, bool is_cut_off) {
     answer_parser_push(parser, "", 0);
     if (parser->doubt.trial)
         parser_settle_doubt(parser);
+    parser_end_harmony_header(parser);
     if (!is_cut_off)
         parser_end_xml_call(parser);
     if (parser->draft.phase != PHASE_OUTSIDE)

@@ -77,6 +77,7 @@ typedef struct Place {
 struct AnswerParser {
     AnswerRules rules;
     const Format *format;
+    const Thought *thought;
     const Tokenizer *tokenizer;
     json_t *functions; /* by name */
     uint64_t seed;
@@ -96,6 +97,7 @@ struct AnswerParser {
     Buffer gap;         /* blanks that are passed on only if more of the same text follows */
     bool follows_block; /* the last thing read was reasoning or a call */
     Place place;
+    Buffer header; /* Harmony's, while it is being read */
     Draft draft;
     Doubt doubt;
 };
@@ -118,6 +120,9 @@ bool parser_skip(AnswerParser *parser); /* one byte */
 bool parser_abandon_call(AnswerParser *parser);
 
 void parser_add_text(AnswerParser *parser, DeltaKind kind, Span text); /* reasoning or content */
+/* Markers are then part of a string. */
+bool parser_is_in_constrained_content(const AnswerParser *parser);
+void parser_hold_call(AnswerParser *parser); /* begins a new draft */
 /* `draft.name` is a name, and not one that the rules keep from being called. */
 bool parser_has_name(const AnswerParser *parser);
 bool parser_is_strict(const AnswerParser *parser); /* the function `draft.name` */
@@ -136,6 +141,15 @@ Stage parser_read_after_call;
 Stage parser_read_object_call;
 Stage parser_read_named_call;
 Stage parser_read_xml_call;
+Stage parser_read_gemma_call;
+Stage parser_read_json_arguments; /* of `draft.name` */
+
+/* ---- harmony.c, whose stages take the place of the outer ones */
+
+Stage parser_read_harmony_header;
+Stage parser_read_harmony_reasoning;
+Stage parser_read_harmony_content;
+void parser_end_harmony_header(AnswerParser *parser); /* at the end of the text */
 
 /* ---- doubt.c */
 

@@ -1,10 +1,11 @@
 /* Stop strings in a chat's answer. The reasoning, its tags and the blanks after them pass by the matcher. */
 #include <stdlib.h>
 
-#include "text/answer/format.h"
+#include "text/answer/harmony.h"
 
 typedef enum Part {
-    PART_START, /* reasoning may yet begin */
+    PART_START,  /* reasoning may yet begin */
+    PART_HEADER, /* in Harmony, in place of PART_START and PART_GAP */
     PART_REASONING,
     PART_GAP,
     PART_ANSWER,
@@ -12,10 +13,12 @@ typedef enum Part {
 
 struct AnswerStops {
     StopMatcher *matcher;
+    const Thought *thought;
+    bool has_headers;
     Part part;
     size_t matched;      /* bytes of the tag that would end this part */
     Buffer held;         /* those bytes; in PART_START, also the blanks before them */
-    int end_of_thinking; /* the index of a stop string that is THINK_CLOSE, or NO_STOP */
+    int end_of_thinking; /* the index of a stop string that closes the reasoning, or NO_STOP */
 };
 
 AnswerStops *answer_stops_new(const StopStrings *strings, AnswerStyle style, const Tokenizer *tokenizer,
@@ -26,9 +29,13 @@ AnswerStops *answer_stops_new(const StopStrings *strings, AnswerStyle style, con
     stops->matcher = stop_matcher_new(strings);
     stops->part =
         strings->count > 0 ? first_parts[answer_reasoning_after(style, tokenizer, prompt)] : PART_ANSWER;
+    stops->thought = answer_thought(style);
+    stops->has_headers = style.calls == CALLS_HARMONY;
+    if (stops->has_headers && stops->part == PART_START)
+        stops->part = PART_HEADER;
     stops->end_of_thinking = NO_STOP;
     for (size_t i = 0; i < strings->count; i++)
-        if (span_is(span_of_buffer(&strings->strings[i]), THINK_CLOSE))
+        if (span_is(span_of_buffer(&strings->strings[i]), stops->thought->close))
             stops->end_of_thinking = (int)i;
     return stops;
 }
@@ -53,26 +60,39 @@ static void release_held(AnswerStops *stops, Buffer *released) {
 
 /* False if the byte shows that there is no reasoning. */
 static bool read_start(AnswerStops *stops, char byte, Buffer *released) {
-    if (byte == THINK_OPEN[stops->matched])
+    if (byte == stops->thought->open[stops->matched])
         stops->matched++;
     else if (stops->matched > 0 || !is_blank(byte))
         return false;
     buffer_append_byte(&stops->held, byte);
-    if (stops->matched == strlen(THINK_OPEN)) {
+    if (stops->matched == strlen(stops->thought->open)) {
         release_held(stops, released);
         stops->part = PART_REASONING;
     }
     return true;
 }
 
-/* Leaves the closing tag held. Its first byte occurs in it only once. */
-static void read_reasoning(AnswerStops *stops, char byte, Buffer *released) {
-    if (byte != THINK_CLOSE[stops->matched])
+/* False if the byte shows that there is no header. */
+static bool read_header(AnswerStops *stops, char byte, Buffer *released) {
+    buffer_append_byte(&stops->held, byte);
+    HeaderState state = harmony_header_state(span_of_buffer(&stops->held));
+    if (state == HEADER_NONE)
+        buffer_truncate(&stops->held, stops->held.length - 1);
+    if (state == HEADER_WHOLE) {
+        stops->part = harmony_is_reasoning(span_of_buffer(&stops->held)) ? PART_REASONING : PART_ANSWER;
         release_held(stops, released);
-    bool is_in_tag = byte == THINK_CLOSE[stops->matched];
+    }
+    return state != HEADER_NONE;
+}
+
+/* Leaves the closing tag held. */
+static void read_reasoning(AnswerStops *stops, char byte, Buffer *released) {
+    if (byte != stops->thought->close[stops->matched])
+        release_held(stops, released);
+    bool is_in_tag = byte == stops->thought->close[stops->matched];
     buffer_append_byte(is_in_tag ? &stops->held : released, byte);
     stops->matched += is_in_tag;
-    if (stops->matched == strlen(THINK_CLOSE))
+    if (stops->matched == strlen(stops->thought->close))
         stops->part = PART_GAP;
 }
 
@@ -81,6 +101,8 @@ static bool read_before_answer(AnswerStops *stops, char byte, Buffer *released) 
     switch (stops->part) {
     case PART_START:
         return read_start(stops, byte, released);
+    case PART_HEADER:
+        return read_header(stops, byte, released);
     case PART_REASONING:
         read_reasoning(stops, byte, released);
         return true;
@@ -111,6 +133,7 @@ int answer_stops_push(AnswerStops *stops, const char *text, size_t length, bool 
         if (may_stop && stops->end_of_thinking != NO_STOP)
             return stops->end_of_thinking;
         release_held(stops, released);
+        stops->part = stops->has_headers ? PART_HEADER : PART_GAP;
     }
     if (at == length)
         return NO_STOP;

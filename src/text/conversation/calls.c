@@ -1,6 +1,7 @@
 /* Tools and earlier calls, as clients send them, made fit for a chat template. */
 #include <ctype.h>
 
+#include "text/answer/harmony.h"
 #include "text/conversation/conversation.h"
 
 static const JsonLimits ARGUMENT_LIMITS = {.max_depth = 64, .max_nodes = 100000};
@@ -47,6 +48,34 @@ static bool prepare_call(json_t *call, const Format *format, Error *error) {
     if (format->needs_short_ids)
         shorten_id(call, "id");
     return true;
+}
+
+/* Harmony's template raises an error at a header in a message, as a broken call leaves one. */
+static void append_without_headers(Buffer *whole, const json_t *value) {
+    Span text = span_of_json(value);
+    if (whole->length > 0 && text.length > 0)
+        buffer_append_string(whole, "\n\n");
+    for (const char *end; (end = memmem(text.data, text.length, HARMONY_MESSAGE, strlen(HARMONY_MESSAGE)));) {
+        buffer_append(whole, text.data, end - text.data);
+        buffer_append_byte(whole, ' ');
+        text = span_slice(text, end - text.data + strlen(HARMONY_MESSAGE), text.length);
+    }
+    buffer_append_span(whole, text);
+}
+
+/* That template takes reasoning as `thinking`. Beside a call it takes only one text, and shows it as
+ * reasoning. */
+static void prepare_for_harmony(json_t *message) {
+    AUTO_BUFFER thinking = {0};
+    AUTO_BUFFER content = {0};
+    append_without_headers(&thinking,
+                           json_member(message, "reasoning_content") ?: json_member(message, "thinking"));
+    append_without_headers(json_member(message, "tool_calls") ? &thinking : &content,
+                           json_member(message, "content"));
+    json_object_set_new(message, "content", json_text(buffer_string(&content), content.length));
+    json_object_del(message, "thinking");
+    if (thinking.length > 0)
+        json_object_set_new(message, "thinking", json_text(thinking.data, thinking.length));
 }
 
 static bool prepare_message(json_t *message, const Format *format, Error *error) {
@@ -107,18 +136,51 @@ static void separate_parallel_calls(json_t *messages) {
     replace_messages(messages, output);
 }
 
+/* The content and the reasoning become a message before the one with the calls. */
+static void separate_content(json_t *messages) {
+    json_auto_t *output = json_array();
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i), *calls = json_member(message, "tool_calls");
+        json_array_append(output, message);
+        if (!calls || span_without_blanks(span_of_json(json_member(message, "content"))).length == 0)
+            continue;
+        json_array_append_new(
+            output, json_pack("{ss ss sO}", "role", "assistant", "content", "", "tool_calls", calls));
+        json_object_del(message, "tool_calls");
+    }
+    replace_messages(messages, output);
+}
+
 bool conversation_normalize(json_t *messages, CallFormat format, const TemplateLimits *limits, Error *error) {
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!prepare_message(json_array_get(messages, i), answer_format(format), error))
             return fail_in(error, "messages[%zu]", i);
     conversation_mend_turns(messages, limits);
+    for (size_t i = 0; format == CALLS_HARMONY && i < json_array_size(messages); i++)
+        if (has_role(json_array_get(messages, i), "assistant"))
+            prepare_for_harmony(json_array_get(messages, i));
+    if (answer_format(format)->needs_content_apart)
+        separate_content(messages);
     if (answer_format(format)->needs_one_call_a_message)
         separate_parallel_calls(messages);
     return true;
 }
 
+static void spell_defaults(const json_t *function) {
+    const char *key;
+    json_t *schema;
+    json_object_foreach (json_member(json_member(function, "parameters"), "properties"), key, schema) {
+        const json_t *value = json_object_get(schema, "default");
+        if (!value || json_is_string(value) || !(json_member(schema, "enum") || json_member(schema, "oneOf")))
+            continue;
+        AUTO_BUFFER text = {0};
+        buffer_append_json(&text, value);
+        json_object_set_new(schema, "default", json_string(text.data));
+    }
+}
+
 json_t *conversation_tools(json_t *tools, const TemplateLimits *limits) {
-    if (!limits->refuses[REFUSES_BARE_TOOL])
+    if (!limits->refuses[REFUSES_BARE_TOOL] && !limits->refuses[REFUSES_TYPED_DEFAULT])
         return json_incref(tools);
     json_t *whole = json_deep_copy(tools);
     json_auto_t *needed =
@@ -128,8 +190,10 @@ json_t *conversation_tools(json_t *tools, const TemplateLimits *limits) {
     for (size_t i = 0; i < json_array_size(whole); i++) {
         json_t *function = json_member(json_array_get(whole, i), "function");
         json_object_foreach (needed, key, value)
-            if (!json_member(function, key))
+            if (limits->refuses[REFUSES_BARE_TOOL] && !json_member(function, key))
                 json_object_set(function, key, value);
+        if (limits->refuses[REFUSES_TYPED_DEFAULT])
+            spell_defaults(function);
     }
     return whole;
 }

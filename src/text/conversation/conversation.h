@@ -16,7 +16,12 @@ static inline void replace_messages(json_t *messages, json_t *others) {
 
 /* efforts.c: from the lowest. */
 enum {
-    EFFORT_COUNT = 8
+    EFFORT_UNKNOWN = -1,
+    EFFORT_NONE,
+    EFFORT_LOW = 2,
+    EFFORT_MEDIUM,
+    EFFORT_HIGH,
+    EFFORT_COUNT = 8,
 };
 extern const char *const effort_names[EFFORT_COUNT];
 

@@ -1,11 +1,6 @@
 /* Reasoning efforts, and the other variables of a chat template. */
 #include "text/conversation/conversation.h"
 
-enum {
-    EFFORT_NONE = 0,
-    EFFORT_UNKNOWN = -1,
-};
-
 const char *const effort_names[EFFORT_COUNT] = {"none", "minimal", "low", "medium",
                                                 "high", "xhigh",   "max", "ultra"};
 
@@ -39,10 +34,14 @@ json_t *conversation_variables(json_t *defaults, json_t *given, const TemplateLi
     int effort = effort_of(variables);
     if (effort == EFFORT_NONE && !json_member(given, "enable_thinking"))
         json_object_set_new(variables, "enable_thinking", json_false());
+    if (effort > EFFORT_NONE && limits->thinks_only_if_told && !json_member(variables, "enable_thinking"))
+        json_object_set_new(variables, "enable_thinking", json_true());
     /* A template that picks among efforts and has "none" among them may have no other switch. */
-    if (json_is_false(json_member(variables, "enable_thinking")) && limits->refused_efforts != 0 &&
-        takes(limits, EFFORT_NONE))
-        effort = EFFORT_NONE;
+    const json_t *thinks = json_member(variables, "enable_thinking");
+    if (limits->refused_efforts != 0 && takes(limits, EFFORT_NONE))
+        effort = json_is_false(thinks)                                                 ? EFFORT_NONE
+                 : json_is_true(thinks) && !json_member(variables, "reasoning_effort") ? EFFORT_HIGH
+                                                                                       : effort;
     if (effort == EFFORT_UNKNOWN)
         return variables;
 

@@ -82,6 +82,16 @@ static unsigned probe_efforts(Probe probe) {
     return refused;
 }
 
+static bool takes_typed_default(Probe probe) {
+    json_auto_t *tools = json_deep_copy(probe.tools);
+    json_t *parameters = json_member(json_member(json_array_get(tools, 0), "function"), "parameters");
+    json_object_set_new(parameters, "properties",
+                        json_pack("{s{ss ss s[i] si}}", "count", "type", "integer", "description", "", "enum",
+                                  1, "default", 1));
+    probe.tools = tools;
+    return renders(&probe, "U");
+}
+
 TemplateLimits conversation_probe(const ChatTemplate *chat, json_t *defaults, bool with_tools) {
     json_auto_t *bare =
         with_tools ? json_pack("[{ss s{ss}}]", "type", "function", "function", "name", "probe") : NULL;
@@ -95,6 +105,11 @@ TemplateLimits conversation_probe(const ChatTemplate *chat, json_t *defaults, bo
         return (TemplateLimits){0};
 
     TemplateLimits limits = {.refused_efforts = probe_efforts(probe)};
+    AnswerStyle style = answer_style_of(chat);
+    limits.thinks_only_if_told = style.thought == THOUGHT_GEMMA;
+    if (style.calls == CALLS_HARMONY) /* which prints any word, but knows three */
+        limits.refused_efforts |= ~(1u << EFFORT_LOW | 1u << EFFORT_MEDIUM | 1u << EFFORT_HIGH);
+    limits.refuses[REFUSES_TYPED_DEFAULT] = !takes_typed_default(probe);
     limits.refuses[REFUSES_BARE_TOOL] = !renders(&(Probe){chat, variables, bare}, "U");
     for (size_t i = 0; i < COUNT_OF(probes); i++)
         for (const char *const *shape = probes[i].shapes; *shape; shape++)

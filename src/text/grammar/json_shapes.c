@@ -1,7 +1,7 @@
 /* The rules for JSON's white space, objects and arrays, and for any value at all. */
 #include <math.h>
 
-#include "text/grammar/rules.h"
+#include "text/grammar/notation.h"
 
 Rule grammar_space(Grammar *grammar) {
     if (grammar->common[COMMON_SPACE] == NEVER) {
@@ -23,7 +23,7 @@ static Rule punctuation(Grammar *grammar, CommonRule common, const char *mark, c
 }
 
 static Rule next_key(Grammar *grammar) {
-    return punctuation(grammar, COMMON_NEXT_KEY, ",", "\"");
+    return punctuation(grammar, COMMON_NEXT_KEY, ",", notation_key_quote(grammar));
 }
 
 static Rule object_end(Grammar *grammar) {
@@ -54,7 +54,7 @@ Rule grammar_last_members(Grammar *grammar, Rule member, int32_t most) {
 }
 
 Rule grammar_object(Grammar *grammar, ObjectRest whole) {
-    Rule body = GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "\""), whole.members);
+    Rule body = GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, notation_key_quote(grammar)), whole.members);
     if (whole.may_end)
         body = GRAMMAR_CHOICE(grammar, object_end(grammar), body);
     Rule space = grammar_space(grammar);
@@ -90,23 +90,21 @@ Rule grammar_distinct_array(Grammar *grammar, Rule item, Range length) {
     Range times = {MAX(length.low, 1), MIN(length.high, texts)};
 
     Rule space = grammar_space(grammar), comma = grammar_bytes(grammar, ",");
-    Rule quote = text.kind == RULE_STRING ? grammar_bytes(grammar, "\"") : NOTHING;
-    Rule separator = GRAMMAR_SEQUENCE(grammar, space, comma, space, quote);
+    bool is_string = notation_is_string_rest(grammar, item);
+    Rule quote = is_string ? notation_open_string(grammar) : NOTHING;
+    Rule unquote = is_string ? notation_close_string(grammar) : NOTHING;
+    Rule separator = GRAMMAR_SEQUENCE(grammar, unquote, space, comma, space, quote);
     Rule items = times.low <= times.high ? grammar_distinct(grammar, item, quote, separator, times) : NEVER;
-    items = GRAMMAR_SEQUENCE(grammar, items, space);
+    items = GRAMMAR_SEQUENCE(grammar, items, unquote, space);
     items = length.low == 0 ? grammar_optional(grammar, items) : items;
     Rule open = grammar_bytes(grammar, "[");
     return GRAMMAR_SEQUENCE(grammar, open, space, items, grammar_bytes(grammar, "]"));
 }
 
-Rule grammar_any_string_rest(Grammar *grammar) {
-    AUTO_AUTOMATON automaton = automaton_of_length(0, &grammar->budget);
-    return grammar_string_rest(grammar, &automaton, UNBOUNDED, true);
-}
-
 Rule grammar_json_object(Grammar *grammar) {
     Rule value = grammar_any_value(grammar);
-    Rule member = grammar_member(grammar, grammar_any_string_rest(grammar), value);
+    AUTO_AUTOMATON keys = automaton_of_length(0, &grammar->budget);
+    Rule member = grammar_member(grammar, notation_key_rest(grammar, &keys, UNBOUNDED, true), value);
     return grammar_object(grammar, (ObjectRest){grammar_last_members(grammar, member, UNBOUNDED), true});
 }
 
@@ -118,7 +116,8 @@ Rule grammar_any_value(Grammar *grammar) {
     NumberLimits unlimited = {.minimum.value = -INFINITY, .maximum.value = INFINITY};
     AUTO_AUTOMATON numbers = automaton_of_numbers(unlimited, &grammar->budget);
     AUTO_AUTOMATON words = automaton_of_known_regex("^(true|false|null)$", &grammar->budget);
-    Rule string = GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "\""), grammar_any_string_rest(grammar));
+    AUTO_AUTOMATON texts = automaton_of_length(0, &grammar->budget);
+    Rule string = notation_quote(grammar, notation_string_rest(grammar, &texts, UNBOUNDED, true));
     Rule array = grammar_array(grammar, &(IntList){0}, value, (Range){0, UNBOUNDED});
     grammar_define(grammar, value,
                    GRAMMAR_CHOICE(grammar, grammar_text(grammar, &words), grammar_text(grammar, &numbers),

@@ -143,9 +143,9 @@ bool grammar_regex(Grammar *grammar, const char *regex, Rule *rule, Error *error
     return true;
 }
 
-Rule grammar_string_rest(Grammar *grammar, const Automaton *automaton, int32_t max_length,
-                         bool any_characters) {
-    Definition definition = with_automaton(grammar, (Definition){.kind = RULE_STRING}, automaton);
+Rule grammar_bounded_text(Grammar *grammar, RuleKind kind, const Automaton *automaton, int32_t max_length,
+                          bool any_characters) {
+    Definition definition = with_automaton(grammar, (Definition){.kind = kind}, automaton);
     definition.maximum = max_length;
     definition.any_characters = any_characters;
     return add_rule(grammar, definition);

@@ -53,6 +53,13 @@ enum {
     NOTHING = 1, /* the rule of the empty text */
 };
 
+#define GEMMA_QUOTE "<|\"|>"
+
+typedef enum Notation {
+    NOTATION_JSON,
+    NOTATION_GEMMA,
+} Notation;
+
 struct Grammar {
     Definition *definitions;
     size_t rule_count;
@@ -62,7 +69,12 @@ struct Grammar {
     Automaton texts; /* every automaton, one after another */
     Budget budget;
     Rule common[COMMON_COUNT]; /* NEVER until made */
+    Notation notation;
+    Rule other_common[COMMON_COUNT]; /* those of the notation that is not in use */
 };
+
+/* For the values of the schemas that are compiled from now on. */
+void grammar_set_notation(Grammar *grammar, Notation notation);
 
 Grammar *grammar_copy(const Grammar *grammar);
 size_t grammar_memory(const Grammar *grammar); /* of a copy, in bytes */
@@ -79,9 +91,9 @@ Rule grammar_distinct(Grammar *grammar, Rule item, Rule opener, Rule separator, 
 Rule grammar_text(Grammar *grammar, const Automaton *automaton);
 /* Special tokens with these texts may spell parts of it. The list ends in NULL. */
 Rule grammar_marked_text(Grammar *grammar, const Automaton *automaton, const char *const *markers);
-/* The rest of a JSON string after its opening quote. */
-Rule grammar_string_rest(Grammar *grammar, const Automaton *automaton, int32_t max_length,
-                         bool any_characters);
+/* A RULE_TEXT or a RULE_STRING of at most so many characters. */
+Rule grammar_bounded_text(Grammar *grammar, RuleKind kind, const Automaton *automaton, int32_t max_length,
+                          bool any_characters);
 
 /* Recursion: a rule that stands for one to be made later. Once all of them are defined, grammar_settle()
  * finds which of the rules from `first` on are productive. */
@@ -107,7 +119,6 @@ Rule grammar_last_members(Grammar *grammar, Rule member, int32_t most);
 Rule grammar_object(Grammar *grammar, ObjectRest whole);
 /* The items of `prefix`, then any of `rest`. */
 Rule grammar_array(Grammar *grammar, const IntList *prefix, Rule rest, Range length);
-/* An array of different texts of `item`, which is a RULE_STRING or a RULE_TEXT. */
+/* An array of different texts of `item`, which is the rest of a string, or a list of spellings. */
 Rule grammar_distinct_array(Grammar *grammar, Rule item, Range length);
-Rule grammar_any_string_rest(Grammar *grammar);
 Rule grammar_any_value(Grammar *grammar);

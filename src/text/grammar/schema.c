@@ -46,7 +46,7 @@ static bool compile_types(Compiler *compiler, const Case *plain, Rule *rule) {
         (types & TYPE_OBJECT && !schema_object(compiler, plain, &rules[3])))
         return false;
     if (types & TYPE_STRING)
-        rules[0] = GRAMMAR_SEQUENCE(grammar, grammar_bytes(grammar, "\""), rules[0]);
+        rules[0] = notation_quote(grammar, rules[0]);
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         if (rules[i] != NEVER)
             int_list_append(&options, rules[i]);
@@ -58,8 +58,8 @@ static bool compile_list(Compiler *compiler, const Case *plain, Rule *rule) {
     json_auto_t *values = json_array();
     if (!schema_listed_values(compiler, plain, values))
         return false;
-    AUTO_AUTOMATON texts = automaton_of_spellings(values, compiler->budget);
-    *rule = grammar_text(compiler->grammar, &texts);
+    AUTO_AUTOMATON texts = automaton_of_spellings(compiler->grammar, values);
+    *rule = notation_spelt(compiler->grammar, &texts);
     const json_t *schema = schemas_with_list(&plain->demand.schemas);
     return schema_check_budget(compiler, schema, json_object_get(schema, "const") ? "const" : "enum");
 }

@@ -7,7 +7,7 @@
  * avoided is read loosely: such a keyword is taken to hold. Either way, a doubtful value is left out. */
 #pragma once
 
-#include "text/grammar/rules.h"
+#include "text/grammar/notation.h"
 
 /* A set of these is an int. */
 typedef enum SchemaType {
@@ -164,7 +164,7 @@ bool schemas_list(const Schemas *schemas, const json_t *value, Budget *budget);
 /* Those that a case with a list allows. */
 bool schema_listed_values(Compiler *compiler, const Case *plain, json_t *values);
 Automaton automaton_of_list(const json_t *list, Budget *budget); /* of its strings */
-Automaton automaton_of_spellings(const json_t *values, Budget *budget);
+Automaton automaton_of_spellings(Grammar *grammar, const json_t *values);
 
 /* ---- schema_strings.c */
 

@@ -25,7 +25,8 @@ static void add_item_schemas(Compiler *compiler, const Schemas *array, size_t in
 /* ---- Items that all differ. Only what has one spelling for each value can be told apart. */
 
 static bool add_plain_values(Compiler *compiler, const Case *plain, Automaton *texts) {
-    static const char one_spelling[] = "^(null|true|false|\"[^]*|0|-?[1-9]\\d*|-?\\d{1,9}\\.\\d{0,5}[1-9])$";
+    static const char one_spelling[] =
+        "^(null|true|false|[\"<][^]*|0|-?[1-9]\\d*|-?\\d{1,9}\\.\\d{0,5}[1-9])$";
     Budget *budget = compiler->budget;
     int types = schema_case_types(plain);
     AUTO_AUTOMATON more = {0};
@@ -41,7 +42,7 @@ static bool add_plain_values(Compiler *compiler, const Case *plain, Automaton *t
             if (schema_type_of(words[i]) & types)
                 json_array_append(values, words[i]);
     }
-    Automaton spellings = automaton_of_spellings(values, budget);
+    Automaton spellings = automaton_of_spellings(compiler->grammar, values);
     if (more.nodes)
         automaton_unite(&spellings, automaton_take(&more), budget);
     automaton_intersect(&spellings, automaton_of_known_regex(one_spelling, budget), budget);
@@ -70,15 +71,15 @@ static bool compile_distinct_item(Compiler *compiler, const Schemas *array, cons
         AUTO_STRINGS strings = {0};
         if (!schema_strings_of_cases(compiler, &cases, &strings))
             return false;
-        *rule = grammar_string_rest(compiler->grammar, &strings.automaton, strings.max_length,
-                                    strings.any_characters);
+        *rule = notation_string_rest(compiler->grammar, &strings.automaton, strings.max_length,
+                                     strings.any_characters);
         return true;
     }
     AUTO_AUTOMATON texts = automaton_of_list(NULL, compiler->budget);
     for (size_t i = 0; i < cases.count; i++)
         if (!add_plain_values(compiler, &cases.items[i], &texts))
             return false;
-    *rule = grammar_text(compiler->grammar, &texts);
+    *rule = notation_spelt(compiler->grammar, &texts);
     return true;
 }
 

@@ -181,7 +181,7 @@ bool schema_other_member(Compiler *compiler, const Schemas *object, const String
         add_region_schemas(compiler, object, region->matches, &demand.schemas);
         if (!schema_compile(compiler, &demand, &value))
             return false;
-        Rule key = grammar_string_rest(grammar, &region->keys, allowed->max_length, false);
+        Rule key = notation_key_rest(grammar, &region->keys, allowed->max_length, false);
         int_list_append(&members, grammar_member(grammar, key, value));
     }
     *rule = grammar_choice(grammar, members.items, members.count);

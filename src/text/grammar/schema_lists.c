@@ -150,22 +150,7 @@ Automaton automaton_of_list(const json_t *list, Budget *budget) {
     return automaton_of_words(words, count, budget);
 }
 
-/* Appends the value's text, with as few digits as keep its numbers the same. */
-static void append_spelling(json_t *spellings, const json_t *value, size_t flags, Budget *budget) {
-    AUTO_FREE char *brief = json_dumps(value, flags | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    AUTO_FREE char *exact = json_dumps(value, flags | JSON_ENCODE_ANY);
-    json_auto_t *read_back = json_loads(brief, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
-    json_array_append_new(spellings, json_string(json_equal(read_back, value) ? brief : exact));
-    budget_spend(budget, 128 + 4 * strlen(exact));
-}
-
-Automaton automaton_of_spellings(const json_t *values, Budget *budget) {
-    json_auto_t *spellings = json_array();
-    for (size_t i = 0; i < json_array_size(values) && !budget_is_spent(budget); i++) {
-        const json_t *value = json_array_get(values, i);
-        if (json_is_array(value) || json_is_object(value))
-            append_spelling(spellings, value, 0, budget); /* with a space after each comma and colon */
-        append_spelling(spellings, value, JSON_COMPACT, budget);
-    }
-    return automaton_of_list(spellings, budget);
+Automaton automaton_of_spellings(Grammar *grammar, const json_t *values) {
+    json_auto_t *spellings = notation_spellings(grammar, values);
+    return automaton_of_list(spellings, &grammar->budget);
 }

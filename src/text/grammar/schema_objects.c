@@ -167,13 +167,6 @@ static bool demands_no_more(Compiler *compiler, const Schemas *theirs, const Sch
 
 /* ---- The ways to write a property */
 
-static Rule key_rest(Grammar *grammar, const char *name) {
-    json_auto_t *key = json_string(name);
-    AUTO_BUFFER text = {0};
-    buffer_append_json(&text, key);
-    return grammar_bytes(grammar, text.data + 1);
-}
-
 /* With a value that fails each of the groups. */
 static bool compile_way(Compiler *compiler, const Property *property, Rule key, IntList groups, Way *way) {
     Rule value;
@@ -185,7 +178,7 @@ static bool compile_way(Compiler *compiler, const Property *property, Rule key, 
 
 /* Any value; one that fails all the vetoes that it can; and if those are few, one that fails each. */
 static bool find_ways(Compiler *compiler, const Object *object, Property *property) {
-    Rule key = key_rest(compiler->grammar, property->name);
+    Rule key = notation_named_key_rest(compiler->grammar, property->name);
     Way *plain = &property->ways[property->way_count++], all = {0};
     if (!compile_way(compiler, property, key, (IntList){0}, plain))
         return false;

@@ -147,8 +147,8 @@ bool schema_string_rest(Compiler *compiler, const Case *plain, Rule *rule) {
         AUTO_STRINGS strings = {0};
         if (!strings_of_case(compiler, plain, &strings))
             return false;
-        json_integer_set(remembered, grammar_string_rest(compiler->grammar, &strings.automaton,
-                                                         strings.max_length, strings.any_characters));
+        json_integer_set(remembered, notation_string_rest(compiler->grammar, &strings.automaton,
+                                                          strings.max_length, strings.any_characters));
     }
     *rule = json_integer_value(remembered);
     return true;
