@@ -149,6 +149,16 @@ def test_a_model_that_does_not_fit_is_told_what_it_needs(flags, tmp_path):
     assert "for weights and activations" in result.stderr and "another process" not in result.stderr
 
 
+def test_gemmas_whole_context_needs_room_only_in_its_global_layers(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(make_checkpoint.SHAPES["gemma-4-31b"] | {"max_position_embeddings": 100000})
+    )
+    report = check(tmp_path, "--gpu-memory=96", "--devices=cuda:0").stdout
+    taken = float(re.search(r"only the last 1024 tokens, so the whole context takes ([\d.]+) GiB", report)[1])
+    window_and_step = 1024 + 2048
+    assert taken * GIB == pytest.approx(100000 * (80 << 10) + window_and_step * (800 << 10), rel=0.005)
+
+
 def test_other_architectures_are_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h"}))
     for flags in [], ["--gpu-memory=80"]:

@@ -91,6 +91,16 @@ def test_tensors_load_under_the_prefixes_that_fine_tuning_tools_give_them(tmp_pa
     assert early_error(tmp_path, name, renamed) < parity.TOLERANCE
 
 
+def test_gemmas_experts_load_from_a_tensor_each_as_quantisers_save_them(tmp_path):
+    tensors = dict(weights("gemma4_moe"))
+    for stack in [key.removesuffix("down_proj") for key in tensors if key.endswith("experts.down_proj")]:
+        gates, ups = np.split(tensors.pop(f"{stack}gate_up_proj"), 2, axis=1)
+        for word, matrices in {"gate": gates, "up": ups, "down": tensors.pop(f"{stack}down_proj")}.items():
+            tensors |= {f"{stack}{index}.{word}_proj.weight": matrix for index, matrix in enumerate(matrices)}
+    assert tensors.keys() != weights("gemma4_moe").keys()
+    assert early_error(tmp_path, "gemma4_moe", tensors) < parity.TOLERANCE
+
+
 def test_a_tensor_under_two_unusual_prefixes_is_refused(tmp_path):
     tensors = dict(weights("mistral3"))
     tensors["module.norm.weight"] = tensors["language_model.model.norm.weight"]

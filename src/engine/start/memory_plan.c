@@ -247,6 +247,21 @@ void plan_warn_of_short_context(const HostSizes *host, MemoryPlan plan) {
                     plan.context);
 }
 
+/* The cache's size in tokens counts every layer, which says too little of a model with windows. */
+static void describe_windows(const HostSizes *host, MemoryPlan plan, Buffer *report) {
+    const ModelMemory *needs = &host->ranks[0].needs;
+    int window = 0;
+    for (int i = 0; i < needs->layout.page_group_count; i++)
+        window = MAX(window, needs->layout.page_groups[i].window);
+    if (window == 0 || window >= plan.context)
+        return;
+    int64_t blocks = blocks_for_sequence(&needs->layout, plan.context, host->limits.tokens);
+    buffer_printf(report,
+                  "windowed layers hold only the last %d tokens, so the whole context takes %.2f GiB of each "
+                  "rank's cache\n",
+                  window, gibibytes(blocks * (int64_t)needs->block));
+}
+
 void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report) {
     for (const RankSizes *rank = host->ranks; rank < host->ranks + host->rank_count; rank++) {
         buffer_printf(
@@ -265,4 +280,5 @@ void plan_describe(const HostSizes *host, MemoryPlan plan, Buffer *report) {
     buffer_printf(report, "context of %d tokens, KV cache of %zu tokens, %d sequences, %d tokens a step\n",
                   plan.context, plan_cache_tokens(&host->ranks[0].needs, plan.blocks), host->limits.sequences,
                   host->limits.tokens);
+    describe_windows(host, plan, report);
 }
