@@ -1,6 +1,9 @@
-"""Gemma 4, gpt-oss and Mistral 3: mistakes that must show, and names that must load. test_kinds.py has their
-agreement with transformers."""
+"""Gemma 4, gpt-oss and Mistral 3: mistakes that must show, names that must load, and equal bits.
 
+test_kinds.py has their agreement with transformers.
+"""
+
+import concurrent.futures
 import functools
 import os
 import subprocess
@@ -12,6 +15,7 @@ import harness
 import parity
 import tiny_families
 import tiny_kinds
+from systemd_harness import NO_START_LIMIT, Service
 
 weights = functools.cache(tiny_kinds.weights)
 
@@ -110,3 +114,30 @@ def test_a_tensor_under_two_unusual_prefixes_is_refused(tmp_path):
     )
     assert result.returncode == os.EX_CONFIG
     assert "module.norm.weight" in result.stderr and "either could be model.norm.weight" in result.stderr
+
+
+def answers(daemon, name, clients):
+    """Three requests that go past the window: their log-probabilities, and their cached tokens."""
+
+    def ask(length):
+        sampling = {"temperature": 0.9 if length % 2 else 0, "seed": 1, "ignore_eos": True, "logprobs": 2}
+        prompt = parity.reference(name)["prompt"][length:][:length]
+        answer = daemon.post("/v1/completions", prompt=prompt, max_tokens=20, **sampling)
+        return answer["choices"][0]["logprobs"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with concurrent.futures.ThreadPoolExecutor(clients) as executor:
+        return tuple(zip(*executor.map(ask, [12, 41, 70]), strict=True))
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss"])
+def test_batching_chunking_and_a_restart_change_no_bit(tmp_path, name):
+    model = tiny_kinds.write(tmp_path / "model", name, weights(name))
+    settings = {"devices": ["cpu", "cpu"], "cpu_threads": 2, "max_sequences": 4, "kv_cache_tokens": 1024}
+    with harness.Daemon(tmp_path / "alone", model, **settings) as daemon:
+        alone, _ = answers(daemon, name, clients=1)
+    with Service(tmp_path, model, unit=NO_START_LIMIT, max_step_tokens=16, **settings) as service:
+        assert answers(service, name, clients=3) == (alone, (0, 0, 0))
+        service.kill()
+        service.wait_for_exit(0)
+        service.wait_until_ready()
+        assert answers(service, name, clients=3) == (alone, (0, 32, 64))
