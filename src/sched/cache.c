@@ -74,10 +74,11 @@ bool cache_share(const Cache *cache, Sequence *sequence, Hit hit) {
         return false;
     sequence->computed = sequence->hit_position = hit.position;
     sequence->fork = hit.fork;
+    sequence->settled[0] = sequence->settled[1] = hit.position;
     sequence->published = hit.position / PAGE_TOKENS;
     for (int group = 0; group < cache->layout.page_group_count; group++) {
         PageTable *table = &sequence->tables[group];
-        table->first = first_page_seen(cache->layout.page_groups[group], hit.position);
+        table->first = table->kept_from = first_page_seen(cache->layout.page_groups[group], hit.position);
         for (int page = 0; page < sequence->published; page++) {
             int32_t number = page < table->first ? NO_UNIT : find(cache, group, sequence, page + 1);
             if (number != NO_UNIT)
@@ -160,20 +161,37 @@ static bool is_likely_wanted(const Sequence *sequence, PageGroup rule, int page)
     return false;
 }
 
+/* A restart goes on from the last page that was logged, and needs the window before that. The step with the
+ * sequence's latest chunk may not have finished, and a generated page is logged a few rounds after it is
+ * full. */
+static void spare_passed_pages(const Cache *cache, Sequence *sequence, int group) {
+    PageTable *table = &sequence->tables[group];
+    PageGroup rule = cache->layout.page_groups[group];
+    int logged =
+        MIN(sequence->settled[0], sequence->computed) - PAGE_TOKENS - STEPS_IN_FLIGHT * (MAX_DRAFTS + 1);
+    for (; cache->enabled && table->kept_from < first_page_seen(rule, logged); table->kept_from++) {
+        int32_t number = find(cache, group, sequence, table->kept_from + 1);
+        if (number == NO_UNIT || is_likely_wanted(sequence, rule, table->kept_from))
+            continue;
+        pool_hold(cache->pool, group, number);
+        pool_release_spare(cache->pool, group, number);
+    }
+}
+
 void cache_settle(const Cache *cache, Sequence *sequence) {
     /* If the last step filled a page with a token that only the device knew, the page has a key by now. */
     cache_publish(cache, sequence);
     if (cache->states)
         states_settle(cache->states, sequence);
+    if (sequence->computed != sequence->settled[1]) {
+        sequence->settled[0] = sequence->settled[1];
+        sequence->settled[1] = sequence->computed;
+    }
     for (int group = 0; group < cache->layout.page_group_count; group++) {
         PageTable *table = &sequence->tables[group];
-        PageGroup rule = cache->layout.page_groups[group];
-        for (; table->first < first_page_seen(rule, sequence->computed); table->first++) {
-            if (is_likely_wanted(sequence, rule, table->first))
-                pool_release(cache->pool, group, table->pages.ids[table->first]);
-            else
-                pool_release_spare(cache->pool, group, table->pages.ids[table->first]);
-        }
+        while (table->first < first_page_seen(cache->layout.page_groups[group], sequence->computed))
+            pool_release(cache->pool, group, table->pages.ids[table->first++]);
+        spare_passed_pages(cache, sequence, group);
     }
 }
 

@@ -157,7 +157,7 @@ static void drop_front(PublicationQueue *queue, size_t count) {
 
 void page_log_published(PageLog *log, int group, int32_t number, const PrefixKey *key) {
     strike(&log->groups[group].entries[number]); /* one that damage to `ends` has hidden */
-    page_log_used(log, group, number, true);
+    page_log_used(log, group, number, USE_HELD);
     log->groups[group].published_at[number] = log->clock;
     push(&log->due, (Publication){group, number, log->clock, *key});
 }
@@ -169,9 +169,11 @@ void page_log_withdrawn(PageLog *log, int group, int32_t number) {
 
 /* What is held outlasts all that is not. Pages are taken and published from a prefix's start, and should be
  * forgotten from its end, so among those the later goes first. */
-void page_log_used(PageLog *log, int group, int32_t number, bool is_held) {
+void page_log_used(PageLog *log, int group, int32_t number, Use use) {
     log->clock++;
-    uint64_t used = log->groups[group].used[number] = is_held ? UINT64_MAX - log->clock : log->clock;
+    const uint64_t orders[] = {
+        [USE_HELD] = UINT64_MAX - log->clock, [USE_RELEASED] = log->clock, [USE_SPARE] = 1};
+    uint64_t used = log->groups[group].used[number] = orders[use];
     Entry *entry = &log->groups[group].entries[number];
     if (atomic_load(&entry->used) != 0)
         atomic_store_explicit(&entry->used, used, memory_order_relaxed);

@@ -134,7 +134,7 @@ void pool_hold(Pool *pool, int group, int32_t number) {
     TAILQ_REMOVE(&block->unheld, unit, in_block);
     block->idle -= unit->is_published;
     if (pool->log && unit->is_published)
-        page_log_used(pool->log, group, number, true);
+        page_log_used(pool->log, group, number, USE_HELD);
     pool->groups[group].held_units++;
     pool->groups[group].held_blocks += block->held++ == 0;
     requeue(pool, block);
@@ -161,7 +161,7 @@ static void release(Pool *pool, int group, int32_t number, bool is_spare) {
         unit->released_at = is_spare ? 0 : ++pool->releases;
         block->released_at = MAX(block->released_at, unit->released_at);
         if (pool->log)
-            page_log_used(pool->log, group, number, false);
+            page_log_used(pool->log, group, number, is_spare ? USE_SPARE : USE_RELEASED);
     } else {
         TAILQ_INSERT_HEAD(&block->unheld, unit, in_block);
     }

@@ -17,6 +17,7 @@ typedef enum SequenceState {
 typedef struct PageTable {
     TokenList pages;
     int first;
+    int kept_from; /* it has let go of those from here to `first`, but a restart may need them */
 } PageTable;
 
 /* keys[i] covers the first i + 1 pages. They are worked out when first needed. */
@@ -57,6 +58,7 @@ typedef struct Sequence {
     PageTable tables[MAX_PAGE_GROUPS];
     int published;          /* so many pages from the first were shared, or offered to the prefix cache */
     int hit_position, fork; /* of the Hit that it started from */
+    int settled[2];         /* `computed` after its last two chunks, the earlier first */
     PrefixKeys prefixes;
     StateCursor cursor;
     bool has_run;

@@ -5,7 +5,8 @@
 #include "tpd/page_log.h"
 
 enum {
-    LONGEST = 150
+    LONGEST = 150,
+    STEP_TOKENS = 64,
 };
 
 /* A world with what outlives its scheduler. */
@@ -227,23 +228,41 @@ static void flipped_bits_cost_only_their_entries(void **state) {
 
 /* ---- What is left to compute again */
 
+/* The cache is full of other text, as it is after an hour's work, so whatever gives way is soon written over.
+ */
+static int lost_by_kill(CacheLayout layout, int prompt, int steps) {
+    SchedulerLimits limits = roomy;
+    limits.layout = layout;
+    limits.tokens = STEP_TOKENS;
+    limits.blocks = limits.idle_blocks = 24;
+    Life *life = life_new(limits, 1);
+    for (int i = 0; i < 16; i++)
+        submit_after(life->world, NULL, 0, 65, 1);
+    run_until_idle(life);
+
+    Client *client = submit_after(life->world, NULL, 0, prompt, prompt < 100 ? 160 : 1);
+    for (int end = life->world->planned + steps; life->world->planned < end;)
+        assert_true(begin_step(life) || end_step(life));
+    int length = client->length;
+    restart(life);
+    run_until_idle(life);
+    int lost = length - client->cached;
+    life_free(life);
+    return lost;
+}
+
 static void a_stream_loses_only_its_last_pages_whenever_it_is_killed(void **state) {
-    for (int has_states = 0; has_states < 2; has_states++) {
-        for (int steps = 50; steps < 50 + 2 * PAGE_TOKENS; steps++) {
-            SchedulerLimits limits = roomy;
-            limits.layout.has_states = has_states;
-            limits.idle_blocks = limits.blocks;
-            Life *life = life_new(limits, 1);
-            Client *client = submit(life->world, (Job){.token_count = 70, .max_length = 200});
-            while (life->world->planned < steps)
-                assert_true(begin_step(life) || end_step(life));
-            int length = client->length;
-            restart(life);
-            run_until_idle(life);
-            assert_in_range(length - client->cached, 1, PAGE_TOKENS + STEPS_IN_FLIGHT + 1);
-            life_free(life);
-        }
-    }
+    const CacheLayout layouts[] = {
+        roomy.layout, {1, {{0, 1}}, true}, {1, {{40, 1}}, false}, {2, {{40, 2}, {0, 3}}, false}};
+    for (size_t i = 0; i < COUNT_OF(layouts); i++)
+        for (int steps = 120; steps < 120 + 2 * PAGE_TOKENS; steps++)
+            assert_in_range(lost_by_kill(layouts[i], 70, steps), 1, PAGE_TOKENS + STEPS_IN_FLIGHT + 1);
+}
+
+static void a_prompt_loses_only_the_steps_in_flight_even_behind_a_window(void **state) {
+    const CacheLayout layout = {1, {{40, 1}}, false};
+    for (int steps = 3; steps < 8; steps++)
+        assert_int_equal(lost_by_kill(layout, 500, steps), 500 - (steps - STEPS_IN_FLIGHT) * STEP_TOKENS);
 }
 
 static int cached_after_restart(Life *life, const Client *client) {
@@ -292,6 +311,7 @@ int main(void) {
         cmocka_unit_test(nothing_of_an_aborted_step_is_used),
         cmocka_unit_test(flipped_bits_cost_only_their_entries),
         cmocka_unit_test(a_stream_loses_only_its_last_pages_whenever_it_is_killed),
+        cmocka_unit_test(a_prompt_loses_only_the_steps_in_flight_even_behind_a_window),
         cmocka_unit_test(a_finished_answer_is_kept_to_its_last_page),
         cmocka_unit_test(the_longest_unused_still_gives_way_first_and_from_its_end),
     };

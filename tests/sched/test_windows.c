@@ -55,8 +55,8 @@ static void a_hit_is_the_deepest_position_that_both_groups_can_serve(void **stat
     Client *first = submit_after(world, NULL, 0, 400, 1);
     run_to_the_end(world);
     assert_int_equal(cached_of(world, first->tokens, 401), 400);
-    /* The full group has all its pages, but of the window's early ones, all but the first made room. */
-    assert_int_equal(cached_of(world, first->tokens, 100), PAGE_TOKENS);
+    /* The full group has all its pages, but the window's early ones made room for them. */
+    assert_int_equal(cached_of(world, first->tokens, 100), 0);
     world_free(world);
 }
 
