@@ -26,7 +26,7 @@ harness: Any = importlib.import_module("harness")
 systemd_harness: Any = importlib.import_module("systemd_harness")
 
 STORE_SIZE = 64
-PROPERTIES = ["Type=notify", "Restart=on-failure", "RestartSec=100ms", f"FileDescriptorStoreMax={STORE_SIZE}"]
+PROPERTIES = ["Type=notify", "Restart=on-failure", "RestartSec=10ms", f"FileDescriptorStoreMax={STORE_SIZE}"]
 REQUEST = {
     "messages": [{"role": "user", "content": "Tell me a story about a lighthouse keeper."}],
     "max_tokens": 120,

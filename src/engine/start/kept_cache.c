@@ -191,7 +191,8 @@ bool cache_adopt(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
     if (!keeps_cache(pool))
         return true;
-    startup->log_descriptor = store_claim(pool->options.store, LOG_NAME, NULL);
+    if (pool->options.config->cluster.host == 0)
+        startup->log_descriptor = store_claim(pool->options.store, LOG_NAME, NULL);
     bool has_any = false;
     for (int i = 0; i < pool->rank_count; i++) {
         RankStartup *own = &startup->ranks[i];

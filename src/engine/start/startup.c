@@ -162,14 +162,10 @@ static bool connect_ranks(Startup *startup, Error *error) {
     return right;
 }
 
-/* systemd lets go of it in its own time. Until it has, that memory would be missing from the KV cache. */
-static bool drop_stale_memory(Startup *startup, Error *error) {
+/* Waits until the GPUs' free memory has stopped growing. */
+static bool await_freed_memory(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
-    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, WEIGHTS_PREFIX);
-    dropped |= startup->has_dropped;
-    for (int i = 0; i < pool->rank_count; i++)
-        dropped |= startup->ranks[i].weights_refused;
-    if (!dropped || pool->devices.names[0].kind == DEVICE_CPU)
+    if (pool->devices.names[0].kind == DEVICE_CPU)
         return true;
     for (size_t before = 0, now = 1; now > before;) {
         sleep_seconds(0.25);
@@ -181,6 +177,18 @@ static bool drop_stale_memory(Startup *startup, Error *error) {
             now += startup->ranks[i].memory.free;
     }
     return true;
+}
+
+/* systemd lets go of it in its own time. Until it has, that memory would be missing from the KV cache. */
+static bool drop_stale_memory(Startup *startup, Error *error) {
+    RankPool *pool = startup->pool;
+    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, WEIGHTS_PREFIX);
+    dropped |= startup->has_dropped;
+    for (int i = 0; i < pool->rank_count; i++)
+        dropped |= startup->ranks[i].weights_refused;
+    /* A new cache is sized by what is free. A kept one has its size, and waits only if that proves too
+     * little. */
+    return !dropped || startup->kept_blocks > 0 || await_freed_memory(startup, error);
 }
 
 static HostSizes sizes_of(const Startup *startup) {
@@ -202,15 +210,20 @@ static HostSizes sizes_of(const Startup *startup) {
 static bool fit_kept_cache(Startup *startup, Error *error) {
     if (startup->kept_blocks == 0)
         return true;
-    if (!rank_pool_call(startup->pool, measure_memory, startup, NULL, error))
-        return false;
-    HostSizes host = sizes_of(startup);
-    startup->has_cache = plan_around_cache(&host, startup->kept_blocks, &startup->plan);
-    if (!startup->has_cache)
-        return cache_give_up(startup, "too little memory is left beside it", error) &&
-               drop_stale_memory(startup, error);
-    plan_warn_of_short_context(&host, startup->plan);
-    return true;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        /* The last process's memory, or its weights', may still be on its way back. */
+        if ((attempt > 0 && !await_freed_memory(startup, error)) ||
+            !rank_pool_call(startup->pool, measure_memory, startup, NULL, error))
+            return false;
+        HostSizes host = sizes_of(startup);
+        startup->has_cache = plan_around_cache(&host, startup->kept_blocks, &startup->plan);
+        if (startup->has_cache) {
+            plan_warn_of_short_context(&host, startup->plan);
+            return true;
+        }
+    }
+    return cache_give_up(startup, "too little memory is left beside it", error) &&
+           await_freed_memory(startup, error);
 }
 
 static bool divide_memory(Startup *startup, double deadline, Error *error) {
