@@ -144,9 +144,13 @@ void cache_accept_draft(const Cache *cache, Sequence *sequence) {
     publish_pages(cache, sequence);
 }
 
-/* The rows will store the same keys and values again, so the pages stay as they are. */
+/* Those who share the pages will find the same keys and values there. But a drafter's depend on the draw, so
+ * the pages are published anew, with new stamps. */
 void cache_undo(const Cache *cache, Sequence *sequence) {
     sequence->computed = cache->states ? states_undo(cache->states, sequence) : sequence->computed - 1;
+    for (; sequence->published > sequence->computed / PAGE_TOKENS; sequence->published--)
+        for (int group = 0; group < cache->layout.page_group_count; group++)
+            pool_withdraw(cache->pool, group, sequence->tables[group].pages.ids[sequence->published - 1]);
 }
 
 /* A hit needs only the window before it, so a long text's other pages would push out much that is worth more:

@@ -217,8 +217,9 @@ static void whatever_the_log_names_after_a_kill_is_intact(void **state) {
     assert_int_equal(run_lives(HARM_KILL).refused, 0);
 }
 
+/* Nor does any step write to what is logged. */
 static void nothing_of_an_aborted_step_is_used(void **state) {
-    run_lives(HARM_ABORT);
+    assert_int_equal(run_lives(HARM_ABORT).refused, 0);
 }
 
 static void flipped_bits_cost_only_their_entries(void **state) {
