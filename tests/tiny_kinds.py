@@ -211,6 +211,7 @@ QUANTISED = {
             }
         ),
     ),
+    "gpt_oss_mxfp4": (tiny_families.GPT_OSS, {"quant_method": "mxfp4"}),
     "modelopt_experts": (WIDE_EXPERTS, tiny_quantised.modelopt("NVFP4", ignore=["lm_head"])),
     # As NVIDIA publishes Qwen3.6: mixers in FP8, and the MLPs and the head in NVFP4.
     "modelopt_hybrid": (
@@ -301,7 +302,8 @@ def weights(name, pack=tiny_quantised.pack):
     for key, shape in (weight for shard in checkpoint_layout.shards(config) for weight in shard.items()):
         if settings and (own := tiny_quantised.settings_for(settings, key)):
             parts = pack(own, tiny_quantised.seeded(own, key, shape, _gain(key)))
-            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
+            stem = key.removesuffix("weight")
+            tensors |= {key if word == "weight" else stem + word: part for word, part in parts.items()}
         elif key.endswith(checkpoint_layout.F32_ENDINGS):
             tensors[key] = tiny.Typed("F32", _values(config, key, shape))
         else:

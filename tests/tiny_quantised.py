@@ -123,6 +123,8 @@ def settings_for(settings, name):
             if re.fullmatch(group["targets"][0].removeprefix("re:"), module):
                 return settings | {"format": group["format"], "config_groups": {"group_0": group}}
         return None
+    if settings["quant_method"] == "mxfp4":
+        return settings if name.endswith("_proj") else None
     if own := settings.get("extra_config", {}).get(module):
         return settings | own if own["bits"] < 16 else None
     return settings if covers(settings, name) else None
@@ -135,6 +137,7 @@ class Matrix:
     zeros: np.ndarray | None  # the integers' zero points, shaped as the scales
     order: np.ndarray | None = None  # [columns]: each one's group, in activation order
     global_scale: np.ndarray | None = None  # NVFP4's, as it is stored
+    experts: int = 1  # among whom gpt-oss shares the rows out
 
 
 def _scales(name, typical, *shape):
@@ -197,6 +200,9 @@ def _seeded_integers(settings, name, shape, deviation):
 
 
 def seeded(settings, name, shape, gain):
+    if len(shape) == 3:  # gpt-oss's experts, whose shape is that of transposed matrices
+        matrix = seeded(settings, name, (shape[0] * shape[2], shape[1]), gain)
+        return dataclasses.replace(matrix, experts=shape[0])
     make = {"fp8": _seeded_fp8, "nvfp4": _seeded_fp4, "mxfp4": _seeded_fp4}.get(
         type_of(settings), _seeded_integers
     )
@@ -226,6 +232,12 @@ def _pack_fp4(settings, matrix):
     elements = tiny.Typed("U8", matrix.codes[:, ::2] | matrix.codes[:, 1::2] << 4)
     if matrix.global_scale is None:
         exponents = tiny.Typed("U8", (matrix.scales.view("<u4") >> 23).astype(np.uint8))
+        if settings["quant_method"] == "mxfp4":
+            exponents.values = exponents.values.reshape(matrix.experts, -1, matrix.scales.shape[1])
+            return {
+                "_blocks": tiny.Typed("U8", elements.values.reshape(*exponents.shape, 16)),
+                "_scales": exponents,
+            }
         return {"weight_packed": elements, "weight_scale": exponents}
     scales = {"weight_scale": tiny.Typed("F8_E4M3", _e4m3(matrix.scales))}
     if settings["quant_method"] == "modelopt":

@@ -21,6 +21,7 @@ from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny
 import tiny_quantised
@@ -104,6 +105,12 @@ def _pack_integers(settings, codes, scales, zeros, order, dtype):
 
 
 def _pack_fp4(settings, matrix):
+    if settings["quant_method"] == "mxfp4":  # transformers can pack these only on a GPU
+        parts = _pack_fp4(
+            tiny_quantised.compressed(packing="mxfp4-pack-quantized", **tiny_quantised.MXFP4), matrix
+        )
+        exponents = parts["weight_scale"].reshape(matrix.experts, -1, matrix.scales.shape[1])
+        return {"_blocks": parts["weight_packed"].reshape(*exponents.shape, 16), "_scales": exponents}
     scales, levels = torch.from_numpy(matrix.scales), torch.from_numpy(tiny_quantised.E2M1[matrix.codes])
     weight = levels * scales.repeat_interleave(levels.shape[1] // scales.shape[1], 1)
     state = {"weight": weight, "weight_scale": scales}
@@ -157,6 +164,8 @@ def pack(settings, matrix, dtype):
 
 def unpack(settings, parts):
     """The weights that the library reads from them. Scales are widened first, so that no product rounds."""
+    if settings["quant_method"] == "mxfp4":
+        return convert_moe_packed_tensors(parts["_blocks"], parts["_scales"], dtype=torch.float32)
     parts = {word: part.float() if "scale" in word else part for word, part in parts.items()}
     if settings["quant_method"] == "fp8":
         return Fp8Dequantize(None).convert(parts | {"weight$": parts["weight"]})["weight"]

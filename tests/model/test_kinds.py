@@ -100,6 +100,11 @@ MISREADINGS = {
     "divided by what multiplies": ("modelopt_hybrid", "up_proj.weight_scale_2", np.reciprocal),
     "nibbles swapped": ("modelopt_experts", "o_proj.weight", lambda pairs: pairs >> 4 | pairs << 4),
     "exponents off by one": ("compressed_mixture", "1.mlp.up_proj.weight_scale", lambda powers: powers + 1),
+    "gates before ups": (
+        "gpt_oss_mxfp4",
+        "gate_up_proj_blocks",
+        lambda rows: np.hstack([rows[:, ::2], rows[:, 1::2]]),
+    ),
     "bytes swapped": ("compressed_asymmetric_hybrid", "o_proj.weight_zero_point", np.ndarray.byteswap),
 }
 

@@ -9,6 +9,7 @@ import jinja2.ext
 import jinja2.sandbox
 import pytest
 
+import answer_driver
 import harness
 
 pytestmark = pytest.mark.one_thread
@@ -314,6 +315,42 @@ def test_published_templates_render_tool_calls(render, name, tools, length):
         "tools": tools,
         "add_generation_prompt": True,
         "variables": variables,
+    }
+    assert render(source, **request) == {"prompt": reference(source, **request)}
+
+
+@needs_published
+@pytest.mark.parametrize(
+    "name", ["google--gemma-4-31B-it", "mistralai--Mistral-Medium-3.5-128B", "openai--gpt-oss-120b"]
+)
+def test_templates_that_spell_out_schemas_render_an_agents_conversation(render, name):
+    source = (PUBLISHED.parents[1] / "cases" / "templates" / f"{name}.jinja").read_text()
+    odd = answer_driver.function(
+        "odd",
+        nested={
+            "type": "array",
+            "items": {
+                "type": ["object", "null"],
+                "properties": {"Z": {}, "a": {"type": "number", "default": 1e-7}},
+            },
+        },
+        either={"type": ["string", "null"], "nullable": True, "oneOf": [{"type": "string", "default": "é"}]},
+        free={"type": "object", "description": "a\nb", "additionalProperties": {"type": "boolean"}},
+    )
+    call = {"id": "abcdefghi", "function": dict(zip(["name", "arguments"], answer_driver.TUNE, strict=True))}
+    turn = [
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "content": '"é"\n'},
+    ]
+    request = {
+        "messages": [
+            {"role": "system", "content": "Act."},
+            {"role": "user", "content": "Go."},
+            *turn * 3,
+        ],
+        "tools": [*answer_driver.TOOLS, odd],
+        "add_generation_prompt": True,
+        "variables": {"bos_token": "<s>", "eos_token": "</s>", "enable_thinking": True},
     }
     assert render(source, **request) == {"prompt": reference(source, **request)}
 

@@ -170,6 +170,11 @@ CASED_WORDS = (  # Mistral Nemo's
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+CASED_WORDS_WITH_ENDINGS = (  # gpt-oss's
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{ENDING}|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 FLAGGED = [
     added_token("<left>", lstrip=True),
     added_token("<right>", rstrip=True),
@@ -188,6 +193,7 @@ SMALL = {
     "punctuation": lambda: byte_level({"type": "Punctuation", "behavior": "Contiguous"}),
     "ignore-merges": lambda: byte_level(split(WORDS), options={"ignore_merges": True}),
     "nemo": lambda: byte_level(split(CASED_WORDS), options={"ignore_merges": True}),
+    "gpt-oss": lambda: byte_level(split(CASED_WORDS_WITH_ENDINGS), options={"ignore_merges": True}),
     "literal": lambda: byte_level(split(".", "MergedWithPrevious", kind="String")),
     "inverted": lambda: byte_level(split(r"\p{L}+|\s", "Removed", invert=True)),
     "replace": lambda: byte_level(split(WORDS), normalizer=replace(" {2,}", " ", "Regex")),
@@ -198,6 +204,14 @@ SMALL = {
         for form in ["NFC", "NFD", "NFKC", "NFKD"]
     },
     "prepend": lambda: sentencepiece(normalizer=PREPEND),
+    "gemma": lambda: sentencepiece(
+        normalizer=replace(" ", "▁"),
+        pre_tokenizer=split(" ", "MergedWithPrevious", kind="String"),
+        decoder={
+            "type": "Sequence",
+            "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}],
+        },
+    ),
     "prepend-flags": lambda: sentencepiece(normalizer=PREPEND, added=FLAGGED),
     "metaspace-first": lambda: sentencepiece(pre_tokenizer=metaspace("first", False), added=FLAGGED),
     "metaspace-always": lambda: sentencepiece(pre_tokenizer=metaspace("always", True)),
