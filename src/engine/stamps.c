@@ -20,7 +20,7 @@ static void enqueue(Rank *rank, const UnitList *list, uint8_t *matches) {
     UnitExtent *extents = cache->extents;
     for (int i = 0; i < list->count; i++) {
         KeyedUnit unit = list->units[i];
-        size_t bytes = slice / units_per_block(&needs.layout, unit.group);
+        size_t bytes = slice / MAX(units_per_block(&needs.layout, unit.group), 1);
         size_t slot = units_before(&needs.layout, cache->block_count, unit.group) + unit.number;
         extents[i] = (UnitExtent){cache->data + unit.number * bytes, bytes, unit.seed, cache->stamps + slot};
     }

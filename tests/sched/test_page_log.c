@@ -39,7 +39,8 @@ static void life_free(Life *life) {
 
 static uint64_t checksum(const Life *life, KeyedUnit unit) {
     const SimulatedCache *cache = &life->world->cache;
-    int per_block = units_per_block(&cache->limits.layout, unit.group), block = unit.number / per_block;
+    int per_block = MAX(units_per_block(&cache->limits.layout, unit.group), 1);
+    int block = unit.number / per_block;
     const Entry *entries = &cache->entries[block][(size_t)(unit.number % per_block) * PAGE_TOKENS];
     uint64_t sum = unit.seed + cache->owners[block];
     for (int i = 0; i < (unit.group == STATE_GROUP ? 1 : PAGE_TOKENS); i++)
