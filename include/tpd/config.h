@@ -28,6 +28,11 @@ typedef enum Switch {
     SWITCH_OFF,
 } Switch;
 
+typedef enum CacheType {
+    CACHE_TYPE_AUTO, /* that of the activations */
+    CACHE_TYPE_FP8,
+} CacheType;
+
 /* A string is NULL when its key is unset and has no default. */
 typedef struct Config {
     char *model;
@@ -43,6 +48,7 @@ typedef struct Config {
     int request_memory_mib;
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
+    CacheType kv_cache_type;
     bool prefix_cache;
     Switch images;
     int max_image_tokens;

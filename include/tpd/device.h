@@ -6,6 +6,8 @@
  * Tensors there may have more rows than the step; the extra rows hold rubbish and reach no result. */
 #pragma once
 
+#include <string.h>
+
 #include "tpd/base.h"
 #include "tpd/card.h"
 #include "tpd/comm.h"
@@ -20,6 +22,18 @@ typedef enum StepKind {
     STEP_MIXED,
 } StepKind;
 
+enum {
+    MAX_ATTENTION_SHAPES = 2 * MAX_PAGE_GROUPS /* a drafter may have other queries for the same pages */
+};
+
+/* What decides how a GPU divides a layer's attention among its blocks. */
+typedef struct AttentionShape {
+    int heads;
+    int kv_heads;
+    int head_size;
+    int window;
+} AttentionShape;
+
 /* The largest shapes that one rank will use, from which a backend sizes its scratch memory. */
 typedef struct DeviceLimits {
     int tokens;      /* rows in a step */
@@ -32,6 +46,9 @@ typedef struct DeviceLimits {
     int heads;
     int kv_heads;
     int head_size;
+    int attention_count; /* of different shapes */
+    AttentionShape attentions[MAX_ATTENTION_SHAPES];
+    bool has_fp8_cache;
     int experts; /* 0 without any */
     int chosen_experts;
     int expert_width;
@@ -40,6 +57,14 @@ typedef struct DeviceLimits {
     int reordered;            /* the widest that reorder() gives to a quantised product; 0 without any */
     int vocabulary_rows;      /* this rank's, with padding */
 } DeviceLimits;
+
+/* Its index among the limits' shapes, or their count. */
+static inline int find_attention(const DeviceLimits *limits, AttentionShape shape) {
+    int index = 0;
+    while (index < limits->attention_count && memcmp(&limits->attentions[index], &shape, sizeof shape) != 0)
+        index++;
+    return index;
+}
 
 /* The most entries in Step.pages. */
 static inline size_t max_step_pages(const DeviceLimits *limits) {
@@ -249,5 +274,6 @@ void device_norm_matmul(Device *device, Tensor out, const AddNorm *add_norm, Ten
 void device_norm_glu(Device *device, Tensor gated, const AddNorm *add_norm, Tensor weight, Glu glu);
 /* Copies host memory of any size to the device. */
 void device_upload(Device *device, void *destination, const void *source, size_t bytes);
-/* Converts between element types on the host, rounding to nearest even. */
+/* Converts between element types on the host, rounding to nearest even. FP8 has no scale here, and saturates.
+ */
 void convert_elements(void *destination, DataType to, const void *source, DataType from, size_t count);

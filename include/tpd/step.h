@@ -179,7 +179,7 @@ typedef struct Step {
     StepSequence sequences[STEP_MAX_SEQUENCES];
     StepSample samples[STEP_MAX_SEQUENCES];
     StepToken tokens[STEP_MAX_TOKENS];
-    int32_t pages[]; /* [page_count] */
+    int32_t pages[]; /* [page_count]: for each sequence in turn, each group's up to its length */
 } Step;
 
 static inline size_t step_size(size_t page_count) {

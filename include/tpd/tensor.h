@@ -2,6 +2,7 @@
  * it. */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 
 #include "tpd/glu.h"
@@ -91,6 +92,7 @@ typedef struct Attention {
     void *cache;        /* this layer's part of page 0: [kv_heads][key, value][PAGE_TOKENS][head_size], as
                            activations */
     size_t page_stride; /* bytes from there to its part of page 1; a multiple of 256 */
+    bool has_fp8_cache; /* it holds e4m3 instead, without scales and in the backend's order */
 
     /* What few families have. Each may be 0. */
     float score_scale;      /* multiplies the product of a query and a key; 0 is 1 / sqrt(head_size) */
@@ -111,6 +113,10 @@ HOST_AND_DEVICE int rope_position(const StepToken *token, const Attention *atten
     if (axis == 2 && i / 3 < attention->axis_pairs[1])
         return position + token->image.across;
     return position;
+}
+
+static inline float attention_score_scale(const Attention *attention) {
+    return attention->score_scale > 0 ? attention->score_scale : 1 / sqrtf((float)attention->head_size);
 }
 
 typedef struct Norm {

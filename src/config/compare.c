@@ -22,6 +22,7 @@ static bool same_values(KeyType type, const void *a, const void *b) {
         return *(const bool *)a == *(const bool *)b;
     case KEY_SWITCH:
         return *(const Switch *)a == *(const Switch *)b;
+    case KEY_CHOICE:
     case KEY_INTEGER:
         return *(const int *)a == *(const int *)b;
     case KEY_NUMBER:

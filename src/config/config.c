@@ -102,6 +102,19 @@ static bool store_switch(Switch *field, const ConfigKey *key, const json_t *valu
     return true;
 }
 
+static bool store_choice(int *field, const ConfigKey *key, const json_t *value, Error *error) {
+    AUTO_BUFFER wanted = {0};
+    for (int i = 0; key->words[i]; i++) {
+        json_auto_t *word = json_string(key->words[i]);
+        if (json_equal(value, word)) {
+            *field = i;
+            return true;
+        }
+        buffer_printf(&wanted, "%s\"%s\"", i == 0 ? "" : key->words[i + 1] ? ", " : " or ", key->words[i]);
+    }
+    return refuse(key, wanted.data, value, error);
+}
+
 static bool store_number(void *field, const ConfigKey *key, const json_t *value, Error *error) {
     bool whole = key->type == KEY_INTEGER;
     double number = json_number_value(value);
@@ -130,6 +143,8 @@ static bool store(Config *config, const ConfigKey *key, const json_t *value, Err
         return store_boolean(field, key, value, error);
     case KEY_SWITCH:
         return store_switch(field, key, value, error);
+    case KEY_CHOICE:
+        return store_choice(field, key, value, error);
     case KEY_INTEGER:
     case KEY_NUMBER:
         return store_number(field, key, value, error);

@@ -11,6 +11,7 @@ enum {
 };
 
 #define FIELD(path) .name = #path, .offset = offsetof(Config, path)
+#define WORDS(...) .words = ((const char *const[]){__VA_ARGS__, NULL})
 
 const ConfigKey config_keys[] = {
     {FIELD(model), KEY_PATH, NULL, 0, 0},
@@ -26,6 +27,7 @@ const ConfigKey config_keys[] = {
     {FIELD(request_memory_mib), KEY_INTEGER, "896", 1, 1 << 20},
     {FIELD(max_step_tokens), KEY_INTEGER, "0", 16, STEP_MAX_TOKENS},
     {FIELD(kv_cache_tokens), KEY_INTEGER, "0", PAGE_TOKENS, 1 << 30},
+    {FIELD(kv_cache_type), KEY_CHOICE, "auto", WORDS("auto", "fp8")},
     {FIELD(prefix_cache), KEY_BOOLEAN, "true", 0, 0},
     {FIELD(images), KEY_SWITCH, "auto", 0, 0},
     {FIELD(max_image_tokens), KEY_INTEGER, "4096", 1, 16384},

@@ -8,6 +8,7 @@ typedef enum KeyType {
     KEY_PATH,    /* a string, in which a leading ~/ is the home directory */
     KEY_BOOLEAN, /* bool */
     KEY_SWITCH,  /* Switch */
+    KEY_CHOICE,  /* an enum, whose values are the places of the key's words */
     KEY_INTEGER, /* int */
     KEY_NUMBER,  /* double */
     KEY_DEVICES, /* DeviceList */
@@ -23,6 +24,7 @@ typedef struct ConfigKey {
     const char *fallback; /* the default, as a flag would spell it; NULL leaves a string unset */
     double minimum;       /* a number may also equal its default: that is how 0 comes to mean "automatic" */
     double maximum;
+    const char *const *words; /* of a choice; the list ends in NULL */
 } ConfigKey;
 
 extern const ConfigKey config_keys[];

@@ -1,5 +1,5 @@
-/* Conversion between element types on the host. Everything passes through f32, which holds both of the
- * 16-bit types exactly. The functions for single elements choose between values and do not branch, so that
+/* Conversion between element types on the host. Everything passes through f32, which holds the
+ * narrower types exactly. The functions for single elements choose between values and do not branch, so that
  * the compiler turns the loops into vector code. */
 #include <string.h>
 
@@ -54,10 +54,22 @@ static inline uint16_t narrow_bf16(uint32_t bits) {
     return (uint16_t)choose(is_nan, bits >> 16 | 0x40, round_off(bits, 16));
 }
 
+/* In the places of an f16's bits, an FP8's make 1/256 of its value. */
+static inline uint32_t widen_fp8(uint8_t byte) {
+    return bits_of(float_of(widen_f16((byte & 0x80) << 8 | (byte & 0x7F) << 7)) * 256);
+}
+
+static inline uint8_t narrow_fp8(uint32_t bits) {
+    uint32_t magnitude = MIN(bits & 0x7FFFFFFF, bits_of(448));
+    uint32_t normal = round_off(magnitude - ((127u - 7) << 23), 20);
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0x1p14f) - bits_of(0x1p14f); /* as for f16 */
+    return (uint8_t)((bits >> 24 & 0x80) | choose(magnitude < bits_of(0x1p-6f), subnormal, normal));
+}
+
 /* Sources and destinations go through memcpy() because they may have any alignment. */
 static inline void widen_block(uint32_t *wide, const void *source, DataType from) {
     uint16_t narrow[BLOCK];
-    memcpy(narrow, source, sizeof narrow);
+    memcpy(narrow, source, from == TYPE_FP8 ? BLOCK : sizeof narrow);
     switch (from) {
     case TYPE_F32:
         memcpy(wide, source, BLOCK * sizeof *wide);
@@ -70,7 +82,14 @@ static inline void widen_block(uint32_t *wide, const void *source, DataType from
         for (int i = 0; i < BLOCK; i++)
             wide[i] = widen_f16(narrow[i]);
         return;
-    case QUANTISED_TYPES:
+    case TYPE_FP8:
+        for (int i = 0; i < BLOCK; i++)
+            wide[i] = widen_fp8(((const uint8_t *)narrow)[i]);
+        return;
+    case TYPE_INT4:
+    case TYPE_INT8:
+    case TYPE_NVFP4:
+    case TYPE_MXFP4:
         break;
     }
     wrong_type();
@@ -92,7 +111,14 @@ static inline void narrow_block(void *destination, DataType to, const uint32_t *
             narrow[i] = narrow_f16(wide[i]);
         memcpy(destination, narrow, sizeof narrow);
         return;
-    case QUANTISED_TYPES:
+    case TYPE_FP8:
+        for (int i = 0; i < BLOCK; i++)
+            ((uint8_t *)destination)[i] = narrow_fp8(wide[i]);
+        return;
+    case TYPE_INT4:
+    case TYPE_INT8:
+    case TYPE_NVFP4:
+    case TYPE_MXFP4:
         break;
     }
     wrong_type();

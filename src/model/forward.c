@@ -133,6 +133,7 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .epsilon = architecture->epsilon,
         .group = model->cache_map.places[layer].group,
         .cache = cache_of(model, layer),
+        .has_fp8_cache = model->limits.has_fp8_cache,
         .page_stride = model->cache_map.places[layer].stride,
         .score_scale = spec.score_scale,
         .normalizes_values = spec.normalizes_values,

@@ -88,7 +88,8 @@ Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int ran
     }
     model->memory.read_for_token = bytes_read_for_token(model);
     place_activations(model);
-    model->cache_map = map_cache(architecture, rank_count, device->activation_type, &model->memory);
+    model->cache_map = map_cache(architecture, rank_count,
+                                 limits->has_fp8_cache ? TYPE_FP8 : device->activation_type, &model->memory);
     return model;
 }
 

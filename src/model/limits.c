@@ -23,6 +23,10 @@ static void cover_layer(const Architecture *architecture, int layer, int rank_co
     raise_to(&limits->heads, attention.heads);
     raise_to(&limits->kv_heads, attention.kv_heads);
     raise_to(&limits->head_size, attention.head_size);
+    AttentionShape shape = {attention.heads, attention.kv_heads, attention.head_size, attention.window};
+    if (spec->mixer == MIXER_ATTENTION && limits->attention_count < MAX_ATTENTION_SHAPES &&
+        find_attention(limits, shape) == limits->attention_count)
+        limits->attentions[limits->attention_count++] = shape;
 
     Recurrence recurrence = recurrence_of_rank(spec->recurrence, rank_count);
     raise_to(&limits->recurrence.key_heads, recurrence.key_heads);

@@ -29,6 +29,8 @@ static json_t *describe(const Config *config, const ConfigKey *key) {
     }
     case KEY_BOOLEAN:
         return json_boolean(*(const bool *)field);
+    case KEY_CHOICE:
+        return json_string(key->words[*(const int *)field]);
     case KEY_SWITCH:
         return *(const Switch *)field == SWITCH_AUTO ? json_string("auto")
                                                      : json_boolean(*(const Switch *)field == SWITCH_ON);

@@ -41,6 +41,23 @@ int write_step(Step *step, const Extent *extents, int count, int decode_count) {
     return total;
 }
 
+/* The GPU has the first eight of each 16 columns in the even bytes. */
+static Pair make_fp8_cache(Twins *twins, int rows, int columns, const float *values) {
+    size_t count = (size_t)rows * columns;
+    AUTO_FREE uint8_t *plain = allocate(count, 1);
+    AUTO_FREE uint8_t *mixed = allocate(count, 1);
+    convert_elements(plain, TYPE_FP8, values, TYPE_F32, count);
+    for (size_t i = 0; i < count; i++)
+        mixed[i] = plain[i / 16 * 16 + i % 2 * 8 + i % 16 / 2];
+    Pair pair;
+    EACH_SIDE (side) {
+        Device *device = twins->devices[side];
+        pair.on[side] = tensor_of(device->ops->allocate(device, count), TYPE_FP8, rows, columns);
+        device_upload(device, pair.on[side].data, side == SIDE_GPU ? mixed : plain, count);
+    }
+    return pair;
+}
+
 /* One row for each key and value. What lies beyond a sequence's end is `beyond`. */
 static Pair make_cache(Twins *twins, int page_count, float beyond) {
     int size = twins->limits.head_size, page_rows = twins->limits.kv_heads * 2 * PAGE_TOKENS;
@@ -54,7 +71,18 @@ static Pair make_cache(Twins *twins, int page_count, float beyond) {
                     first + i / size % PAGE_TOKENS < sequence->length ? random_value() * 2 : beyond;
         }
     }
+    if (twins->limits.has_fp8_cache)
+        return make_fp8_cache(twins, page_count * page_rows, size, values);
     return pair_from(twins, ROLE_ACTIVATION, page_count * page_rows, size, values);
+}
+
+DeviceLimits limits_for(DeviceLimits limits, Attention attention) {
+    limits.heads = attention.heads;
+    limits.kv_heads = attention.kv_heads;
+    limits.head_size = attention.head_size;
+    limits.attentions[0].window = attention.window;
+    limits.has_fp8_cache = attention.has_fp8_cache;
+    return limits;
 }
 
 Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
@@ -63,13 +91,15 @@ Attentions make_attentions(Twins *twins, Attention attention, const Extent *exte
     Attentions made = {.cache =
                            make_cache(twins, write_step(twins->step, extents, count, decode_count), beyond),
                        .query_columns = queries,
-                       .qkv_columns = queries * (attention.gated ? 2 : 1) + 2 * attention.kv_heads * size};
+                       .qkv_columns = queries * (attention.gated ? 2 : 1) +
+                                      (2 - attention.values_are_keys) * attention.kv_heads * size};
     Pair frequencies = pair_random(twins, ROLE_F32, 1, attention.rotary / 2, 1);
     Pair norms = pair_random(twins, ROLE_F32, 2, size, 2);
     EACH_SIDE (side) {
         attention.frequencies = frequencies.on[side].data;
         attention.query_norm = norms.on[side].data;
         attention.key_norm = attention.query_norm + size;
+        attention.sinks = attention.sinks ? attention.key_norm : NULL;
         attention.epsilon = 0.01f;
         attention.cache = made.cache.on[side].data;
         attention.page_stride =
@@ -84,8 +114,9 @@ void expect_stored_alike(Twins *twins, const Attentions *made, Pair qkv, float r
     Tensor cache = made->cache.on[SIDE_GPU];
     expect_twins_agree(twins, qkv, twins->step->token_count, made->query_columns, roundings,
                        "%s %zu, queries", name, index);
-    expect_twins_agree(twins, made->cache, cache.rows, cache.columns, roundings, "%s %zu, cache", name,
-                       index);
+    if (cache.type != TYPE_FP8) /* whose rounding would magnify the least difference */
+        expect_twins_agree(twins, made->cache, cache.rows, cache.columns, roundings, "%s %zu, cache", name,
+                           index);
 }
 
 static Tensor shape_of(Format format, int rows, int columns) {

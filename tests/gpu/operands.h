@@ -28,6 +28,8 @@ typedef struct Attentions {
     int query_columns, qkv_columns;
 } Attentions;
 
+/* `limits`, for a device that runs this attention. */
+DeviceLimits limits_for(DeviceLimits limits, Attention attention);
 /* Also writes the step. What lies in the cache beyond a sequence's end is `beyond`. */
 Attentions make_attentions(Twins *twins, Attention attention, const Extent *extents, int count,
                            int decode_count, float beyond);

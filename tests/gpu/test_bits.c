@@ -180,17 +180,25 @@ static const struct {
      {.heads = 6, .kv_heads = 1, .head_size = 256, .rotary = 64, .gated = true, .normalizes = true}},
     {TYPE_F16, 1344, {.heads = 18, .kv_heads = 1, .head_size = 64, .rotary = 64}},
     {TYPE_BF16, 576, {.heads = 3, .kv_heads = 3, .head_size = 96, .rotary = 24, .window = 150}},
+    {TYPE_BF16, 4400, {.heads = 4, .kv_heads = 1, .head_size = 128, .rotary = 128, .has_fp8_cache = true}},
+    {TYPE_F16,
+     3000,
+     {.heads = 2, .kv_heads = 1, .head_size = 256, .rotary = 64, .window = 2500, .has_fp8_cache = true}},
+    {TYPE_BF16,
+     700,
+     {.heads = 2,
+      .kv_heads = 1,
+      .head_size = 512,
+      .rotary = 512,
+      .normalizes_values = true,
+      .values_are_keys = true}},
 };
 
 static void attention_is_the_same_in_any_chunks(void **state) {
     size_t a = (size_t)*state;
     Attention attention = attentions[a].attention;
     attention.amplitude = 1.1f;
-    DeviceLimits limits = usual;
-    limits.heads = attention.heads;
-    limits.kv_heads = attention.kv_heads;
-    limits.head_size = attention.head_size;
-    Twins *twins = twins_open(attentions[a].type, limits);
+    Twins *twins = twins_open(attentions[a].type, limits_for(usual, attention));
     Device *gpu = twins->devices[SIDE_GPU];
     Attentions made = make_attentions(twins, attention, &(Extent){TAIL, attentions[a].length}, 1, 0, NAN);
     AUTO_FREE Step *whole = memcpy(allocate(1, sizeof *whole), twins->step, sizeof *whole);
@@ -295,6 +303,9 @@ int main(int argc, char **argv) {
         CASE(attention_is_the_same_in_any_chunks, 3),
         CASE(attention_is_the_same_in_any_chunks, 4),
         CASE(attention_is_the_same_in_any_chunks, 5),
+        CASE(attention_is_the_same_in_any_chunks, 6),
+        CASE(attention_is_the_same_in_any_chunks, 7),
+        CASE(attention_is_the_same_in_any_chunks, 8),
         cmocka_unit_test(recurrence_is_the_same_in_any_chunks),
         cmocka_unit_test(draws_are_the_same_for_any_number_of_rows),
     };

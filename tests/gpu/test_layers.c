@@ -19,6 +19,8 @@ static const DeviceLimits usual = {
 
 /* ---- Attention */
 
+static const float wanted; /* make_attentions() puts real sinks in its place */
+
 static const struct {
     DataType type;
     Attention attention;
@@ -51,6 +53,45 @@ static const struct {
       .window = 300,
       .normalizes = true}},
     {TYPE_F16, {.heads = 4, .kv_heads = 1, .head_size = 128, .rotary = 128, .amplitude = 1, .window = 1}},
+    {TYPE_BF16,
+     {.heads = 8, .kv_heads = 2, .head_size = 128, .rotary = 128, .amplitude = 1, .has_fp8_cache = true}},
+    {TYPE_F16,
+     {.heads = 2,
+      .kv_heads = 1,
+      .head_size = 256,
+      .rotary = 64,
+      .amplitude = 1,
+      .window = 300,
+      .has_fp8_cache = true}},
+    {TYPE_BF16,
+     {.heads = 8,
+      .kv_heads = 1,
+      .head_size = 64,
+      .rotary = 64,
+      .amplitude = 1,
+      .window = 128,
+      .sinks = &wanted,
+      .has_fp8_cache = true}},
+    {TYPE_BF16,
+     {.heads = 2,
+      .kv_heads = 1,
+      .head_size = 512,
+      .rotary = 512,
+      .amplitude = 1,
+      .normalizes = true,
+      .score_scale = 0.03f,
+      .normalizes_values = true,
+      .values_are_keys = true}},
+    {TYPE_F16,
+     {.heads = 2, .kv_heads = 1, .head_size = 512, .rotary = 512, .amplitude = 1, .has_fp8_cache = true}},
+    {TYPE_BF16,
+     {.heads = 2,
+      .kv_heads = 1,
+      .head_size = 128,
+      .rotary = 128,
+      .amplitude = 1,
+      .query_growth = 0.1f,
+      .growth_period = 100}},
 };
 
 /* Single rows, then chunks: at the start of a sequence, deep inside one, and short ones. */
@@ -76,11 +117,7 @@ static Pair attend(Twins *twins, const Attentions *made, StepKind kind, Pair *qk
 static void attention_agrees(void **state) {
     size_t a = (size_t)*state;
     Attention attention = attentions[a].attention;
-    DeviceLimits limits = usual;
-    limits.heads = attention.heads;
-    limits.kv_heads = attention.kv_heads;
-    limits.head_size = attention.head_size;
-    Twins *twins = twins_open(attentions[a].type, limits);
+    Twins *twins = twins_open(attentions[a].type, limits_for(usual, attention));
 
     Pair qkv;
     Attentions made = make_attentions(twins, attention, extents, COUNT_OF(extents), DECODE_COUNT, 0);
@@ -88,7 +125,8 @@ static void attention_agrees(void **state) {
     expect_stored_alike(twins, &made, qkv, 1.01f, "RoPE", a);
 
     /* Where nothing turns, both sides attend with the same queries and keys. Stale slots hold NaNs. */
-    attention.normalizes = false;
+    attention.normalizes = attention.normalizes_values = false;
+    attention.query_growth = 0;
     for (StepKind kind = STEP_DECODE; kind <= STEP_MIXED; kind++) {
         made = make_attentions(twins, attention, extents,
                                kind == STEP_MIXED ? COUNT_OF(extents) : DECODE_COUNT, DECODE_COUNT, NAN);
@@ -322,6 +360,12 @@ int main(int argc, char **argv) {
         CASE(attention_agrees, 8),
         CASE(attention_agrees, 9),
         CASE(attention_agrees, 10),
+        CASE(attention_agrees, 11),
+        CASE(attention_agrees, 12),
+        CASE(attention_agrees, 13),
+        CASE(attention_agrees, 14),
+        CASE(attention_agrees, 15),
+        CASE(attention_agrees, 16),
         CASE(recurrence_agrees_from_step_to_step, 0),
         CASE(recurrence_agrees_from_step_to_step, 1),
         CASE(recurrence_agrees_from_step_to_step, 2),

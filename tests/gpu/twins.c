@@ -8,6 +8,8 @@ Twins *twins_open(DataType type, DeviceLimits limits) {
     static const DeviceKind kinds[] = {[SIDE_CPU] = DEVICE_CPU, [SIDE_GPU] = DEVICE_CUDA};
     Twins *twins = allocate(1, sizeof *twins);
     twins->type = type;
+    limits.attentions[limits.attention_count++] =
+        (AttentionShape){limits.heads, limits.kv_heads, limits.head_size, limits.attentions[0].window};
     twins->limits = limits;
     twins->step = allocate(1, step_size(limits.sequences * divide_up(limits.context, PAGE_TOKENS)));
     EACH_SIDE (side) {

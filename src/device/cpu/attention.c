@@ -18,15 +18,24 @@ typedef struct AttentionWork {
     int heads_in_task; /* they share a KV head */
 } AttentionWork;
 
+static DataType cache_type(const Attention *attention) {
+    return attention->has_fp8_cache ? TYPE_FP8 : TYPE_F32;
+}
+
 /* [head_size], followed by the page's later positions. */
-static float *cache_entry(const Attention *attention, int page, int kv_head, CacheHalf half, int offset) {
-    float *start = (float *)((char *)attention->cache + page * attention->page_stride);
-    size_t block = (size_t)kv_head * 2 + half;
-    return start + (block * PAGE_TOKENS + offset) * attention->head_size;
+static void *cache_entry(const Attention *attention, int page, int kv_head, CacheHalf half, int offset) {
+    size_t entry = ((size_t)kv_head * 2 + half) * PAGE_TOKENS + offset;
+    return (char *)attention->cache + page * attention->page_stride +
+           elements_size(cache_type(attention), entry * attention->head_size);
+}
+
+static void store_entry(const Attention *attention, int kv_index, int kv_head, CacheHalf half,
+                        const float *entry) {
+    convert_elements(cache_entry(attention, kv_index / PAGE_TOKENS, kv_head, half, kv_index % PAGE_TOKENS),
+                     cache_type(attention), entry, TYPE_F32, attention->head_size);
 }
 
 static void rotate_and_store(void *context, int row, int thread) {
-    (void)thread;
     const AttentionWork *work = context;
     const Attention *attention = work->attention;
     const StepToken *token = &work->cpu->step->tokens[row];
@@ -34,14 +43,13 @@ static void rotate_and_store(void *context, int row, int thread) {
     int turned_heads = attention->heads + attention->kv_heads;
     float *qkv = row_of(work->qkv, row);
     int kv_index = token->kv_index[attention->group];
-    int page = kv_index / PAGE_TOKENS, offset = kv_index % PAGE_TOKENS;
 
     const float *values = qkv + (attention->values_are_keys ? attention->heads : turned_heads) * size;
     for (int head = 0; head < attention->kv_heads; head++) {
-        float *stored = cache_entry(attention, page, head, CACHE_VALUES, offset);
-        memcpy(stored, values + head * size, size * sizeof(float));
+        float *value = memcpy(cpu_scratch(work->cpu, thread), values + head * size, size * sizeof(float));
         if (attention->normalizes_values)
-            cpu_normalize(stored, stored, attention->head_size, (Norm){.epsilon = attention->epsilon});
+            cpu_normalize(value, value, attention->head_size, (Norm){.epsilon = attention->epsilon});
+        store_entry(attention, kv_index, head, CACHE_VALUES, value);
     }
 
     for (int head = 0; attention->normalizes && head < turned_heads; head++) {
@@ -65,8 +73,7 @@ static void rotate_and_store(void *context, int row, int thread) {
             qkv[i] *= growth;
     }
     for (int head = 0; head < attention->kv_heads; head++)
-        memcpy(cache_entry(attention, page, head, CACHE_KEYS, offset), qkv + (attention->heads + head) * size,
-               size * sizeof(float));
+        store_entry(attention, kv_index, head, CACHE_KEYS, qkv + (attention->heads + head) * size);
 }
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
@@ -82,6 +89,7 @@ typedef struct View {
     int kv_head;
     int first;
     int count;
+    float *widened; /* [PAGE_TOKENS][head_size], for a cache of FP8 */
 } View;
 
 static View view_of(const Step *step, const Attention *attention, int row, int head) {
@@ -103,7 +111,13 @@ static View view_of(const Step *step, const Attention *attention, int row, int h
 static const float *view_run(const View *view, CacheHalf half, int at, int *count) {
     int position = view->first + at, offset = position % PAGE_TOKENS;
     *count = MIN(PAGE_TOKENS - offset, view->count - at);
-    return cache_entry(view->attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
+    const Attention *attention = view->attention;
+    const void *run =
+        cache_entry(attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
+    if (!attention->has_fp8_cache)
+        return run;
+    convert_elements(view->widened, TYPE_F32, run, TYPE_FP8, (size_t)*count * attention->head_size);
+    return view->widened;
 }
 
 static void apply_gates(const AttentionWork *work, int row, int first_head) {
@@ -126,6 +140,7 @@ static void attend_heads(void *context, int index, int thread) {
     float *scores = cpu_scratch(work->cpu, thread);                  /* [heads][view.count] */
     float *totals = scores + heads * stride;                         /* [heads] */
     float *out = row_of(work->out, row) + (size_t)first_head * size; /* [heads][size] */
+    view.widened = totals + heads;
 
     Product product = {
         .out_stride = stride,
@@ -141,7 +156,7 @@ static void attend_heads(void *context, int index, int thread) {
         kernels->multiply(&product);
     }
     /* The softmax's division waits for the result, which is shorter than the scores. */
-    float scale = work->attention->score_scale > 0 ? work->attention->score_scale : 1 / sqrtf((float)size);
+    float scale = attention_score_scale(work->attention);
     for (int head = 0; head < heads; head++) {
         float *own = scores + head * stride, largest = kernels->find_largest(own, view.count);
         totals[head] = kernels->exponentiate(own, own, view.count, largest, scale);

@@ -218,9 +218,9 @@ static MoeScratch map_moe_scratch(Device *device, const DeviceLimits *limits) {
 static bool map_scratch(Cpu *cpu, Error *error) {
     Device *device = &cpu->device;
     const DeviceLimits *limits = &cpu->options.limits;
-    /* A thread holds attention's scores and their totals, or a recurrent head's query, key and correction, or
-     * one row's logits. */
-    size_t scores = (size_t)limits->heads * (limits->context + 1);
+    /* A thread holds attention's scores, their totals and a widened page, or a recurrent head's query, key
+     * and correction, or one row's logits. */
+    size_t scores = (size_t)limits->heads * (limits->context + 1) + (size_t)PAGE_TOKENS * limits->head_size;
     size_t head = 2 * (size_t)limits->recurrence.key_size + limits->recurrence.value_size;
     cpu->scratch_floats = MAX(scores, head);
     cpu->scratch_floats = MAX(cpu->scratch_floats, (size_t)limits->vocabulary_rows);

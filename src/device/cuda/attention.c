@@ -1,127 +1,205 @@
 /* Divides a step's attention among blocks, and chooses its kernels. No result depends on either. */
-#include <string.h>
-
 #include "gpu.h"
 
 enum {
     SHORT_QUERIES = 4 * DECODE_QUERIES,  /* a prompt's chunk with no more goes to the decode kernel */
     UNSPLIT_KEYS = 2 * SHORTEST_SEGMENT, /* one block takes these sooner than two could meet */
-    DECODE_BLOCKS_EACH = 2,              /* for each multiprocessor, which keeps memory busy */
+    LEAST_PREFILL_PART = 1024,           /* keys; its partials cost more than a decode block's */
+    MEMORY_FOR_SCRATCH = 512,            /* the partials get at most one in so many bytes of a large GPU */
 };
 
-static int query_group(const Gpu *gpu) {
-    return gpu->options.limits.heads / gpu->options.limits.kv_heads;
+/* One list for one shape. */
+typedef struct Division {
+    const Gpu *gpu;
+    AttentionShape shape;
+    ListKind kind;
+    int group_heads;   /* that share a KV head */
+    int block_queries; /* at most */
+    int spare_parts;   /* how many entries fill the GPU; splitting contexts adds no more than these */
+} Division;
+
+static Division division_of(const Gpu *gpu, int index, ListKind kind) {
+    AttentionShape shape = gpu->options.limits.attentions[index];
+    /* So many on each multiprocessor keep the tensor cores busy, or memory. */
+    int blocks_each = kind == LIST_PREFILL ? 1 : gpu->options.limits.has_fp8_cache ? 3 : 2;
+    return (Division){
+        .gpu = gpu,
+        .shape = shape,
+        .kind = kind,
+        .group_heads = shape.heads / shape.kv_heads,
+        .block_queries = kind == LIST_PREFILL ? prefill_queries(shape.head_size) : DECODE_QUERIES,
+        .spare_parts = MAX(blocks_each * gpu->hardware.multiprocessors / shape.kv_heads, 1),
+    };
 }
 
-/* A step has at most so many more entries for the decode kernel than if no context were split. */
-static int spare_parts(const Gpu *gpu) {
-    return MAX(DECODE_BLOCKS_EACH * gpu->hardware.multiprocessors / gpu->options.limits.kv_heads, 1);
+static bool has_prefill_kernel(AttentionShape shape) {
+    return shape.head_size <= PREFILL_MAX_HEAD_SIZE;
 }
 
-/* How many entries of each list a step of this many rows can fill. */
-static int decode_count(const Gpu *gpu, int rows, StepKind kind) {
-    int each = (int)divide_up(query_group(gpu), DECODE_QUERIES);
-    int chunks = kind == STEP_MIXED ? STEP_MAX_PREFILLS * SHORT_QUERIES / DECODE_QUERIES : 0;
-    return MIN(rows, gpu->options.limits.sequences) * each + chunks + spare_parts(gpu);
+/* How many entries a step of this many rows can fill. */
+static int most_entries(const Division *division, int rows, StepKind kind) {
+    int whole = rows * division->group_heads / division->block_queries + MIN(rows, STEP_MAX_PREFILLS);
+    if (division->kind == LIST_PREFILL)
+        return kind == STEP_MIXED && has_prefill_kernel(division->shape) ? whole + division->spare_parts : 0;
+    int singles = MIN(rows, division->gpu->options.limits.sequences) *
+                  (int)divide_up(division->group_heads, DECODE_QUERIES);
+    int chunks =
+        has_prefill_kernel(division->shape) ? STEP_MAX_PREFILLS * SHORT_QUERIES / DECODE_QUERIES : whole;
+    int rounds = MIN(rows, STEP_MAX_ROUND_ROWS) * division->group_heads / DECODE_QUERIES;
+    return singles + (kind == STEP_MIXED ? chunks + rounds : 0) + division->spare_parts;
 }
 
-static int prefill_count(const Gpu *gpu, int rows) {
-    return rows * query_group(gpu) / prefill_queries(gpu->options.limits.head_size) +
-           MIN(rows, STEP_MAX_PREFILLS);
+/* Only the decode kernel lets the device shorten a sequence. */
+static bool is_round(const Step *step, int index) {
+    for (int i = 0; i < step->round_count; i++)
+        if (step->rounds[i].sequence == index)
+            return true;
+    return false;
 }
 
-/* The decode kernel's list is followed by the prefill kernel's. */
-static int first_prefill(const Gpu *gpu) {
-    return decode_count(gpu, gpu->options.limits.tokens, STEP_MIXED);
+/* 0 if the sequence belongs to the other list. */
+static int query_count(const Division *division, const Step *step, int index) {
+    int queries = step->sequences[index].row_count * division->group_heads;
+    bool decodes = index < step->decode_count || queries <= SHORT_QUERIES ||
+                   !has_prefill_kernel(division->shape) || is_round(step, index);
+    return decodes == (division->kind == LIST_DECODE) ? queries : 0;
 }
 
-size_t gpu_attention_work_bytes(const Gpu *gpu) {
-    return (first_prefill(gpu) + prefill_count(gpu, gpu->options.limits.tokens)) * sizeof(AttentionWork);
+/* A block's queries see positions from `begin`, in a block of keys, to `end`. */
+typedef struct Context {
+    int begin, end;
+} Context;
+
+static Context context_of(const Division *division, const StepSequence *sequence, int first_query,
+                          int end_query) {
+    int before = sequence->length - sequence->row_count, keys = key_block(division->shape.head_size);
+    int begin = first_seen(before + first_query / division->group_heads, division->shape.window);
+    return (Context){begin / keys * keys, before + (end_query - 1) / division->group_heads + 1};
 }
 
-static int query_count(const Gpu *gpu, const Step *step, int sequence) {
-    return step->sequences[sequence].row_count * query_group(gpu);
+/* Lists a block's work for each of at most `parts` parts of about one size, and returns how many they are.
+ * The first grows where the others' partials would not fit the scratch, of which `used` floats are taken. */
+static int cut_context(const Division *division, Context context, int parts, AttentionWork whole,
+                       int64_t *used, AttentionWork *work) {
+    int head_size = division->shape.head_size, kv_heads = division->shape.kv_heads;
+    int each = division->kind == LIST_PREFILL ? prefill_partial_floats(head_size)
+                                              : whole.query_count * partial_floats(head_size);
+    int64_t room = ((int64_t)(division->gpu->scratch_bytes / sizeof(float)) - *used) / kv_heads / each;
+    int units = (int)divide_up(context.end - context.begin, SHORTEST_SEGMENT),
+        last = segment_at(whole.sequence.length - 1).index; /* some rows see later ones */
+    int count = 1;
+    work[0] = whole;
+    for (int part = 1; part < parts; part++) {
+        Segment first = segment_at(context.begin + (int)((int64_t)units * part / parts) * SHORTEST_SEGMENT);
+        if (first.begin <= MAX(work[count - 1].first_key, context.begin) || last - first.index + 2 > room)
+            continue;
+        work[count - 1].end_key = first.begin;
+        work[count] = whole;
+        work[count++].first_key = first.begin;
+    }
+    int second = count > 1 ? segment_at(work[1].first_key).index : last + 2;
+    for (int part = 0; part < count; part++) {
+        work[part].part = part;
+        work[part].part_count = count;
+        work[part].second_segment = second;
+        work[part].first_float = (int)*used;
+        work[part].head_floats = (last - second + 2) * each;
+    }
+    *used += (int64_t)kv_heads * work->head_floats;
+    return count;
 }
 
-static bool is_short(const Gpu *gpu, const Step *step, int sequence) {
-    return sequence < step->decode_count || query_count(gpu, step, sequence) <= SHORT_QUERIES;
+/* Its share of the GPU, so that a long context holds up no others. `all` is the keys of the whole list. */
+static int parts_for(const Division *division, int keys, int64_t all) {
+    if (division->kind == LIST_PREFILL) /* one wave of blocks */
+        return (int)MIN((int64_t)keys * division->spare_parts / all, keys / LEAST_PREFILL_PART);
+    /* A fifth more, lest contexts of nearly one length differ in their parts. */
+    int64_t share = (5LL * keys * division->spare_parts + all) / (5 * all);
+    return keys <= UNSPLIT_KEYS ? 1 : (int)MIN(share, divide_up(keys, SHORTEST_SEGMENT));
 }
 
-/* Cuts contexts into parts of about one size, so that a long one holds up no others, while the scratch lasts.
- */
-static void divide_decode(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    const DeviceLimits *limits = &gpu->options.limits;
-    int room =
-        SPLIT_SCRATCH_BYTES / (int)sizeof(float) / partial_floats(limits->head_size) / limits->kv_heads;
-    int count = 0, partials = 0;
-    int64_t all = 0;
-    for (int i = 0; i < step->sequence_count; i++)
-        if (is_short(gpu, step, i))
-            all += divide_up(query_count(gpu, step, i), DECODE_QUERIES) * step->sequences[i].length;
-
+int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind kind, AttentionWork *work) {
+    const Division division = division_of(gpu, shape, kind);
+    int64_t all = 0, used = 0;
     for (int i = 0; i < step->sequence_count; i++) {
-        int length = step->sequences[i].length, segments = segment_at(length - 1).index + 1;
-        for (int first = 0; is_short(gpu, step, i) && first < query_count(gpu, step, i);
-             first += DECODE_QUERIES) {
-            int queries = MIN(query_count(gpu, step, i) - first, DECODE_QUERIES);
-            /* A fifth more, lest contexts of nearly one length differ in their parts. */
-            int64_t share = (5LL * length * spare_parts(gpu) + all) / MAX(5 * all, 1);
-            int parts = (int)MIN(share, divide_up(length, SHORTEST_SEGMENT));
-            if (parts < 2 || length <= UNSPLIT_KEYS || partials + segments * queries > room ||
-                (count + 1) * limits->kv_heads > SPLIT_COUNTERS)
-                parts = 1;
-            for (int part = 0; part < parts; part++)
-                work[count++] = (AttentionWork){step->sequences[i], first, queries, part, parts, partials};
-            partials += parts > 1 ? segments * queries : 0;
+        for (int end = query_count(&division, step, i); end > 0; end -= division.block_queries) {
+            Context context =
+                context_of(&division, &step->sequences[i], MAX(end - division.block_queries, 0), end);
+            all += context.end - context.begin;
         }
     }
-}
 
-/* A chunk's later queries see more keys, so they go first and the others fill the gaps. */
-static void divide_prefill(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    int each = prefill_queries(gpu->options.limits.head_size);
-    for (int i = 0; i < step->sequence_count; i++)
-        for (int end = query_count(gpu, step, i); !is_short(gpu, step, i) && end > 0; end -= each)
-            *work++ =
-                (AttentionWork){step->sequences[i], MAX(end - each, 0), MIN(end, each), .part_count = 1};
-}
-
-void gpu_divide_attention(const Gpu *gpu, const Step *step, AttentionWork *work) {
-    memset(work, 0, gpu_attention_work_bytes(gpu));
-    divide_decode(gpu, step, work);
-    divide_prefill(gpu, step, work + first_prefill(gpu));
+    /* A chunk's later queries see more keys, so they go first and the others fill the gaps. */
+    int count = 0;
+    for (int i = 0; i < step->sequence_count; i++) {
+        for (int end = query_count(&division, step, i); end > 0; end -= division.block_queries) {
+            int first = MAX(end - division.block_queries, 0);
+            AttentionWork whole = {step->sequences[i], i, first, end - first, .end_key = INT32_MAX};
+            Context context = context_of(&division, &whole.sequence, first, end);
+            bool has_counters = (count + 1) * division.shape.kv_heads <= SPLIT_COUNTERS;
+            int parts = has_counters ? parts_for(&division, context.end - context.begin, all) : 1;
+            count += cut_context(&division, context, parts, whole, &used, work + count);
+        }
+    }
+    return count;
 }
 
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
-    gpu_refuse(gpu, attention->sinks, "attention sinks");
-    gpu_refuse(gpu, attention->score_scale > 0, "Gemma's attention");
-    gpu_refuse(gpu, attention->query_growth > 0, "queries that grow with their position");
-    Attend attend = {
-        out, qkv, *attention, gpu->attention_work, decode_count(gpu, out.rows, kind), kind == STEP_DECODE};
+    Attend attend = {out, qkv, *attention, .score_scale = (float)M_LOG2E * attention_score_scale(attention),
+                     .stores = kind == STEP_DECODE};
+    int shape =
+        find_attention(&gpu->options.limits, (AttentionShape){attention->heads, attention->kv_heads,
+                                                              attention->head_size, attention->window});
+    if (shape == gpu->options.limits.attention_count) {
+        device_fail(device, ERROR_INVALID, "the GPU kernels take at most %d shapes of attention in a model",
+                    MAX_ATTENTION_SHAPES);
+        return;
+    }
     gpu->has_gap = false;
     if (!attend.stores)
         LAUNCH(gpu, rope_store, qkv, *attention);
-    LAUNCH(gpu, attend_decode, attend);
-    if (kind == STEP_DECODE)
-        return;
-    attend.work += first_prefill(gpu);
-    attend.work_count = prefill_count(gpu, out.rows);
-    if (attention_has_wgmma(gpu->hardware, attention->head_size))
-        LAUNCH(gpu, attend_prefill_wgmma, attend);
-    else
-        LAUNCH(gpu, attend_prefill_mma, attend);
+    for (ListKind list = 0; list < LIST_KINDS; list++) {
+        const Division division = division_of(gpu, shape, list);
+        attend.work = gpu->attention_work + gpu->lists[shape][list].first;
+        attend.work_count = most_entries(&division, out.rows, kind);
+        if (list == LIST_DECODE)
+            LAUNCH(gpu, attend_decode, attend);
+        else if (attend.work_count > 0 && attention_has_wgmma(gpu->hardware, attention->head_size))
+            LAUNCH(gpu, attend_prefill_wgmma, attend);
+        else if (attend.work_count > 0)
+            LAUNCH(gpu, attend_prefill_mma, attend);
+    }
+}
+
+static bool load_kernels(Gpu *gpu, int head_size) {
+    Device *device = &gpu->device;
+    bool has_fp8_cache = gpu->options.limits.has_fp8_cache;
+    cudaError_t status = prepare_attention_mma(device->activation_type, has_fp8_cache, head_size);
+    if (status == cudaErrorNotSupported)
+        device_fail(
+            device, ERROR_INVALID, "the model's head size is %d, and the GPU kernels take %s", head_size,
+            has_fp8_cache ? "64, 128, 256 or 512 with kv_cache_type fp8" : "32, 64, 96, 128, 256 or 512");
+    if (attention_has_wgmma(gpu->hardware, head_size))
+        status = status ?: prepare_attention_wgmma(device->activation_type, has_fp8_cache, head_size);
+    return gpu_check(gpu, status, "loading kernels");
 }
 
 bool gpu_attention_open(Gpu *gpu) {
-    Device *device = &gpu->device;
-    int head_size = gpu->options.limits.head_size;
-    cudaError_t status = prepare_attention_mma(device->activation_type, head_size);
-    if (status == cudaErrorNotSupported)
-        device_fail(device, ERROR_INVALID,
-                    "the model's head size is %d, and the GPU kernels take 32, 64, 96, 128 or 256",
-                    head_size);
-    if (attention_has_wgmma(gpu->hardware, head_size))
-        status = status ?: prepare_attention_wgmma(device->activation_type, head_size);
-    return gpu_check(gpu, status, "loading kernels");
+    const DeviceLimits *limits = &gpu->options.limits;
+    for (int shape = 0; shape < limits->attention_count; shape++) {
+        if (!load_kernels(gpu, limits->attentions[shape].head_size))
+            return false;
+        for (ListKind kind = 0; kind < LIST_KINDS; kind++) {
+            const Division division = division_of(gpu, shape, kind);
+            gpu->lists[shape][kind].first = gpu->work_count;
+            gpu->work_count += most_entries(&division, limits->tokens, STEP_MIXED);
+        }
+    }
+    /* Prefill splits contexts where its blocks would fill half of the GPU at most. */
+    size_t wanted = (size_t)(segment_at(limits->context).index + 1) * gpu->hardware.multiprocessors / 2 *
+                    prefill_partial_floats(limits->head_size) * sizeof(float);
+    gpu->scratch_bytes =
+        MAX(MIN(wanted, gpu_memory(&gpu->device).total / MEMORY_FOR_SCRATCH), (size_t)SPLIT_SCRATCH_BYTES);
+    return !gpu->device.failed;
 }

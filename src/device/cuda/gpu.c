@@ -14,12 +14,6 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
     return !gpu->device.failed;
 }
 
-void gpu_refuse(Gpu *gpu, bool needs, const char *what) {
-    if (needs)
-        device_fail(&gpu->device, ERROR_INVALID,
-                    "the model needs %s, which the GPU kernels lack; it runs on CPUs", what);
-}
-
 Launch gpu_launch(Gpu *gpu) {
     Launch launch = {.hardware = gpu->hardware,
                      .stream = gpu->stream,
@@ -155,7 +149,7 @@ static bool map_progress(Gpu *gpu) {
 static bool allocate_scratch(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    gpu->scratch = (SplitScratch){gpu_allocate(device, SPLIT_SCRATCH_BYTES),
+    gpu->scratch = (SplitScratch){gpu_allocate(device, gpu->scratch_bytes),
                                   gpu_allocate(device, SPLIT_COUNTERS * sizeof(unsigned))};
     gpu->checksum = gpu_allocate(device, sizeof *gpu->checksum);
     if (limits->recurrence.value_heads > 0) {
@@ -216,6 +210,7 @@ void gpu_close(Device *device) {
         cudaStreamDestroy(gpu->stream);
     }
     free(gpu->allocations);
+    free(gpu->sent);
     free(gpu->graphs);
     free(gpu);
 }

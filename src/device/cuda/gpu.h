@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "kernels/kernels.h"
+#include "kernels/patch.h"
 #include "tpd/device.h"
 
 /* The driver is loaded by name, so that its absence is an error message and not a failure to link. */
@@ -53,6 +54,18 @@ typedef struct MoeScratch {
     void *results; /* [limits.tokens * chosen_experts][hidden] */
 } MoeScratch;
 
+/* The lists of AttentionWork that each shape of attention has. */
+typedef enum ListKind {
+    LIST_DECODE,
+    LIST_PREFILL,
+    LIST_KINDS
+} ListKind;
+
+typedef struct WorkList {
+    int first; /* among the entries of all lists */
+    int count; /* that the latest step filled */
+} WorkList;
+
 typedef struct Gpu {
     Device device; /* first, so that each points to the other */
     DeviceOptions options;
@@ -75,17 +88,21 @@ typedef struct Gpu {
     void *upload_destination;
     size_t upload_bytes;
 
-    Staging steps[STEPS_IN_FLIGHT]; /* each: results, then work lists, then the Step */
+    Staging steps[STEPS_IN_FLIGHT]; /* each: results, then patches */
     void *edits[STEPS_IN_FLIGHT];   /* pinned, and free again with the step of the same turn */
     int sample_counts[STEPS_IN_FLIGHT];
     uint64_t *rows_hashes; /* pinned: [STEPS_IN_FLIGHT] */
     uint64_t steps_begun, steps_done;
+    WorkList lists[MAX_ATTENTION_SHAPES][LIST_KINDS];
+    int work_count;      /* of all lists, at most */
+    AttentionWork *sent; /* what the host has sent to attention_work and the Step behind it */
 
     /* Device memory. */
     AttentionWork *attention_work; /* followed by... */
     Step *step;
     Sampler sampler;
     SplitScratch scratch;
+    size_t scratch_bytes;
     MoeScratch moe;
     void *delta_mixed; /* as in Delta */
     DeltaRates *delta_rates;
@@ -105,8 +122,6 @@ Device *gpu_open(const DeviceOptions *options, Error *error);
 void gpu_close(Device *device);
 /* Makes a failure the device's error. False if this or anything earlier failed. */
 bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
-/* Fails the device if the model `needs` something for which there is no kernel. */
-void gpu_refuse(Gpu *gpu, bool needs, const char *what);
 /* The settings for the next kernel. */
 Launch gpu_launch(Gpu *gpu);
 /* The stream, for anything that is not one of our kernels. */
@@ -136,6 +151,13 @@ void *gpu_keep_adopt(Device *device, Kept which, size_t bytes, int descriptor);
 bool gpu_keep_seal(Device *device, uint64_t *checksum);
 void gpu_keep_release(Device *device, Kept which);
 void gpu_stamp(Device *device, Stamping how, const UnitExtent *extents, int count);
+
+/* ---- delivery.c */
+
+/* Returns the most patches that a step can take. */
+size_t gpu_delivery_open(Gpu *gpu);
+/* Returns how many patches bring the device's step up to date. */
+int gpu_write_patches(Gpu *gpu, const Step *step, Patch *patches);
 
 /* ---- steps.c */
 
@@ -173,8 +195,8 @@ void gpu_sample(Device *device, Tensor logits, int vocabulary);
 /* ---- attention.c */
 
 bool gpu_attention_open(Gpu *gpu);
-size_t gpu_attention_work_bytes(const Gpu *gpu);
-void gpu_divide_attention(const Gpu *gpu, const Step *step, AttentionWork *work);
+/* Fills one list from its start, and returns with how many entries. */
+int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind kind, AttentionWork *work);
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind);
 
 /* ---- gemm.c */

@@ -1,7 +1,4 @@
-/* A step's way onto the GPU and back, and the graphs that run in between.
- *
- * Graphs have the addresses of the step built in, so each step is copied to the same place; the stream keeps
- * that copy behind the step before. With it goes the division of its attention among blocks. */
+/* A step's way onto the GPU and back, and the graphs that run in between. */
 #include <string.h>
 
 #include "gpu.h"
@@ -13,7 +10,7 @@ static size_t result_bytes(const Gpu *gpu) {
 bool gpu_steps_open(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    size_t bytes = gpu_attention_work_bytes(gpu) + step_size(max_step_pages(limits));
+    size_t bytes = gpu_delivery_open(gpu) * sizeof(Patch);
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
     size_t edit_bytes = logit_edits_size(logit_edits_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
@@ -22,27 +19,20 @@ bool gpu_steps_open(Gpu *gpu) {
         .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
     };
     gpu_sampler_open(gpu);
-    gpu->attention_work = gpu_allocate(device, bytes);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
         if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
             !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory"))
             return false;
-    gpu->step = (Step *)((char *)gpu->attention_work + gpu_attention_work_bytes(gpu));
-    return true;
+    return gpu_check(gpu, prepare_patch(), "loading kernels");
 }
 
 void gpu_begin_step(Device *device, const Step *step) {
     Gpu *gpu = gpu_of(device);
     size_t turn = gpu->steps_begun % STEPS_IN_FLIGHT;
     gpu->sample_counts[turn] = step->sample_count;
-    AttentionWork *work = (AttentionWork *)((char *)gpu->steps[turn].memory + result_bytes(gpu));
-    size_t work_bytes = gpu_attention_work_bytes(gpu), bytes = work_bytes + step_size(step->page_count);
-    gpu_divide_attention(gpu, step, work);
-    memcpy((char *)work + work_bytes, step, step_size(step->page_count));
-    if (!device->failed)
-        gpu_check(gpu,
-                  cudaMemcpyAsync(gpu->attention_work, work, bytes, cudaMemcpyHostToDevice, gpu_stream(gpu)),
-                  "sending a step");
+    Patch *patches = (Patch *)((char *)gpu->steps[turn].memory + result_bytes(gpu));
+    LAUNCH(gpu, patch, gpu->attention_work, patches, gpu_write_patches(gpu, step, patches));
+    gpu_stream(gpu); /* kernels read the step before their PDL wait */
 }
 
 void gpu_edit_logits(Device *device, const LogitEdits *edits) {

@@ -14,9 +14,10 @@ static json_t *describe_compatibility(const RankPool *pool, Error *error) {
         !checkpoint_digest(checkpoint, supervisor_engine_progress(pool->options.supervisor), &digest, error))
         return NULL;
     AUTO_FREE char *weights = string_format("%016" PRIx64, digest);
-    return json_pack("{sO ss ss si si si}", "config.json", config, "the digest of the weights", weights,
+    return json_pack("{sO ss ss si si si sb}", "config.json", config, "the digest of the weights", weights,
                      "the transport", comm_group_version(pool->group), "max_context", pool->limits.context,
-                     "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens);
+                     "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens,
+                     "whether kv_cache_type is fp8", pool->limits.has_fp8_cache);
 }
 
 bool hosts_form(Startup *startup, DeviceList *all, Error *error) {

@@ -18,6 +18,7 @@ bool plan_limits(const Config *config, const Architecture *architecture, int ran
                     config->max_context, architecture->max_positions);
 
     model_limits(architecture, rank_count, limits);
+    limits->has_fp8_cache = config->kv_cache_type == CACHE_TYPE_FP8;
     limits->tokens = config->max_step_tokens > 0 ? config->max_step_tokens
                                                  : MAX(default_step_tokens, config->max_sequences);
     limits->sequences = MIN(config->max_sequences, limits->tokens);

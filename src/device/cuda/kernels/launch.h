@@ -31,7 +31,7 @@ typedef struct Hardware {
 } Hardware;
 
 enum {
-    SPLIT_SCRATCH_BYTES = 32 << 20,
+    SPLIT_SCRATCH_BYTES = 32 << 20, /* at least */
     SPLIT_COUNTERS = 1 << 14,
 };
 

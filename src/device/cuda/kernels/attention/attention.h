@@ -2,15 +2,23 @@
  * each page is read once for them: query q of a sequence is its row q / group, and head q % group of that
  * group.
  *
- * A sequence with few queries goes to the decode kernel, whose blocks split its context. One with many goes
- * to a prefill kernel, whose blocks each take some queries through all of it. */
+ * A sequence with few queries goes to the decode kernel, and one with many to a prefill kernel. A block takes
+ * some queries through their context, or through a part of it where the queries alone would not fill the GPU.
+ */
 #pragma once
 
 #include "device/cuda/kernels/launch.h"
 
 enum {
-    DECODE_QUERIES = 16 /* in one block */
+    DECODE_QUERIES = 16,         /* in one block */
+    PREFILL_THREADS = 256,       /* that hold results */
+    PREFILL_MAX_HEAD_SIZE = 256, /* the decode kernel takes prompts for larger heads */
 };
+
+/* The first position that one sees. */
+NUMERICS_FUNCTION int first_seen(int position, int window) {
+    return window > 0 && position >= window ? position + 1 - window : 0;
+}
 
 /* In one block. Two sets of warps share the columns of the largest heads. */
 NUMERICS_FUNCTION int prefill_queries(int head_size) {
@@ -22,14 +30,26 @@ NUMERICS_FUNCTION int partial_floats(int head_size) {
     return head_size + 4;
 }
 
-/* One block's work, for each KV head. The host lays these out for each step. */
+/* What one segment gives a block of a prefill kernel. */
+NUMERICS_FUNCTION int prefill_partial_floats(int head_size) {
+    return prefill_queries(head_size) * head_size + 4 * PREFILL_THREADS;
+}
+
+/* One block's work, for each KV head. The host lays these out for each step. A device may then shorten the
+ * sequence of an entry for the decode kernel. */
 typedef struct __align__(16) AttentionWork {
     StepSequence sequence;
+    int32_t sequence_index; /* in the step */
     int32_t first_query;
     int32_t query_count; /* 0 where there is no work */
-    int32_t part;        /* of the context; the parts are neighbours in the list */
+    int32_t first_key;   /* positions between segments, or 0 and INT32_MAX */
+    int32_t end_key;
+    int32_t part; /* of the context; the parts are neighbours in the list */
     int32_t part_count;
-    int32_t first_partial; /* with several parts: each KV head has [segments][query_count] partials */
+    /* With several parts: */
+    int32_t second_segment; /* with which the second begins */
+    int32_t first_float;    /* of their partials in the scratch */
+    int32_t head_floats;    /* from one KV head's to the next */
 }
 AttentionWork;
 
@@ -39,6 +59,7 @@ typedef struct Attend {
     Attention attention;
     const AttentionWork *work;
     int work_count;
+    float score_scale; /* in units of log 2 */
     /* Only in launch_attend_decode(), if every sequence has one row: it does launch_rope_store()'s work too.
      */
     bool stores;
@@ -49,13 +70,13 @@ typedef struct Attend {
 LAUNCHER cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 
 /* cudaErrorNotSupported if there is no kernel for such heads. */
-LAUNCHER cudaError_t prepare_attention_mma(DataType type, int head_size);
+LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_decode(Launch launch, Attend attend);
 LAUNCHER cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend);
 
 static inline bool attention_has_wgmma(Hardware hardware, int head_size) {
-    return hardware.is_hopper && head_size % 128 == 0;
+    return hardware.is_hopper && (head_size == 128 || head_size == 256);
 }
 
-LAUNCHER cudaError_t prepare_attention_wgmma(DataType type, int head_size);
+LAUNCHER cudaError_t prepare_attention_wgmma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_prefill_wgmma(Launch launch, Attend attend);

@@ -3,61 +3,67 @@
 
 namespace {
 
-template <typename T, int D> using PrefillWarps = Warps<T, D, prefill_queries(D)>;
-template <typename T, int D> using DecodeWarps = Warps<T, D, DECODE_QUERIES>;
+template <typename T, typename C, int D> using PrefillWarps = Warps<T, C, D, prefill_queries(D)>;
+template <typename T, typename C, int D> using DecodeWarps = Warps<T, C, D, DECODE_QUERIES>;
 
-template <typename T, int D>
-__global__ void __launch_bounds__(PrefillWarps<T, D>::THREADS)
-    attend_prefill(const __grid_constant__ Attend attend, const Step *step) {
-    using Own = PrefillWarps<T, D>;
+/* Takes the block's queries through its part. Returns their result where that is the whole context. */
+template <typename Own, typename Store>
+__device__ __forceinline__ Folded<Own::N> walk_part(Own &warps, const Part &part, int fresh, Store store) {
+    Folded<Own::N> folded;
+    warps.run(fresh, [&](int position, const auto &weights, const auto &outputs) {
+        if (part.is_first())
+            folded.add(weights, outputs);
+        else
+            store(part.partial_of(position), weights, outputs);
+    });
+    if (part.is_first() && !part.is_whole())
+        store(0, folded.weights, folded.outputs);
+    return folded;
+}
+
+template <typename T, typename C, int D>
+__global__ void __launch_bounds__(PREFILL_THREADS)
+    attend_prefill(const __grid_constant__ Attend attend, const Step *step, SplitScratch scratch) {
+    using Own = PrefillWarps<T, C, D>;
+    static_assert(Own::THREADS == PREFILL_THREADS);
     let_next_start();
-    const Queries<T> queries = {attend};
+    const Queries<T> queries = {attend, step};
     if (queries.count == 0)
         return leave_without_work();
-    Span seen = queries.span();
-    Own warps(queries, step, {seen.begin / Own::KEYS * Own::KEYS, seen.end}, seen);
+    const Part part(queries.work, queries.span(), Own::KEYS);
+    const PrefillPartials<D> partials(part, scratch);
+    Own warps(queries, part.walk, queries.span());
     wait_for_previous();
     warps.start_fetching();
     warps.load_queries();
-    Folded<Own::N> folded;
-    warps.run(-1, [&](Segment, const auto &weights, const auto &outputs) { folded.add(weights, outputs); });
-    queries.store(warps.first_query, warps.first_column, folded.weights, folded.outputs);
+    auto folded = walk_part(warps, part, -1, [&](int index, const auto &weights, const auto &outputs) {
+        partials.store(index, weights, outputs);
+    });
+    if (part.is_whole() || partials.merge(folded))
+        queries.store(warps.first_query, warps.first_column, folded.weights, folded.outputs);
 }
 
-/* ---- Decode. The first part of a context folds its segments as it goes, and the others leave each of theirs
- * in the scratch. The block that finishes last folds the rest. */
+/* ---- Decode */
 
-/* A context is cut into parts of about one size, between segments. Some may be empty. */
-struct Parts {
-    int begin, end, count;
-
-    __device__ Segment first_of(int part) const {
-        int whole = blocks_for(end - begin, SHORTEST_SEGMENT);
-        Segment segment =
-            segment_at(part < count ? begin + whole * part / count * SHORTEST_SEGMENT : end - 1);
-        return part < count ? segment : Segment{segment.index + 1, end, end};
-    }
-};
-
-/* One KV head's: [segments][queries]. */
-template <int D> struct Partials {
+/* One KV head's: [partials][queries]. */
+template <int D> struct DecodePartials {
     static constexpr int FLOATS = partial_floats(D);
     float *first;
-    int first_segment, queries;
+    int queries;
 
-    __device__ float *of(int segment, int query) const {
-        return first + ((segment - first_segment) * queries + query) * FLOATS;
+    __device__ float *of(int index, int query) const {
+        return first + (index * queries + query) * FLOATS;
     }
 
     template <int N>
-    __device__ void store(int segment, int column, const Weights (&weights)[2],
+    __device__ void store(int index, int column, const Weights (&weights)[2],
                           const float (&outputs)[N][4]) const {
         int lane = threadIdx.x % WARP;
 #pragma unroll
         for (int own = 0; own < 2; own++) {
             if (lane / 4 + 8 * own >= queries)
                 break;
-            float *partial = of(segment, lane / 4 + 8 * own);
+            float *partial = of(index, lane / 4 + 8 * own);
             if (column == 0 && lane % 4 == 0)
                 reinterpret_cast<Weights &>(partial[D]) = weights[own];
 #pragma unroll
@@ -71,9 +77,9 @@ template <int D> struct Partials {
      * come into shared memory at once, since a trip to L2 takes longer than all the arithmetic. What has been
      * folded so far stays there as the first. */
     template <int THREADS, typename Take>
-    __device__ void fold(int begin, int end, float *shared, int shared_floats, Take take) const {
+    __device__ void fold(int end, float *shared, int shared_floats, Take take) const {
         const int each = queries * FLOATS, room = shared_floats / each;
-        for (int kept = 0; begin < end; kept = 1) {
+        for (int begin = 0, kept = 0; begin < end; kept = 1) {
             int count = min(end - begin, room - kept);
             const float *source = of(begin, 0);
 #pragma unroll 2
@@ -113,14 +119,15 @@ template <int D> struct Partials {
 
 /* RoPE for a sequence's one row. The block that sees the row's key and value stores them too. Only they are
  * new in this step, so the rest of the context is on its way before the PDL wait. */
-template <typename T, int D>
-__device__ void turn_row(const Queries<T> &queries, const Step *step, bool stores, DecodeWarps<T, D> &warps) {
-    constexpr int WARPS = DecodeWarps<T, D>::THREADS / WARP, OWN = DECODE_QUERIES / WARPS;
+template <typename T, typename C, int D>
+__device__ void turn_row(const Queries<T> &queries, bool stores, DecodeWarps<T, C, D> &warps) {
+    constexpr int WARPS = DecodeWarps<T, C, D>::THREADS / WARP, OWN = DECODE_QUERIES / WARPS;
     const Attention &attention = queries.attend.attention;
-    int warp = warp_index(), kv_index = step->tokens[queries.first_row].kv_index[attention.group];
+    const StepToken *token = &queries.step->tokens[queries.first_row];
+    int warp = warp_index(), kv_index = token->kv_index[attention.group];
     HeadKind kind = warp == 0 ? HEAD_KEY : HEAD_VALUE;
-    const Rope<T, D> rope(attention, HEAD_QUERY, queries.first_position);
-    const Rope<T, D> kv_rope(attention, kind, queries.first_position);
+    const Rope<T, D> rope(attention, HEAD_QUERY, token);
+    const Rope<T, D> kv_rope(attention, kind, token);
     const T *first = queries.source(0);
     warps.start_fetching();
     wait_for_previous();
@@ -141,95 +148,86 @@ __device__ void turn_row(const Queries<T> &queries, const Step *step, bool store
     if (stores && warp < 2) {
         kv_rope.turn(fresh);
         fresh.store(warps.shared.fresh[warp]);
-        fresh.store(cache_entry<T>(attention, kv_index, kind, blockIdx.x));
+        fresh.store(cache_entry<C>(attention, kv_index, kind, blockIdx.x));
     }
 }
 
-template <typename T, int D>
-__global__ void __launch_bounds__(DecodeWarps<T, D>::THREADS, 3)
+template <typename T, typename C, int D>
+__global__ void __launch_bounds__(DecodeWarps<T, C, D>::THREADS, D > 256 ? 2 : 3)
     attend_decode(const __grid_constant__ Attend attend, const Step *step, SplitScratch scratch) {
-    using Own = DecodeWarps<T, D>;
+    using Own = DecodeWarps<T, C, D>;
     static_assert(2 * DECODE_QUERIES * partial_floats(D) * sizeof(float) <= sizeof(typename Own::Shared));
     let_next_start();
-    const Queries<T> queries = {attend};
-    const int part = queries.work->part, part_count = queries.work->part_count;
-    const size_t first_partial = queries.work->first_partial;
+    const Queries<T> queries = {attend, step};
     if (queries.count == 0)
         return leave_without_work();
     const Span seen = queries.span();
-    const Parts parts = {seen.begin / Own::KEYS * Own::KEYS, seen.end, part_count};
-    const Segment first = parts.first_of(part), next = parts.first_of(part + 1);
-    if (first.index == next.index)
-        return leave_without_work();
+    const Part part(queries.work, seen, Own::KEYS);
+    const DecodePartials<D> partials = {part.partials(scratch), queries.count};
 
-    Own warps(queries, step, {max(first.begin, parts.begin), next.begin},
-              {seen.begin, seen.end - attend.stores});
+    Own warps(queries, part.walk, {seen.begin, seen.end - attend.stores});
     if (attend.stores) {
-        turn_row(queries, step, next.begin == seen.end, warps);
+        turn_row(queries, part.walk.begin < seen.end && part.walk.end == seen.end, warps);
     } else {
         wait_for_previous();
         warps.start_fetching();
         warps.load_queries();
     }
-    const int begin = parts.first_of(0).index, end = parts.first_of(part_count).index;
-    const Partials<D> partials = {
-        scratch.partials +
-            (first_partial * gridDim.x + blockIdx.x * (end - begin) * queries.count) * partial_floats(D),
-        begin, queries.count};
-    const bool is_whole = first.index == begin && next.index == end;
-    Folded<Own::N> folded;
-    warps.run(attend.stores ? seen.end - 1 : -1,
-              [&](Segment segment, const auto &weights, const auto &outputs) {
-                  if (part == 0 || is_whole)
-                      folded.add(weights, outputs);
-                  else
-                      partials.store(segment.index, warps.first_column, weights, outputs);
-              });
-    if (is_whole)
+    auto folded = walk_part(warps, part, attend.stores ? seen.end - 1 : -1,
+                            [&](int index, const auto &weights, const auto &outputs) {
+                                partials.store(index, warps.first_column, weights, outputs);
+                            });
+    if (part.is_whole())
         return queries.store(0, warps.first_column, folded.weights, folded.outputs);
-    if (part == 0)
-        partials.store(next.index - 1, warps.first_column, folded.weights, folded.outputs);
-    unsigned *arrivals = scratch.arrivals + (blockIdx.y - part) * gridDim.x + blockIdx.x;
-    if (!arrives_last(Own::THREADS, arrivals, next.index - first.index, end - begin))
+    if (!part.is_last_to_finish(Own::THREADS, scratch))
         return;
+    auto store = [&](int query, int column, Weights weights, float4 sums) {
+        queries.template store<2>(query, column, 2, weights, [&](int i) {
+            return i ? float2{sums.z, sums.w} : float2{sums.x, sums.y};
+        });
+    };
+    partials.template fold<Own::THREADS>(part.partial_count, reinterpret_cast<float *>(&warps.shared),
+                                         sizeof warps.shared / sizeof(float), store);
+}
 
-    int from = max(parts.first_of(1).index - 1, begin);
-    partials.template fold<Own::THREADS>(from, end, reinterpret_cast<float *>(&warps.shared),
-                                         sizeof warps.shared / sizeof(float),
-                                         [&](int query, int column, Weights weights, float4 sums) {
-                                             queries.template store<2>(query, column, 2, weights, [&](int i) {
-                                                 return i ? float2{sums.z, sums.w} : float2{sums.x, sums.y};
-                                             });
-                                         });
+/* Calls `body` with the kernel, its threads and the size of its shared memory. */
+template <typename Body>
+cudaError_t with_kernel(bool decodes, DataType type, bool has_fp8_cache, int head_size, Body body) {
+    return with_cache(type, has_fp8_cache, head_size, [&](auto element, auto cached, auto size) {
+        using T = decltype(element);
+        using C = decltype(cached);
+        constexpr int D = decltype(size)::value;
+        if constexpr (D <= PREFILL_MAX_HEAD_SIZE)
+            if (!decodes)
+                return body(attend_prefill<T, C, D>, PREFILL_THREADS,
+                            sizeof(typename PrefillWarps<T, C, D>::Shared));
+        using Own = DecodeWarps<T, C, D>;
+        return body(attend_decode<T, C, D>, Own::THREADS, sizeof(typename Own::Shared));
+    });
+}
+
+cudaError_t launch_attend(bool decodes, Launch launch, const Attend &attend) {
+    const Attention &attention = attend.attention;
+    return with_kernel(decodes, attend.out.type, attention.has_fp8_cache, attention.head_size,
+                       [&](auto kernel, int threads, size_t bytes) {
+                           return enqueue(launch,
+                                          {dim3(attention.kv_heads, attend.work_count), threads, bytes},
+                                          kernel, attend, launch.step, launch.scratch);
+                       });
 }
 
 } // namespace
 
-cudaError_t prepare_attention_mma(DataType type, int head_size) {
-    return with_heads(type, head_size, [](auto element, auto size) {
-        using T = decltype(element);
-        constexpr int D = decltype(size)::value;
-        return allow_shared(attend_prefill<T, D>, sizeof(typename PrefillWarps<T, D>::Shared))
-                   ?: allow_shared(attend_decode<T, D>, sizeof(typename DecodeWarps<T, D>::Shared));
-    });
+cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size) {
+    auto prepare = [](auto kernel, int, size_t bytes) { return allow_shared(kernel, bytes); };
+    return with_kernel(true, type, has_fp8_cache, head_size, prepare)
+               ?: with_kernel(false, type, has_fp8_cache, head_size, prepare);
 }
 
 cudaError_t launch_attend_decode(Launch launch, Attend attend) {
-    return with_heads(attend.out.type, attend.attention.head_size, [&](auto element, auto size) {
-        using Own = DecodeWarps<decltype(element), decltype(size)::value>;
-        Shape shape = {dim3(attend.attention.kv_heads, attend.work_count), Own::THREADS,
-                       sizeof(typename Own::Shared)};
-        return enqueue(launch, shape, attend_decode<decltype(element), decltype(size)::value>, attend,
-                       launch.step, launch.scratch);
-    });
+    return launch_attend(true, launch, attend);
 }
 
 cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend) {
-    return with_heads(attend.out.type, attend.attention.head_size, [&](auto element, auto size) {
-        using Own = PrefillWarps<decltype(element), decltype(size)::value>;
-        Shape shape = {dim3(attend.attention.kv_heads, attend.work_count), Own::THREADS,
-                       sizeof(typename Own::Shared)};
-        return enqueue(launch, shape, attend_prefill<decltype(element), decltype(size)::value>, attend,
-                       launch.step);
-    });
+    return launch_attend(false, launch, attend);
 }

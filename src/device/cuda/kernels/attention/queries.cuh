@@ -8,6 +8,7 @@
 /* Queries count from the block's first. One beyond the last stands for the last, and stores nothing. */
 template <typename T> struct Queries {
     const Attend &attend;
+    const Step *const step;
     const AttentionWork *const work = attend.work + blockIdx.y;
     const int count = work->query_count, first = work->first_query;
     const int first_row = work->sequence.first_row;
@@ -26,7 +27,9 @@ template <typename T> struct Queries {
     }
 
     __device__ Span span_of(int query) const {
-        return visible_from(first_position + row_of(query), attend.attention.window);
+        int position = first_position + row_of(query);
+        int ahead = attend.attention.window > 0 ? step->tokens[first_row + row_of(query)].image.ahead : 0;
+        return {first_seen(position, attend.attention.window), position + 1 + ahead};
     }
 
     /* What any of them sees. */
@@ -48,6 +51,8 @@ template <typename T> struct Queries {
         T *out = static_cast<T *>(attend.out.data) +
                  (size_t)(first_row + row_of(query)) * attend.out.columns +
                  head_of(query) * attend.attention.head_size + column;
+        if (const float *sinks = attend.attention.sinks)
+            add_sink(folded, sinks[head_of(query)]);
         uint32_t pairs[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
@@ -74,4 +79,14 @@ template <typename T> struct Queries {
 __device__ inline void leave_without_work() {
     if (blockIdx.y == 0)
         wait_for_previous();
+}
+
+/* Calls `body` with values of T and of the cache's element C, and a constant for D. */
+template <typename Body> cudaError_t with_cache(DataType type, bool has_fp8_cache, int head_size, Body body) {
+    return with_heads(type, head_size, [&](auto element, auto size) {
+        if constexpr (decltype(size)::value % 64 == 0)
+            if (has_fp8_cache)
+                return body(element, Fp8(), size);
+        return has_fp8_cache ? cudaErrorNotSupported : body(element, element, size);
+    });
 }

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     const StepToken *token = &step->tokens[row];
     int kv_index = token->kv_index[attention.group];
     bool is_last = row + 1 == step->token_count || token[1].slot != token->slot;
-    const Rope<T, D> rope(attention, kind, token->position);
+    const Rope<T, D> rope(attention, kind, token);
     wait_for_previous();
 
     typename Rope<T, D>::Head heads[RUN];
@@ -41,12 +41,17 @@ __global__ void __launch_bounds__(WARPS *WARP)
     for (int i = 0; i < RUN; i++) {
         if (first + i >= end)
             break;
-        T *target = kind == HEAD_QUERY ? head_in<T>(qkv, attention, row, kind, first + i)
-                                       : cache_entry<T>(attention, kv_index, kind, first + i);
         rope.turn(heads[i]);
-        heads[i].store(target);
-        if (kind == HEAD_VALUE && is_last)
-            clear_after<T, D>(target, kv_index);
+        if (kind == HEAD_QUERY) {
+            heads[i].store(head_in<T>(qkv, attention, row, kind, first + i));
+        } else if (attention.has_fp8_cache) { /* no element of it widens to a NaN */
+            heads[i].store(cache_entry<Fp8>(attention, kv_index, kind, first + i));
+        } else {
+            T *target = cache_entry<T>(attention, kv_index, kind, first + i);
+            heads[i].store(target);
+            if (kind == HEAD_VALUE && is_last)
+                clear_after<T, D>(target, kv_index);
+        }
     }
 }
 

@@ -6,18 +6,20 @@
 #pragma once
 
 #include "device/cuda/kernels/common/mma.cuh"
-#include "queries.cuh"
+#include "parts.cuh"
 
-template <typename T, int D, int QUERIES> class Warps {
+template <typename T, typename C, int D, int QUERIES> class Warps {
   public:
     static constexpr bool EXCHANGES = QUERIES == DECODE_QUERIES;
     static constexpr int COLUMN_WARPS = EXCHANGES ? 4 : D > 128 ? 2 : 1;
     static constexpr int THREADS = QUERIES / 16 * COLUMN_WARPS * WARP;
     static constexpr int N = D / COLUMN_WARPS / 8;
     static constexpr int KEYS = key_block(D), TILE_KEYS = KEYS / 2;
-    static constexpr int SLOTS = EXCHANGES ? 4 : 3; /* some GPUs give a block only 99 KiB */
+    static constexpr int PAIRS = CACHE_PAIRS<C>;
+    /* Some GPUs give a block only 99 KiB. */
+    static constexpr int SLOTS = !EXCHANGES ? 3 : D > 256 ? 2 * PAIRS : 2 + 2 * PAIRS;
     /* Padded, so that the eight rows of an ldmatrix fall in different banks. */
-    using Row = T[D + PACK];
+    using Row = C[D + CACHE_PACK<C>];
 
     /* For each lane, what the four warps tell one another of its two queries. */
     struct Exchange {
@@ -27,7 +29,7 @@ template <typename T, int D, int QUERIES> class Warps {
 
     struct alignas(16) Shared {
         Row tiles[SLOTS][TILE_KEYS];
-        Row queries[QUERIES];
+        T queries[QUERIES][D + PACK];
         Row fresh[2]; /* a key and a value that are not in the cache yet */
         Exchange exchange;
     };
@@ -38,8 +40,8 @@ template <typename T, int D, int QUERIES> class Warps {
 
     /* The block walks `walked`, which begins a block of keys. The cache is read for the positions `cached`.
      */
-    __device__ Warps(const Queries<T> &own, const Step *step, Span walked, Span in_cache)
-        : queries(own), pages(step->pages + own.first_page), walk(walked),
+    __device__ Warps(const Queries<T> &own, Span walked, Span in_cache)
+        : queries(own), pages(own.step->pages + own.first_page), walk(walked),
           cached(in_cache), spans{own.span_of(first_query + lane() / 4),
                                   own.span_of(first_query + lane() / 4 + 8)},
           next_page(page_for(0)) {
@@ -57,10 +59,10 @@ template <typename T, int D, int QUERIES> class Warps {
                 reinterpret_cast<const uint4 *>(queries.source(i / (D / PACK)))[i % (D / PACK)];
     }
 
-    /* Calls take(segment, weights, outputs) at the end of each segment. `fresh` is that row's position, or
-     * -1. */
+    /* Calls take(a position in it, weights, outputs) at the end of each segment. `fresh` is that row's
+     * position, or -1. */
     template <typename Take> __device__ __forceinline__ void run(int fresh, Take take) {
-        Softmax<D> softmax;
+        Softmax<D> softmax = {queries.attend.score_scale};
         float outputs[N][4] = {};
 #pragma unroll 1
         for (int first = walk.begin; first < walk.end; first += KEYS) {
@@ -68,16 +70,17 @@ template <typename T, int D, int QUERIES> class Warps {
                 take_block_together(softmax, outputs, first, fresh - first);
             else
                 take_block(softmax, outputs, first);
-            if (Segment segment = segment_at(first); first + KEYS >= min(segment.end, walk.end)) {
+            if (first + KEYS >= min(segment_at(first).end, walk.end)) {
                 Weights weights[2];
                 softmax.finish(weights);
-                take(segment, weights, outputs);
+                take(first, weights, outputs);
             }
         }
     }
 
   private:
     static constexpr int PAGE_THREADS = THREADS / (TILE_KEYS / PAGE_TOKENS);
+    static constexpr int ROW_PACKS = D / CACHE_PACK<C>;
     const Queries<T> &queries;
     const int32_t *const pages;
     const Span walk, cached;
@@ -101,16 +104,16 @@ template <typename T, int D, int QUERIES> class Warps {
     /* Other positions become zeroes: they may hold a NaN, and a weight of 0 would not cancel it. */
     __device__ void fetch() {
         if (walk.begin + fetched / 4 * KEYS < walk.end) {
-            const T *page = cache_entry<T>(queries.attend.attention, next_page * PAGE_TOKENS,
+            const C *page = cache_entry<C>(queries.attend.attention, next_page * PAGE_TOKENS,
                                            fetched % 4 < 2 ? HEAD_KEY : HEAD_VALUE, blockIdx.x);
             int first = position_for(fetched) - cached.begin;
             uint32_t target =
                 shared_address(shared.tiles[fetched % SLOTS][threadIdx.x / PAGE_THREADS * PAGE_TOKENS]);
             next_page = page_for(fetched + 1);
 #pragma unroll
-            for (int i = 0; i < PAGE_TOKENS * D / PACK / PAGE_THREADS; i++) {
-                int pack = i * PAGE_THREADS + threadIdx.x % PAGE_THREADS, key = pack / (D / PACK);
-                copy_async(target + (pack + key) * sizeof(uint4), page + pack * PACK,
+            for (int i = 0; i < PAGE_TOKENS * ROW_PACKS / PAGE_THREADS; i++) {
+                int pack = i * PAGE_THREADS + threadIdx.x % PAGE_THREADS, key = pack / ROW_PACKS;
+                copy_async(target + (pack + key) * sizeof(uint4), page + pack * CACHE_PACK<C>,
                            (unsigned)(first + key) < (unsigned)(cached.end - cached.begin));
             }
         }
@@ -137,7 +140,7 @@ template <typename T, int D, int QUERIES> class Warps {
     __device__ void insert_fresh(int place, HeadKind kind) {
         if ((unsigned)place >= KEYS)
             return;
-        if (threadIdx.x < D / PACK)
+        if (threadIdx.x < ROW_PACKS)
             reinterpret_cast<uint4 *>(
                 shared.tiles[slot + place / TILE_KEYS][place % TILE_KEYS])[threadIdx.x] =
                 reinterpret_cast<const uint4 *>(shared.fresh[kind - HEAD_KEY])[threadIdx.x];
@@ -149,14 +152,19 @@ template <typename T, int D, int QUERIES> class Warps {
         uint32_t own = shared_address(
             &shared.queries[min(first_query + lane() % 16, queries.count - 1)][lane() / 16 * 8]);
 #pragma unroll
-        for (int column = 0; column < D; column += 32) {
-            uint4 near = load_matrices(own + column * sizeof(T)),
-                  far = load_matrices(own + (column + 16) * sizeof(T));
+        for (int column = 0; column < D; column += 32 * PAIRS) {
+            uint4 steps[2 * PAIRS];
+#pragma unroll
+            for (int step = 0; step < 2 * PAIRS; step++)
+                steps[step] = load_matrices(own + (column + 16 * step) * sizeof(T));
 #pragma unroll
             for (int i = 0; i < TILES; i++) {
-                uint4 key = load_matrices(keys + i * 8 * sizeof(Row) + column * sizeof(T));
-                multiply_add<T>(scores[i], near, key.x, key.y);
-                multiply_add<T>(scores[i], far, key.z, key.w);
+                uint4 key = load_matrices(keys + i * 8 * sizeof(Row) + column * sizeof(C));
+                const uint32_t words[4] = {key.x, key.y, key.z, key.w};
+                auto pair = [&](int index) { return widen_pair<T, C>(words[index / PAIRS], index % PAIRS); };
+#pragma unroll
+                for (int step = 0; step < 2 * PAIRS; step++)
+                    multiply_add<T>(scores[i], steps[step], pair(2 * step), pair(2 * step + 1));
             }
         }
     }
@@ -165,15 +173,19 @@ template <typename T, int D, int QUERIES> class Warps {
     template <int COUNT, typename WeightsOf>
     __device__ __forceinline__ void add_values(float (&outputs)[N][4], uint32_t values,
                                                WeightsOf weights_of) {
-        values += lane() * sizeof(Row) + first_column * sizeof(T);
+        values += lane() * sizeof(Row) + first_column * sizeof(C);
 #pragma unroll
         for (int key = 0; key < COUNT; key += 32) {
             uint4 near = weights_of(key / 16), far = weights_of(key / 16 + 1);
 #pragma unroll
-            for (int n = 0; n < N; n++) {
-                uint4 value = load_matrices_transposed(values + key * sizeof(Row) + n * sizeof(uint4));
-                multiply_add<T>(outputs[n], near, value.x, value.y);
-                multiply_add<T>(outputs[n], far, value.z, value.w);
+            for (int n = 0; n < N; n += PAIRS) {
+                uint4 value = load_matrices_transposed(values + key * sizeof(Row) + n * 8 * sizeof(C));
+#pragma unroll
+                for (int i = 0; i < PAIRS; i++) {
+                    auto pair = [&](uint32_t word) { return widen_pair<T, C>(word, i); };
+                    multiply_add<T>(outputs[n + i], near, pair(value.x), pair(value.y));
+                    multiply_add<T>(outputs[n + i], far, pair(value.z), pair(value.w));
+                }
             }
         }
     }
@@ -228,18 +240,5 @@ template <typename T, int D, int QUERIES> class Warps {
         for (int query = 0; query < 2; query++)
             softmax.add(query, exchange.sums[query][lane()]);
         release_tiles<2>();
-    }
-};
-
-/* A warp's queries over the segments so far. */
-template <int N> struct Folded {
-    Weights weights[2];
-    float outputs[N][4] = {};
-
-    __device__ __forceinline__ void add(const Weights (&next)[2], const float (&values)[N][4]) {
-        const Fold folds[2] = {{weights[0], next[0]}, {weights[1], next[1]}};
-#pragma unroll
-        for (int i = 0; i < 4 * N; i++)
-            outputs[i / 4][i % 4] = folds[i % 4 / 2](outputs[i / 4][i % 4], values[i / 4][i % 4]);
     }
 };

@@ -199,6 +199,16 @@ __device__ inline bool arrives_last(int threads, unsigned *arrivals, unsigned ow
 
 /* ---- Two neighbouring elements in a register */
 
+template <typename T> using TwoOf = std::conditional_t<IS_HALF<T>, __half2, __nv_bfloat162>;
+
+template <typename T> __device__ TwoOf<T> two_of(uint32_t bits) {
+    return reinterpret_cast<TwoOf<T> &>(bits);
+}
+
+template <typename Two> __device__ uint32_t bits_of(Two pair) {
+    return reinterpret_cast<uint32_t &>(pair);
+}
+
 template <typename T> __device__ uint32_t make_pair(float first, float second);
 
 template <> __device__ inline uint32_t make_pair<__half>(float first, float second) {

@@ -28,16 +28,6 @@ __host__ __device__ constexpr int band_bytes(int bits, int columns) {
  * then the element over a power of two, which the scale makes up for. */
 template <typename T, DataType W> struct Dequantiser;
 
-template <typename T> using TwoOf = std::conditional_t<IS_HALF<T>, __half2, __nv_bfloat162>;
-
-template <typename T> __device__ TwoOf<T> two_of(uint32_t bits) {
-    return reinterpret_cast<TwoOf<T> &>(bits);
-}
-
-template <typename Two> __device__ uint32_t bits_of(Two pair) {
-    return reinterpret_cast<uint32_t &>(pair);
-}
-
 /* The first pair lies in its places, and the second in two pieces in the bits left over. FP8's two NaNs
  * become 480 and -480. A packed scale is in the low half of its word. */
 template <typename T> struct Dequantiser<T, TYPE_FP8> {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "fp8.cuh"
 
 /* In the order of a row of qkv. */
 enum HeadKind {
@@ -13,17 +14,19 @@ enum HeadKind {
 
 template <typename T>
 __device__ T *head_in(const Tensor &qkv, const Attention &attention, int row, HeadKind kind, int head) {
+    if (kind == HEAD_VALUE && attention.values_are_keys)
+        kind = HEAD_KEY;
     int before = kind == HEAD_QUERY ? 0 : attention.heads + (kind - HEAD_KEY) * attention.kv_heads;
     return static_cast<T *>(qkv.data) + (size_t)row * qkv.columns + (before + head) * attention.head_size;
 }
 
 /* A key or a value. Those of the page's later positions follow it. */
-template <typename T>
-__device__ T *cache_entry(const Attention &attention, int kv_index, HeadKind kind, int kv_head) {
+template <typename C>
+__device__ C *cache_entry(const Attention &attention, int kv_index, HeadKind kind, int kv_head) {
     char *page =
         static_cast<char *>(attention.cache) + (unsigned)kv_index / PAGE_TOKENS * attention.page_stride;
     int plane = 2 * kv_head + (kind - HEAD_KEY);
-    return reinterpret_cast<T *>(page) +
+    return reinterpret_cast<C *>(page) +
            (plane * PAGE_TOKENS + (unsigned)kv_index % PAGE_TOKENS) * attention.head_size;
 }
 
@@ -37,7 +40,7 @@ __device__ inline float2 turn_of(float angle) {
 }
 
 /* For heads of one kind at one position, by a warp. A lane has every WARP-th of the D elements, and reads the
- * one that each turns with too. Values stay as they are. Make it before the PDL wait. */
+ * one that each turns with too. Values do not turn. Make it before the PDL wait. */
 template <typename T, int D> class Rope {
   public:
     static constexpr int OWN = D / WARP;
@@ -45,28 +48,33 @@ template <typename T, int D> class Rope {
     struct Head {
         T own[OWN], partners[OWN];
 
-        __device__ void store(T *target) const {
+        template <typename C> __device__ void store(C *target) const {
 #pragma unroll
             for (int i = 0; i < OWN; i++)
-                target[element(i)] = own[i];
+                target[place_in_cache<C>(element(i))] = C(own[i]);
         }
     };
 
-    __device__ Rope(const Attention &attention, HeadKind kind, int position)
+    __device__ Rope(const Attention &attention, HeadKind kind, const StepToken *token)
         : half(kind == HEAD_VALUE ? 0 : attention.rotary / 2),
-          normalizes(attention.normalizes && kind != HEAD_VALUE), epsilon(attention.epsilon) {
+          normalizes(kind == HEAD_VALUE ? attention.normalizes_values : attention.normalizes),
+          epsilon(attention.epsilon) {
         const float *weights = kind == HEAD_QUERY ? attention.query_norm : attention.key_norm;
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             float2 factor = {1, 0};
             if (element(i) < 2 * half) {
-                factor = turn_of((float)position * attention.frequencies[min(element(i), partner(i))]);
+                int pair = min(element(i), partner(i));
+                factor = turn_of((float)rope_position(token, &attention, pair) * attention.frequencies[pair]);
                 factor = {factor.x * attention.amplitude,
                           (element(i) < half ? -factor.y : factor.y) * attention.amplitude};
             }
-            factors[i] =
-                normalizes ? float2{factor.x * weights[element(i)], factor.y * weights[partner(i)]} : factor;
+            factors[i] = normalizes && kind != HEAD_VALUE
+                             ? float2{factor.x * weights[element(i)], factor.y * weights[partner(i)]}
+                             : factor;
         }
+        if (kind == HEAD_QUERY && attention.query_growth > 0)
+            growth += attention.query_growth * logf((float)(1 + token->position / attention.growth_period));
     }
 
     __device__ Head load(const T *source) const {
@@ -80,12 +88,12 @@ template <typename T, int D> class Rope {
     }
 
     __device__ void turn(Head &head) const {
-        float scale = 1;
+        float scale = growth;
         if (normalizes) {
             float squares = 0;
             for (T value : head.own)
                 squares = fmaf(float(value), float(value), squares);
-            scale = inverse_rms(warp_sum(squares), D, epsilon);
+            scale *= inverse_rms(warp_sum(squares), D, epsilon);
         }
 #pragma unroll
         for (int i = 0; i < OWN; i++)
@@ -97,6 +105,7 @@ template <typename T, int D> class Rope {
     const int half;
     const bool normalizes;
     const float epsilon;
+    float growth = 1;
     float2 factors[OWN]; /* of an element and of its partner, apart from the norm's scale */
 
     __device__ static int element(int i) {
@@ -122,6 +131,8 @@ template <typename Body> cudaError_t with_heads(DataType type, int head_size, Bo
             return body(element, Constant<128>());
         case 256:
             return body(element, Constant<256>());
+        case 512:
+            return body(element, Constant<512>());
         default:
             return cudaErrorNotSupported;
         }

@@ -12,10 +12,6 @@ struct Span {
     int end;
 };
 
-__device__ inline Span visible_from(int position, int window) {
-    return {window > 0 ? max(position + 1 - window, 0) : 0, position + 1};
-}
-
 /* Stands in for minus infinity as a running maximum, so that subtracting it never gives a NaN. */
 constexpr float NO_SCORE = -1e30f;
 
@@ -29,6 +25,7 @@ struct __align__(8) Weights {
  * quarters, so that four warps can share it. */
 template <int D> struct Softmax {
     static constexpr int TILES = key_block(D) / 8, QUARTER = TILES / 4;
+    const float scale;  /* of the scores, to units of log 2 */
     Weights weights[2]; /* each lane totals its own */
     float shrink[2] = {1, 1};
 
@@ -72,7 +69,7 @@ template <int D> struct Softmax {
     /* `top` is the whole block's. */
     __device__ __forceinline__ void raise(int query, float top) {
         float before = weights[query].largest;
-        weights[query].largest = fmaxf(top * scale(), before);
+        weights[query].largest = fmaxf(top * scale, before);
         shrink[query] = before == NO_SCORE ? 0 : power_of_two(before - weights[query].largest);
     }
 
@@ -82,7 +79,7 @@ template <int D> struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2 * QUARTER; i++) {
             float &score = quarter[i / 2][2 * query + i % 2];
-            score = power_of_two(fmaf(score, scale(), -weights[query].largest));
+            score = power_of_two(fmaf(score, scale, -weights[query].largest));
             sum = i == 0 ? score : sum + score;
         }
         return sum;
@@ -100,7 +97,7 @@ template <int D> struct Softmax {
             outputs[i / 4][i % 4] *= shrink[i % 4 / 2];
     }
 
-    /* Ends the segment. The next rescale() makes zeroes of its outputs. */
+    /* Ends the segment. The next rescale makes zeroes of its outputs. */
     __device__ void finish(Weights (&whole)[2]) {
 #pragma unroll
         for (int query = 0; query < 2; query++) {
@@ -109,11 +106,6 @@ template <int D> struct Softmax {
             whole[query].total += __shfl_xor_sync(ALL_LANES, whole[query].total, 2);
             weights[query] = {};
         }
-    }
-
-  private:
-    __device__ static float scale() {
-        return (float)M_LOG2E * rsqrtf((float)D);
     }
 };
 
@@ -142,6 +134,24 @@ struct Fold {
         return fmaf(segment, next, folded * earlier);
     }
 };
+
+/* A warp's queries over the segments so far. */
+template <int N> struct Folded {
+    Weights weights[2];
+    float outputs[N][4] = {};
+
+    __device__ __forceinline__ void add(const Weights (&next)[2], const float (&values)[N][4]) {
+        const Fold folds[2] = {{weights[0], next[0]}, {weights[1], next[1]}};
+#pragma unroll
+        for (int i = 0; i < 4 * N; i++)
+            outputs[i / 4][i % 4] = folds[i % 4 / 2](outputs[i / 4][i % 4], values[i / 4][i % 4]);
+    }
+};
+
+/* A score without a value. It joins once, after the last segment. */
+__device__ inline void add_sink(Weights &folded, float sink) {
+    folded.total += power_of_two(fmaf(sink, (float)M_LOG2E, -folded.largest));
+}
 
 /* Two neighbouring elements of the result, once all segments are folded. `gates` are theirs, or NULL. */
 template <typename T>

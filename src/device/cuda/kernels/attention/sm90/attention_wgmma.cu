@@ -1,16 +1,17 @@
 /* Prefill attention on Hopper, for heads of 128 and 256.
  *
- * A feeder warp has TMA bring the pages. Each of two warpgroups has 64 queries and 128 columns of their
- * results, so with heads of 256 both have the same queries. A warpgroup takes the softmax of one block of
- * keys while wgmma adds the values of the block before. That leaves no registers for the folded segments,
- * which wait in shared memory. */
-#include "device/cuda/kernels/attention/queries.cuh"
+ * A feeder warp has TMA bring the pages; a cache of FP8 is widened by the whole feeding warpgroup. Each of
+ * two warpgroups has 64 queries and 128 columns of their results, so with heads of 256 both have the same
+ * queries. A warpgroup takes the softmax of one block of keys while wgmma adds the values of the block
+ * before. That leaves no registers for the folded segments, which wait in shared memory. */
+#include "device/cuda/kernels/attention/parts.cuh"
 #include "device/cuda/kernels/common/sm90/wgmma.cuh"
 
 namespace {
 
 constexpr int COLUMNS = 128, N = COLUMNS / 8;
 constexpr int SLOTS = 2;
+static_assert(CONSUMERS == PREFILL_THREADS);
 
 /* Queries, keys and values lie as [8 rows][64 columns] of atoms. */
 template <int D> constexpr int ROWS_APART = D / 64 * ATOM_BYTES;
@@ -22,19 +23,20 @@ template <int D> struct Shared {
     Barrier filled[2][SLOTS], emptied[2][SLOTS];
 };
 
-/* Lane i fetches a block's i-th page. Pages that no query sees arrive as zeroes. */
+/* -1 for a page that no query sees. It arrives as zeroes. */
+__device__ int page_at(const int32_t *pages, Span seen, int position) {
+    return position + PAGE_TOKENS > seen.begin && position < seen.end ? pages[position / PAGE_TOKENS] : -1;
+}
+
+/* Lane i fetches a block's i-th page. */
 template <int D>
-__device__ void feed(const CUtensorMap &map, const int32_t *pages, Span seen, Shared<D> &shared) {
+__device__ void feed(const CUtensorMap &map, const int32_t *pages, Span seen, Span walk, Shared<D> &shared) {
     constexpr int KEYS = key_block(D), PAGES = KEYS / PAGE_TOKENS;
     int lane = threadIdx.x % WARP;
-    auto page_for = [&](int first) {
-        int position = first + lane % PAGES * PAGE_TOKENS;
-        return position + PAGE_TOKENS > seen.begin && position < seen.end ? pages[position / PAGE_TOKENS]
-                                                                          : -1;
-    };
-    int first = seen.begin / KEYS * KEYS, next_page = page_for(first);
+    auto page_for = [&](int first) { return page_at(pages, seen, first + lane % PAGES * PAGE_TOKENS); };
+    int first = walk.begin, next_page = page_for(first);
     wait_for_previous();
-    for (Cursor at; first < seen.end; first += KEYS, at.advance(SLOTS)) {
+    for (Cursor at; first < walk.end; first += KEYS, at.advance(SLOTS)) {
         int page = next_page;
         next_page = page_for(first + KEYS);
 #pragma unroll
@@ -50,22 +52,69 @@ __device__ void feed(const CUtensorMap &map, const int32_t *pages, Span seen, Sh
     }
 }
 
+/* A thread has some packs of one key or value. Each lands where the first of its two widened packs belongs.
+ */
+template <typename T, int D>
+__device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span seen, Span walk,
+                         Shared<D> &shared) {
+    constexpr int KEYS = key_block(D), PAGE_THREADS = WARPGROUP * PAGE_TOKENS / KEYS;
+    constexpr int ROW_PACKS = D / CACHE_PACK<Fp8>, OWN = PAGE_TOKENS * ROW_PACKS / PAGE_THREADS;
+    static_assert(PAGE_THREADS == 2 * ROW_PACKS);
+    const int own = threadIdx.x % WARPGROUP, page_key = own / PAGE_THREADS * PAGE_TOKENS;
+    const int pack = own % ROW_PACKS, first_key = page_key + own / ROW_PACKS % 2;
+    auto place_of = [&](int i) {
+        int key = first_key + 2 * i;
+        return key / 8 * ROWS_APART<D> + pack / 4 * ATOM_BYTES + swizzled(key, pack % 4 * 2);
+    };
+    int first = walk.begin, next_page = page_at(pages, seen, first + page_key);
+    wait_for_previous();
+    for (Cursor at; first < walk.end; first += KEYS, at.advance(SLOTS)) {
+        int page = next_page;
+        next_page = page_at(pages, seen, first + KEYS + page_key);
+#pragma unroll 1
+        for (int kind = 0; kind < 2; kind++) {
+            const Fp8 *source = cache_entry<Fp8>(attention, max(page, 0) * PAGE_TOKENS,
+                                                 HeadKind(HEAD_KEY + kind), blockIdx.x);
+            char *block = shared.blocks[kind][at.slot];
+            shared.emptied[kind][at.slot].await(at.phase - 1);
+#pragma unroll
+            for (int i = 0; i < OWN; i++)
+                copy_async(shared_address(block) + place_of(i),
+                           source + (i * PAGE_THREADS + own % PAGE_THREADS) * CACHE_PACK<Fp8>, page >= 0);
+            commit_copies();
+            await_copies<0>();
+#pragma unroll 2
+            for (int i = 0; i < OWN; i++) {
+                const uint4 bytes = reinterpret_cast<uint4 &>(block[place_of(i)]);
+#pragma unroll
+                for (int half = 0; half < 2; half++) {
+                    auto pair = [&](uint32_t word) { return widen_pair<T, Fp8>(word, half); };
+                    reinterpret_cast<uint4 &>(block[place_of(i) ^ half * 16]) = {
+                        pair(bytes.x), pair(bytes.y), pair(bytes.z), pair(bytes.w)};
+                }
+            }
+            publish_to_wgmma();
+            shared.filled[kind][at.slot].arrive_as_warp();
+        }
+    }
+}
+
 template <typename T, int D> class Consumer {
   public:
     __device__ Consumer(const Queries<T> &own, Shared<D> &memory) : queries(own), shared(memory) {
     }
 
-    __device__ __forceinline__ void run() {
-        const Span seen = queries.span();
+    __device__ __forceinline__ void run(const Part &part, SplitScratch scratch) {
+        const PrefillPartials<D> partials(part, scratch);
         const int own = first_query + threadIdx.x % WARP / 4;
         const Span spans[2] = {queries.span_of(own), queries.span_of(own + 8)};
         load_queries();
 
-        Softmax<D> softmax;
+        Softmax<D> softmax = {queries.attend.score_scale};
         float scores[KEYS / 8][4] = {}, outputs[N][4] = {};
         uint4 weights[KEYS / 16];
         Weights ended[2];
-        int first = seen.begin / KEYS * KEYS, segment_end = segment_at(first).end;
+        int first = part.walk.begin, segment_end = segment_at(first).end;
         Cursor at;
         start_scores(scores, at);
         await_wgmmas<0>();
@@ -74,7 +123,7 @@ template <typename T, int D> class Consumer {
         softmax.weigh(scores, first, spans);
         round_weights(weights, scores);
 #pragma unroll 1
-        for (first += KEYS; first < seen.end; first += KEYS) {
+        for (first += KEYS; first < part.walk.end; first += KEYS) {
             Cursor before = at;
             at.advance(SLOTS);
             start_scores(scores, at);
@@ -90,7 +139,10 @@ template <typename T, int D> class Consumer {
             pin(outputs);
             shared.emptied[1][before.slot].arrive_as_warp();
             if (begins) {
-                fold<false>(ended, outputs);
+                if (part.is_first())
+                    fold<false>(ended, outputs);
+                else
+                    partials.store(part.partial_of(first - 1), ended, outputs);
                 segment_end = segment_at(first).end;
             }
             softmax.rescale(outputs);
@@ -100,8 +152,12 @@ template <typename T, int D> class Consumer {
         softmax.finish(ended);
         await_wgmmas<0>();
         pin(outputs);
-        fold<true>(ended, outputs);
-        queries.store(first_query, first_column, folded, outputs);
+        fold<true>(ended, outputs); /* in a later part, into nothing, which is exact */
+        if (part.is_whole())
+            return queries.store(first_query, first_column, folded, outputs);
+        partials.store(part.is_first() ? 0 : part.partial_of(part.walk.end - 1), folded, outputs);
+        if (Folded<N> all; partials.merge(all))
+            queries.store(first_query, first_column, all.weights, all.outputs);
     }
 
   private:
@@ -181,36 +237,42 @@ template <typename T, int D> class Consumer {
     }
 };
 
-template <typename T, int D>
+template <typename T, typename C, int D>
 __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
     attend_prefill(const __grid_constant__ CUtensorMap cache, const __grid_constant__ Attend attend,
-                   const Step *step) {
+                   const Step *step, SplitScratch scratch) {
+    constexpr bool WIDENS = std::is_same_v<C, Fp8>;
     let_next_start();
-    const Queries<T> queries = {attend};
+    const Queries<T> queries = {attend, step};
     if (queries.count == 0)
         return leave_without_work();
     auto &shared = shared_as<Shared<D>>();
     if (threadIdx.x < 2 * SLOTS) {
-        shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(1);
+        shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(WIDENS ? WARPGROUP / WARP : 1);
         shared.emptied[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(CONSUMERS / WARP);
         publish_barriers();
     }
     __syncthreads();
+    const Part part(queries.work, queries.span(), key_block(D));
     if (int warp = warp_index(); warp < CONSUMERS / WARP) {
         take_registers();
-        Consumer<T, D>(queries, shared).run();
+        Consumer<T, D>(queries, shared).run(part, scratch);
     } else {
         give_up_registers();
-        if (warp == CONSUMERS / WARP)
-            feed(cache, step->pages + queries.first_page, queries.span(), shared);
+        const int32_t *pages = step->pages + queries.first_page;
+        if constexpr (WIDENS)
+            feed_fp8<T>(attend.attention, pages, queries.span(), part.walk, shared);
+        else if (warp == CONSUMERS / WARP)
+            feed(cache, pages, queries.span(), part.walk, shared);
     }
 }
 
 /* Calls `body` with the kernel and the size of its shared memory. */
-template <typename Body> cudaError_t with_kernel(DataType type, int head_size, Body body) {
-    return with_heads(type, head_size, [&](auto element, auto size) {
-        if constexpr (constexpr int D = decltype(size)::value; D % COLUMNS == 0)
-            return body(attend_prefill<decltype(element), D>, sizeof(Shared<D>));
+template <typename Body>
+cudaError_t with_kernel(DataType type, bool has_fp8_cache, int head_size, Body body) {
+    return with_cache(type, has_fp8_cache, head_size, [&](auto element, auto cached, auto size) {
+        if constexpr (constexpr int D = decltype(size)::value; D == COLUMNS || D == 2 * COLUMNS)
+            return body(attend_prefill<decltype(element), decltype(cached), D>, sizeof(Shared<D>));
         else
             return cudaErrorNotSupported;
     });
@@ -218,16 +280,17 @@ template <typename Body> cudaError_t with_kernel(DataType type, int head_size, B
 
 } // namespace
 
-cudaError_t prepare_attention_wgmma(DataType type, int head_size) {
-    return with_kernel(type, head_size,
+cudaError_t prepare_attention_wgmma(DataType type, bool has_fp8_cache, int head_size) {
+    return with_kernel(type, has_fp8_cache, head_size,
                        [](auto kernel, size_t bytes) { return prepare_specialised(kernel, bytes); });
 }
 
 cudaError_t launch_attend_prefill_wgmma(Launch launch, Attend attend) {
     const Attention &attention = attend.attention;
     size_t row_bytes = elements_size(attend.out.type, attention.head_size);
-    CUtensorMap cache; /* a box is one head's keys or values in one page, as atoms */
-    if (!map_tensor(launch.hardware, &cache, attention.cache,
+    CUtensorMap cache = {}; /* a box is one head's keys or values in one page, as atoms */
+    if (!attention.has_fp8_cache &&
+        !map_tensor(launch.hardware, &cache, attention.cache,
                     {{128, 1, 128},
                      {8, row_bytes, 8},
                      {row_bytes / 128, 128, (int)row_bytes / 128},
@@ -235,8 +298,9 @@ cudaError_t launch_attend_prefill_wgmma(Launch launch, Attend attend) {
                      {INT32_MAX / PAGE_TOKENS, attention.page_stride, 1}},
                     true))
         return cudaErrorInvalidValue;
-    return with_kernel(attend.out.type, attention.head_size, [&](auto kernel, size_t bytes) {
-        return enqueue(launch, {dim3(attention.kv_heads, attend.work_count), SPECIALISED_THREADS, bytes},
-                       kernel, cache, attend, launch.step);
-    });
+    return with_kernel(
+        attend.out.type, attention.has_fp8_cache, attention.head_size, [&](auto kernel, size_t bytes) {
+            return enqueue(launch, {dim3(attention.kv_heads, attend.work_count), SPECIALISED_THREADS, bytes},
+                           kernel, cache, attend, launch.step, launch.scratch);
+        });
 }
