@@ -5,6 +5,7 @@
  *  2. Appending writes only bytes and links that lie beyond the current commit's lengths.
  *  3. A cleared track's blocks are reused only after the commit that no longer names them.
  *
+ * Version 1 has the same layout, with structs where there are now records; see daemon/journal_v1.c.
  * Which blocks are free is not stored: recovery works it out, and writes nothing but the removal of slots. */
 #include "tpd/journal.h"
 
