@@ -144,7 +144,9 @@ static void assert_scored_alike(ScoredToken expected, ScoredToken actual) {
 }
 
 static void check_draws(int graph_rows) {
-    Twins *twins = twins_open(TYPE_BF16, usual);
+    DeviceLimits limits = usual;
+    limits.samples = graph_rows;
+    Twins *twins = twins_open(TYPE_BF16, limits);
     Step *step = twins->step;
     Pair logits = make_logits(twins);
     step->sample_count = SAMPLES;
@@ -188,7 +190,7 @@ static void check_draws(int graph_rows) {
 
 static void draws_agree_and_feed_the_next_step(void **state) {
     check_draws(SAMPLES);
-    check_draws(STEP_MAX_SEQUENCES); /* so many that each row has a single block */
+    check_draws(256); /* so many that each row has a single block */
 }
 
 static void kept_memory_outlives_its_mapping_and_shows_any_change(void **state) {
