@@ -65,13 +65,13 @@ typedef struct RowSummary {
 /* Each rank's summary is `apart` summaries after the one before. */
 SAMPLING_FUNCTION RowSummary shards_merge(const ShardSummary *shards, int apart, int ranks) {
     RowSummary row = {shards->choice, -INFINITY, 0};
-    for (const ShardSummary *shard = shards; shard < shards + (size_t)ranks * apart; shard += apart) {
-        row.choice = better_choice(row.choice, shard->choice);
-        row.largest = fmaxf(row.largest, shard->likeliest.value);
+    for (int at = 0; at < ranks * apart; at += apart) {
+        row.choice = better_choice(row.choice, shards[at].choice);
+        row.largest = fmaxf(row.largest, shards[at].likeliest.value);
     }
     float mass = 0;
-    for (const ShardSummary *shard = shards; shard < shards + (size_t)ranks * apart; shard += apart)
-        mass += shard->mass * expf(shard->likeliest.value - row.largest);
+    for (int at = 0; at < ranks * apart; at += apart)
+        mass += shards[at].mass * expf(shards[at].likeliest.value - row.largest);
     row.log_mass = logf(mass);
     return row;
 }

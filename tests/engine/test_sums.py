@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from fault_harness import complete
+from fault_harness import STALL_S, complete
 from faulty_harness import FORCED, check, faulty, incident_of, like_cards, over_fake_nccl
 
 NO_IDLE_PROBES = {"watchdog": {"probe_interval_s": 3600}}
@@ -125,7 +125,9 @@ def test_links_names_the_sizes_that_fail_and_a_cause(defect, path, verdicts, tmp
 
 
 def test_links_has_a_deadline_and_keeps_what_it_had_found(tmp_path, tiny_model):
-    options = over_fake_nccl(FAKE_NCCL="ncclAllReduce 1 pend") | {"watchdog": {"start_timeout_s": 1}}
+    options = over_fake_nccl(FAKE_NCCL="ncclAllReduce 1 pend") | {
+        "watchdog": {"start_timeout_s": 2 * STALL_S}
+    }
     status, report = check(
         faulty(tmp_path, tiny_model, cards="apart:90:80 apart:90:80", **options), "--links"
     )

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(NORM_THREADS)
             channel.to<Pack<T>>(peer)[pack] = value;
     };
 
+    unsigned long long number = 0; /* of the collective, in the one thread that reports it */
     for (int row = blockIdx.x; row < add_norm.normed.rows; row += gridDim.x) {
         for (int pack = threadIdx.x; pack < norm.packs; pack += NORM_THREADS) {
             if (TWO_SHOTS)
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(NORM_THREADS)
         }
         channel.end_turn([&] {
             if (row == 0)
-                mark_collective(counters, MARK_ENTER);
+                number = mark_collective(counters, MARK_ENTER);
         });
         if (TWO_SHOTS) {
             int end = min((peers.rank + 1) * slice, norm.packs);
@@ -47,6 +48,9 @@ __global__ void __launch_bounds__(NORM_THREADS)
                 send_to_all(pack, sum_terms(pack));
             channel.end_turn();
         }
+        /* Before the norm, since a write to the host delays the kernel's end. */
+        if (number > 0 && row + (int)gridDim.x >= add_norm.normed.rows)
+            report_count(counters.left, number);
         norm.run(
             row, true, squares,
             [&](int pack) {
@@ -54,8 +58,6 @@ __global__ void __launch_bounds__(NORM_THREADS)
             },
             [](int, Pack<T>) {});
     }
-    if (blockIdx.x == 0 && threadIdx.x == NORM_THREADS - 1)
-        mark_collective(counters, MARK_LEAVE);
 }
 
 } // namespace

@@ -4,16 +4,22 @@
 #include "activation.cuh"
 #include "device/cuda/kernels/collective/collective.h"
 
-/* Tells the watchdog that the rank has entered or left a collective. Two overlapping kernels' reports could
- * reach the host in the wrong order, so this comes after wait_for_previous(). */
-__device__ inline void mark_collective(CollectiveCounters counters, CollectiveMark mark) {
+__device__ inline void report_count(unsigned long long *to_host, unsigned long long count) {
+    *(volatile unsigned long long *)to_host = count;
+}
+
+/* Tells the watchdog that the rank has entered or left a collective, and gives that one's number. Two
+ * overlapping kernels' reports could reach the host in the wrong order, so this comes after
+ * wait_for_previous(). */
+__device__ inline unsigned long long mark_collective(CollectiveCounters counters, CollectiveMark mark) {
     unsigned long long added = mark & MARK_ENTER, count = atomicAdd(counters.count, added) + added;
     if (mark & MARK_SILENT)
-        return;
+        return count;
     if (mark & MARK_ENTER)
-        *(volatile unsigned long long *)counters.entered = count;
+        report_count(counters.entered, count);
     if (mark & MARK_LEAVE)
-        *(volatile unsigned long long *)counters.left = count;
+        report_count(counters.left, count);
+    return count;
 }
 
 template <typename T> __device__ void add(Pack<float> &values, Pack<T> added) {
