@@ -36,7 +36,7 @@ void comm_prepare_environment(int hosts) {
     /* Connections made on first use would allocate and wait in the middle of a step. */
     setenv("NCCL_RUNTIME_CONNECT", "0", false);
     /* Registering each graph's buffers lengthens every start, and chiefly helps sums that NCCL itself adds.
-     */
+     * Mixing support stays on, since probes run between graphs and peer memory spares small ones its cost. */
     setenv("NCCL_GRAPH_REGISTER", "0", false);
     /* Left to itself, NCCL listens on an outside interface, without authentication. */
     if (hosts == 1 && !getenv("NCCL_SOCKET_IFNAME") && !getenv("NCCL_COMM_ID") && !getenv("NCCL_NET")) {
