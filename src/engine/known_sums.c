@@ -56,7 +56,7 @@ static float term(int rank, size_t index, uint64_t task) {
 static void upload_terms(Rank *rank, int rows, const char *run) {
     Device *device = rank->device;
     Tensor partial = rank->known_sum.partial;
-    size_t element = type_size(partial.type), row_bytes = element * partial.columns;
+    size_t element = type_size(partial.type), row_bytes = elements_size(partial.type, partial.columns);
     int at_once = (int)(UPLOAD_MAX_BYTES / row_bytes);
     for (int first = 0; first < rows && !device->failed; first += at_once) {
         int count = MIN(at_once, rows - first);
