@@ -5,8 +5,10 @@ import json
 import pytest
 
 import harness
+import pictures
 import scripted
 import tiny
+import tiny_towers
 from browser import Browser, only_loopback, program
 from systemd_harness import Service
 
@@ -35,19 +37,21 @@ def write_model(folder):
     return folder
 
 
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
+@pytest.fixture
+def browser(tmp_path):
+    """The test's own thread shares its network, and so does a daemon that it starts."""
     if harness.is_sanitized():
-        pytest.skip("the browser's test runs once, without a sanitizer")
+        pytest.skip("the browser's tests run once, without a sanitizer")
     program()
-    folder = tmp_path_factory.mktemp("page")
+    with only_loopback(), Browser(tmp_path / "browser") as opened:
+        yield opened
+
+
+@pytest.fixture
+def service(tmp_path, browser):
     settings = {"api_keys": KEY, "served_name": NAME, "cpu_threads": 1, "kv_cache_tokens": CONTEXT}
-    with (
-        only_loopback(),
-        Service(folder / "unit", write_model(folder / "model"), unit=GATED, **settings) as service,
-        Browser(folder / "browser") as browser,
-    ):
-        yield service, browser
+    with Service(tmp_path / "unit", write_model(tmp_path / "model"), unit=GATED, **settings) as running:
+        yield running
 
 
 def ask(browser, text):
@@ -70,6 +74,7 @@ def asks_for_a_key(browser):
     assert browser.text("#model") == ""
     give_key(browser, KEY)
     browser.wait_for_text("#state", "ready")
+    assert not browser.shows("#attach")
     assert not browser.shows("#key-form") and browser.text("#model") == NAME
     browser.click("#clear")
 
@@ -114,9 +119,8 @@ def goes_on_after_a_drill(browser, service):
 
 
 @pytest.mark.timed
-def test_a_visit(session, tmp_path):
+def test_a_visit(service, browser, tmp_path):
     """Its screenshots are left in the test's folder."""
-    service, browser = session
     browser.resize(*DESKTOP)
     browser.open(service.url)
     asks_for_a_key(browser)
@@ -131,6 +135,32 @@ def test_a_visit(session, tmp_path):
     assert [url for url in urls if not url.startswith((f"{service.url}/", "data:"))] == []
     assert browser.reported("Runtime.exceptionThrown") == []
     assert [each for each in browser.reported("Log.entryAdded") if each["entry"]["source"] != "network"] == []
+
+
+@pytest.mark.timed
+def test_an_image_reaches_the_model_and_stays_in_the_conversation(browser, tmp_path):
+    file = pictures.png(pictures.pattern(48, 40))
+    (tmp_path / "picture.png").write_bytes(file)
+    model = tiny_towers.write(tmp_path / "model", "qwen3_5")
+    defaults = {"temperature": 0, "max_tokens": 6}
+    with harness.Daemon(tmp_path / "daemon", model, defaults=defaults, cpu_threads=1) as daemon:
+        browser.open(daemon.url)
+        harness.wait_for(lambda: browser.shows("#attach"), "the button for images")
+        browser.choose_file("#files", daemon.config)
+        browser.wait_for_text("#ask-note", "tpd.json is not an image")
+        browser.choose_file("#files", tmp_path / "picture.png")
+        harness.wait_for(lambda: browser.of("#attachments img", "naturalWidth"), "the thumbnail")
+
+        messages = []
+        for question in [pictures.user(file, "What is it?"), {"role": "user", "content": "And now?"}]:
+            ask(browser, "And now?" if messages else "What is it?")
+            harness.wait_for(
+                lambda: "first after" in browser.text(".rate") and browser.shows("#send"), "the answer"
+            )
+            messages.append(question)
+            messages.append(daemon.post("/v1/chat/completions", messages=messages)["choices"][0]["message"])
+            assert browser.text(".content") == messages[-1]["content"] != ""
+        assert browser.shows(".user img") and not browser.shows("#attachments img")
 
 
 def test_it_is_served_whole_and_only_at_the_root(tool_daemon):
