@@ -5,6 +5,19 @@ enum {
     MAX_RANGE = 100000 /* as in Jinja's sandbox */
 };
 
+/* Gemma's template makes two ranges for each message, which as lists of their own would outgrow the memory.
+ */
+static List naturals_between(Run *run, size_t start, size_t stop) {
+    if (run->natural_count < stop) {
+        Value *naturals = jinja_allocate(run, 2 * stop, sizeof *naturals);
+        for (run->natural_count = 0; run->natural_count < 2 * stop; run->natural_count++)
+            naturals[run->natural_count] = value_integer((int64_t)run->natural_count);
+        run->naturals = naturals;
+        run->escapes++;
+    }
+    return (List){run->naturals + start, stop - start};
+}
+
 static Value function_range(const Call *call) {
     bool has_start = value_is_given(call->parameters[1]);
     int64_t start = has_start ? call_integer(call, 0, 0) : 0;
@@ -12,6 +25,8 @@ static Value function_range(const Call *call) {
     int64_t step = call_integer(call, 2, 1);
     if (step == 0)
         jinja_raise(call->run, "a range's step cannot be zero");
+    if (step == 1 && start >= 0 && start < stop && stop <= MAX_RANGE)
+        return value_list(VALUE_VIEW, naturals_between(call->run, start, stop));
     Value range = value_empty(VALUE_VIEW);
     for (int64_t at = start; step > 0 ? at < stop : at > stop;) {
         if (range.list.count == MAX_RANGE)

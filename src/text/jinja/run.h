@@ -60,6 +60,8 @@ typedef struct Run {
     /* Counts the times that a value was stored where it outlives its turn of a loop. A turn during which
      * this stands still gives its memory back. */
     size_t escapes;
+    const struct Value *naturals; /* 0, 1, 2 and so on, of which ranges are parts */
+    size_t natural_count;
     Buffer *output;
     JinjaLimits limits;
     size_t steps;
