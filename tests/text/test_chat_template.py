@@ -357,7 +357,8 @@ def test_templates_that_spell_out_schemas_render_an_agents_conversation(render, 
 
 def test_ranges_take_no_memory_of_their_own(render):
     source = (
-        "{% set kept = namespace() %}{% for i in range(400) %}{% set kept.last = range(i, 90000 + i) %}{% endfor %}"
+        "{% set kept = namespace() %}{% for i in range(400) %}"
+        "{% set kept.last = range(i, 90000 + i) %}{% endfor %}"
         "{{ kept.last[0] }} {{ kept.last[-1] }}"
     )
     assert render(source) == {"prompt": "399 90398"}
