@@ -255,7 +255,7 @@ def _gain(name):
     return next((gain for word, gain in GAINS.items() if word in name), 1)
 
 
-def _values(config, name, shape):
+def values(config, name, shape):
     noise = tiny.noise(config["model_type"] + name, *shape)
     if name.endswith(("bias", "sinks")):
         return noise * (0.5 if name.endswith("bias") else 2)
@@ -305,9 +305,9 @@ def weights(name, pack=tiny_quantised.pack):
             stem = key.removesuffix("weight")
             tensors |= {key if word == "weight" else stem + word: part for word, part in parts.items()}
         elif key.endswith(checkpoint_layout.F32_ENDINGS):
-            tensors[key] = tiny.Typed("F32", _values(config, key, shape))
+            tensors[key] = tiny.Typed("F32", values(config, key, shape))
         else:
-            tensors[key] = _values(config, key, shape)
+            tensors[key] = values(config, key, shape)
     if name.endswith("_fused"):
         _fuse_experts(tensors)
     if "vision_config" in config and checkpoint_layout.is_hybrid(config):

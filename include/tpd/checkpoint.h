@@ -18,7 +18,8 @@ char *checkpoint_cache_folder(const char *name, Error *error);
 enum {
     MODEL_MAX_LAYERS = 512,
     MODEL_MAX_HEAD_SIZE = 512,
-    MODEL_MAX_ROPE_TABLES = 2,
+    MODEL_MAX_ROPE_TABLES = 3, /* one is a drafter's */
+    DRAFTER_MAX_TAPS = 16,
 };
 
 typedef struct RopeTable {
@@ -44,6 +45,7 @@ typedef struct AttentionSpec {
     bool values_are_keys;
     bool has_sinks;
     float score_scale;
+    bool sees_block; /* in a drafter, as in tensor.h's Attention */
 } AttentionSpec;
 
 typedef struct ExpertSpec {
@@ -127,6 +129,32 @@ typedef enum Naming {
     NAMING_GPT_OSS,
 } Naming;
 
+typedef enum DrafterKind {
+    DRAFTER_NONE,
+    DRAFTER_MTP,
+    DRAFTER_DFLASH,
+} DrafterKind;
+
+/* A drafter with weights. src/model/drafters.c says what each kind computes. */
+typedef struct DrafterSpec {
+    DrafterKind kind;
+    int layer_count; /* the architecture's last ones */
+    int usual_drafts;
+    float epsilon; /* of its own norms */
+    int joined;    /* rows of `hidden` elements that make its input */
+    /* DFlash: */
+    int taps[DRAFTER_MAX_TAPS]; /* [joined]: the model's layers whose outputs those are */
+    int target_layers;          /* of the model that it was made for; 0 if it does not say */
+    int block;
+    int mask_token;
+    unsigned quantised_types; /* as in Quantisation */
+    /* DFlash2, as in tensor.h's BlockConvolution and Selector; else 0: */
+    int convolution_taps;
+    int convolution_group;
+    int selector_rank;
+    int candidates;
+} DrafterSpec;
+
 /* Every family is the same decoder; these are all the ways in which they differ. */
 typedef struct Architecture {
     const char *family;   /* config.json's model_type */
@@ -145,7 +173,13 @@ typedef struct Architecture {
     RopeTable ropes[MODEL_MAX_ROPE_TABLES];
     int layer_count;
     LayerSpec layers[MODEL_MAX_LAYERS]; /* one at least attends */
+    DrafterSpec drafter;
 } Architecture;
+
+/* Without the drafter's. */
+static inline int own_layer_count(const Architecture *architecture) {
+    return architecture->layer_count - architecture->drafter.layer_count;
+}
 
 enum {
     MAX_END_TOKENS = 16
@@ -170,6 +204,14 @@ Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error);
 bool checkpoint_check_config(const char *folder, Error *error);
 void checkpoint_close(Checkpoint *checkpoint);
 
+/* Before any other thread sees it, a checkpoint may be given one drafter. */
+bool checkpoint_has_mtp(const Checkpoint *checkpoint);
+void checkpoint_add_mtp(Checkpoint *checkpoint);
+void checkpoint_drop_mtp(Checkpoint *checkpoint);
+bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error);
+/* The one that has the drafter's tensors: itself, or that folder's. */
+const Checkpoint *checkpoint_of_drafter(const Checkpoint *checkpoint);
+
 const char *checkpoint_folder(const Checkpoint *checkpoint);
 const Architecture *checkpoint_architecture(const Checkpoint *checkpoint);
 const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint);
@@ -180,7 +222,7 @@ bool checkpoint_tower(const Checkpoint *checkpoint, int max_tokens, TowerSpec *t
  * configuration's and the tokenizer's files, and the tensors as checkpoint_digest() does; but of more than
  * 1,024 tensors it reads only so many. */
 uint64_t checkpoint_content(const Checkpoint *checkpoint);
-/* Changes with that, and when any of the files is replaced or written to. */
+/* Changes with that, with the drafter, and when any of the files is replaced or written to. */
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint);
 /* As the request journal's version 1 has it: the files' identities and times, those of a chmod too. */
 uint64_t checkpoint_fingerprint_v1(const Checkpoint *checkpoint);

@@ -33,6 +33,14 @@ typedef enum CacheType {
     CACHE_TYPE_FP8,
 } CacheType;
 
+typedef enum SpeculationMethod {
+    SPECULATION_AUTO,
+    SPECULATION_OFF,
+    SPECULATION_LOOKUP,
+    SPECULATION_MTP,
+    SPECULATION_DRAFT,
+} SpeculationMethod;
+
 /* A string is NULL when its key is unset and has no default. */
 typedef struct Config {
     char *model;
@@ -63,6 +71,11 @@ typedef struct Config {
     char *state_dir;
     double drain_timeout_s;
     double device_wait_s; /* under systemd, for a missing or still occupied GPU */
+    struct {
+        SpeculationMethod method;
+        char *model;
+        int max_tokens; /* 0: the method's */
+    } speculation;
     struct {
         char *library;
     } nccl;

@@ -40,6 +40,7 @@ typedef struct DeviceLimits {
     int sequences;   /* slots, and sequences in a step */
     int samples;     /* in a step */
     int context;     /* positions in a sequence */
+    int drafts;      /* in a round; 0 without speculation */
     int page_groups; /* cache groups that hold KV pages; 0 counts as 1 */
     int hidden;
     int feed_forward; /* the widest that matmul_glu() gives; may be 0 where all layers have experts */
@@ -69,6 +70,11 @@ static inline int find_attention(const DeviceLimits *limits, AttentionShape shap
 /* The most entries in Step.pages. */
 static inline size_t max_step_pages(const DeviceLimits *limits) {
     return (size_t)limits->sequences * divide_up(limits->context, PAGE_TOKENS) * MAX(limits->page_groups, 1);
+}
+
+/* The most results of a step. */
+static inline size_t max_step_results(const DeviceLimits *limits) {
+    return (size_t)limits->samples + STEP_MAX_ROUNDS;
 }
 
 /* A backend reports its own memory as the host's available memory, or the GPU's. */
@@ -111,7 +117,7 @@ typedef struct DeviceOps {
     void (*begin_step)(Device *device, const Step *step); /* `step` stays unchanged until it is done */
     void (*edit_logits)(Device *device, const LogitEdits *edits); /* likewise; before sample() */
     void (*end_step)(Device *device);
-    /* About the oldest step. When done, `results` is filled: [its sample_count]. */
+    /* About the oldest step. When done, `results` is filled: [step_result_count()]. */
     StepState (*poll_step)(Device *device, Sampled *results);
 
     /* ---- Operations. Activations have the device's activation type unless a comment says f32. The weight
@@ -163,6 +169,25 @@ typedef struct DeviceOps {
      * its slot (0 if none could be drawn). */
     void (*sample)(Device *device, Tensor logits, int vocabulary);
     const TowerOps *tower; /* NULL where there are none */
+
+    /* ---- Speculation, by the rules in src/device/rounds.h. begin_step() resolves a step's rounds. */
+
+    /* After sample(): finds which drafts stand. */
+    void (*accept_drafts)(Device *device);
+    /* After that: writes the states of the rounds with drafts, from the records that delta_net() left. */
+    void (*delta_commit)(Device *device, const Recurrence *recurrence);
+    /* After sample(): gives each row the id of the token that follows it. */
+    void (*shift_tokens)(Device *device);
+    /* Once in a step at most: later operations read this pass instead. The step's results stay as they are.
+     */
+    void (*begin_pass)(Device *device, const Step *pass);
+    /* In a pass: as sample(), but what is drawn or selected becomes its rounds' proposals. */
+    void (*propose)(Device *device, Tensor logits, int vocabulary, const Selector *selector);
+    /* out[row][first_column + j] = in[row][j], where `out` has that column. A norm with a weight is applied
+     * to `in` first. `in` may be f32, and `first_column` negative. */
+    void (*join)(Device *device, Tensor out, Tensor in, int first_column, Norm norm);
+    void (*convolve_blocks)(Device *device, Tensor values,
+                            const BlockConvolution *convolution); /* in place */
 
     /* ---- Graphs, where `has_graphs`. Operations between the two calls are recorded instead of run. */
     void (*capture_begin)(Device *device);
@@ -230,6 +255,7 @@ typedef struct DeviceOptions {
 /* A kind of device, before any is open. */
 typedef struct Backend {
     int default_step_tokens;
+    float row_cost; /* roughly what each row adds to a small step, as a share of a step with one */
     /* Where untouched memory costs nothing, how much the prefix cache may keep by default; else 0. */
     size_t idle_cache_bytes;
     /* Such as "driver 13.0, runtime 13.0", once count() has found a device; NULL if there is nothing to say.

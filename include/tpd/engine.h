@@ -12,6 +12,10 @@
 
 typedef struct Engine Engine;
 
+/* Gives a checkpoint that was just opened the drafter with weights that the configuration calls for, if any.
+ */
+bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *error);
+
 /* All of these outlive the engine. */
 typedef struct EngineOptions {
     const Config *config;
@@ -57,6 +61,8 @@ typedef struct EngineLoad {
     uint64_t preemptions;
     uint64_t prefix_queries;
     uint64_t prefix_hits;
+    uint64_t drafted;
+    uint64_t accepted;
     uint64_t steps;
 } EngineLoad;
 

@@ -9,7 +9,7 @@
 /* Whether the model splits over this many ranks. The error lists the counts that work. */
 bool model_can_split(const Architecture *architecture, int rank_count, Error *error);
 /* Fills in the limits that follow from the model, each the most of any layer. The caller sets tokens,
- * sequences, samples and context. */
+ * sequences, samples, context and drafts. */
 void model_limits(const Architecture *architecture, int rank_count, DeviceLimits *limits);
 
 typedef struct Model Model;
@@ -60,3 +60,23 @@ void model_pack(Model *model);
 /* The forward pass over the device's current step, in two parts so that each has graphs of its own sizes. */
 void model_run_layers(Model *model, int rows, StepKind kind);
 void model_run_head(Model *model, int samples);
+
+/* ---- Speculation. These follow model_run_head(), in this order. */
+
+/* Finds which drafts stand, and takes those rows into the recurrent states. */
+void model_settle_rounds(Model *model);
+/* Brings a drafter's cache up to the step's rows. */
+void model_run_context(Model *model, int rows);
+
+/* The pass in which a drafter makes the proposals that a step asks for. All zeroes if it asks for none. */
+typedef struct PassShape {
+    int rows;
+    int samples;
+    int turns;               /* each runs the drafter's layers, and then proposes */
+    bool begins_with_layers; /* otherwise the first turn takes its hidden rows from model_run_context() */
+} PassShape;
+
+PassShape model_pass_shape(const Model *model, const Step *step);
+void model_plan_pass(const Model *model, const Step *step, Step *pass); /* for the device's begin_pass() */
+void model_run_drafter(Model *model, int rows);
+void model_run_proposals(Model *model, int samples);

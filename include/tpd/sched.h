@@ -116,6 +116,7 @@ typedef struct DraftPolicy {
     int max_tokens;      /* drafts in a round */
     bool has_weights;    /* the devices propose them; otherwise the scheduler looks them up in the text */
     int block;           /* positions that they write in doing so, however few they propose */
+    bool is_forced;      /* for tests and benchmarks: as many drafts as possible, whatever they cost */
     float row_cost;      /* of each further row */
     float round_cost;    /* of having drafts at all */
     float proposal_cost; /* of making each */

@@ -78,7 +78,7 @@ enum {
     STEP_MAX_TOKENS = 8192,
     STEP_MAX_SEQUENCES = 1024,
     STEP_MAX_PREFILLS = 16, /* sequences that bring more than one token to a step */
-    MAX_PAGE_GROUPS = 2,    /* cache groups that hold KV pages */
+    MAX_PAGE_GROUPS = 3,    /* cache groups that hold KV pages */
     MAX_TOP_LOGPROBS = 20,
     MAX_DRAFTS = 15,          /* in one round */
     STEP_MAX_ROUNDS = 12,     /* those with drafts count among the prefills */
@@ -113,6 +113,7 @@ typedef struct StepToken {
     /* Where its key and value go in each cache group: page * PAGE_TOKENS + position % PAGE_TOKENS. */
     int32_t kv_index[MAX_PAGE_GROUPS];
     RowImage image;
+    int32_t next_id; /* of the token after it, for a drafter; NO_TOKEN if this step draws that */
 } StepToken;
 
 typedef struct StepSequence {
@@ -152,7 +153,12 @@ typedef struct StepRound {
      * instead, and write this state once it is known which rows stand. */
     int32_t state_after;
     int32_t first_record; /* below STEP_MAX_ROUND_ROWS */
-    int32_t accepted;     /* the device fills it in */
+    int32_t
+        reach; /* its pages are listed for so many positions beyond its length, which the drafter writes */
+    int32_t result; /* in a drafter's pass: where among the step's results its proposals go */
+    /* The device fills these in. */
+    int32_t accepted;
+    int32_t proposed;
 } StepRound;
 
 /* Stages of the vision tower, which rank 0 runs before the layers. A step may have these and no rows. With
@@ -165,6 +171,13 @@ typedef struct StepEncoding {
     int32_t adds_job; /* 1 if they are for a job that has no rows in the step */
 } StepEncoding;
 
+/* The engine plans steps of the model. A rank makes its drafter's passes out of them. */
+typedef enum StepPass {
+    PASS_MODEL,
+    PASS_CHAIN, /* one row for each round, which runs once for each draft */
+    PASS_BLOCK, /* the last token and masks, which give all drafts at once */
+} StepPass;
+
 typedef struct Step {
     int32_t token_count;
     int32_t sequence_count;
@@ -173,6 +186,7 @@ typedef struct Step {
     int32_t edited_count; /* of the samples */
     int32_t page_count;
     StepEncoding encoding;
+    StepPass pass;
     int32_t round_count;
     int32_t record_count; /* the rows of the rounds with drafts */
     StepRound rounds[STEP_MAX_ROUNDS];
@@ -184,6 +198,11 @@ typedef struct Step {
 
 static inline size_t step_size(size_t page_count) {
     return sizeof(Step) + page_count * sizeof(int32_t);
+}
+
+/* A result for each sample, and then one for each round, in which `top` has the ids that were proposed. */
+static inline int step_result_count(const Step *step) {
+    return step->sample_count + step->round_count;
 }
 
 /* A positive logit is divided by `divisor` and a negative one multiplied; then `shift` is added. */

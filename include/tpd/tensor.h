@@ -102,6 +102,8 @@ typedef struct Attention {
     float query_growth; /* queries are multiplied by 1 + this * log(1 + floor(position / growth_period)) */
     int growth_period;
     int axis_pairs[2]; /* see rope_position() */
+    bool sees_block;   /* a row also sees its sequence's later rows */
+    bool only_stores;  /* nothing attends, and there is no result */
 } Attention;
 
 /* What RoPE's pair i turns by. Of every three pairs, the second follows an image's rows and the third its
@@ -138,6 +140,7 @@ typedef struct Recurrence {
     Norm norm;                 /* over [value_size] */
     float *states; /* this layer's part of state 0: [recurrence_state_floats()], in the backend's order */
     size_t state_stride; /* bytes from there to its part of state 1; a multiple of 16 */
+    float *records;      /* [recurrence_record_floats()], in the backend's order; see StepRound */
 } Recurrence;
 
 static inline int recurrence_channels(const Recurrence *layer) {
@@ -148,6 +151,11 @@ static inline int recurrence_channels(const Recurrence *layer) {
 static inline size_t recurrence_state_floats(const Recurrence *layer) {
     return (size_t)layer->value_heads * layer->key_size * layer->value_size +
            (size_t)(layer->taps - 1) * recurrence_channels(layer);
+}
+
+/* What each row of the rounds with drafts brings to the state. */
+static inline size_t recurrence_record_floats(const Recurrence *layer) {
+    return (size_t)STEP_MAX_ROUND_ROWS * (recurrence_channels(layer) + 2 * layer->value_heads);
 }
 
 /* One rank's share of one layer's experts: the same slice of the width of each that it holds. In the
@@ -191,3 +199,23 @@ typedef struct AddNorm {
     Norm post_norm;     /* sum = RMSNorm(sum) */
     const float *scale; /* [1]: multiplies `after` */
 } AddNorm;
+
+/* A causal convolution within each `block` rows. The weight of the row `tap` before is a fixed one for each
+ * column, plus one that the row itself has for each `group` columns. */
+typedef struct BlockConvolution {
+    int block;
+    int taps;
+    int group;
+    const float *fixed; /* [taps][columns] */
+    Tensor varying;     /* f32; from column `first_varying` on, a row has [taps][columns / group] */
+    int first_varying;
+} BlockConvolution;
+
+/* Chooses a block's drafts one after another, each among its sample's alternatives. To each one's logit it
+ * adds the sum over `rank` of predecessors[the token before] * contexts[the sample] * successors[itself]. */
+typedef struct Selector {
+    int rank;                  /* 0 is no selector */
+    Tensor contexts;           /* f32 */
+    const float *predecessors; /* [vocabulary][rank] */
+    const float *successors;
+} Selector;

@@ -33,6 +33,7 @@ typedef struct Run {
     double first_token_at, last_token_at; /* 0 before the first */
     bool is_suspect;                      /* it runs alone, until it has advanced */
     int advances;                         /* its events while it is */
+    int drafted, accepted;                /* as its latest event has them */
 } Run;
 
 struct Call {

@@ -33,6 +33,8 @@ static void measure_first_token(Call *call, const Reply *reply, const Event *eve
 void call_measure_event(Call *call, const Reply *reply, const Event *event) {
     Run *run = &call->runs[reply->choice];
     double now = clock_seconds();
+    run->drafted = event->drafted;
+    run->accepted = event->accepted;
     if (event->kind == EVENT_SCORE && event->finish == FINISH_NONE)
         return;
     call_count(call, COUNT_GENERATED_TOKENS, event->kind == EVENT_TOKEN);
@@ -69,6 +71,8 @@ Usage call_usage(const Call *call) {
     for (size_t choice = 0; usage.has_tokens && choice < call->generation.choice_count; choice++) {
         const Reply *reply = &call->generation.replies[choice];
         usage.output += reply->generated.count;
+        usage.drafted += call->runs ? call->runs[choice].drafted : 0;
+        usage.accepted += call->runs ? call->runs[choice].accepted : 0;
         if (choice == 0 || reply->prompt != reply[-1].prompt) {
             usage.prompt += reply->prompt->count;
             usage.cached += reply->cached_tokens;

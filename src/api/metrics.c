@@ -51,6 +51,8 @@ static const Metric load_metrics[] = {
     {"vllm:num_preemptions_total", "Sequences that gave up their KV pages.", "preemptions"},
     {"vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", "prefix_queries"},
     {"vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", "prefix_hits"},
+    {"vllm:spec_decode_num_draft_tokens_total", "Drafts that steps have tried.", "drafted"},
+    {"vllm:spec_decode_num_accepted_tokens_total", "Drafts that equalled the model's draw.", "accepted"},
     {"tpd_steps_total", "Steps that the engine has run.", "steps"},
     {"tpd_connections", "Open client connections.", "connections"},
     {"tpd_journal_bytes", "Memory that the request journal has in use.", "journal_bytes"},

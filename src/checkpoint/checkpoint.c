@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
+#include "checkpoint/drafters.h"
 #include "checkpoint/hf_config.h"
 #include "checkpoint/implied_tensors.h"
 #include "checkpoint/matrix.h"
@@ -27,6 +28,8 @@ struct Checkpoint {
     ImpliedTensors *implied; /* in place of files, for planning */
     uint64_t content;
     uint64_t fingerprint;
+    bool declares_mtp;
+    Checkpoint *drafter; /* where that has a folder of its own */
 };
 
 static char *path_of(const Checkpoint *checkpoint, const char *name) {
@@ -63,6 +66,7 @@ static json_t *read_config(const Checkpoint *checkpoint, Error *error) {
 static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
     if (!hf_config_architecture(config, &checkpoint->architecture, error))
         return fail_in(error, "%s/config.json", checkpoint->folder);
+    checkpoint->declares_mtp = drafter_has_mtp(config, &checkpoint->architecture);
 
     json_auto_t *generation = has_file(checkpoint, "generation_config.json")
                                   ? read_object(checkpoint, "generation_config.json", error)
@@ -370,7 +374,7 @@ bool checkpoint_check_config(const char *folder, Error *error) {
     return is_supported;
 }
 
-void checkpoint_close(Checkpoint *checkpoint) {
+static void close_folder(Checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->file_count; i++)
@@ -382,6 +386,46 @@ void checkpoint_close(Checkpoint *checkpoint) {
     free(checkpoint->folder);
     free(checkpoint);
 }
+
+void checkpoint_close(Checkpoint *checkpoint) {
+    close_folder(checkpoint ? checkpoint->drafter : NULL);
+    close_folder(checkpoint);
+}
+
+/* ---- Its drafter */
+
+/* Fine-tuning and quantising often drop the head, and leave its key in config.json. */
+bool checkpoint_has_mtp(const Checkpoint *checkpoint) {
+    return checkpoint->declares_mtp &&
+           (checkpoint->implied || checkpoint_has_matrix(checkpoint, "mtp.fc.weight"));
+}
+
+void checkpoint_add_mtp(Checkpoint *checkpoint) {
+    drafter_add_mtp(&checkpoint->architecture);
+}
+
+void checkpoint_drop_mtp(Checkpoint *checkpoint) {
+    checkpoint->architecture.layer_count = own_layer_count(&checkpoint->architecture);
+    checkpoint->architecture.drafter = (DrafterSpec){0};
+}
+
+bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error) {
+    Checkpoint *drafter = checkpoint->drafter = allocate(1, sizeof *drafter);
+    drafter->folder = string_copy(folder);
+    json_auto_t *config = read_config(drafter, error);
+    if (!config)
+        return false;
+    if (!drafter_read_dflash(config, &drafter->architecture, error) ||
+        !drafter_add_dflash(&checkpoint->architecture, &drafter->architecture, error))
+        return fail_in(error, "%s/config.json", folder);
+    return checkpoint->implied ? imply_weights(drafter, config, error) : open_weights(drafter, error);
+}
+
+const Checkpoint *checkpoint_of_drafter(const Checkpoint *checkpoint) {
+    return checkpoint->drafter ?: checkpoint;
+}
+
+/* ---- What it is */
 
 const char *checkpoint_folder(const Checkpoint *checkpoint) {
     return checkpoint->folder;
@@ -404,7 +448,9 @@ uint64_t checkpoint_fingerprint_v1(const Checkpoint *checkpoint) {
 }
 
 uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint) {
-    return checkpoint->fingerprint;
+    const uint64_t parts[] = {checkpoint->fingerprint, checkpoint_of_drafter(checkpoint)->fingerprint};
+    DrafterKind kind = checkpoint->architecture.drafter.kind;
+    return kind == DRAFTER_NONE ? parts[0] : XXH3_64bits_withSeed(parts, sizeof parts, kind);
 }
 
 bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error) {

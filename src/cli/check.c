@@ -73,7 +73,7 @@ bool command_check(int argc, char **argv, Error *error) {
         return false;
 
     const Architecture *model = checkpoint_architecture(setup.checkpoint);
-    printf("model: %s, with %d layers, in %s\n", model->family, model->layer_count, folder);
+    printf("model: %s, with %d layers, in %s\n", model->family, own_layer_count(model), folder);
     printf("%slisten: %s\n%s", buffer_string(&chat), setup.config.listen, buffer_string(&plan));
     return true;
 }

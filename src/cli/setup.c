@@ -5,6 +5,7 @@
 #include "cli/flags.h"
 #include "cli/foreign_flags.h"
 #include "cli/setup.h"
+#include "tpd/engine.h"
 
 typedef struct Arguments {
     const char *file;
@@ -82,7 +83,7 @@ bool setup_open(Setup *setup, int argc, char **argv, const char *summary, Error 
     setup->checkpoint = setup->gpu_gibibytes > 0 || setup->tests_links
                             ? checkpoint_open_for_planning(folder, error)
                             : checkpoint_open(folder, error);
-    return setup->checkpoint != NULL;
+    return setup->checkpoint && engine_add_drafter(&setup->config, setup->checkpoint, error);
 }
 
 void setup_free(Setup *setup) {

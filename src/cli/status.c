@@ -117,6 +117,10 @@ static void show_load(const json_t *load) {
            number_of(load, "running"), number_of(load, "waiting"), number_of(load, "connections"),
            100 * json_number_value(json_member(load, "kv_cache_usage")),
            number_of(load, "page_count") * PAGE_TOKENS);
+    long long drafted = number_of(load, "drafted"), accepted = number_of(load, "accepted");
+    if (drafted > 0)
+        printf("Drafts:   %lld of %lld accepted (%.0f%%)\n", accepted, drafted,
+               100.0 * (double)accepted / (double)drafted);
 }
 
 static void show_versions(json_t *versions) {

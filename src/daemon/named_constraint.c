@@ -31,11 +31,18 @@ static void free_named(Constraint *constraint) {
     free(named);
 }
 
+static Constraint *copy_named(Constraint *constraint) {
+    NamedConstraint *copy = duplicate(constraint, 1, sizeof *copy);
+    copy->inner = copy->inner->copy(copy->inner);
+    return &copy->outer;
+}
+
 Constraint *quarantine_watch_constraint(Quarantine *quarantine, uint64_t name, Constraint *constraint) {
     NamedConstraint *named = allocate(1, sizeof *named);
     *named = (NamedConstraint){*constraint, constraint, quarantine, name};
     named->outer.advance = advance;
     named->outer.write_mask = write_mask;
     named->outer.free = free_named;
+    named->outer.copy = copy_named;
     return &named->outer;
 }

@@ -53,8 +53,10 @@ static bool check_model(Reloader *reloader, const Config *config, Error *error) 
     const Server *server = reloader->server;
     AUTO_FREE char *folder = checkpoint_locate(config->model, error);
     Checkpoint *checkpoint = folder ? checkpoint_open(folder, error) : NULL;
-    if (!checkpoint)
+    if (!checkpoint || !engine_add_drafter(config, checkpoint, error)) {
+        checkpoint_close(checkpoint);
         return false;
+    }
     reloader->change = config_difference(server->config, config, applied_at_once);
     if (!reloader->change && checkpoint_fingerprint(checkpoint) != checkpoint_fingerprint(server->checkpoint))
         reloader->change = "the model";

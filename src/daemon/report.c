@@ -37,6 +37,8 @@ static json_t *describe_load(Server *server) {
         {"preemptions", load.preemptions},
         {"prefix_queries", load.prefix_queries},
         {"prefix_hits", load.prefix_hits},
+        {"drafted", load.drafted},
+        {"accepted", load.accepted},
         {"steps", load.steps},
         {"connections", http.connections},
         {"request_memory_bytes", http.held_bytes},

@@ -106,6 +106,8 @@ static void publish(Engine *engine) {
         .preemptions = load.preemptions,
         .prefix_queries = load.prefix_queries,
         .prefix_hits = load.prefix_hits,
+        .drafted = load.drafted,
+        .accepted = load.accepted,
         .steps = engine->steps,
     };
     pthread_mutex_unlock(&engine->mutex);

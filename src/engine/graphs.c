@@ -10,6 +10,7 @@
 enum {
     /* Larger decode steps use the mixed graphs. That costs them little, and saves graphs. */
     SHARED_FROM = 64,
+    SMALLEST_ROUND = 4, /* rounds with drafts use them too */
     NOT_CAPTURED = -1,
 };
 
@@ -21,14 +22,23 @@ static void run_mixed(Model *model, int rows) {
     model_run_layers(model, rows, STEP_MIXED);
 }
 
+static void settle_rounds(Model *model, int rows) {
+    (void)rows;
+    model_settle_rounds(model);
+}
+
 static void (*const parts[GRAPH_PART_COUNT])(Model *model, int rows) = {
     [GRAPH_MIXED] = run_mixed,
     [GRAPH_DECODE] = run_decode,
     [GRAPH_HEAD] = model_run_head,
+    [GRAPH_ROUNDS] = settle_rounds,
+    [GRAPH_CONTEXT] = model_run_context,
+    [GRAPH_DRAFTER] = model_run_drafter,
+    [GRAPH_PROPOSALS] = model_run_proposals,
 };
 
 /* How many rows the step gives each part; 0 where it does not run. */
-static int rows_for(const Step *step, GraphPart part) {
+static int rows_for(const Rank *rank, const Step *step, GraphPart part) {
     bool only_decodes = step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM;
     switch (part) {
     case GRAPH_MIXED:
@@ -37,6 +47,14 @@ static int rows_for(const Step *step, GraphPart part) {
         return only_decodes ? step->token_count : 0;
     case GRAPH_HEAD:
         return step->sample_count;
+    case GRAPH_ROUNDS:
+        return step->record_count > 0 || model_pass_shape(rank->model, step).rows > 0;
+    case GRAPH_CONTEXT:
+        return rank->pass ? step->token_count : 0;
+    case GRAPH_DRAFTER:
+        return model_pass_shape(rank->model, step).rows;
+    case GRAPH_PROPOSALS:
+        return model_pass_shape(rank->model, step).samples;
     case GRAPH_PART_COUNT:
         break;
     }
@@ -66,9 +84,19 @@ void graphs_choose_sizes(Rank *rank) {
     if (!rank->device->has_graphs)
         return;
     const DeviceLimits *limits = &rank->pool->limits;
-    rank->graphs[GRAPH_MIXED] = sizes_between(SHARED_FROM, limits->tokens);
+    rank->graphs[GRAPH_MIXED] =
+        sizes_between(limits->drafts > 0 ? SMALLEST_ROUND : SHARED_FROM, limits->tokens);
     rank->graphs[GRAPH_DECODE] = sizes_between(1, MIN(limits->sequences, SHARED_FROM));
     rank->graphs[GRAPH_HEAD] = sizes_between(1, limits->samples);
+    if (limits->drafts > 0)
+        rank->graphs[GRAPH_ROUNDS] = sizes_between(1, 1);
+    if (!rank->pass)
+        return;
+    int block = checkpoint_architecture(rank->pool->options.checkpoint)->drafter.block;
+    rank->graphs[GRAPH_CONTEXT] = sizes_between(SMALLEST_ROUND, limits->tokens);
+    rank->graphs[GRAPH_DRAFTER] = sizes_between(1, MIN(STEP_MAX_ROUNDS * MAX(block, 1), limits->samples));
+    rank->graphs[GRAPH_PROPOSALS] =
+        sizes_between(1, MIN(block > 0 ? STEP_MAX_ROUND_ROWS : STEP_MAX_ROUNDS, limits->samples));
 }
 
 /* The index of the smallest that holds so many rows. */
@@ -123,7 +151,7 @@ bool graphs_capture_all(Rank *rank, void *context, Error *error) {
 
 static bool lacks(const Rank *rank, const Step *step, GraphPart part) {
     const GraphSet *set = &rank->graphs[part];
-    int rows = rows_for(step, part);
+    int rows = rows_for(rank, step, part);
     return set->count > 0 && rows > 0 && set->graphs[fitting(set, rows)] == NOT_CAPTURED;
 }
 
@@ -149,7 +177,7 @@ void graphs_prepare(Rank *rank, const Step *step) {
     meet_ranks(rank);
     for (GraphPart part = 0; part < GRAPH_PART_COUNT; part++)
         if (lacks(rank, step, part))
-            capture(rank, part, fitting(&rank->graphs[part], rows_for(step, part)));
+            capture(rank, part, fitting(&rank->graphs[part], rows_for(rank, step, part)));
     meet_ranks(rank);
 }
 
@@ -157,7 +185,7 @@ void graphs_prepare(Rank *rank, const Step *step) {
 
 static void run(Rank *rank, const Step *step, GraphPart part) {
     const GraphSet *set = &rank->graphs[part];
-    int rows = rows_for(step, part);
+    int rows = rows_for(rank, step, part);
     if (rows == 0 || lacks(rank, step, part)) /* only a failure leaves it lacking */
         return;
     if (rank->device->has_graphs)
@@ -175,10 +203,26 @@ void graphs_begin_step(Rank *rank, const Step *step) {
     run(rank, step, GRAPH_MIXED);
 }
 
+static void run_drafter(Rank *rank, const Step *step) {
+    PassShape shape = model_pass_shape(rank->model, step);
+    run(rank, step, GRAPH_CONTEXT);
+    if (shape.turns == 0)
+        return;
+    model_plan_pass(rank->model, step, rank->pass);
+    rank->device->ops->begin_pass(rank->device, rank->pass);
+    for (int turn = 0; turn < shape.turns; turn++) {
+        if (turn > 0 || shape.begins_with_layers)
+            run(rank, step, GRAPH_DRAFTER);
+        run(rank, step, GRAPH_PROPOSALS);
+    }
+}
+
 void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, const UnitList *finished) {
     if (step->edited_count > 0)
         rank->device->ops->edit_logits(rank->device, edits);
     run(rank, step, GRAPH_HEAD);
+    run(rank, step, GRAPH_ROUNDS);
+    run_drafter(rank, step);
     if (finished)
         stamps_write(rank, finished);
     rank->device->ops->end_step(rank->device);

@@ -25,7 +25,7 @@ typedef struct Task {
     Step *step;
     LogitEdits *edits;
     atomic_bool edits_pending;   /* the step has edited samples, and the engine is still to write how */
-    Sampled *results[MAX_RANKS]; /* each [limits.samples] */
+    Sampled *results[MAX_RANKS]; /* each [max_step_results()] */
     UnitList units;              /* to stamp after a step, or for a call of engine/stamps.h */
     uint8_t matches[MAX_RANKS][MAX_STAMPS]; /* of stamps_check() */
     uint64_t rows_hashes[MAX_RANKS];
@@ -38,6 +38,10 @@ typedef enum GraphPart {
     GRAPH_MIXED,
     GRAPH_DECODE,
     GRAPH_HEAD,
+    GRAPH_ROUNDS,
+    GRAPH_CONTEXT, /* these three with a drafter that has weights */
+    GRAPH_DRAFTER,
+    GRAPH_PROPOSALS,
     GRAPH_PART_COUNT,
 } GraphPart;
 
@@ -68,6 +72,7 @@ struct Rank {
     Comm *comm;
     Device *device;
     Model *model;
+    Step *pass;        /* the drafter's; NULL without one */
     Tower *tower;      /* or NULL; start-up owns it */
     AddNorm known_sum; /* its operands */
     int probe_block;   /* of the cache; no sequence has it */

@@ -59,13 +59,15 @@ bool rank_pool_start(RankPool *pool, const DeviceList *all, Error *error) {
         task->step = allocate(1, step_size(max_step_pages(&pool->limits)));
         task->edits = allocate(1, logit_edits_size(logit_edits_capacity(pool->limits.samples, vocabulary)));
         for (int i = 0; i < pool->devices.count; i++)
-            task->results[i] = allocate(pool->limits.samples, sizeof(Sampled));
+            task->results[i] = allocate(max_step_results(&pool->limits), sizeof(Sampled));
     }
 
     for (int i = 0; i < pool->devices.count; i++) {
         Rank *rank = &pool->ranks[i];
         rank->pool = pool;
         rank->index = i;
+        if (checkpoint_architecture(pool->options.checkpoint)->drafter.kind != DRAFTER_NONE)
+            rank->pass = allocate(1, step_size(max_step_pages(&pool->limits)));
         rank->number = rank_pool_rank_number(pool, i);
         rank->comm = comm_new(pool->group, rank->number, pool->fault);
         supervisor_watch_comm(pool->options.supervisor, rank->number, rank->comm);
@@ -207,6 +209,8 @@ void rank_pool_destroy(RankPool *pool) {
     for (int i = 0; i < MAX_RANKS; i++)
         if (pool->ranks[i].comm)
             comm_free(pool->ranks[i].comm);
+    for (int i = 0; i < MAX_RANKS; i++)
+        free(pool->ranks[i].pass);
     if (pool->group)
         comm_group_free(pool->group);
     for (Task *task = pool->tasks; task < pool->tasks + TASK_SLOTS; task++) {

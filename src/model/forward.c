@@ -1,15 +1,14 @@
 /* The forward pass, for every family and every backend. */
+#include "model/forward.h"
+
 #include <math.h>
 
-#include "model/layout.h"
-
-/* NULL where the model has none. */
-static const float *vector(const Model *model, int layer, Weight which) {
+const float *vector(const Model *model, int layer, Weight which) {
     Tensor tensor = model_weight(model, layer, which);
     return tensor.rows > 0 ? tensor.data : NULL;
 }
 
-static Tensor activation(const Model *model, Activation which, int rows) {
+Tensor activation(const Model *model, Activation which, int rows) {
     Placement placed = model->activations[which];
     return tensor_of(model->buffers.activations + placed.offset, placed.type, rows, placed.columns);
 }
@@ -28,9 +27,16 @@ static void *cache_of(const Model *model, int layer) {
            place->offset;
 }
 
-/* Its weight is NULL where the layer has no such norm. */
-static Norm norm_of(const Model *model, int layer, Weight which) {
-    return (Norm){vector(model, layer, which), model->architecture->epsilon};
+static bool is_drafters(const Model *model, int layer) {
+    return layer >= own_layer_count(model->architecture);
+}
+
+static float epsilon_of(const Model *model, int layer) {
+    return is_drafters(model, layer) ? model->architecture->drafter.epsilon : model->architecture->epsilon;
+}
+
+Norm norm_of(const Model *model, int layer, Weight which) {
+    return (Norm){vector(model, layer, which), epsilon_of(model, layer)};
 }
 
 /* The ranks' outputs are summed, so only one of them adds a bias. */
@@ -39,20 +45,23 @@ static const float *summed_bias(const Model *model, int layer, Weight which) {
 }
 
 /* The residual sum that ends in this norm. It begins with what is left of the half before. */
-static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm) {
+AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm) {
     bool inner = norm == WEIGHT_FEED_FORWARD_NORM;
-    int ended = norm == WEIGHT_FINAL_NORM ? model->architecture->layer_count - 1 : layer - 1;
+    /* The model's layers are one stack, and a drafter's another. */
+    int own = own_layer_count(model->architecture);
+    int first = layer < own ? 0 : own, last = (layer < own ? own : model->architecture->layer_count) - 1;
+    int ended = norm == WEIGHT_FINAL_NORM ? last : layer - 1;
     AddNorm sum = {
         .partial = activation(model, ACTIVATION_PARTIAL, rows),
         .before = activation(model, inner ? ACTIVATION_RESIDUAL : ACTIVATION_INNER_RESIDUAL, rows),
         .after = activation(model, inner ? ACTIVATION_INNER_RESIDUAL : ACTIVATION_RESIDUAL, rows),
         .normed = activation(model, ACTIVATION_NORMED, rows),
         .norm = norm_of(model, layer, norm),
-        .mode = inner || ended >= 0 ? RESIDUAL_ADD : RESIDUAL_START,
+        .mode = inner || ended >= first ? RESIDUAL_ADD : RESIDUAL_START,
     };
     if (inner) {
         sum.post_norm = norm_of(model, layer, WEIGHT_ATTENTION_POST_NORM);
-    } else if (ended >= 0) {
+    } else if (ended >= first) {
         sum.branch_norm = norm_of(model, ended, WEIGHT_EXPERTS_BRANCH_NORM);
         sum.beside = activation(model, ACTIVATION_BRANCH, rows);
         sum.post_norm = norm_of(model, ended, WEIGHT_FEED_FORWARD_POST_NORM);
@@ -63,16 +72,6 @@ static AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm)
 
 /* ---- Products */
 
-/* A product with one of a layer's weights, and the work beside it that a backend may fuse with it. */
-typedef struct Projection {
-    const AddNorm *add_norm; /* gives the input; without it, `in` does */
-    Tensor in;
-    Weight weight;
-    const float *bias;
-    const Glu *glu; /* NULL for a plain product */
-    Activation out;
-} Projection;
-
 static void project_fused(Device *device, Tensor out, Tensor matrix, const Projection *projection) {
     if (projection->glu)
         device->ops->norm_glu(device, out, projection->add_norm, matrix, *projection->glu);
@@ -82,7 +81,7 @@ static void project_fused(Device *device, Tensor out, Tensor matrix, const Proje
 
 /* A matrix in activation order has had its columns sorted, so its input is sorted too, and nothing can be
  * fused with it. */
-static Tensor project(const Model *model, int layer, Projection projection) {
+Tensor project(const Model *model, int layer, Projection projection) {
     Device *device = model->device;
     const Placement *placed = &model->weights[layer][projection.weight];
     Tensor matrix = model_weight(model, layer, projection.weight);
@@ -109,16 +108,16 @@ static Tensor project(const Model *model, int layer, Projection projection) {
 }
 
 /* Each half of a layer ends in this rank's term of its result. */
-static void project_to_partial(const Model *model, int layer, Tensor in, Weight which, const float *bias) {
+void project_to_partial(const Model *model, int layer, Tensor in, Weight which, const float *bias) {
     project(model, layer, (Projection){.in = in, .weight = which, .bias = bias, .out = ACTIVATION_PARTIAL});
 }
 
 /* ---- The first half of a layer */
 
-static void run_attention(const Model *model, int layer, int rows, StepKind kind) {
+Attention attention_of(const Model *model, int layer) {
     const Architecture *architecture = model->architecture;
     AttentionSpec spec = attention_of_rank(architecture->layers[layer].attention, model->rank_count);
-    const Attention attention = {
+    return (Attention){
         .heads = spec.heads,
         .kv_heads = spec.kv_heads,
         .head_size = spec.head_size,
@@ -130,7 +129,8 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .normalizes = spec.normalizes_heads,
         .query_norm = vector(model, layer, WEIGHT_QUERY_NORM),
         .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
-        .epsilon = architecture->epsilon,
+        .epsilon = epsilon_of(model, layer),
+        .sees_block = spec.sees_block,
         .group = model->cache_map.places[layer].group,
         .cache = cache_of(model, layer),
         .has_fp8_cache = model->limits.has_fp8_cache,
@@ -144,29 +144,45 @@ static void run_attention(const Model *model, int layer, int rows, StepKind kind
         .axis_pairs = {architecture->ropes[spec.rope].axis_pairs[0],
                        architecture->ropes[spec.rope].axis_pairs[1]},
     };
-    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
-    const Projection to_qkv = {
-        .add_norm = &into,
-        .weight = WEIGHT_QKV,
-        .bias = vector(model, layer, WEIGHT_QKV_BIAS),
-        .out = ACTIVATION_QKV,
-    };
-    Tensor attended = activation_of_width(model, ACTIVATION_ATTENDED, rows, spec.heads * spec.head_size);
-
-    Tensor qkv = project(model, layer, to_qkv); /* [rows][queries, keys, values, gates] */
-    model->device->ops->attend(model->device, attended, qkv, &attention, kind);
-    project_to_partial(model, layer, attended, WEIGHT_OUTPUT, summed_bias(model, layer, WEIGHT_OUTPUT_BIAS));
 }
 
-static void run_delta_net(const Model *model, int layer, int rows, StepKind kind) {
+Tensor run_heads(const Model *model, int layer, Projection from, const Attention *attention, StepKind kind) {
+    from.weight = WEIGHT_QKV;
+    from.bias = vector(model, layer, WEIGHT_QKV_BIAS);
+    from.out = ACTIVATION_QKV;
+    Tensor qkv = project(model, layer, from); /* [rows][queries, keys, values, gates] */
+    Tensor attended =
+        activation_of_width(model, ACTIVATION_ATTENDED, qkv.rows, attention->heads * attention->head_size);
+    model->device->ops->attend(model->device, attended, qkv, attention, kind);
+    return attended;
+}
+
+static void run_attention(const Model *model, int layer, int rows, StepKind kind) {
+    const Attention attention = attention_of(model, layer);
+    AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
+    Tensor attended =
+        run_heads(model, layer, drafter_open_half(model, layer, HALF_MIXER, &into), &attention, kind);
+    project_to_partial(model, layer, attended, WEIGHT_OUTPUT, summed_bias(model, layer, WEIGHT_OUTPUT_BIAS));
+    drafter_close_half(model, layer, HALF_MIXER, rows);
+}
+
+static Recurrence recurrence_of(const Model *model, int layer) {
     Recurrence recurrence =
         recurrence_of_rank(model->architecture->layers[layer].recurrence, model->rank_count);
+    Tensor records = activation(model, ACTIVATION_RECORDS, 0);
+    size_t ordinal = model->limits.drafts > 0 ? recurrent_layers_before(model->architecture, layer) : 0;
+    recurrence.records = (float *)records.data + ordinal * records.columns;
     recurrence.convolution = vector(model, layer, WEIGHT_CONVOLUTION);
     recurrence.decay_logs = vector(model, layer, WEIGHT_DECAY_LOGS);
     recurrence.decay_biases = vector(model, layer, WEIGHT_DECAY_BIASES);
     recurrence.norm = norm_of(model, layer, WEIGHT_VALUE_NORM);
     recurrence.states = cache_of(model, layer);
     recurrence.state_stride = model->cache_map.places[layer].stride;
+    return recurrence;
+}
+
+static void run_delta_net(const Model *model, int layer, int rows, StepKind kind) {
+    const Recurrence recurrence = recurrence_of(model, layer);
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_ATTENTION_NORM);
     const Projection to_channels = {.add_norm = &into, .weight = WEIGHT_CHANNELS, .out = ACTIVATION_CHANNELS};
     const Projection to_rates = {.in = into.normed, .weight = WEIGHT_RATES, .out = ACTIVATION_RATES};
@@ -248,7 +264,7 @@ static void run_mlp_and_moe(const Model *model, int layer, const AddNorm *into) 
 
 /* ---- The pass */
 
-static void run_layer(const Model *model, int layer, int rows, StepKind kind) {
+void run_layer(const Model *model, int layer, int rows, StepKind kind) {
     const LayerSpec *spec = &model->architecture->layers[layer];
     switch (spec->mixer) {
     case MIXER_ATTENTION:
@@ -258,13 +274,15 @@ static void run_layer(const Model *model, int layer, int rows, StepKind kind) {
         run_delta_net(model, layer, rows, kind);
         break;
     }
+    drafter_tap(model, layer - 1, rows);
     AddNorm into = add_norm_of(model, rows, layer, WEIGHT_FEED_FORWARD_NORM);
     if (spec->experts.beside_mlp)
         run_mlp_and_moe(model, layer, &into);
     else if (spec->experts.count > 0)
         run_moe(model, layer, &into);
     else
-        run_mlp(model, layer, (Projection){.add_norm = &into});
+        run_mlp(model, layer, drafter_open_half(model, layer, HALF_FEED_FORWARD, &into));
+    drafter_close_half(model, layer, HALF_FEED_FORWARD, rows);
 }
 
 /* Rounded to the weights' type, as it was in training: 73.5 where the root is 73.32. */
@@ -275,15 +293,20 @@ static float embedding_scale(const Architecture *architecture) {
     return scale;
 }
 
-void model_run_layers(Model *model, int rows, StepKind kind) {
+void run_embedding(const Model *model, int rows) {
     Device *device = model->device;
     device->ops->embed(
         device, activation(model, ACTIVATION_PARTIAL, rows), model_weight(model, 0, WEIGHT_EMBEDDING),
         model_share(model, 0, AXIS_VOCABULARY).own.first, embedding_scale(model->architecture));
+}
+
+void model_run_layers(Model *model, int rows, StepKind kind) {
+    Device *device = model->device;
+    run_embedding(model, rows);
     if (model->uses_features)
         device->ops->tower->place_features(device, activation(model, ACTIVATION_PARTIAL, rows),
                                            model->features);
-    for (int layer = 0; layer < model->architecture->layer_count; layer++)
+    for (int layer = 0; layer < own_layer_count(model->architecture); layer++)
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
     device->ops->reduce_add_norm(device, &last);
@@ -292,7 +315,7 @@ void model_run_layers(Model *model, int rows, StepKind kind) {
         device->ops->hash_rows(device, last.after);
 }
 
-void model_run_head(Model *model, int samples) {
+Tensor run_logits(const Model *model, int samples) {
     Device *device = model->device;
     const DeviceOps *ops = device->ops;
     Tensor selected = activation(model, ACTIVATION_SELECTED, samples); /* [samples][hidden] */
@@ -302,5 +325,20 @@ void model_run_head(Model *model, int samples) {
     ops->matmul(device, logits, selected, model_weight(model, 0, WEIGHT_HEAD), NULL);
     if (model->architecture->logit_cap > 0)
         ops->soft_cap(device, logits, model->architecture->logit_cap);
-    ops->sample(device, logits, model->architecture->vocabulary);
+    return logits;
+}
+
+void model_run_head(Model *model, int samples) {
+    model->device->ops->sample(model->device, run_logits(model, samples), model->architecture->vocabulary);
+}
+
+void model_settle_rounds(Model *model) {
+    Device *device = model->device;
+    device->ops->accept_drafts(device);
+    for (int layer = 0; layer < model->architecture->layer_count; layer++) {
+        if (model->architecture->layers[layer].mixer != MIXER_DELTA_NET)
+            continue;
+        const Recurrence recurrence = recurrence_of(model, layer);
+        device->ops->delta_commit(device, &recurrence);
+    }
 }

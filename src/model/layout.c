@@ -62,6 +62,24 @@ static size_t bytes_read_for_token(const Model *model) {
     return bytes;
 }
 
+static void place_speculation(Model *model) {
+    const Architecture *architecture = model->architecture;
+    const DeviceLimits *limits = &model->limits;
+    int joined = model_share(model, 0, AXIS_JOINED).padded;
+    size_t *bytes = &model->memory.activations;
+    Placement *placed = model->activations;
+
+    placed[ACTIVATION_RECORDS] =
+        place(bytes, TYPE_F32,
+              limits->drafts > 0 ? recurrent_layers_before(architecture, architecture->layer_count) : 0,
+              (int)round_up((int64_t)recurrence_record_floats(&limits->recurrence), TENSOR_ALIGNMENT));
+    placed[ACTIVATION_JOINED] = place(bytes, model->device->activation_type, limits->tokens, joined);
+    placed[ACTIVATION_TAPS] =
+        place(bytes, TYPE_F32, limits->samples, widest_output(model, WEIGHT_MIXER_TAP_PROJECTION));
+    placed[ACTIVATION_SELECTOR] =
+        place(bytes, TYPE_F32, limits->samples, widest_output(model, WEIGHT_SELECTOR));
+}
+
 Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int rank_count,
                  const DeviceLimits *limits, Error *error) {
     const Architecture *architecture = checkpoint_architecture(checkpoint);
@@ -88,6 +106,7 @@ Model *model_new(const Checkpoint *checkpoint, Device *device, int rank, int ran
     }
     model->memory.read_for_token = bytes_read_for_token(model);
     place_activations(model);
+    place_speculation(model);
     model->cache_map = map_cache(architecture, rank_count,
                                  limits->has_fp8_cache ? TYPE_FP8 : device->activation_type, &model->memory);
     return model;

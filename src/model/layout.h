@@ -41,6 +41,17 @@ typedef enum Weight {
     WEIGHT_DECAY_LOGS,
     WEIGHT_DECAY_BIASES,
     WEIGHT_VALUE_NORM,
+    WEIGHT_MIXER_TAPS, /* these four in DFlash2's layers */
+    WEIGHT_MIXER_TAP_PROJECTION,
+    WEIGHT_FEED_FORWARD_TAPS,
+    WEIGHT_FEED_FORWARD_TAP_PROJECTION,
+    /* A drafter has one, and a final norm, which are kept with its first layer's. */
+    WEIGHT_JOIN,
+    WEIGHT_EMBEDDING_NORM,
+    WEIGHT_HIDDEN_NORM,
+    WEIGHT_SELECTOR,
+    WEIGHT_PREDECESSORS,
+    WEIGHT_SUCCESSORS,
     /* The model has one, which is kept with layer 0's. */
     WEIGHT_EMBEDDING,
     WEIGHT_FINAL_NORM,
@@ -63,7 +74,11 @@ typedef enum Activation {
     ACTIVATION_PARTIAL,   /* this rank's term of the next sum */
     ACTIVATION_BRANCH,    /* an MLP's result, while the experts beside it run */
     ACTIVATION_SELECTED,
-    ACTIVATION_LOGITS, /* f32 */
+    ACTIVATION_LOGITS,   /* f32 */
+    ACTIVATION_RECORDS,  /* f32: a row for each recurrent layer */
+    ACTIVATION_JOINED,   /* a drafter's input */
+    ACTIVATION_TAPS,     /* f32 */
+    ACTIVATION_SELECTOR, /* f32 */
     ACTIVATION_COUNT,
 } Activation;
 
@@ -111,6 +126,13 @@ static inline Share model_share(const Model *model, int layer, Axis axis) {
 
 static inline ExpertShare model_experts(const Model *model, int layer) {
     return experts_of_rank(model->architecture->layers[layer].experts, model->rank, model->rank_count);
+}
+
+static inline int recurrent_layers_before(const Architecture *architecture, int layer) {
+    int count = 0;
+    for (int i = 0; i < layer; i++)
+        count += architecture->layers[i].mixer == MIXER_DELTA_NET;
+    return count;
 }
 
 /* Once the model is placed. */

@@ -50,9 +50,10 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
         .sequences = limits->sequences,
         .samples = limits->samples,
         .context = limits->context,
+        .drafts = limits->drafts,
         .page_groups = count_page_groups(architecture),
         .hidden = architecture->hidden,
-        .quantised_types = architecture->quantisation.types,
+        .quantised_types = architecture->quantisation.types | architecture->drafter.quantised_types,
         .vocabulary_rows = share_of(architecture, 0, AXIS_VOCABULARY, 0, rank_count).padded,
     };
     for (int layer = 0; layer < architecture->layer_count; layer++)

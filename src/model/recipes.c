@@ -100,6 +100,36 @@ static const Recipe gpt_oss_table[] = {
     {WEIGHT_EXPERTS_DOWN_BIAS, IF_STACKED_EXPERTS, VECTOR, AXIS_ONE, "mlp.experts.",
      {{"down_proj_bias", AXIS_ALL_DOWNS}}},
 };
+
+static const Recipe convolution_table[] = {
+    {WEIGHT_MIXER_TAPS, IF_CONVOLVES, FLOATS, AXIS_HIDDEN, "attention_conv.",
+     {{"base_kernel", AXIS_BLOCK_TAPS}}},
+    {WEIGHT_MIXER_TAP_PROJECTION, IF_CONVOLVES, SCORES, AXIS_HIDDEN, "attention_conv.",
+     {{"kernel_projection.weight", AXIS_VARYING_TAPS}}},
+    {WEIGHT_FEED_FORWARD_TAPS, IF_CONVOLVES, FLOATS, AXIS_HIDDEN, "mlp_conv.",
+     {{"base_kernel", AXIS_BLOCK_TAPS}}},
+    {WEIGHT_FEED_FORWARD_TAP_PROJECTION, IF_CONVOLVES, SCORES, AXIS_HIDDEN, "mlp_conv.",
+     {{"kernel_projection.weight", AXIS_VARYING_TAPS}}},
+};
+
+static const Recipe mtp_table[] = {
+    {WEIGHT_EMBEDDING_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"pre_fc_norm_embedding.weight", AXIS_HIDDEN}}},
+    {WEIGHT_HIDDEN_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"pre_fc_norm_hidden.weight", AXIS_HIDDEN}}},
+    {WEIGHT_JOIN, ALWAYS, MATRIX, AXIS_JOINED, "", {{"fc.weight", AXIS_HIDDEN}}},
+    {WEIGHT_FINAL_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"norm.weight", AXIS_HIDDEN}}},
+};
+
+static const Recipe dflash_table[] = {
+    {WEIGHT_JOIN, ALWAYS, MATRIX, AXIS_JOINED, "", {{"fc.weight", AXIS_HIDDEN}}},
+    {WEIGHT_HIDDEN_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"hidden_norm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_FINAL_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"norm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_SELECTOR, IF_SELECTS, SCORES, AXIS_HIDDEN, "candidate_selector.",
+     {{"hidden_projection.weight", AXIS_SELECTOR}}},
+    {WEIGHT_PREDECESSORS, IF_SELECTS, FLOATS, AXIS_SELECTOR, "candidate_selector.",
+     {{"predecessor_codebook", AXIS_ALL_TOKENS}}},
+    {WEIGHT_SUCCESSORS, IF_SELECTS, FLOATS, AXIS_SELECTOR, "candidate_selector.",
+     {{"successor_codebook", AXIS_ALL_TOKENS}}},
+};
 /* clang-format on */
 
 static const Recipe model_table[] = {
@@ -110,6 +140,16 @@ static const Recipe model_table[] = {
 
 const RecipeList mixer_recipes = {mixer_table, COUNT_OF(mixer_table)};
 const RecipeList model_recipes = {model_table, COUNT_OF(model_table)};
+const RecipeList convolution_recipes = {convolution_table, COUNT_OF(convolution_table)};
+
+RecipeList drafter_recipes(DrafterKind kind) {
+    const RecipeList lists[] = {
+        [DRAFTER_NONE] = {mtp_table, 0},
+        [DRAFTER_MTP] = {mtp_table, COUNT_OF(mtp_table)},
+        [DRAFTER_DFLASH] = {dflash_table, COUNT_OF(dflash_table)},
+    };
+    return lists[kind];
+}
 
 static const struct {
     RecipeList recipes;
@@ -145,6 +185,8 @@ int recipe_turns(const Recipe *recipe, const Architecture *architecture, int lay
         [IF_EXPERTS] = spec->experts.count > 0,
         [IF_SHARED_EXPERT] = spec->experts.has_shared,
         [IF_STACKED_EXPERTS] = spec->experts.count > 0 && stacks_experts,
+        [IF_CONVOLVES] = architecture->drafter.convolution_taps > 0,
+        [IF_SELECTS] = architecture->drafter.selector_rank > 0,
         [FOR_EACH_EXPERT] = stacks_experts ? 0 : spec->experts.count,
     };
     return turns[recipe->presence];

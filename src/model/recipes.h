@@ -16,6 +16,8 @@ typedef enum Presence {
     IF_EXPERTS,
     IF_SHARED_EXPERT,
     IF_STACKED_EXPERTS,
+    IF_CONVOLVES,
+    IF_SELECTS,
     FOR_EACH_EXPERT, /* where they are not stacked; its number and a dot come before the sources' names */
 } Presence;
 
@@ -56,6 +58,9 @@ extern const RecipeList model_recipes;
 /* A layer follows both of these. Their names follow model.layers.N. */
 extern const RecipeList mixer_recipes;
 RecipeList feed_forward_recipes(Naming naming); /* with all its norms but the first */
+
+extern const RecipeList convolution_recipes; /* a drafter's layers follow these too */
+RecipeList drafter_recipes(DrafterKind kind);
 
 /* Whether the layer whose names begin with `prefix` has all its experts in one tensor. */
 bool recipes_stack_experts(const Checkpoint *checkpoint, const char *prefix);

@@ -93,6 +93,7 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     AttentionSpec attention = spec->attention;
     RecurrenceSpec recurrence = spec->recurrence;
     ExpertSpec experts = spec->experts;
+    const DrafterSpec *drafter = &architecture->drafter;
     ExpertShare own = experts_of_rank(experts, rank, rank_count);
     switch (axis) {
     case AXIS_HIDDEN:
@@ -142,6 +143,17 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     case AXIS_ALL_DOWNS:
         return slice(experts.count * architecture->hidden, own.held.first * architecture->hidden,
                      own.held.count * architecture->hidden);
+    case AXIS_JOINED:
+        return split(drafter->joined * architecture->hidden, GROUP_MULTIPLE, rank, rank_count);
+    case AXIS_BLOCK_TAPS:
+        return whole(2 * drafter->convolution_taps);
+    case AXIS_VARYING_TAPS:
+        return whole(2 * drafter->convolution_taps *
+                     (architecture->hidden / MAX(drafter->convolution_group, 1)));
+    case AXIS_SELECTOR:
+        return whole(drafter->selector_rank);
+    case AXIS_ALL_TOKENS:
+        return whole(architecture->vocabulary);
     case AXIS_ONE:
     case AXIS_COUNT:
         break;

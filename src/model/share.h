@@ -36,6 +36,12 @@ typedef enum Axis {
     AXIS_EXPERT_WIDTH,
     AXIS_ALL_GATES_AND_UPS, /* of tensors that stack all the experts */
     AXIS_ALL_DOWNS,
+    /* A drafter */
+    AXIS_JOINED,
+    AXIS_BLOCK_TAPS,   /* of the convolutions before and after half a layer */
+    AXIS_VARYING_TAPS, /* those, for each group of columns */
+    AXIS_SELECTOR,
+    AXIS_ALL_TOKENS,
     AXIS_COUNT,
 } Axis;
 

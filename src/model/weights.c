@@ -56,7 +56,8 @@ static bool add_source(Model *model, const Site *site, const Recipe *recipe, con
                              .stored = {rows->own, columns->own},
                              .rows = rows->padded,
                              .columns = columns->padded,
-                             .adds_one = recipe->form == NORM && model->architecture->zero_centred_norms,
+                             .adds_one = recipe->form == NORM &&
+                                         checkpoint_architecture(site->checkpoint)->zero_centred_norms,
                          });
     return true;
 }
@@ -226,6 +227,29 @@ static bool follow_recipes(Model *model, const Site *site, RecipeList list, Erro
     return true;
 }
 
+static bool place_layer(Model *model, const Checkpoint *checkpoint, int layer, const char *prefix,
+                        Error *error) {
+    const Site site = {checkpoint, layer, prefix, recipes_stack_experts(checkpoint, prefix)};
+    return follow_recipes(model, &site, mixer_recipes, error) &&
+           follow_recipes(model, &site, feed_forward_recipes(checkpoint_architecture(checkpoint)->naming),
+                          error) &&
+           (layer < own_layer_count(model->architecture) ||
+            follow_recipes(model, &site, convolution_recipes, error));
+}
+
+static bool place_drafter(Model *model, const Checkpoint *checkpoint, Error *error) {
+    const DrafterSpec *drafter = &model->architecture->drafter;
+    const Site site = {.checkpoint = checkpoint,
+                       .layer = own_layer_count(model->architecture),
+                       .prefix = drafter->kind == DRAFTER_MTP ? "mtp." : ""};
+    for (int i = 0; i < drafter->layer_count; i++) {
+        AUTO_FREE char *prefix = string_format("%slayers.%d.", site.prefix, i);
+        if (!place_layer(model, checkpoint, site.layer + i, prefix, error))
+            return false;
+    }
+    return follow_recipes(model, &site, drafter_recipes(drafter->kind), error);
+}
+
 bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error) {
     const Architecture *architecture = model->architecture;
     Placement *own = model->weights[0];
@@ -237,13 +261,13 @@ bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error) {
     if (architecture->tied)
         own[WEIGHT_HEAD] = own[WEIGHT_EMBEDDING];
 
-    for (int layer = 0; layer < architecture->layer_count; layer++) {
+    for (int layer = 0; layer < own_layer_count(architecture); layer++) {
         AUTO_FREE char *prefix = string_format("model.layers.%d.", layer);
-        site = (Site){checkpoint, layer, prefix, recipes_stack_experts(checkpoint, prefix)};
-        if (!follow_recipes(model, &site, mixer_recipes, error) ||
-            !follow_recipes(model, &site, feed_forward_recipes(architecture->naming), error))
+        if (!place_layer(model, checkpoint, layer, prefix, error))
             return false;
     }
+    if (!place_drafter(model, checkpoint_of_drafter(checkpoint), error))
+        return false;
     model->memory.weights = round_up((int64_t)model->memory.weights, TENSOR_ALIGNMENT);
     return true;
 }

@@ -6,6 +6,7 @@ void cache_open(Cache *cache, const SchedulerLimits *limits) {
     *cache = (Cache){
         .layout = limits->layout,
         .step_tokens = limits->tokens,
+        .has_drafter = limits->drafts.has_weights,
         .enabled = limits->prefix_cache,
         .pool = pool_new(&limits->layout, limits->blocks, limits->idle_blocks),
         .hasher = prefix_hasher_new(),
@@ -116,12 +117,14 @@ bool cache_begin_chunk(const Cache *cache, Sequence *sequence, bool may_undo, Ch
 
 /* ---- Leaving */
 
-static int full_pages(const Sequence *sequence) {
-    return MIN(sequence->computed, (int)sequence->tokens.count) / PAGE_TOKENS;
+/* What is published must not change. But a drafter's last entry does, if a draw comes before its mask. */
+static int full_pages(const Cache *cache, const Sequence *sequence) {
+    bool may_change = cache->has_drafter && logit_processor_is_constrained(sequence->processor);
+    return MIN(sequence->computed, (int)sequence->tokens.count - may_change) / PAGE_TOKENS;
 }
 
 static void publish_pages(const Cache *cache, Sequence *sequence) {
-    for (; cache->enabled && sequence->published < full_pages(sequence); sequence->published++) {
+    for (; cache->enabled && sequence->published < full_pages(cache, sequence); sequence->published++) {
         PrefixKey key = prefix_key(cache->hasher, sequence, sequence->published + 1);
         for (int group = 0; group < cache->layout.page_group_count; group++) {
             const PageTable *table = &sequence->tables[group];
@@ -133,8 +136,8 @@ static void publish_pages(const Cache *cache, Sequence *sequence) {
 
 void cache_publish(const Cache *cache, Sequence *sequence) {
     publish_pages(cache, sequence);
-    if (cache->enabled && cache->states && sequence->computed == full_pages(sequence) * PAGE_TOKENS &&
-        sequence_slack(sequence) == 0)
+    bool has_key = sequence->computed % PAGE_TOKENS == 0 && sequence->computed <= (int)sequence->tokens.count;
+    if (cache->enabled && cache->states && has_key && sequence_slack(sequence) == 0)
         states_offer(cache->states, sequence);
 }
 

@@ -8,7 +8,8 @@
 typedef struct Cache {
     CacheLayout layout;
     int step_tokens;
-    bool enabled; /* else nothing is published, and the pool only hands out room */
+    bool has_drafter; /* whose entry for a position may depend on the token that is drawn there */
+    bool enabled;     /* else nothing is published, and the pool only hands out room */
     Pool *pool;
     PrefixHasher *hasher;
     States *states; /* NULL without recurrent layers */

@@ -33,7 +33,7 @@ static int best_count(const DraftPolicy *policy, const float *chances, int most,
             best = count;
         }
     }
-    return best;
+    return policy->is_forced ? most : best;
 }
 
 /* ---- Lookup. Its guesses are checked against every token, whether or not a step tried them. */

@@ -13,6 +13,7 @@ typedef struct Spare {
     int rounds;
     int rows;       /* for drafts, each with its sample */
     int round_rows; /* of STEP_MAX_ROUND_ROWS */
+    int pass_rows;  /* of the drafter's own pass */
 } Spare;
 
 static bool is_generating(const Sequence *sequence) {
@@ -44,6 +45,7 @@ static Allowance allowance_for(const Scheduler *scheduler, const Sequence *seque
     if (logit_processor_is_constrained(sequence->processor) && sequence->undelivered == 0)
         drafts = 0;
     room -= MIN(drafts, sequence->drafts.proposed);
+    room = MIN(room, spare.pass_rows);
     int proposals = room >= policy->block ? MAX(MIN(most, room), 0) : 0;
     return (Allowance){.drafts = drafts, .proposals = proposals, .streams = streams};
 }
@@ -60,6 +62,7 @@ static void plan_round(Scheduler *scheduler, Sequence *sequence, Spare *spare, i
     cache_supply(&scheduler->cache, sequence, demand);
     spare->rounds -= sequence_slack(sequence) == 0;
     spare->rows -= round->count;
+    spare->pass_rows -= round->reach;
     spare->round_rows -= round->count > 0 ? round->count + 1 : 0;
 }
 
@@ -67,7 +70,8 @@ void plan_rounds(Scheduler *scheduler) {
     const SchedulerLimits *limits = &scheduler->limits;
     if (limits->drafts.max_tokens == 0)
         return;
-    Spare spare = {STEP_MAX_ROUNDS, limits->samples - running_count(scheduler), STEP_MAX_ROUND_ROWS};
+    Spare spare = {STEP_MAX_ROUNDS, limits->samples - running_count(scheduler), STEP_MAX_ROUND_ROWS,
+                   limits->samples};
     int streams = 0;
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link) {

@@ -72,6 +72,8 @@ static void add_row(const Sequence *sequence, int position, int32_t id, int page
         .slot = sequence->slot,
         .position = position,
         .image = image_spans_row(&sequence->job.images, position),
+        .next_id =
+            (size_t)position + 1 < sequence->tokens.count ? sequence->tokens.ids[position + 1] : NO_TOKEN,
     };
     for (int group = 0; group < page_groups; group++)
         token->kv_index[group] =
@@ -119,6 +121,7 @@ static void plan_round(Sequence *sequence, Chunk *chunk, bool may_slip, int page
         .proposal_count = round->proposal_count,
         .state_after = chunk->state_after,
         .first_record = step->record_count,
+        .reach = round->reach,
     };
     for (int i = 0; i < round->count; i++) {
         add_row(sequence, step->tokens[step->token_count - 1].position + 1, round->ids[i], page_groups, step);

@@ -98,12 +98,13 @@ static View view_of(const Step *step, const Attention *attention, int row, int h
         sequence++;
     int end = sequence->length - sequence->row_count + (row - sequence->first_row) + 1;
     int count = attention->window > 0 ? MIN(end, attention->window) : end;
+    int ahead = attention->window > 0 ? step->tokens[row].image.ahead : 0;
     return (View){
         .attention = attention,
         .pages = step->pages + sequence->first_page[attention->group],
         .kv_head = head / (attention->heads / attention->kv_heads),
         .first = end - count,
-        .count = count + (attention->window > 0 ? step->tokens[row].image.ahead : 0),
+        .count = count + (attention->sees_block ? sequence->length - end : ahead),
     };
 }
 
@@ -180,6 +181,8 @@ static void attend_heads(void *context, int index, int thread) {
 void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     (void)kind;
     rope_store(device, qkv, attention);
+    if (attention->only_stores)
+        return;
     Cpu *cpu = cpu_of(device);
     int rows = cpu->step->token_count;
     /* Heads that share keys go together, unless that leaves threads without work. */

@@ -118,7 +118,7 @@ static bool download(Device *device, void *host, const void *source, size_t byte
 
 static void begin_step(Device *device, const Step *step) {
     Cpu *cpu = cpu_of(device);
-    cpu->step = step;
+    cpu_begin_pass(device, step);
     cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT].count = 0;
 }
 
@@ -182,6 +182,13 @@ static const DeviceOps operations = {
     .hash_rows = hash_rows,
     .select = cpu_select,
     .sample = cpu_sample,
+    .accept_drafts = cpu_accept_drafts,
+    .delta_commit = cpu_delta_commit,
+    .shift_tokens = cpu_shift_tokens,
+    .begin_pass = cpu_begin_pass,
+    .propose = cpu_propose,
+    .join = cpu_join,
+    .convolve_blocks = cpu_convolve_blocks,
     .tower = &cpu_tower_operations,
     .destroy_graphs = do_nothing,
     .keep_new = cpu_keep_new,
@@ -218,19 +225,24 @@ static MoeScratch map_moe_scratch(Device *device, const DeviceLimits *limits) {
 static bool map_scratch(Cpu *cpu, Error *error) {
     Device *device = &cpu->device;
     const DeviceLimits *limits = &cpu->options.limits;
-    /* A thread holds attention's scores, their totals and a widened page, or a recurrent head's query, key
-     * and correction, or one row's logits. */
+    /* A thread holds attention's scores, their totals and a widened page, or what a recurrent layer needs, or
+     * one row or its logits. */
     size_t scores = (size_t)limits->heads * (limits->context + 1) + (size_t)PAGE_TOKENS * limits->head_size;
-    size_t head = 2 * (size_t)limits->recurrence.key_size + limits->recurrence.value_size;
+    size_t head = cpu_recurrence_scratch_floats(&limits->recurrence);
     cpu->scratch_floats = MAX(scores, head);
-    cpu->scratch_floats = MAX(cpu->scratch_floats, (size_t)limits->vocabulary_rows);
+    cpu->scratch_floats = MAX(cpu->scratch_floats, (size_t)MAX(limits->vocabulary_rows, limits->hidden));
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
     cpu->sampler = cpu_sampler_new(cpu);
     if (limits->experts > 0)
         cpu->moe = map_moe_scratch(device, limits);
-    cpu->last_tokens = map_memory(device, limits->sequences * sizeof(int32_t));
+    cpu->last_tokens = map_memory(device, (limits->sequences + 1) * sizeof(int32_t));
+    cpu->rounds = (RoundScratch){
+        .step = map_memory(device, step_size(max_step_pages(limits))),
+        .cursors = map_memory(device, limits->sequences * sizeof(DraftCursor)),
+        .drawn = map_memory(device, limits->samples * sizeof(Sampled)),
+    };
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
-        cpu->results[i].samples = map_memory(device, limits->samples * sizeof(Sampled));
+        cpu->results[i].samples = map_memory(device, max_step_results(limits) * sizeof(Sampled));
     if (device->failed)
         *error = device->error;
     return !device->failed;
@@ -280,6 +292,7 @@ static CommGroup *new_group(const Config *config, int rank_count, const DeviceLi
 
 const Backend cpu_backend = {
     .default_step_tokens = 256,
+    .row_cost = 0.15f,
     .idle_cache_bytes = 768 << 20,
     .count = count_devices,
     .new_group = new_group,

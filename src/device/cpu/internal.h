@@ -6,6 +6,7 @@
 
 #include "device/cpu/kernels.h"
 #include "device/cpu/thread_pool.h"
+#include "device/rounds.h"
 
 typedef struct Mapping {
     void *address;
@@ -16,7 +17,7 @@ typedef struct Mapping {
 typedef struct StepResults {
     uint64_t rows_hash;
     int count;
-    Sampled *samples; /* [limits.samples] */
+    Sampled *samples; /* [max_step_results()] */
 } StepResults;
 
 /* out = in * weight^T + bias, or the GLU of the two halves of that. */
@@ -52,6 +53,12 @@ typedef struct MoeScratch {
 
 typedef struct Sampler Sampler;
 
+typedef struct RoundScratch {
+    Step *step;           /* a copy of the step or the pass */
+    DraftCursor *cursors; /* [limits.sequences] */
+    Sampled *drawn;       /* [limits.samples]: by a pass */
+} RoundScratch;
+
 typedef struct Cpu {
     Device device; /* first, so that a Device is its Cpu */
     DeviceOptions options;
@@ -66,10 +73,11 @@ typedef struct Cpu {
     size_t scratch_floats;
     Sampler *sampler;
     MoeScratch moe;
+    RoundScratch rounds;
 
     const Step *step;
     const LogitEdits *edits;
-    int32_t *last_tokens; /* [limits.sequences]: what was last drawn for each slot */
+    int32_t *last_tokens; /* what was last drawn for each slot, and then for a drafter */
     StepResults results[STEPS_IN_FLIGHT];
     uint64_t rows_hash;
     uint64_t steps_ended;
@@ -139,15 +147,27 @@ void cpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
 
 /* ---- recurrence.c */
 
+size_t cpu_recurrence_scratch_floats(const Recurrence *layer); /* for each thread */
 void cpu_delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const Recurrence *layer,
                    StepKind kind);
+void cpu_delta_commit(Device *device, const Recurrence *layer);
 
 /* ---- experts.c */
 
 void cpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
+/* ---- rounds.c */
+
+void cpu_begin_pass(Device *device, const Step *step); /* or a step */
+void cpu_accept_drafts(Device *device);
+void cpu_shift_tokens(Device *device);
+void cpu_join(Device *device, Tensor out, Tensor in, int first_column, Norm norm);
+void cpu_convolve_blocks(Device *device, Tensor values, const BlockConvolution *convolution);
+void cpu_propose(Device *device, Tensor logits, int vocabulary, const Selector *selector);
+
 /* ---- sample.c */
 
 Sampler *cpu_sampler_new(Cpu *cpu); /* in the device's memory */
 size_t cpu_sampler_message_bytes(const DeviceLimits *limits);
+void cpu_sample_into(Cpu *cpu, Tensor logits, int vocabulary, Sampled *results);
 void cpu_sample(Device *device, Tensor logits, int vocabulary);

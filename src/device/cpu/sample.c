@@ -305,8 +305,7 @@ static bool draw_tokens(SampleWork *work) {
     return true;
 }
 
-void cpu_sample(Device *device, Tensor logits, int vocabulary) {
-    Cpu *cpu = cpu_of(device);
+void cpu_sample_into(Cpu *cpu, Tensor logits, int vocabulary, Sampled *results) {
     const Step *step = cpu->step;
     SampleWork work = {.cpu = cpu,
                        .logits = logits,
@@ -321,12 +320,17 @@ void cpu_sample(Device *device, Tensor logits, int vocabulary) {
     if (!cpu_is_working(cpu))
         return;
 
-    StepResults *results = &cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT];
-    results->count = step->sample_count;
     for (int i = 0; i < step->sample_count; i++) {
         shards_answer(&cpu->sampler->rows[i], cpu->sampler->summaries + i, step->sample_count,
-                      work.rank_count, sample_top_count(&step->samples[i], vocabulary), &results->samples[i]);
+                      work.rank_count, sample_top_count(&step->samples[i], vocabulary), &results[i]);
         if (step->samples[i].given == NO_TOKEN)
-            cpu->last_tokens[step->samples[i].slot] = MAX(results->samples[i].token.id, 0);
+            cpu->last_tokens[step->samples[i].slot] = MAX(results[i].token.id, 0);
     }
+}
+
+void cpu_sample(Device *device, Tensor logits, int vocabulary) {
+    Cpu *cpu = cpu_of(device);
+    StepResults *results = &cpu->results[cpu->steps_ended % STEPS_IN_FLIGHT];
+    cpu_sample_into(cpu, logits, vocabulary, results->samples);
+    results->count = step_result_count(cpu->step);
 }

@@ -159,7 +159,7 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
     gpu->has_gap = false;
     if (!attend.stores)
         LAUNCH(gpu, rope_store, qkv, *attention);
-    for (ListKind list = 0; list < LIST_KINDS; list++) {
+    for (ListKind list = 0; !attention->only_stores && list < LIST_KINDS; list++) {
         const Division division = division_of(gpu, shape, list);
         attend.work = gpu->attention_work + gpu->lists[shape][list].first;
         attend.work_count = most_entries(&division, out.rows, kind);

@@ -81,6 +81,7 @@ const char cuda_interface[] = TPD_INTERFACE;
 
 const Backend cuda_backend = {
     .default_step_tokens = GPU_STEP_TOKENS,
+    .row_cost = 0.01f,
     .version = version,
     .count = count_gpus,
     .describe = gpu_describe,

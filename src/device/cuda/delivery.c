@@ -52,7 +52,14 @@ static void send_table(Delivery *delivery, int32_t *table, const int32_t *pages,
     send_run(delivery, table + same, table + count);
 }
 
-/* Also points the sequences of the host's copy at them. */
+static int listed_positions(const Step *step, int sequence) {
+    for (const StepRound *round = step->rounds; round < step->rounds + step->round_count; round++)
+        if (round->sequence == sequence)
+            return step->sequences[sequence].length + round->reach;
+    return step->sequences[sequence].length;
+}
+
+/* Also points the sequences of the host's copy at them. A drafter's pass has those of its step. */
 static void send_tables(Delivery *delivery, const Step *step) {
     int groups = page_groups(delivery->gpu), listed = 0;
     int table_pages = (int)divide_up(delivery->gpu->options.limits.context, PAGE_TOKENS);
@@ -61,8 +68,9 @@ static void send_tables(Delivery *delivery, const Step *step) {
         for (int group = 0; group < groups; group++) {
             int table = (step->tokens[sequence->first_row].slot * groups + group) * table_pages;
             int first = listed - sequence->first_page[group];
-            int count = (int)divide_up(sequence->length, PAGE_TOKENS) - first;
-            send_table(delivery, delivery->sent->pages + table + first, step->pages + listed, count);
+            int count = (int)divide_up(listed_positions(step, i), PAGE_TOKENS) - first;
+            if (step->pass == PASS_MODEL)
+                send_table(delivery, delivery->sent->pages + table + first, step->pages + listed, count);
             delivery->sent->sequences[i].first_page[group] = table;
             listed += count;
         }

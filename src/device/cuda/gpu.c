@@ -202,6 +202,7 @@ void gpu_close(Device *device) {
         for (size_t i = 0; i < COUNT_OF(gpu->steps); i++) {
             gpu_staging_free(&gpu->steps[i]);
             cudaFreeHost(gpu->edits[i]);
+            cudaFreeHost(gpu->passes[i]);
         }
         gpu_peers_close(gpu);
         cudaFreeHost(gpu->rows_hashes);

@@ -90,7 +90,8 @@ typedef struct Gpu {
 
     Staging steps[STEPS_IN_FLIGHT]; /* each: results, then patches */
     void *edits[STEPS_IN_FLIGHT];   /* pinned, and free again with the step of the same turn */
-    int sample_counts[STEPS_IN_FLIGHT];
+    void *passes[STEPS_IN_FLIGHT];  /* likewise: the patches of a drafter's pass */
+    int result_counts[STEPS_IN_FLIGHT];
     uint64_t *rows_hashes; /* pinned: [STEPS_IN_FLIGHT] */
     uint64_t steps_begun, steps_done;
     WorkList lists[MAX_ATTENTION_SHAPES][LIST_KINDS];
@@ -101,6 +102,7 @@ typedef struct Gpu {
     AttentionWork *attention_work; /* followed by... */
     Step *step;
     Sampler sampler;
+    Rounds rounds;
     SplitScratch scratch;
     size_t scratch_bytes;
     MoeScratch moe;
@@ -163,6 +165,7 @@ int gpu_write_patches(Gpu *gpu, const Step *step, Patch *patches);
 
 bool gpu_steps_open(Gpu *gpu);
 void gpu_begin_step(Device *device, const Step *step);
+void gpu_begin_pass(Device *device, const Step *pass);
 void gpu_edit_logits(Device *device, const LogitEdits *edits);
 void gpu_end_step(Device *device);
 StepState gpu_poll_step(Device *device, Sampled *results);
@@ -170,6 +173,16 @@ void gpu_capture_begin(Device *device);
 int gpu_capture_end(Device *device);
 void gpu_replay(Device *device, int graph);
 void gpu_destroy_graphs(Device *device);
+
+/* ---- rounds.c */
+
+bool gpu_rounds_open(Gpu *gpu);
+void gpu_accept_drafts(Device *device);
+void gpu_shift_tokens(Device *device);
+void gpu_propose(Device *device, Tensor logits, int vocabulary, const Selector *selector);
+void gpu_delta_commit(Device *device, const Recurrence *layer);
+void gpu_join(Device *device, Tensor out, Tensor in, int first_column, Norm norm);
+void gpu_convolve_blocks(Device *device, Tensor values, const BlockConvolution *convolution);
 
 /* ---- peers.c */
 

@@ -4,7 +4,7 @@
 #include "gpu.h"
 
 static size_t result_bytes(const Gpu *gpu) {
-    return round_up((int64_t)(gpu->options.limits.samples * sizeof(Sampled)), 256);
+    return round_up((int64_t)(max_step_results(&gpu->options.limits) * sizeof(Sampled)), 256);
 }
 
 bool gpu_steps_open(Gpu *gpu) {
@@ -16,23 +16,35 @@ bool gpu_steps_open(Gpu *gpu) {
     gpu->sampler = (Sampler){
         .edits = gpu_allocate(device, edit_bytes),
         .results = gpu_allocate(device, result_bytes(gpu)),
-        .last_tokens = gpu_allocate(device, limits->sequences * sizeof(int32_t)),
+        .last_tokens = gpu_allocate(device, (limits->sequences + 1) * sizeof(int32_t)),
     };
     gpu_sampler_open(gpu);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
         if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
-            !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory"))
+            !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory") ||
+            (limits->drafts > 0 &&
+             !gpu_check(gpu, cudaMallocHost(&gpu->passes[i], bytes), "pinning host memory")))
             return false;
-    return gpu_check(gpu, prepare_patch(), "loading kernels");
+    return gpu_check(gpu, prepare_patch(), "loading kernels") && gpu_rounds_open(gpu);
+}
+
+static void send_step(Gpu *gpu, const Step *step, Patch *patches) {
+    LAUNCH(gpu, patch, gpu->attention_work, patches, gpu_write_patches(gpu, step, patches));
+    if (step->round_count > 0)
+        LAUNCH(gpu, resolve, gpu->rounds);
+    gpu_stream(gpu); /* kernels read the step before their PDL wait */
 }
 
 void gpu_begin_step(Device *device, const Step *step) {
     Gpu *gpu = gpu_of(device);
     size_t turn = gpu->steps_begun % STEPS_IN_FLIGHT;
-    gpu->sample_counts[turn] = step->sample_count;
-    Patch *patches = (Patch *)((char *)gpu->steps[turn].memory + result_bytes(gpu));
-    LAUNCH(gpu, patch, gpu->attention_work, patches, gpu_write_patches(gpu, step, patches));
-    gpu_stream(gpu); /* kernels read the step before their PDL wait */
+    gpu->result_counts[turn] = step_result_count(step);
+    send_step(gpu, step, (Patch *)((char *)gpu->steps[turn].memory + result_bytes(gpu)));
+}
+
+void gpu_begin_pass(Device *device, const Step *pass) {
+    Gpu *gpu = gpu_of(device);
+    send_step(gpu, pass, gpu->passes[gpu->steps_begun % STEPS_IN_FLIGHT]);
 }
 
 void gpu_edit_logits(Device *device, const LogitEdits *edits) {
@@ -54,7 +66,7 @@ void gpu_end_step(Device *device) {
     gpu_fetch_rows_hash(gpu, turn);
     cudaError_t status =
         cudaMemcpyAsync(gpu->steps[turn].memory, gpu->sampler.results,
-                        gpu->sample_counts[turn] * sizeof(Sampled), cudaMemcpyDeviceToHost, gpu_stream(gpu));
+                        gpu->result_counts[turn] * sizeof(Sampled), cudaMemcpyDeviceToHost, gpu_stream(gpu));
     gpu_check(gpu, status ?: cudaEventRecord(gpu->steps[turn].done, gpu->stream), "running a step");
 }
 
@@ -66,7 +78,7 @@ StepState gpu_poll_step(Device *device, Sampled *results) {
         return STEP_RUNNING;
     if (!gpu_check(gpu, status, "running a step"))
         return STEP_FAILED;
-    memcpy(results, gpu->steps[turn].memory, gpu->sample_counts[turn] * sizeof *results);
+    memcpy(results, gpu->steps[turn].memory, gpu->result_counts[turn] * sizeof *results);
     device->rows_hash = gpu->rows_hashes[turn];
     gpu->steps_done++;
     return STEP_DONE;

@@ -9,15 +9,23 @@ static json_t *describe_compatibility(const RankPool *pool, Error *error) {
     const Checkpoint *checkpoint = pool->options.checkpoint;
     AUTO_FREE char *path = string_format("%s/config.json", checkpoint_folder(checkpoint));
     json_auto_t *config = json_parse_file(path, error);
-    uint64_t digest = 0;
-    if (!config ||
-        !checkpoint_digest(checkpoint, supervisor_engine_progress(pool->options.supervisor), &digest, error))
+    uint64_t digest = 0, drafter_digest = 0;
+    Progress *progress = supervisor_engine_progress(pool->options.supervisor);
+    const Checkpoint *drafter = checkpoint_of_drafter(checkpoint);
+    if (!config || !checkpoint_digest(checkpoint, progress, &digest, error) ||
+        (drafter != checkpoint && !checkpoint_digest(drafter, progress, &drafter_digest, error)))
         return NULL;
     AUTO_FREE char *weights = string_format("%016" PRIx64, digest);
-    return json_pack("{sO ss ss si si si sb}", "config.json", config, "the digest of the weights", weights,
-                     "the transport", comm_group_version(pool->group), "max_context", pool->limits.context,
-                     "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens,
-                     "whether kv_cache_type is fp8", pool->limits.has_fp8_cache);
+    json_t *terms =
+        json_pack("{sO ss ss si si si sb}", "config.json", config, "the digest of the weights", weights,
+                  "the transport", comm_group_version(pool->group), "max_context", pool->limits.context,
+                  "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens,
+                  "whether kv_cache_type is fp8", pool->limits.has_fp8_cache);
+    json_object_set_new(terms, "speculation",
+                        json_pack("{si si so}", "max_tokens", pool->limits.drafts, "the drafter's layers",
+                                  checkpoint_architecture(checkpoint)->drafter.layer_count,
+                                  "the drafter's digest", json_sprintf("%016" PRIx64, drafter_digest)));
+    return terms;
 }
 
 bool hosts_form(Startup *startup, DeviceList *all, Error *error) {

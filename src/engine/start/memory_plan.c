@@ -11,6 +11,14 @@ enum {
 /* More than a GPU's context, NCCL's buffers and the kernels' scratch take. */
 static const int64_t rank_overhead = (int64_t)2 << 30;
 
+static int most_drafts(const Config *config, const Architecture *architecture) {
+    const DrafterSpec *drafter = &architecture->drafter;
+    if (config->speculation.method == SPECULATION_OFF)
+        return 0;
+    int wanted = config->speculation.max_tokens ?: drafter->usual_drafts ?: MAX_DRAFTS;
+    return drafter->block > 0 ? MIN(wanted, drafter->block - 1) : wanted;
+}
+
 bool plan_limits(const Config *config, const Architecture *architecture, int rank_count,
                  int default_step_tokens, DeviceLimits *limits, Error *error) {
     if (config->max_context > architecture->max_positions)
@@ -24,6 +32,7 @@ bool plan_limits(const Config *config, const Architecture *architecture, int ran
     limits->sequences = MIN(config->max_sequences, limits->tokens);
     limits->samples = MIN(MAX(limits->sequences, MIN_SAMPLES), limits->tokens);
     limits->context = config->max_context > 0 ? config->max_context : architecture->max_positions;
+    limits->drafts = most_drafts(config, architecture);
     return true;
 }
 

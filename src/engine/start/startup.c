@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/start/speculation.h"
 #include "engine/start/stages.h"
 
 Startup *startup_new(RankPool *pool) {
@@ -256,6 +257,8 @@ static bool prepare(Startup *startup, Error *error) {
 static void describe(const Startup *startup, Buffer *report) {
     HostSizes host = sizes_of(startup);
     plan_describe(&host, startup->plan, report);
+    speculation_describe(checkpoint_architecture(startup->pool->options.checkpoint), host.limits.drafts,
+                         report);
     if (rank_pool_group_size(startup->pool) > 1 && startup->probe_seconds > 0)
         buffer_printf(report, "test all-reduces of 1 to %d rows over %s%s were right, in %.1f ms\n",
                       startup->pool->limits.tokens,
@@ -292,12 +295,15 @@ static Capacity capacity_of(const Startup *startup) {
     size_t device_bytes = 0;
     for (int i = 0; i < host.rank_count; i++)
         device_bytes = MAX(device_bytes, host.ranks[i].memory.total);
-    return (Capacity){
+    Capacity capacity = {
         .device_bytes = device_bytes,
         .scheduler = plan_scheduler(&host, startup->plan, vocabulary, startup->backend->idle_cache_bytes),
         .context = startup->plan.context,
         .pages_per_block = (double)host.ranks[0].needs.block / (double)host.ranks[0].needs.page,
     };
+    capacity.scheduler.drafts = speculation_policy(checkpoint_architecture(startup->pool->options.checkpoint),
+                                                   host.limits.drafts, startup->backend);
+    return capacity;
 }
 
 /* The largest graph has collectives that no smaller one has, and must not first run for a user. Where a cache

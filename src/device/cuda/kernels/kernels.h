@@ -7,6 +7,7 @@
 #include "device/shards.h"
 #include "gemm/gemm.h"
 #include "moe/moe.h"
+#include "rounds.h"
 #include "tpd/stamp.h"
 
 /* ---- rows.cu */

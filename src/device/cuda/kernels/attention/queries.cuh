@@ -29,7 +29,8 @@ template <typename T> struct Queries {
     __device__ Span span_of(int query) const {
         int position = first_position + row_of(query);
         int ahead = attend.attention.window > 0 ? step->tokens[first_row + row_of(query)].image.ahead : 0;
-        return {first_seen(position, attend.attention.window), position + 1 + ahead};
+        int end = attend.attention.sees_block ? work->sequence.length : position + 1 + ahead;
+        return {first_seen(position, attend.attention.window), end};
     }
 
     /* What any of them sees. */

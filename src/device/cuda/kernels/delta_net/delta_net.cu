@@ -13,18 +13,25 @@ constexpr int OWN = GPU_MAX_RECURRENT_SIZE / WARP;
 template <typename T> struct History {
     const Delta &delta;
     StepSequence sequence;
+    int index; /* of that */
 
     __device__ History(const Delta &operands, const Step *step) : delta(operands) {
-        int index = min((int)blockIdx.x, step->decode_count);
+        index = min((int)blockIdx.x, step->decode_count);
         while (index + 1 < step->sequence_count && step->sequences[index + 1].first_row <= (int)blockIdx.x)
             index++;
         sequence = step->sequences[min(index, STEP_MAX_SEQUENCES - 1)];
     }
 
+    /* The row's, or -1 unless it is of a round with drafts. */
+    __device__ int record(const Step *step) const {
+        for (int i = 0; sequence.state_after == NO_STATE && i < step->round_count; i++)
+            if (step->rounds[i].sequence == index)
+                return step->rounds[i].first_record + blockIdx.x - sequence.first_row;
+        return -1;
+    }
+
     __device__ float *kept(int state, int place) const {
-        const Recurrence &layer = delta.layer;
-        return layer.states + state * (layer.state_stride / sizeof(float)) +
-               layer.value_heads * layer.value_size * layer.key_size + place * delta.channels;
+        return kept_inputs(&delta, state, place);
     }
 
     /* A channel's input, `age` tokens before this block's row; less than `taps`. */
@@ -45,6 +52,21 @@ __device__ DeltaRates rates_of(const Delta &delta, int head) {
     float rate = rates[layer.value_heads + head] + layer.decay_biases[head];
     float softplus = rate > 20 ? rate : log1pf(expf(rate));
     return {expf(-expf(layer.decay_logs[head]) * softplus), sigmoid(rates[head])};
+}
+
+/* Each lane copies what it has just read and written. */
+template <typename T>
+__device__ void keep_record(const History<T> &history, int record, int first, int size, int value_head) {
+    const Delta &delta = history.delta;
+    DeltaRecords records = delta_records(delta.layer.records, delta.channels);
+    int lane = threadIdx.x % WARP, heads = delta.layer.value_heads;
+    for (int channel = first + lane; channel < first + size; channel += WARP) {
+        static_cast<T *>(records.inputs)[record * delta.channels + channel] = T(history.input(0, channel));
+        static_cast<T *>(records.mixed)[record * delta.channels + channel] =
+            static_cast<const T *>(delta.mixed)[(size_t)blockIdx.x * delta.channels + channel];
+    }
+    if (value_head >= 0 && lane == 0)
+        records.token_rates[record * heads + value_head] = delta.token_rates[blockIdx.x * heads + value_head];
 }
 
 /* A warp takes one query, key or value. Queries and keys leave it normalised. */
@@ -89,6 +111,8 @@ __global__ void __launch_bounds__(ROW_THREADS)
                 T(values[own] * scale);
     if (value_head >= 0 && lane == 0)
         delta.token_rates[blockIdx.x * layer.value_heads + value_head] = rates_of(delta, value_head);
+    if (int record = history.record(step); record >= 0)
+        keep_record(history, record, first, size, value_head);
 }
 
 /* The blocks of a sequence's last row keep its last inputs. While the convolution ran, other rows still

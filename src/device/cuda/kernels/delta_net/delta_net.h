@@ -29,9 +29,31 @@ typedef struct Delta {
     DeltaRates *token_rates; /* [rows][value_heads] */
 } Delta;
 
+/* One of a state's last inputs: [channels]. */
+NUMERICS_FUNCTION float *kept_inputs(const Delta *delta, int state, int place) {
+    const Recurrence *layer = &delta->layer;
+    return layer->states + state * (layer->state_stride / sizeof(float)) +
+           layer->value_heads * layer->value_size * layer->key_size + place * delta->channels;
+}
+
+/* The parts of Recurrence.records, each with STEP_MAX_ROUND_ROWS rows. */
+typedef struct DeltaRecords {
+    void *inputs; /* [channels], before the convolution */
+    void *mixed;  /* these two as in Delta */
+    DeltaRates *token_rates;
+} DeltaRecords;
+
+NUMERICS_FUNCTION DeltaRecords delta_records(float *records, int channels) {
+    size_t half = (size_t)STEP_MAX_ROUND_ROWS * channels / 2; /* floats, for elements of 16 bits */
+    DeltaRecords parts = {records, records + half, (DeltaRates *)(records + 2 * half)};
+    return parts;
+}
+
 LAUNCHER cudaError_t launch_convolve(Launch launch, Delta delta);
 /* One kernel, for the step's sequences of one row and for its prompts. */
 LAUNCHER cudaError_t prepare_delta_rule(DataType type);
 LAUNCHER cudaError_t launch_delta_decode(Launch launch, Delta delta, int max_sequences);
 LAUNCHER cudaError_t launch_delta_prefill(Launch launch, Delta delta);
 LAUNCHER cudaError_t launch_gate_norm(Launch launch, Delta delta);
+/* The delta rule once more, over the records of the rows that stand. */
+LAUNCHER cudaError_t launch_delta_commit(Launch launch, Recurrence layer, int channels, DataType type);

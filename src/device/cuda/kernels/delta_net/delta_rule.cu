@@ -5,6 +5,7 @@
  * and share out the key's elements. The grid is (value_size / BLOCK_VALUES, value heads, sequences). */
 #include "delta_net.h"
 #include "device/cuda/kernels/common/common.cuh"
+#include "device/rounds.h"
 
 namespace {
 
@@ -157,18 +158,10 @@ template <typename T> class Carrier {
     }
 };
 
+/* Takes the block's part of a state through the sequence's rows. It has the PDL wait inside. */
 template <typename T>
-__global__ void __launch_bounds__(THREADS, 4)
-    delta_rule(const __grid_constant__ Delta delta, const Step *step, bool is_prefill) {
-    extern __shared__ Token tokens[]; /* [RUN] for prompts, else one */
-    let_next_start();
-    int index = blockIdx.z + (is_prefill ? step->decode_count : 0);
-    if (index >= (is_prefill ? step->sequence_count : step->decode_count)) {
-        if (blockIdx.z == 0) /* or the next kernel could take this one's end for the previous one's */
-            wait_for_previous();
-        return;
-    }
-    const StepSequence sequence = step->sequences[index];
+__device__ __forceinline__ void advance(const Delta &delta, const StepSequence &sequence) {
+    extern __shared__ Token tokens[]; /* [RUN], or one for sequences of one row */
     const Recurrence &layer = delta.layer;
     int pair = threadIdx.x / LANES, own = blockIdx.x * BLOCK_VALUES + 2 * pair;
     auto state_row = [&](int state, int i) {
@@ -209,6 +202,49 @@ __global__ void __launch_bounds__(THREADS, 4)
             rows[i].store(state_row(sequence.state_after, i), layer.key_size);
 }
 
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 4)
+    delta_rule(const __grid_constant__ Delta delta, const Step *step, bool is_prefill) {
+    let_next_start();
+    int index = blockIdx.z + (is_prefill ? step->decode_count : 0);
+    if (index >= (is_prefill ? step->sequence_count : step->decode_count)) {
+        if (blockIdx.z == 0) /* or the next kernel could take this one's end for the previous one's */
+            wait_for_previous();
+        return;
+    }
+    const StepSequence sequence = step->sequences[index];
+    advance<T>(delta, sequence);
+}
+
+/* The round's blocks share out the channels. `delta.in` has the records' inputs. */
+template <typename T> __device__ void commit_inputs(const Delta &delta, const StepSequence &sequence) {
+    const T *inputs = static_cast<const T *>(delta.in.data) + sequence.first_row * delta.channels;
+    int count = delta.layer.taps - 1, block = blockIdx.y * gridDim.x + blockIdx.x;
+    for (int channel = block * THREADS + threadIdx.x; channel < delta.channels;
+         channel += gridDim.x * gridDim.y * THREADS) {
+        for (int place = 0; place < count; place++) { /* each takes from a later one */
+            int from = place + sequence.row_count;
+            kept_inputs(&delta, sequence.state_after, place)[channel] =
+                from < count ? kept_inputs(&delta, sequence.state_before, from)[channel]
+                             : float(inputs[(from - count) * delta.channels + channel]);
+        }
+    }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 4)
+    delta_commit(const __grid_constant__ Delta delta, const Step *step) {
+    let_next_start();
+    if ((int)blockIdx.z >= step->round_count || step->rounds[blockIdx.z].draft_count == 0) {
+        if (blockIdx.z == 0)
+            wait_for_previous();
+        return;
+    }
+    const StepSequence sequence = round_to_commit(step, blockIdx.z);
+    advance<T>(delta, sequence);
+    commit_inputs<T>(delta, sequence);
+}
+
 /* A prompt's blocks are bound by arithmetic, and few. Asking for this much keeps them two to a
  * multiprocessor. */
 constexpr int PREFILL_SHARED_BYTES = 80 << 10;
@@ -236,4 +272,19 @@ cudaError_t launch_delta_decode(Launch launch, Delta delta, int max_sequences) {
 
 cudaError_t launch_delta_prefill(Launch launch, Delta delta) {
     return launch_delta_rule(launch, delta, STEP_MAX_PREFILLS, true);
+}
+
+cudaError_t launch_delta_commit(Launch launch, Recurrence layer, int channels, DataType type) {
+    DeltaRecords records = delta_records(layer.records, channels);
+    Delta delta = {};
+    delta.layer = layer;
+    delta.channels = channels;
+    delta.in = tensor_of(records.inputs, type, STEP_MAX_ROUND_ROWS, channels);
+    delta.mixed = records.mixed;
+    delta.token_rates = records.token_rates;
+    dim3 grid(blocks_for(layer.value_size, BLOCK_VALUES), layer.value_heads, STEP_MAX_ROUNDS);
+    return with_type(type, [&](auto element) {
+        return enqueue(launch, {grid, THREADS, RUN * sizeof(Token)}, delta_commit<decltype(element)>, delta,
+                       launch.step);
+    });
 }

@@ -1,0 +1,117 @@
+/* Chooses the drafter, and estimates what its drafts cost from the weights that each pass reads. */
+#include "engine/start/speculation.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "tpd/engine.h"
+
+/* Settling a round, and the kernels for several rows of a sequence. */
+static const float ROUND_COST = 0.04f;
+
+/* ---- The drafter */
+
+static bool add_folder(const char *name, Checkpoint *checkpoint, Error *error) {
+    AUTO_FREE char *folder = checkpoint_locate(name, error);
+    return (folder && checkpoint_add_dflash(checkpoint, folder, error)) ||
+           fail_in(error, "speculation.model");
+}
+
+/* The model was served before anyone asked for its head, so a head that is not whole must not stop it. */
+static void add_head_if_whole(Checkpoint *checkpoint) {
+    DeviceLimits limits = {.tokens = 1, .sequences = 1, .samples = 1, .context = 1};
+    ModelMemory memory;
+    Error error;
+    model_limits(checkpoint_architecture(checkpoint), 1, &limits);
+    if (!model_estimate(checkpoint, TYPE_F32, 0, 1, &limits, &memory, &error))
+        return; /* the start reports that */
+    checkpoint_add_mtp(checkpoint);
+    if (model_estimate(checkpoint, TYPE_F32, 0, 1, &limits, &memory, &error))
+        return;
+    log_warning("drafting by lookup, since the model's own head cannot be used: %s", error.message);
+    checkpoint_drop_mtp(checkpoint);
+}
+
+bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *error) {
+    const char *model = config->speculation.model;
+    switch (config->speculation.method) {
+    case SPECULATION_AUTO:
+        if (!model && checkpoint_has_mtp(checkpoint))
+            add_head_if_whole(checkpoint);
+        return !model || add_folder(model, checkpoint, error);
+    case SPECULATION_MTP:
+        if (!checkpoint_has_mtp(checkpoint))
+            return fail(
+                error, ERROR_INVALID,
+                "speculation.method is \"mtp\", but %s has no head for multi-token prediction; use \"auto\"",
+                checkpoint_folder(checkpoint));
+        checkpoint_add_mtp(checkpoint);
+        break;
+    case SPECULATION_DRAFT:
+        return model ? add_folder(model, checkpoint, error)
+                     : fail(error, ERROR_INVALID,
+                            "speculation.method is \"draft\", which needs speculation.model");
+    case SPECULATION_OFF:
+    case SPECULATION_LOOKUP:
+        break;
+    }
+    return true;
+}
+
+void speculation_describe(const Architecture *architecture, int max_tokens, Buffer *report) {
+    static const char *const names[] = {
+        [DRAFTER_NONE] = "lookup", [DRAFTER_MTP] = "mtp", [DRAFTER_DFLASH] = "dflash"};
+    if (max_tokens > 0)
+        buffer_printf(report, "speculation: up to %d drafts by %s\n", max_tokens,
+                      names[architecture->drafter.kind]);
+}
+
+/* ---- Costs */
+
+/* The weights that one row meets, and those of them that the next row does not share. */
+typedef struct Reads {
+    double all;
+    double own;
+} Reads;
+
+static Reads reads_of(const Architecture *architecture, int first_layer, int end_layer) {
+    Reads reads = {.all = (double)architecture->vocabulary * architecture->hidden};
+    for (int i = first_layer; i < end_layer; i++) {
+        const LayerSpec *layer = &architecture->layers[i];
+        AttentionSpec attention = layer->attention;
+        RecurrenceSpec recurrence = layer->recurrence;
+        double mixer = 2.0 * (attention.heads + attention.kv_heads) * attention.head_size +
+                       2.0 * recurrence.key_heads * recurrence.key_size +
+                       3.0 * recurrence.value_heads * recurrence.value_size;
+        double experts = 3.0 * layer->experts.chosen * layer->experts.width * architecture->hidden;
+        reads.all += (mixer + 3.0 * layer->feed_forward) * architecture->hidden + experts;
+        reads.own += experts;
+    }
+    return reads;
+}
+
+DraftPolicy speculation_policy(const Architecture *architecture, int max_tokens, const Backend *backend) {
+    const DrafterSpec *drafter = &architecture->drafter;
+    Reads model = reads_of(architecture, 0, own_layer_count(architecture));
+    double pass =
+        reads_of(architecture, own_layer_count(architecture), architecture->layer_count).all / model.all;
+    DraftPolicy policy = {
+        .max_tokens = max_tokens,
+        .has_weights = drafter->kind != DRAFTER_NONE,
+        .block = drafter->block,
+        .is_forced = strcmp(getenv("TPD_SPECULATION") ?: "", "always") == 0,
+        .row_cost = MAX(backend->row_cost, (float)(model.own / model.all / 2)), /* rows share some experts */
+        .round_cost = ROUND_COST,
+    };
+    switch (drafter->kind) {
+    case DRAFTER_MTP:
+        policy.proposal_cost = (float)pass;
+        break;
+    case DRAFTER_DFLASH:
+        policy.round_cost += (float)pass * (1 + backend->row_cost * (float)(drafter->block - 1));
+        break;
+    case DRAFTER_NONE:
+        break;
+    }
+    return policy;
+}

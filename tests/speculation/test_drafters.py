@@ -1,0 +1,122 @@
+"""Drafters with weights compute what PyTorch does, and those that do not fit are refused."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+import drafting
+import harness
+import tiny_drafters
+from drafting import CASES, LOGIT_STRIDE
+
+TOLERANCE = 5e-4  # of a logit; the references have four decimals
+
+
+def largest_error(expected, logits):
+    errors = [
+        abs(value - expected["rounds"][length]["logits"][place][token // LOGIT_STRIDE])
+        for (length, place, token), value in logits.items()
+        if length in expected["rounds"]
+    ]
+    assert len(errors) > 100
+    return max(errors)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("target", "drafter"), CASES)
+def test_logits_and_drafts_are_pytorchs(tmp_path, target, drafter, ranks):
+    expected, model = (
+        drafting.reference(target, drafter),
+        tiny_drafters.write_target(tmp_path / "model", target),
+    )
+    continuation, drafts, logits = drafting.observe(
+        tmp_path,
+        model,
+        speculation=drafting.settings_for(tmp_path, drafter),
+        devices=["cpu"] * ranks,
+        cpu_threads=1,
+    )
+    assert continuation == expected["continuation"]
+    assert largest_error(expected, logits) < TOLERANCE
+    compared = [
+        (drafts[length], want["drafts"]) for length, want in expected["rounds"].items() if drafts.get(length)
+    ]
+    assert len(compared) >= 5 and all(found == wanted[: len(found)] for found, wanted in compared)
+
+
+def test_swapped_inputs_of_the_head_are_noticed(tmp_path):
+    tensors = tiny_drafters.target_weights("hybrid")
+    tensors["mtp.fc.weight"] = np.roll(tensors["mtp.fc.weight"], 128, axis=1)
+    expected = drafting.reference("hybrid", "mtp")
+    continuation, _, logits = drafting.observe(
+        tmp_path, tiny_drafters.write_target(tmp_path / "model", "hybrid", tensors)
+    )
+    assert continuation == expected["continuation"] and largest_error(expected, logits) > 1
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"dflash_config": {"mask_token_id": 300, "target_layer_ids": [1, 2]}}, {"is_causal": True}]
+)
+def test_a_wrong_tap_or_mask_is_noticed(tmp_path, mistake):
+    model = tiny_drafters.write_target(tmp_path / "model", "dense")
+    drafter = tiny_drafters.write_drafter(tmp_path / "drafter", "dflash", **mistake)
+    expected = drafting.reference("dense", "dflash")
+    continuation, _, logits = drafting.observe(tmp_path, model, speculation={"model": str(drafter)})
+    assert continuation == expected["continuation"] and largest_error(expected, logits) > 0.1
+
+
+def check(folder, model, /, **speculation):
+    config = harness.write_config(folder, model, harness.free_port(), speculation=speculation)
+    return subprocess.run(
+        [harness.TPD, "check", "--config", config], capture_output=True, text=True, timeout=120
+    )
+
+
+OWN = tiny_drafters.DRAFTERS["dflash2"]["dflash_config"]
+MISFITS = {
+    "its hidden_size is 256, and this model's is 128": {"hidden_size": 256},
+    "its vocab_size is 400, and this model's is 320": {"vocab_size": 400},
+    "its num_target_layers is 64, and this model's is 4": {"num_target_layers": 64},
+    "target_layer_ids have 9": {"dflash_config": OWN | {"target_layer_ids": [0, 1, 9]}},
+    "target_layer_ids must list": {"dflash_config": OWN | {"target_layer_ids": [0, -1]}},
+    "tensor fc.weight is 128 by 384": {"dflash_config": OWN | {"target_layer_ids": [0, 1]}},
+    "dflash_config has markov_rank": {"dflash_config": OWN | {"markov_rank": 256}},
+    "block_size": {"dflash_config": OWN | {"block_size": 64}},
+    "mask_token_id": {"dflash_config": OWN | {"mask_token_id": 320}},
+    "conv_group_size must divide": {"dflash_config": OWN | {"conv_group_size": 48}},
+    "it has no dflash_config": {"dflash_config": None},
+}
+
+
+def test_a_drafter_that_does_not_fit_is_refused_by_name(tmp_path):
+    model = tiny_drafters.write_target(tmp_path / "model", "dense")
+    for index, (message, change) in enumerate(MISFITS.items()):
+        drafter = tiny_drafters.write_drafter(tmp_path / f"drafter-{index}", "dflash2", **change)
+        result = check(tmp_path, model, model=str(drafter))
+        assert (
+            result.returncode == os.EX_CONFIG and message in result.stderr and str(drafter) in result.stderr
+        )
+    for method, message in (
+        ("mtp", "has no head for multi-token prediction"),
+        ("draft", "needs speculation.model"),
+    ):
+        result = check(tmp_path, model, method=method)
+        assert result.returncode == os.EX_CONFIG and message in result.stderr
+
+
+def test_auto_takes_a_folder_then_a_whole_head_then_lookup(tmp_path):
+    tensors = tiny_drafters.target_weights("hybrid")
+    whole = tiny_drafters.write_target(tmp_path / "whole", "hybrid", tensors)
+    assert "speculation: up to 3 drafts by mtp" in check(tmp_path, whole).stdout
+    drafter = str(tiny_drafters.write_drafter(tmp_path / "drafter", "dflash2"))
+    assert (
+        "speculation: up to 7 drafts by dflash" in check(tmp_path, whole, model=drafter, max_tokens=12).stdout
+    )
+
+    del tensors["mtp.norm.weight"]
+    broken = tiny_drafters.write_target(tmp_path / "broken", "hybrid", tensors)
+    result = check(tmp_path, broken)
+    assert "drafts by lookup" in result.stdout and "mtp.norm.weight" in result.stderr
+    assert check(tmp_path, broken, method="mtp").returncode == os.EX_CONFIG
