@@ -49,13 +49,18 @@ bool cluster_form(Cluster *cluster, json_t *terms, DeviceList *devices, const at
 bool cluster_watch(Cluster *cluster, Progress *const *ranks, void (*wake)(void *context), void *context,
                    Error *error);
 
+enum {
+    MIXED_CAPABILITIES = -1
+};
+
 /* Each host brings its own, and all leave with the same. */
 typedef struct Agreement {
     CommId id;      /* the leader's */
     uint64_t tasks; /* the most */
     int blocks;     /* of the cache; of these two, the fewest */
     int context;
-    int32_t has_cache; /* from its last process; only if all have */
+    int32_t has_cache;  /* from its last process; only if all have */
+    int32_t capability; /* that all the GPUs have, or MIXED_CAPABILITIES */
 } Agreement;
 
 /* A barrier for all hosts. */

@@ -177,6 +177,8 @@ bool group_agree(Group *group, Agreement *agreement) {
         agreement->blocks = MIN(agreement->blocks, member->brought.blocks);
         agreement->context = MIN(agreement->context, member->brought.context);
         agreement->has_cache &= member->brought.has_cache;
+        if (member->brought.capability != agreement->capability)
+            agreement->capability = MIXED_CAPABILITIES;
     }
     return true;
 }

@@ -66,13 +66,6 @@ static bool choose_automatically(Startup *startup, Error *error) {
     return count_devices(startup, DEVICE_CPU, error) > 0;
 }
 
-bool devices_differ_in_kernels(const RankPool *pool) {
-    for (int i = 1; i < pool->devices.count; i++)
-        if (pool->cards[i].capability != pool->cards[0].capability)
-            return true;
-    return false;
-}
-
 static bool describe_cards(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
     int unlike = 0;
@@ -80,12 +73,15 @@ static bool describe_cards(Startup *startup, Error *error) {
         if (!startup->backend->describe(pool->devices.names[i].index, &pool->cards[i], error))
             return false;
         unlike = cards_are_alike(&pool->cards[i], &pool->cards[0]) ? unlike : i;
+        bool is_same = i == 0 || pool->cards[i].capability == startup->capability;
+        startup->capability = is_same ? pool->cards[i].capability : MIXED_CAPABILITIES;
     }
     if (unlike > 0)
         log_warning("the GPUs are unlike: %s is %s and %s is %s; all go at the pace of the slowest%s",
                     device_label(pool->devices.names[0]).text, pool->cards[0].name,
                     device_label(pool->devices.names[unlike]).text, pool->cards[unlike].name,
-                    devices_differ_in_kernels(pool) ? ", with the kernels that every card has" : "");
+                    startup->capability == MIXED_CAPABILITIES ? ", with the kernels that every card has"
+                                                              : "");
     return true;
 }
 

@@ -54,7 +54,12 @@ static bool do_nothing(Rank *rank, void *context, Error *error) {
 
 static bool meet(Startup *startup, CommId *id, Error *error) {
     RankPool *pool = startup->pool;
-    Agreement agreed = {*id, pool->posted, startup->plan.blocks, startup->plan.context, startup->has_cache};
+    Agreement agreed = {*id,
+                        pool->posted,
+                        startup->plan.blocks,
+                        startup->plan.context,
+                        startup->has_cache,
+                        startup->capability};
     supervisor_set_status(pool->options.supervisor, "Waiting for the other hosts to catch up");
     if (!cluster_meet(pool->options.cluster, &agreed, &pool->stopping, error))
         return false;
@@ -63,6 +68,9 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
         log_info("another host has room for a KV cache of only %zu tokens",
                  plan_cache_tokens(&needs, agreed.blocks));
     }
+    if (agreed.capability != startup->capability)
+        log_warning("the GPUs are unlike those of another host, so all take the kernels that every card has");
+    startup->capability = agreed.capability;
     *id = agreed.id;
     startup->has_cache = agreed.has_cache;
     startup->plan = (MemoryPlan){.blocks = agreed.blocks, .context = agreed.context};
@@ -75,6 +83,10 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
 
 bool hosts_meet(Startup *startup, Error *error) {
     return !startup->pool->options.cluster || meet(startup, &(CommId){0}, error);
+}
+
+bool hosts_compare_cards(Startup *startup, Error *error) {
+    return !startup->backend->describe || hosts_meet(startup, error);
 }
 
 bool hosts_introduce(Startup *startup, Error *error) {

@@ -39,6 +39,7 @@ struct Startup {
     bool has_dropped;   /* memory that systemd is still to free */
     int log_descriptor; /* the last process's page log, or -1 */
     size_t log_bytes;
+    int capability; /* as in an Agreement */
     KnownSum tried;
     TowerSpec tower_spec; /* without blocks if there is to be none */
     Tower *tower;         /* on rank 0's host */
@@ -56,13 +57,14 @@ bool devices_choose(Startup *startup, Error *error);
 bool devices_pick(const Backend *backend, int found, const Architecture *architecture, int hosts,
                   DeviceList *picked, Error *error);
 bool devices_suit_group(const RankPool *pool, Error *error);
-bool devices_differ_in_kernels(const RankPool *pool);
 bool devices_are_present(const DeviceList *asked, int count, Error *error);
 
 /* These do nothing on a lone host, but for founding the group. */
 bool hosts_form(Startup *startup, DeviceList *all, Error *error);
 /* A barrier. Afterwards the hosts have done as many tasks, and plan for the same cache. */
 bool hosts_meet(Startup *startup, Error *error);
+/* The same, before any device is open, so that hosts with unlike GPUs all take the same kernels. */
+bool hosts_compare_cards(Startup *startup, Error *error);
 /* The same, and every host then knows how to reach the others' ranks. */
 bool hosts_introduce(Startup *startup, Error *error);
 

@@ -44,7 +44,7 @@ static bool open_device(Rank *rank, void *context, Error *error) {
         .threads = threads_per_rank(pool),
         .comm = rank->comm,
         .peer_all_reduce = !peers_obstacle(startup),
-        .has_unlike_peers = devices_differ_in_kernels(pool),
+        .has_unlike_peers = startup->capability == MIXED_CAPABILITIES,
         .progress = rank->progress,
         .fault = pool->fault,
     };
@@ -142,7 +142,7 @@ static bool start_ranks(Startup *startup, double deadline, Error *error) {
     supervisor_note_version(pool->options.supervisor, "transport", comm_group_version(pool->group));
     if (startup->backend->version)
         supervisor_note_version(pool->options.supervisor, "cuda", startup->backend->version);
-    if (!rank_pool_start(pool, &all, error))
+    if (!rank_pool_start(pool, &all, error) || !hosts_compare_cards(startup, error))
         return false;
     while (!stage(startup, "Opening devices", open_device, error))
         if (!wait_for_gpu(startup, deadline, error))

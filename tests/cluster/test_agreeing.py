@@ -1,0 +1,44 @@
+"""Hosts take the same kernels, and notice when their ranks' hidden rows differ."""
+
+import os
+
+import pytest
+
+from fault_harness import complete
+from faulty_harness import SMALL, TOOL
+
+
+@pytest.mark.parametrize(("capability", "is_portable"), [(90, False), (80, True)])
+def test_hosts_with_unlike_cards_take_one_set_of_kernels(capability, is_portable, pair, tmp_path, tiny_model):
+    leader, follower = (
+        pair.daemon(
+            host,
+            tmp_path,
+            tiny_model,
+            program=TOOL,
+            devices="auto",
+            environment={"FAULTY_CARDS": cards},
+            **SMALL,
+        )
+        for host, cards in enumerate(["A:90:80", f"B:{capability}:80"])
+    )
+    with leader, follower:
+        for host in leader, follower:
+            host.wait_until_ready()
+            assert host.log().count("unlike those of another host") == is_portable
+            assert ("(the kernels of every card)" in host.log()) == is_portable
+
+
+def test_a_wrong_sum_on_a_follower_reaches_no_client(pair, tmp_path, tiny_model):
+    trigger = tmp_path / "trigger"
+    environment = {"FAULTY_DEFECT": "wrong-sum", "FAULTY_ROWS": "40", "FAULTY_TRIGGER": str(trigger)}
+    with pair.group(tmp_path, tiny_model, program=TOOL, environment=environment, **SMALL) as (
+        leader,
+        follower,
+    ):
+        trigger.touch()  # idle probes have fewer rows
+        answer = complete(leader, list(range(44)), max_tokens=8)
+        assert leader.exit_code() == follower.exit_code() == os.EX_SOFTWARE
+        (incident,) = leader.incidents()
+    assert (answer.ending, answer.text) == ("error", "")
+    assert (incident["cause"], incident["rank"]) == ("bad_result", 1) and "hidden rows" in incident["message"]
