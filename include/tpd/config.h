@@ -105,8 +105,11 @@ bool config_set(Config *config, const char *key, const char *text, Error *error)
 /* Requires `model`, and fills in the defaults that depend on other keys or on the environment. */
 bool config_finish(Config *config, Error *error);
 void config_free(Config *config);
-/* The name of the first key whose value differs, or NULL. `ignored` is a list of names that ends in NULL. */
+/* The name of the first key whose value differs, or NULL. `ignored` is a list that ends in NULL, of names, or
+ * of sections with their dot. */
 const char *config_difference(const Config *a, const Config *b, const char *const *ignored);
+/* A hash of the names and values of all other keys. */
+uint64_t config_digest(const Config *config, const char *const *ignored);
 
 /* Whether the file is one of systemd's credentials. */
 bool config_is_credential(const char *path);

@@ -1,6 +1,7 @@
 /* What differs between two configurations. */
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "config/keys.h"
 
@@ -38,9 +39,12 @@ static bool same_values(KeyType type, const void *a, const void *b) {
 }
 
 static bool is_listed(const char *name, const char *const *names) {
-    while (*names && strcmp(*names, name) != 0)
-        names++;
-    return *names != NULL;
+    for (; *names; names++) {
+        size_t length = strlen(*names);
+        if (strncmp(*names, name, length) == 0 && (name[length] == '\0' || name[length - 1] == '.'))
+            return true;
+    }
+    return false;
 }
 
 const char *config_difference(const Config *a, const Config *b, const char *const *ignored) {
@@ -49,4 +53,45 @@ const char *config_difference(const Config *a, const Config *b, const char *cons
             !same_values(key->type, (const char *)a + key->offset, (const char *)b + key->offset))
             return key->name;
     return NULL;
+}
+
+static void append_value(Buffer *bytes, KeyType type, const void *value) {
+    switch (type) {
+    case KEY_STRING:
+    case KEY_PATH:
+    case KEY_ORIGINS:
+        buffer_append_string(bytes, *(char *const *)value ?: "");
+        break;
+    case KEY_BOOLEAN:
+        buffer_append(bytes, value, sizeof(bool));
+        break;
+    case KEY_SWITCH:
+    case KEY_CHOICE:
+    case KEY_INTEGER:
+        buffer_append(bytes, value, sizeof(int));
+        break;
+    case KEY_NUMBER:
+        buffer_append(bytes, value, sizeof(double));
+        break;
+    case KEY_NAMES:
+    case KEY_OBJECT:
+        buffer_append_json(bytes, *(json_t *const *)value ?: json_null());
+        break;
+    case KEY_DEVICES: {
+        const DeviceList *list = value;
+        buffer_append(bytes, list->names, list->count * sizeof *list->names);
+        break;
+    }
+    }
+}
+
+uint64_t config_digest(const Config *config, const char *const *ignored) {
+    AUTO_BUFFER bytes = {0};
+    for (const ConfigKey *key = config_keys; key < config_keys + config_key_count; key++) {
+        if (is_listed(key->name, ignored))
+            continue;
+        buffer_printf(&bytes, "\n%s=", key->name);
+        append_value(&bytes, key->type, (const char *)config + key->offset);
+    }
+    return XXH3_64bits(bytes.data, bytes.length);
 }

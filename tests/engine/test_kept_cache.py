@@ -54,7 +54,9 @@ def test_it_outlives_kills_hand_overs_and_faults_until_the_unit_stops(tmp_path, 
     with Service(tmp_path, tiny_model, devices=["cpu", "cpu"], **OPTIONS) as service:
         restarts = Restarts(service)
         assert restarts.after(service.kill) == (ALL, [])
-        assert restarts.after_change(served_name="another", cpu_threads=4) == (ALL, [])
+        assert restarts.after_change(
+            served_name="another", cpu_threads=4, watchdog={"stall_timeout_s": 30}
+        ) == (ALL, [])
         assert restarts.after(lambda: service.drill("async-error", 1)) == (ALL, [])
         salted = service.post("/v1/completions", prompt=PROMPT, max_tokens=1, cache_salt="another client")
         assert salted["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
@@ -89,8 +91,10 @@ def test_all_is_computed_again_after_a_doubt_or_a_change_and_the_log_says_why(tm
         assert restarts.after(lambda: service.drill("device-fault")) == (0, [doubt])
         (model / "model.safetensors").touch()
         assert restarts.after(service.kill) == (0, [AGAIN + "a file of the model has changed"])
-        layout = AGAIN + "the devices or the settings that divide their memory have changed"
-        assert restarts.after_change(kv_cache_tokens=2048) == (0, [layout])
+        layout = AGAIN + "the devices, or a setting that shapes the cache, have changed"
+        restarts.answers.clear()
+        assert restarts.after_change(kv_cache_type="fp8") == (0, [layout])
+        assert restarts.after(service.kill) == (ALL, [])
         assert [len(stored(service, name)) for name in (CACHE, PAGE_LOG)] == [1, 1]
         off = AGAIN + "restart.keep_cache or prefix_cache is off"
         assert restarts.after_change(restart={"keep_cache": False}) == (0, [off])

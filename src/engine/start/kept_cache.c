@@ -42,28 +42,32 @@ enum {
 
 static const char *const CHANGES[HASH_COUNT] = {
     "a file of the model has changed",
-    "the devices or the settings that divide their memory have changed",
+    "the devices, or a setting that shapes the cache, have changed",
     "the arithmetic has changed",
+};
+
+/* Any other key may change what the cache holds or how large it is, so a new key is safe from the start. The
+ * model and the devices are known by what they are, not by their names. */
+static const char *const HARMLESS_KEYS[] = {
+    "model",           "devices",         "require_gpu",
+    "served_name",     "chat_template",   "defaults",
+    "listen",          "max_queue",       "request_memory_mib",
+    "peer_all_reduce", "cpu_threads",     "cors_origins",
+    "api_key_file",    "require_api_key", "admin_key_file",
+    "request_log",     "state_dir",       "drain_timeout_s",
+    "device_wait_s",   "nccl.",           "watchdog.",
+    "restart.",        "cluster.",        NULL,
 };
 
 static uint64_t layout_of(const Rank *rank) {
     const RankPool *pool = rank->pool;
-    const Config *config = pool->options.config;
     ModelMemory needs = model_memory(rank->model);
     const uint64_t facts[] = {
-        rank_pool_group_size(pool),
-        pool->devices.count,
-        rank->device->identity,
-        needs.weights,
-        needs.activations,
-        needs.block,
-        pool->limits.context,
-        pool->limits.sequences,
-        pool->limits.tokens,
-        config->kv_cache_tokens,
-        config->images,
-        config->max_image_tokens,
-        (uint64_t)(config->gpu_memory_fraction * 1e9),
+        rank_pool_group_size(pool), pool->devices.count,
+        rank->device->identity,     needs.weights,
+        needs.activations,          needs.block,
+        pool->limits.context,       pool->limits.sequences,
+        pool->limits.tokens,        config_digest(pool->options.config, HARMLESS_KEYS),
     };
     return XXH3_64bits(facts, sizeof facts);
 }
