@@ -435,7 +435,10 @@ State parser_simplify(Parser *parser, State state, int32_t horizon) {
     for (size_t i = 0; i < count; i++) {
         Frame frame = frame_at(parser, threads[i]);
         const Definition *definition = definition_of(parser, &frame);
-        bool has_room = count == 1 && definition->kind == RULE_STRING && frame.room != UNBOUNDED &&
+        /* A string without escapes always has a second thread, for the mark that may close it. */
+        bool is_lone_string =
+            definition->kind == RULE_STRING ? count == 1 : definition->kind == RULE_TEXT && count == 2;
+        bool has_room = is_lone_string && frame.room != UNBOUNDED &&
                         frame.room > horizon + definition->farthest && !has_rivals(&frame);
         bool changes = has_room || frame.spoken != NO_LIST;
         frame.room = has_room ? UNBOUNDED : frame.room;
