@@ -5,9 +5,9 @@
             right cause on record, and polite clients must lose nothing
   overload  more clients than the queue holds, on busy cores: no fault, and no growth
   kills     SIGKILL at random moments, with eviction, preemption and flipped bits in the kept cache, for a
-            dense model, one with windows and a hybrid: every answer must have the undisturbed bits
+            dense model, one with windows, a hybrid and two drafters: every answer must keep its bits
 
-Both serve a tiny seeded model on two CPU ranks. Polite clients compare every answer with an undisturbed one.
+All serve a tiny seeded model on two CPU ranks. Polite clients compare every answer with an undisturbed one.
 Needs root, a build, and the tests' Python environment.
 
 `faults` shortens the stall and abort timeouts, and draws from: drills on any rank and in any phase; SIGKILL
@@ -61,14 +61,13 @@ REQUEST_MEMORY_MIB = 16
 
 
 @contextlib.contextmanager
-def serving(options: argparse.Namespace, **settings: object) -> Iterator[Any]:
+def serving(options: argparse.Namespace, **settings: Any) -> Iterator[Any]:
     devices = os.environ.get("TPD_TEST_DEVICES", "cpu,cpu").split(",")
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         model = options.model or importlib.import_module("tiny").write(folder / "model")
-        service = systemd_harness.Service(
-            folder, model, devices=devices, environment=fault_harness.PROMPT_EXIT, **settings
-        )
+        environment = fault_harness.PROMPT_EXIT | settings.pop("environment", {})
+        service = systemd_harness.Service(folder, model, devices=devices, environment=environment, **settings)
         # The harness prints the whole log as it ends, which matters only after a failure.
         with open(folder / "output", "w+") as output:
             try:
@@ -355,11 +354,12 @@ def soak_kept_cache(options: argparse.Namespace) -> list[str]:
     lines = []
     for index, kind in enumerate(options.kinds):
         count = len(range(index, options.count, len(options.kinds)))
-        settings = soak_kills.SETTINGS | {"kv_cache_tokens": soak_kills.CACHE_TOKENS[kind]}
         with tempfile.TemporaryDirectory() as name:
-            model = options.model or soak_kills.write_model(pathlib.Path(name), kind)
+            model, settings = soak_kills.prepare(pathlib.Path(name), kind)
             with serving(
-                argparse.Namespace(model=model), unit=systemd_harness.NO_START_LIMIT, **settings
+                argparse.Namespace(model=options.model or model),
+                unit=systemd_harness.NO_START_LIMIT,
+                **settings,
             ) as service:
                 figures = soak_kills.kill_repeatedly(service, count, random.Random(options.seed))
         lines.append(f"{kind}, seed {options.seed}: {figures}")
@@ -387,9 +387,7 @@ def main() -> int:
     kills.set_defaults(run=soak_kept_cache)
     kills.add_argument("--count", type=int, default=1000, help="over all kinds")
     kills.add_argument("--seed", type=int, default=random.randrange(10**6))
-    kills.add_argument(
-        "--kinds", nargs="+", choices=soak_kills.CACHE_TOKENS, default=list(soak_kills.CACHE_TOKENS)
-    )
+    kills.add_argument("--kinds", nargs="+", choices=soak_kills.KINDS, default=soak_kills.KINDS)
     options = parser.parse_args()
 
     if reason := systemd_harness.why_unavailable():

@@ -14,15 +14,26 @@ from soak_clients import PATH, Crowd, harness, require, streams
 kept_memory: Any = importlib.import_module("kept_memory")
 
 CLIENTS, CONVERSATIONS, TURNS, ANSWER = 5, 3, 3, 40
-SETTINGS = {"max_context": 256, "max_sequences": 4, "max_step_tokens": 32, "cpu_threads": 1}
-# Too few for the sequences that may run. A hybrid's snapshots take their room from the same blocks.
-CACHE_TOKENS = {"dense": 400, "window": 256, "hybrid": 1600}
+KINDS = ["dense", "window", "hybrid", "mtp", "dflash"]
 
 
-def write_model(folder: pathlib.Path, kind: str) -> Any:
+def prepare(folder: pathlib.Path, kind: str) -> tuple[pathlib.Path, dict[str, Any]]:
+    """A tiny model, and settings whose cache is too small for the sequences that may run."""
+    settings = {"max_context": 256, "max_sequences": 4, "max_step_tokens": 32, "cpu_threads": 1}
+    hybrid = settings | {"kv_cache_tokens": 1600}  # its snapshots take their room from the same blocks
     if kind == "hybrid":
-        return importlib.import_module("tiny_kinds").write(folder, "qwen3_5")
-    return importlib.import_module("tiny").write(folder, "qwen2" if kind == "window" else "llama3")
+        return importlib.import_module("tiny_kinds").write(folder / "model", "qwen3_5"), hybrid
+    if kind in ("dense", "window"):
+        family, tokens = ("llama3", 400) if kind == "dense" else ("qwen2", 256)
+        model = importlib.import_module("tiny").write(folder / "model", family)
+        return model, settings | {"kv_cache_tokens": tokens}
+    drafting: Any = importlib.import_module("drafting")
+    drafts = {"speculation": drafting.settings_for(folder, kind), "environment": drafting.ALWAYS}
+    if kind == "mtp":
+        return drafting.write_narrow_model(folder / "model", "hybrid"), hybrid | drafts
+    return drafting.write_narrow_model(folder / "model", "dense"), settings | {
+        "kv_cache_tokens": 400
+    } | drafts
 
 
 class Conversations:
