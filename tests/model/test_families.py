@@ -15,6 +15,7 @@ import harness
 import parity
 import tiny_families
 import tiny_kinds
+from drafting import ALWAYS, DRAFTED
 from systemd_harness import NO_START_LIMIT, Service
 
 weights = functools.cache(tiny_kinds.weights)
@@ -121,6 +122,7 @@ def answers(daemon, name, clients):
 
     def ask(length):
         sampling = {"temperature": 0.9 if length % 2 else 0, "seed": 1, "ignore_eos": True, "logprobs": 2}
+        sampling["logit_bias"] = dict.fromkeys(map(str, range(97, 100)), 15)  # so that lookup finds drafts
         prompt = parity.reference(name)["prompt"][length:][:length]
         answer = daemon.post("/v1/completions", prompt=prompt, max_tokens=20, **sampling)
         return answer["choices"][0]["logprobs"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -130,13 +132,16 @@ def answers(daemon, name, clients):
 
 
 @pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss"])
-def test_batching_chunking_and_a_restart_change_no_bit(tmp_path, name):
+def test_batching_chunking_drafts_and_a_restart_change_no_bit(tmp_path, name):
     model = tiny_kinds.write(tmp_path / "model", name, weights(name))
     settings = {"devices": ["cpu", "cpu"], "cpu_threads": 2, "max_sequences": 4, "kv_cache_tokens": 1024}
-    with harness.Daemon(tmp_path / "alone", model, **settings) as daemon:
+    with harness.Daemon(tmp_path / "alone", model, speculation={"method": "off"}, **settings) as daemon:
         alone, _ = answers(daemon, name, clients=1)
-    with Service(tmp_path, model, unit=NO_START_LIMIT, max_step_tokens=16, **settings) as service:
+    with Service(
+        tmp_path, model, unit=NO_START_LIMIT, environment=ALWAYS, max_step_tokens=16, **settings
+    ) as service:
         assert answers(service, name, clients=3) == (alone, (0, 0, 0))
+        assert service.metric(DRAFTED) > 0
         service.kill()
         service.wait_for_exit(0)
         service.wait_until_ready()
