@@ -26,6 +26,7 @@ typedef struct Unit {
 } Unit;
 
 LIST_HEAD(Bucket, Unit);
+TAILQ_HEAD(UnitQueue, Unit);
 
 typedef struct BlockQueue {
     TAILQ_HEAD(, Block) blocks;
@@ -35,10 +36,10 @@ typedef struct BlockQueue {
 typedef struct Block {
     int group;
     int held;
-    int idle;                  /* units that are published, and held by nobody */
-    uint64_t released_at;      /* the latest of its published units'; 0 if all were spare */
-    TAILQ_HEAD(, Unit) unheld; /* the blank units, then the idle ones, the longest unused first */
-    BlockQueue *queue;         /* NULL if every unit is held */
+    int idle;                /* units that are published, and held by nobody */
+    uint64_t released_at;    /* the latest of its published units'; 0 if all were spare */
+    struct UnitQueue unheld; /* the blank units, then the idle ones, the longest unused first */
+    BlockQueue *queue;       /* NULL if every unit is held */
     TAILQ_ENTRY(Block) in_queue;
 } Block;
 
@@ -159,7 +160,7 @@ static void release(Pool *pool, int group, int32_t number, bool is_spare) {
         enter_idle(block, unit, is_spare);
         block->idle++;
         unit->released_at = is_spare ? 0 : ++pool->releases;
-        block->released_at = MAX(block->released_at, unit->released_at);
+        block->released_at = TAILQ_LAST(&block->unheld, UnitQueue)->released_at;
         if (pool->log)
             page_log_used(pool->log, group, number, is_spare ? USE_SPARE : USE_RELEASED);
     } else {
@@ -274,7 +275,6 @@ static Block *assign(Pool *pool, Block *block, int group) {
     for (int i = 0; block->idle > 0; i++)
         pool_withdraw(pool, block->group, index * pool->groups[block->group].per_block + i);
     block->group = group;
-    block->released_at = 0;
     TAILQ_INIT(&block->unheld);
     size_t per_block = pool->groups[group].per_block;
     for (size_t i = 0; i < per_block; i++)
