@@ -102,8 +102,6 @@ static inline void run_test_group(TestGroup group) {
     static TestRank ranks[MAX_RANKS];
     Error error;
     Config config = {.nccl.library = getenv("TPD_TEST_NCCL") ?: "libnccl.so.2"};
-    group.limits.heads = group.limits.kv_heads = 1; /* which a GPU insists on */
-    group.limits.head_size = 64;
     group.backend = backend_load(group.kind, &error);
     rank_require(group.backend && (group.cards = group.backend->count(&error)) > 0, &error);
     group.comms = group.backend->new_group(&config, group.count, &group.limits, &error);
