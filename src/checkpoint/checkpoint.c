@@ -161,7 +161,10 @@ static const char *bare_name(const char *name) {
 }
 
 static void add_alias(Checkpoint *checkpoint, const char *name) {
-    const char *bare = bare_name(name);
+    AUTO_FREE char *bare = string_copy(bare_name(name));
+    char *extra = strstr(bare, ".moe.experts."); /* as some quantisers save Gemma 4's */
+    if (extra)
+        memmove(extra, extra + strlen(".moe"), strlen(extra + strlen(".moe")) + 1);
     if (!json_object_get(checkpoint->aliases, bare))
         json_object_set_new_nocheck(checkpoint->aliases, bare, json_array());
     json_array_append_new(json_object_get(checkpoint->aliases, bare), json_string_nocheck(name));

@@ -249,6 +249,12 @@ def test_the_configuration_is_checked_before_anything_else_is_fetched(hub, chang
     assert hub.pulled("--force").keys() == NEEDED.keys()
 
 
+def test_modelopts_own_file_is_fetched_and_checked_with_the_configuration(hub):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+    assert "quant_algo W4A8_AWQ" in hub.pull().stderr.partition("--force")[2]
+    assert hub.pulled("--force").keys() == {"hf_quant_config.json", *NEEDED}
+
+
 @pytest.mark.parametrize(
     ("headers", "seconds"),
     [

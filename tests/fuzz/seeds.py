@@ -203,6 +203,8 @@ def answer():
         f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}",
         f"[TOOL_CALLS][{call}, {call}]",
         call.replace("arguments", "parameters"),
+        '<|tool_call>call:f{count:12,path:<|"|>a\nb<|"|>,tags:[km<|"|>,null]}<tool_call|>',
+        f"<|channel|>analysis<|message|>A<|end|><|start|>assistant to=functions.f<|message|>{ARGUMENTS}",
     ]
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
     settings = {0: {"tools": strict}, 1: {"tools": TOOLS, "messages": TOOL_TURNS}}

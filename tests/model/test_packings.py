@@ -96,6 +96,22 @@ def test_symmetric_awq_needs_no_zero_points(tmp_path):
     np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["down_proj"])
 
 
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_gemmas_experts_are_found_one_by_one(tmp_path, module):
+    tensors, downs = tiny_kinds.weights("gemma4_moe"), []
+    for name in [name for name in tensors if ".experts." in name]:
+        layer, _, stacked = name.partition("experts.")
+        count, rows, columns = tensors.pop(name).shape
+        parts = ["down"] if stacked == "down_proj" else ["gate", "up"]
+        for key in (f"{layer}{module}.{i}.{part}_proj." for i in range(count) for part in parts):
+            matrix = tiny_quantised.seeded(MODELOPT, key, (rows // len(parts), columns), 1)
+            tensors |= {key + word: part for word, part in tiny_quantised.pack(MODELOPT, matrix).items()}
+            downs += [values_of(MODELOPT, matrix)] if "layers.0." in key and "down" in key else []
+    report, matrix = load(tiny_kinds.write(tmp_path, "gemma4_moe", tensors, quantization_config=MODELOPT))
+    assert report["weights"]["experts_down"][3] == "nvfp4"
+    np.testing.assert_array_equal(matrix("experts_down")[:, : downs[0].shape[1]], np.vstack(downs))
+
+
 def test_a_quantisation_that_only_modelopts_file_declares_is_read(tmp_path):
     values = write(tmp_path, MODELOPT, lambda _, config: config.pop("quantization_config"))
     assert "no quantization_config for that packing" in refusal(tmp_path)

@@ -37,6 +37,7 @@ def test_a_call_may_end_a_thought_or_lack_its_opener(tool):
         ('{a:~\\n " } , <| ~,b:~~}', {"a": '\\n " } , <| ', "b": ""}),
         ("{ a b : [ {c:-1.5e3} , [] , ~é~ ] , -n:null }", {"a b": [{"c": -1500}, [], "é"], "-n": None}),
         ('{~a:b~:1,"c":"\\n",d:\'e\',f:None}', {"a:b": 1, "c": "\n", "d": "e", "f": None}),
+        ("{a:Oslo, <b> }~,b:[12~,true ],c:truly~}", {"a": "Oslo, <b> }", "b": ["12", True], "c": "truly"}),
     ],
 )
 def test_arguments_become_json(tool, arguments, value):
@@ -45,7 +46,7 @@ def test_arguments_become_json(tool, arguments, value):
 
 
 @pytest.mark.parametrize(
-    "body", ["f{a:word}", "f{a}", "f{a:1,}", "f{a:~open}", "f{a:1~~}", "f(a=1)", "{a:1}"]
+    "body", ["f{a:word}", "f{a:word,b:~}~}", "f{a}", "f{a:1,}", "f{a:~open}", "f{a:1~~}", "f(a=1)", "{a:1}"]
 )
 def test_what_is_no_call_is_content(tool, body):
     text = f"<|tool_call>call:{body.replace('~', QUOTE)}<tool_call|>"

@@ -79,6 +79,11 @@ def test_awkward_tools_and_broken_calls_render(tmp_path, name):
     assert "result 0" in answer["prompt"] and "result 1" in answer["prompt"]
 
 
+def test_gemma_gets_a_result_for_a_call_that_the_user_interrupted(tmp_path):
+    (answer,) = render(tmp_path, source(GEMMA), [{"messages": [QUESTION, calling([NOW]), QUESTION]}])
+    assert answer["prompt"].count("<|tool_response>") == answer["prompt"].count("<tool_response|>") == 1
+
+
 @pytest.mark.parametrize(
     ("name", "variables", "sign", "is_there"),
     [

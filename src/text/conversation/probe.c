@@ -114,5 +114,7 @@ TemplateLimits conversation_probe(const ChatTemplate *chat, json_t *defaults, bo
     for (size_t i = 0; i < COUNT_OF(probes); i++)
         for (const char *const *shape = probes[i].shapes; *shape; shape++)
             limits.refuses[probes[i].refusal] |= !renders(&probe, *shape);
+    /* That template opens a result after every call, and would leave it open. */
+    limits.refuses[REFUSES_UNANSWERED_CALL] |= style.calls == CALLS_GEMMA;
     return limits;
 }
