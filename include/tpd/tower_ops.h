@@ -94,7 +94,7 @@ typedef struct TowerAttention {
     float score_scale;
     TowerRope rope;
     const float *frequencies; /* [head_size / 4] */
-    /* With these, each [head_size], RMSNorm comes before RoPE; and the values get one without weights. */
+    /* With RoPE and these, each [head_size], RMSNorm comes first; and the values get one without weights. */
     const float *query_norm;
     const float *key_norm;
     float epsilon;
@@ -129,6 +129,15 @@ typedef struct Pooling {
     const float *subtracted; /* both [hidden], or both NULL */
     const float *factors;
 } Pooling;
+
+/* `rows` are one token's patches: [count][hidden]. */
+HOST_AND_DEVICE float pooled_element(const float *rows, int hidden, int count, Pooling pooling, int i) {
+    float sum = 0;
+    for (int patch = 0; patch < count; patch++)
+        sum += rows[(size_t)patch * hidden + i];
+    float value = sum / (float)count * pooling.scale;
+    return pooling.factors ? (value - pooling.subtracted[i]) * pooling.factors[i] : value;
+}
 
 struct Device;
 

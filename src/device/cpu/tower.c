@@ -111,16 +111,10 @@ static void gelu(Device *device, Tensor values, GeluKind kind) {
 
 static void pool(Device *device, Tensor out, Tensor residual, Pooling pooling) {
     int count = residual.rows / out.rows;
-    for (int token = 0; token < out.rows && cpu_is_working(cpu_of(device)); token++) {
-        for (int i = 0; i < out.columns; i++) {
-            float sum = 0;
-            for (int patch = 0; patch < count; patch++)
-                sum += row_of(residual, token * count + patch)[i];
-            float value = sum / (float)count * pooling.scale;
+    for (int token = 0; token < out.rows && cpu_is_working(cpu_of(device)); token++)
+        for (int i = 0; i < out.columns; i++)
             row_of(out, token)[i] =
-                pooling.factors ? (value - pooling.subtracted[i]) * pooling.factors[i] : value;
-        }
-    }
+                pooled_element(row_of(residual, token * count), out.columns, count, pooling, i);
 }
 
 static void place_features(Device *device, Tensor out, const void *features) {
