@@ -8,7 +8,7 @@ import pytest
 
 from harness import BUILD
 
-PROGRAMS = ["test-kernels", "test-layers", "test-quantised", "test-families", "test-stamps"]
+PROGRAMS = ["test-kernels", "test-layers", "test-quantised", "test-families", "test-stamps", "test-tower"]
 
 
 @pytest.mark.parametrize("kernels", ["best", "portable", "sm80"])

@@ -228,6 +228,10 @@ void gpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const floa
 void gpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu);
 void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts *experts);
 
+/* ---- tower.c */
+
+extern const TowerOps gpu_tower_operations;
+
 /* ---- operations.c */
 
 extern const DeviceOps gpu_operations;

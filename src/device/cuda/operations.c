@@ -114,6 +114,7 @@ const DeviceOps gpu_operations = {
     .propose = gpu_propose,
     .join = gpu_join,
     .convolve_blocks = gpu_convolve_blocks,
+    .tower = &gpu_tower_operations,
     .capture_begin = gpu_capture_begin,
     .capture_end = gpu_capture_end,
     .replay = gpu_replay,
