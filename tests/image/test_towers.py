@@ -5,8 +5,10 @@ import functools
 
 import pytest
 
+import drafting
 import parity
 import pictures
+import tiny
 import tiny_towers
 from harness import Daemon
 from tiny_towers import answer
@@ -49,3 +51,19 @@ def test_the_bits_depend_on_the_pixels_and_on_nothing_else(tmp_path, models, nam
         with concurrent.futures.ThreadPoolExecutor(len(chats)) as pool:
             assert list(pool.map(lambda chat: answer(daemon, chat, 6)[:2], chats)) == expected
         assert [answer(daemon, chat, 6)[:2] for chat in chats] == expected
+
+
+def test_drafts_after_images_change_no_bit(tmp_path):
+    tensors = tiny_towers.weights("qwen3_5")
+    attends = "model.language_model.layers.1."
+    tensors |= {key.replace(attends, "mtp.layers.0."): tensors[key] for key in tensors if attends in key}
+    tensors |= {f"mtp.pre_fc_norm_{part}.weight": tiny.noise(part, 128) for part in ["hidden", "embedding"]}
+    model, answers = tiny_towers.write(tmp_path / "model", "qwen3_5", tensors), []
+    for method in ["off", "lookup", "mtp"]:
+        with Daemon(
+            tmp_path, model, environment=drafting.ALWAYS, speculation={"method": method}, **SETTINGS
+        ) as daemon:
+            answers.append(answer(daemon, about(1, 2), 30, logit_bias={ord("a"): 100, ord("b"): 100}))
+            assert (daemon.metric(drafting.DRAFTED) > 0) == (method != "off")
+            assert method != "lookup" or daemon.metric(drafting.ACCEPTED) > 0
+    assert answers[0] == answers[1] == answers[2]
