@@ -77,7 +77,8 @@ def test_each_alert_fires_for_its_trouble_and_not_for_less(tmp_path):
 
 @pytest.fixture
 def daemon(tmp_path, tiny_model):
-    with harness.Daemon(tmp_path / "daemon", tiny_model, cpu_threads=1) as running:
+    drafting = {"TPD_SPECULATION": "always"}
+    with harness.Daemon(tmp_path / "daemon", tiny_model, environment=drafting, cpu_threads=1) as running:
         yield running
 
 
@@ -120,7 +121,7 @@ def values_of(prometheus, query):
 @pytest.mark.timed
 def test_every_query_of_the_dashboard_finds_numbers_in_a_real_prometheus(daemon, prometheus):
     harness.wait_for(lambda: values_of(prometheus, "tpd_healthy"), "the first scrape")
-    daemon.post("/v1/completions", prompt=[1, 2, 3] * 20, max_tokens=50, ignore_eos=True, temperature=0)
+    daemon.post("/v1/completions", prompt=[1] * 60, max_tokens=20, logit_bias={"1": 100})  # easy to draft
     daemon.request("GET", "/nowhere")
     harness.wait_for(lambda: values_of(prometheus, "tpd_request_errors_total > 0"), "a later scrape")
 

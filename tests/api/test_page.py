@@ -50,6 +50,7 @@ def browser(tmp_path):
 @pytest.fixture
 def service(tmp_path, browser):
     settings = {"api_keys": KEY, "served_name": NAME, "cpu_threads": 1, "kv_cache_tokens": CONTEXT}
+    settings["speculation"] = {"method": "off"}  # which would only flood the browser with the refrain
     with Service(tmp_path / "unit", write_model(tmp_path / "model"), unit=GATED, **settings) as running:
         yield running
 
