@@ -129,7 +129,7 @@ static bool check_order(const StoredMatrix *matrix, IndexRange columns, Error *e
 
 static bool read_bytes(const StoredMatrix *matrix, Rectangle area, Destination out, Error *error) {
     int64_t width = (int64_t)elements_size(matrix->type, matrix->shape.columns);
-    IndexRange bytes = blocks_of(area.columns, 8 / (int)type_bits(matrix->type));
+    IndexRange bytes = blocks_of(area.columns, type_is_fp4(matrix->type) ? 2 : 1);
     if (!checkpoint_read_as(matrix->elements, width, area.rows, bytes, out.data, out.row_bytes, error))
         return false;
     for (int row = 0; matrix->type == TYPE_INT8 && row < area.rows.count; row++) {
