@@ -125,6 +125,7 @@ def main() -> None:
         for threads in arguments.threads:
             ours, theirs = [], []
             settings = {"cpu_threads": threads, "prefix_cache": "false", "state_dir": folder / "state"}
+            settings["speculation.method"] = "off"  # as in llama-bench
             with serving.serve(tpd, model=model, devices="cpu", **settings) as daemon:
                 for _ in range(arguments.rounds):
                     ours.append(measure_tpd(tpd, daemon.url))

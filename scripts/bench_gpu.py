@@ -72,6 +72,7 @@ def serve(
 ) -> Iterator[Server]:
     model = make_checkpoint.write(folder / shape, shape)
     settings = {"devices": "cuda:0", "gpu_memory_fraction": share, "state_dir": f"{model}.state"}
+    settings["speculation.method"] = "off"  # seeded models repeat themselves, which lookup would exploit
     with serving.serve(build / "tpd", model=model, **settings) as daemon:
         yield Server(build, model, bandwidth, *daemon)
 

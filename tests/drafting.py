@@ -39,7 +39,8 @@ def reference(target, drafter):
 
 def observe(folder, model, environment=None, **settings):
     """The greedy continuation, the drafts proposed at each length, and on the CPU their logits by id."""
-    daemon = Daemon(folder, model, environment=ALWAYS | (environment or {}), max_step_tokens=32, **settings)
+    environment = {"TPD_CUDA_LIBRARY": str(BUILD / "libtpd-cuda.so")} | ALWAYS | (environment or {})
+    daemon = Daemon(folder, model, environment=environment, max_step_tokens=32, **settings)
     daemon.command[0] = BUILD / "tests" / "speculation" / "tool_drafts"
     with daemon:
         tokens, _ = parity.complete(daemon, PROMPT, CONTINUATION + 20, echo=False, logprobs=0)

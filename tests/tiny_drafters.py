@@ -1,8 +1,9 @@
 """Tiny seeded models with drafters: an MTP head, or a DFlash folder. Needs only numpy."""
 
 import json
-import math
 
+import checkpoint_layout
+import drafter_layout
 import tiny
 import tiny_kinds
 
@@ -75,24 +76,11 @@ def _seeded(config, shapes, salt=""):
     return {name: tiny_kinds.values(config, salt + name, shape) for name, shape in shapes.items()}
 
 
-def _shapes(config):
-    return {
-        name: shape for shard in tiny_kinds.checkpoint_layout.shards(config) for name, shape in shard.items()
-    }
-
-
 def target_weights(name):
     """A hybrid has its head."""
     config = TARGETS[name]
-    shapes, hidden, attends = _shapes(config), config["hidden_size"], "model.layers.1."
-    if "mtp_num_hidden_layers" in config:
-        shapes |= {key.replace(attends, "mtp.layers.0."): shapes[key] for key in shapes if attends in key}
-        shapes |= {
-            f"mtp.{norm}.weight": (hidden,)
-            for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-        }
-        shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
-    return _seeded(config, shapes)
+    shapes = {key: shape for shard in checkpoint_layout.shards(config) for key, shape in shard.items()}
+    return _seeded(config, shapes | (drafter_layout.mtp(config) if "mtp_num_hidden_layers" in config else {}))
 
 
 def narrowed(tensors):
@@ -108,26 +96,10 @@ def write_target(folder, name, tensors=None):
 
 
 def drafter_weights(name):
-    config = DRAFTERS[name]
-    own, hidden = config["dflash_config"], config["hidden_size"]
-    plain = _shapes(config | {"tie_word_embeddings": True})
-    shapes = {key.removeprefix("model."): shape for key, shape in plain.items() if "embed_tokens" not in key}
-    shapes |= {"fc.weight": (hidden, hidden * len(own["target_layer_ids"])), "hidden_norm.weight": (hidden,)}
-    tensors = _seeded(config, shapes, name)
-    if "selector_rank" not in own:
-        return tensors
-
-    taps, rank = own["conv_kernel_size"], own["selector_rank"]
-    for layer in range(config["num_hidden_layers"]):
-        for half in (f"layers.{layer}.attention_conv", f"layers.{layer}.mlp_conv"):
-            tensors[f"{half}.base_kernel"] = 0.5 + tiny.noise(half, 2, taps, hidden) / 4
-            varying = tiny.noise(f"{half}.varying", 2 * taps * hidden // own["conv_group_size"], hidden)
-            tensors[f"{half}.kernel_projection.weight"] = varying / (4 * math.sqrt(hidden))
-    tensors["candidate_selector.hidden_projection.weight"] = tiny.noise("context", rank, hidden) / math.sqrt(
-        hidden
-    )
-    for book in ("predecessor_codebook", "successor_codebook"):
-        tensors[f"candidate_selector.{book}"] = tiny.noise(book, config["vocab_size"], rank) / 2
+    tensors = _seeded(DRAFTERS[name], drafter_layout.dflash(DRAFTERS[name]), name)
+    for key in tensors:  # so that the convolutions pass their inputs on, and the selector has a say
+        if key.endswith(("base_kernel", "codebook")):
+            tensors[key] = tensors[key] * 3 + key.endswith("base_kernel") / 2
     return tensors
 
 

@@ -17,7 +17,8 @@ test-gpu:
 	@$(MAKE) gpu-suite
 
 TWIN_TESTS := $(patsubst tests/gpu/test_%.c,$(BUILD)/test-%,$(wildcard tests/gpu/test_*.c))
-gpu-programs: all sm80-library $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step
+gpu-programs: all sm80-library $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step \
+	$(BUILD)/tests/speculation/tool_drafts
 
 # A newer GPU compiles its PTX, and then runs what an A100 does.
 sm80-library:
