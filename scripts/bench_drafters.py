@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures what drafts cost on the first GPU, with Qwen3.5-27B's shape and seeded drafters.
 
-Seeded drafts are hardly ever accepted. So where they are forced, a token takes one whole round; and where they
-are not, the rate shows what it costs to find that out. Seeded folders are written into --folder when missing.
+Seeded drafts are hardly ever accepted. So where they are forced, a token takes one whole round; and where
+they are not, the rate shows what it costs to find that out. Missing folders are written into --folder.
 """
 
 import argparse
@@ -62,7 +62,9 @@ def with_head(model: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(exist_ok=True)
-    config, index = (json.loads((model / f).read_text()) for f in ("config.json", "model.safetensors.index.json"))
+    config, index = (
+        json.loads((model / f).read_text()) for f in ("config.json", "model.safetensors.index.json")
+    )
     for path in [*model.glob("*.safetensors"), *model.glob("tokenizer*")]:
         (folder / path.name).unlink(missing_ok=True)
         (folder / path.name).symlink_to(path.resolve())
@@ -86,7 +88,10 @@ def rates(tpd: pathlib.Path, settings: dict[str, object], streams: tuple[int, ..
     """Of each stream, in tokens a second."""
     with serving.serve(tpd, devices="cuda:0", **settings) as daemon:
         bench = [str(tpd), "bench", "--json", "--url", daemon.url, "--temperature=0", "--input-tokens=512"]
-        runs = [[*bench, "--output-tokens=512", f"--streams={n}", f"--requests={n}", f"--seed={n}"] for n in streams]
+        runs = [
+            [*bench, "--output-tokens=512", f"--streams={n}", f"--requests={n}", f"--seed={n}"]
+            for n in streams
+        ]
         return [json.loads(subprocess.check_output(run))["stream_tokens_per_s"] for run in runs]
 
 
@@ -106,7 +111,9 @@ def main() -> None:
         with unittest.mock.patch.dict(os.environ, TPD_SPECULATION="always"):
             (forced,) = rates(arguments.tpd, {"model": model} | settings, (1,))
         free = rates(arguments.tpd, {"model": model} | settings, STREAMS)
-        kept = ", ".join(f"{n}: {rate / without:.1%}" for n, rate, without in zip(STREAMS, free, off, strict=True))
+        kept = ", ".join(
+            f"{n}: {rate / without:.1%}" for n, rate, without in zip(STREAMS, free, off, strict=True)
+        )
         print(f"{name}: a round takes {off[0] / forced:.2f} steps; streams keep {kept}", flush=True)
 
 

@@ -22,7 +22,9 @@ def mtp(config: Config) -> Shapes:
 def dflash(config: Config) -> Shapes:
     own, hidden = config["dflash_config"], config["hidden_size"]
     plain = _flat(config | {"tie_word_embeddings": True})
-    shapes = {name.removeprefix("model."): shape for name, shape in plain.items() if "embed_tokens" not in name}
+    shapes = {
+        name.removeprefix("model."): shape for name, shape in plain.items() if "embed_tokens" not in name
+    }
     shapes |= {"fc.weight": (hidden, hidden * len(own["target_layer_ids"])), "hidden_norm.weight": (hidden,)}
     if "selector_rank" not in own:
         return shapes

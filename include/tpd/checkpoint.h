@@ -208,6 +208,7 @@ void checkpoint_close(Checkpoint *checkpoint);
 bool checkpoint_has_mtp(const Checkpoint *checkpoint);
 void checkpoint_add_mtp(Checkpoint *checkpoint);
 void checkpoint_drop_mtp(Checkpoint *checkpoint);
+const Checkpoint *checkpoint_without_mtp(const Checkpoint *checkpoint); /* it lasts as long as that does */
 bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error);
 /* The one that has the drafter's tensors: itself, or that folder's. */
 const Checkpoint *checkpoint_of_drafter(const Checkpoint *checkpoint);

@@ -29,7 +29,8 @@ struct Checkpoint {
     uint64_t content;
     uint64_t fingerprint;
     bool declares_mtp;
-    Checkpoint *drafter; /* where that has a folder of its own */
+    Checkpoint *drafter;     /* where that has a folder of its own */
+    Checkpoint *without_mtp; /* a shallow copy, from before the head was added */
 };
 
 static char *path_of(const Checkpoint *checkpoint, const char *name) {
@@ -385,6 +386,7 @@ static void close_folder(Checkpoint *checkpoint) {
     implied_tensors_free(checkpoint->implied);
     json_decref(checkpoint->places);
     json_decref(checkpoint->aliases);
+    free(checkpoint->without_mtp);
     free(checkpoint->files);
     free(checkpoint->folder);
     free(checkpoint);
@@ -404,12 +406,17 @@ bool checkpoint_has_mtp(const Checkpoint *checkpoint) {
 }
 
 void checkpoint_add_mtp(Checkpoint *checkpoint) {
+    checkpoint->without_mtp = duplicate(checkpoint, 1, sizeof *checkpoint);
     drafter_add_mtp(&checkpoint->architecture);
 }
 
 void checkpoint_drop_mtp(Checkpoint *checkpoint) {
-    checkpoint->architecture.layer_count = own_layer_count(&checkpoint->architecture);
-    checkpoint->architecture.drafter = (DrafterSpec){0};
+    AUTO_FREE Checkpoint *before = checkpoint->without_mtp;
+    *checkpoint = *before;
+}
+
+const Checkpoint *checkpoint_without_mtp(const Checkpoint *checkpoint) {
+    return checkpoint->without_mtp ?: checkpoint;
 }
 
 bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error) {

@@ -66,8 +66,6 @@ bool rank_pool_start(RankPool *pool, const DeviceList *all, Error *error) {
         Rank *rank = &pool->ranks[i];
         rank->pool = pool;
         rank->index = i;
-        if (checkpoint_architecture(pool->options.checkpoint)->drafter.kind != DRAFTER_NONE)
-            rank->pass = allocate(1, step_size(max_step_pages(&pool->limits)));
         rank->number = rank_pool_rank_number(pool, i);
         rank->comm = comm_new(pool->group, rank->number, pool->fault);
         supervisor_watch_comm(pool->options.supervisor, rank->number, rank->comm);

@@ -6,8 +6,10 @@
 #include <string.h>
 
 static const float MATCH_PRIORS[ODDS_CLASSES] = {0.3f, 0.5f, 0.7f, 0.88f, 0.96f};
-static const float PROPOSAL_PRIOR = 0.7f;
-static const float PRIOR_TRIALS = 3;
+static const float PROPOSAL_PRIOR =
+    0.7f; /* of a round's first; each later one's is the chance of the one before */
+static const float DOUBTFUL = 0.4f;
+static const float PRIOR_TRIALS = 2;
 static const float FADING = 0.995f; /* with each round */
 
 static float chance_of(Odds odds, float prior) {
@@ -97,10 +99,16 @@ static Round take_proposals(const Drafts *drafts, const DraftPolicy *policy, int
     for (int i = 0; i < round.count; i++)
         round.ids[i] = undelivered > 0 ? NO_TOKEN : drafts->proposals[i];
 
-    float chances[MAX_DRAFTS] = {0}, chance = 1;
+    /* A drafter's pass costs much the same for one stream as for all, so those that gave up try again
+     * together. */
+    bool has_given_up = drafts->proposed == 0 && chance_of(drafts->odds[0], PROPOSAL_PRIOR) < DOUBTFUL;
+    if (has_given_up && !allowance.may_retry && !policy->is_forced)
+        return round;
+
+    float chances[MAX_DRAFTS] = {0}, all = 1, each = PROPOSAL_PRIOR;
     for (int place = 0; place < allowance.proposals; place++) {
-        chance *= chance_of(drafts->odds[class_of_place(place)], PROPOSAL_PRIOR);
-        chances[place] = chance;
+        each = chance_of(drafts->odds[class_of_place(place)], each);
+        chances[place] = all *= each;
     }
     round.proposal_count = best_count(policy, chances, allowance.proposals, allowance.streams);
     round.reach = round.proposal_count > 0 ? MAX(round.proposal_count, policy->block) : 0;

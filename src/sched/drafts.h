@@ -5,7 +5,8 @@
 #include "tpd/sched.h"
 
 enum {
-    ODDS_CLASSES = 5
+    ODDS_CLASSES = 5,
+    RETRY_INTERVAL = 32,
 };
 
 /* What goes with one draw. All zeroes is nothing. */
@@ -38,7 +39,8 @@ typedef struct Drafts {
 typedef struct Allowance {
     int drafts;
     int proposals;
-    int streams; /* sequences that generate in that step */
+    int streams;    /* sequences that generate in that step */
+    bool may_retry; /* true in one step of RETRY_INTERVAL */
 } Allowance;
 
 /* The next round of a sequence that has these tokens, and `undelivered` draws in flight. */

@@ -47,7 +47,7 @@ static Allowance allowance_for(const Scheduler *scheduler, const Sequence *seque
     room -= MIN(drafts, sequence->drafts.proposed);
     room = MIN(room, spare.pass_rows);
     int proposals = room >= policy->block ? MAX(MIN(most, room), 0) : 0;
-    return (Allowance){.drafts = drafts, .proposals = proposals, .streams = streams};
+    return (Allowance){drafts, proposals, streams, .may_retry = scheduler->planned % RETRY_INTERVAL == 0};
 }
 
 static void plan_round(Scheduler *scheduler, Sequence *sequence, Spare *spare, int streams) {

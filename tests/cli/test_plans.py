@@ -45,6 +45,7 @@ SUPPORTED = {
     "openai--gpt-oss-20b": Needs(19.110e9 * 4.25 / 8 + 2 * 1.798e9 + 4 * 24 * 32 * 4 * 2880, 24 * 8 * 64 * 4),
 }
 
+NO_HEAD = "--set=speculation.method=lookup"
 published = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"{CONFIGS} is absent")
 
 
@@ -84,7 +85,7 @@ def test_every_published_configuration_is_listed_here():
 @published
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_the_plan_for_two_gpus_matches_the_models_description(name, tmp_path):
-    ranks, tokens = plan(config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1")
+    ranks, tokens = plan(config_alone(tmp_path, name), "--gpu-memory=96", "--devices=cuda:0,cuda:1", NO_HEAD)
     needs = SUPPORTED[name]
     assert len(ranks) == 2
     for rank in ranks:
@@ -103,7 +104,9 @@ def test_the_plan_is_the_same_once_the_weights_are_there(name, tmp_path):
     whole = make_checkpoint.write_headers(
         tmp_path / "whole", json.loads((CONFIGS / f"{name}.json").read_text())
     )
-    assert plan(whole, "--gpu-memory=80") == plan(config_alone(tmp_path, name), "--gpu-memory=80")
+    assert plan(whole, "--gpu-memory=80", NO_HEAD) == plan(
+        config_alone(tmp_path, name), "--gpu-memory=80", NO_HEAD
+    )
 
 
 @published
@@ -169,3 +172,12 @@ def test_other_architectures_are_refused_by_name(tmp_path):
 def test_it_plans_for_gpus_only(tiny_model):
     assert len(plan(tiny_model, "--gpu-memory=8")[0]) == 1
     assert check(tiny_model, "--gpu-memory=8", "--devices=cpu").returncode == EX_USAGE
+
+
+@published
+def test_a_head_for_drafts_is_planned_unless_the_context_needs_its_room(tmp_path):
+    folder, gpu = config_alone(tmp_path, "Qwen--Qwen3.5-27B"), "--devices=cuda:0"
+    ([whole], _), ([headless], _) = (plan(folder, gpu, "--gpu-memory=96", *more) for more in ([], [NO_HEAD]))
+    assert whole["weights"] - headless["weights"] == pytest.approx(2 * 0.425e9, abs=0.02 * GIB)
+    assert plan(folder, gpu, "--gpu-memory=60") == plan(folder, gpu, "--gpu-memory=60", NO_HEAD)
+    assert "drafts by mtp" in check(folder, gpu, "--gpu-memory=60", "--set=speculation.method=mtp").stdout

@@ -19,9 +19,8 @@ CONSTRAINED = {
 
 
 def slow_daemon(folder, model):
-    daemon = harness.Daemon(
-        folder, model, cpu_threads=1, environment={"MASKS_BLOCKED": str(folder / "blocked")}
-    )
+    environment = {"MASKS_BLOCKED": str(folder / "blocked"), "TPD_SPECULATION": "always"}
+    daemon = harness.Daemon(folder, model, cpu_threads=1, environment=environment)
     daemon.command[0] = harness.BUILD / "tests/engine/tool_slow_masks"
     return daemon
 
@@ -37,7 +36,7 @@ def test_a_draw_that_is_repeated_for_its_mask_gives_the_same_bits(tmp_path, writ
         expected = constrained_answer(daemon)
     with slow_daemon(tmp_path / "slow", model) as daemon:
         assert constrained_answer(daemon) == expected
-        assert daemon.metric("tpd_steps_total") > CONSTRAINED["max_tokens"] + 2
+        assert daemon.load()["steps"] + daemon.load()["accepted"] > CONSTRAINED["max_tokens"] + 2
 
 
 def test_others_are_served_while_a_mask_never_comes(tmp_path, tiny_model):

@@ -14,13 +14,25 @@ CROWD = SAMPLED | {"prompt": [letter * 1000 + drafting.TEXT for letter in "dfgjk
 
 @pytest.mark.parametrize(
     ("target", "drafter"),
-    [("windows", "lookup"), ("hybrid", "lookup"), ("hybrid", "mtp"), ("windows", "dflash"), ("hybrid", "dflash2")],
+    [
+        ("windows", "lookup"),
+        ("hybrid", "lookup"),
+        ("hybrid", "mtp"),
+        ("windows", "dflash"),
+        ("hybrid", "dflash2"),
+    ],
 )
 def test_every_kind_of_request_gets_the_same_bits(tmp_path, gpu_settings, target, drafter):
     model, settings = drafting.write_narrow_model(tmp_path / "model", target), gpu_settings | SMALL
     with Daemon(tmp_path / "plain", model, speculation={"method": "off"}, **settings) as daemon:
-        alone, together = {name: ask(daemon, **request) for name, request in REQUESTS.items()}, ask(daemon, **CROWD)
-    settings |= {"environment": settings["environment"] | ALWAYS, "speculation": drafting.settings_for(tmp_path, drafter)}
+        alone, together = (
+            {name: ask(daemon, **request) for name, request in REQUESTS.items()},
+            ask(daemon, **CROWD),
+        )
+    settings |= {
+        "environment": settings["environment"] | ALWAYS,
+        "speculation": drafting.settings_for(tmp_path, drafter),
+    }
     with Daemon(tmp_path / "drafting", model, **settings) as daemon:
         drafting.check_same_answers(daemon, alone)
         assert ask(daemon, **CROWD) == together
@@ -29,7 +41,10 @@ def test_every_kind_of_request_gets_the_same_bits(tmp_path, gpu_settings, target
 @pytest.mark.parametrize(("target", "drafter"), drafting.CASES)
 def test_most_drafts_are_pytorchs(tmp_path, gpu_settings, target, drafter):
     """Rounding to 16 bits changes some close choices, and with them the rest of a round or of the text."""
-    expected, model = drafting.reference(target, drafter), tiny_drafters.write_target(tmp_path / "model", target)
+    expected, model = (
+        drafting.reference(target, drafter),
+        tiny_drafters.write_target(tmp_path / "model", target),
+    )
     continuation, drafts, _ = drafting.observe(
         tmp_path, model, speculation=drafting.settings_for(tmp_path, drafter), **gpu_settings | SMALL
     )

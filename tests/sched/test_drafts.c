@@ -61,7 +61,8 @@ static void drafts_follow_those_in_flight_as_far_as_they_can_stand(void **state)
 static double run_rounds(Drafts *drafts, int rounds, int right, int streams) {
     double time = 0;
     for (int i = 0; i < rounds; i++) {
-        Round round = drafts_choose(drafts, &HEAD, NULL, 0, (Allowance){3, 3, streams});
+        Round round =
+            drafts_choose(drafts, &HEAD, NULL, 0, (Allowance){3, 3, streams, i % RETRY_INTERVAL == 0});
         drafts->proposed = round.proposal_count;
         drafts_learn(drafts, &HEAD, &round, MIN(round.count, right), &(Sampled){0}, 0);
         time += 1 + (round.count > 0 ? HEAD.round_cost : 0) + HEAD.row_cost * (float)round.count +
@@ -72,8 +73,8 @@ static double run_rounds(Drafts *drafts, int rounds, int right, int streams) {
 
 static void drafts_that_always_fall_cost_little_and_come_back_when_they_stand(void **state) {
     Drafts drafts = {0};
-    assert_true(run_rounds(&drafts, 500, 0, 1) < 500 * 1.02);
-    run_rounds(&drafts, 100, 3, 1);
+    assert_true(run_rounds(&drafts, 500, 0, 1) < 500 * 1.015);
+    run_rounds(&drafts, 200, 3, 1);
     assert_int_equal(drafts.proposed, 3);
 }
 

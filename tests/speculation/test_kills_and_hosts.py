@@ -1,8 +1,9 @@
 """Drafts change no answer across kills, or across hosts."""
 
-import harness
-import drafting
 import pytest
+
+import drafting
+import harness
 from cluster_harness import Network
 from drafting import ACCEPTED, ALWAYS, REQUESTS, SAMPLED, ask
 from fault_harness import PROMPT_EXIT
@@ -11,7 +12,13 @@ from systemd_harness import NO_START_LIMIT, Service
 
 pytestmark = pytest.mark.timed
 SMALL = {"cpu_threads": 1, "kv_cache_tokens": 1024, "max_context": 512, "max_sequences": 2}
-STREAM = SAMPLED | {"prompt": drafting.TEXT, "max_tokens": 300, "ignore_eos": True, "logprobs": 2, "stream": True}
+STREAM = SAMPLED | {
+    "prompt": drafting.TEXT,
+    "max_tokens": 300,
+    "ignore_eos": True,
+    "logprobs": 2,
+    "stream": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +38,14 @@ def plain_stream(tmp_path_factory, model):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "mtp", "dflash2"])
-def test_a_kill_changes_no_bit_and_the_drafters_cache_passes_its_check(tmp_path, model, plain_stream, drafter):
+def test_a_kill_changes_no_bit_and_the_drafters_cache_passes_its_check(
+    tmp_path, model, plain_stream, drafter
+):
     settings = SMALL | {"speculation": drafting.settings_for(tmp_path, drafter)}
     with (
-        Service(tmp_path, model, unit=NO_START_LIMIT, environment=ALWAYS | PROMPT_EXIT, **settings) as service,
+        Service(
+            tmp_path, model, unit=NO_START_LIMIT, environment=ALWAYS | PROMPT_EXIT, **settings
+        ) as service,
         Caller(service.port, "/v1/completions", STREAM, repeat=True) as caller,
     ):
         harness.wait_for(lambda: len(caller.current.choices) in range(20, 200), "a stream to be under way")
@@ -43,7 +54,9 @@ def test_a_kill_changes_no_bit_and_the_drafters_cache_passes_its_check(tmp_path,
         service.wait_until_ready()
         harness.wait_for(lambda: service.metric(ACCEPTED) > 0, "drafts after the restart")
         assert service.metric("vllm:prefix_cache_hits_total") > 0
-        assert "kept KV cache" not in "".join(line for line in service.log().splitlines() if "warning" in line)
+        assert "kept KV cache" not in "".join(
+            line for line in service.log().splitlines() if "warning" in line
+        )
     assert all(answer == plain_stream for answer in caller.answers)
 
 
@@ -51,5 +64,8 @@ def test_two_hosts_draft_to_the_same_answers(tmp_path, model):
     settings = SMALL | {"speculation": {"method": "off"}, "devices": ["cpu"] * 2}
     with harness.Daemon(tmp_path / "plain", model, **settings) as daemon:
         expected = {name: ask(daemon, **REQUESTS[name]) for name in ("sampled", "penalties", "grammar")}
-    with Network(hosts=2) as network, network.group(tmp_path, model, environment=ALWAYS, **SMALL) as (leader, _):
+    with (
+        Network(hosts=2) as network,
+        network.group(tmp_path, model, environment=ALWAYS, **SMALL) as (leader, _),
+    ):
         drafting.check_same_answers(leader, expected)

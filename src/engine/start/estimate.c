@@ -1,10 +1,7 @@
 /* Plans memory for GPUs that this host need not have. */
-#include "engine/start/memory_plan.h"
+#include "engine/start/speculation.h"
 #include "tpd/engine.h"
 #include "tpd/model_tower.h"
-
-/* Stands for what a real start finds missing from a GPU: its context, NCCL's buffers and kernels' scratch. */
-static const size_t unmeasured_bytes = (size_t)1 << 30;
 
 /* As a start does it, but without looking for the tower's tensors. */
 static bool add_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, MemoryPlan *plan,
@@ -23,24 +20,24 @@ static bool add_tower(HostSizes *host, const Checkpoint *checkpoint, DataType ty
 
 static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceList devices, size_t gpu_bytes,
                      Buffer *report, Error *error) {
-    const Architecture *architecture = checkpoint_architecture(checkpoint);
     int group_size = devices.count * config->cluster.hosts;
     HostSizes host = {.config = config, .rank_count = devices.count};
+    for (int i = 0; i < devices.count; i++)
+        host.ranks[i] = (RankSizes){
+            .number = devices.count * config->cluster.host + i,
+            .device = devices.names[i],
+            .description = "assumed",
+            .memory = plan_idle_gpu(gpu_bytes),
+        };
+    checkpoint = speculation_fit(host, checkpoint);
+    const Architecture *architecture = checkpoint_architecture(checkpoint);
     if (!plan_limits(config, architecture, group_size, GPU_STEP_TOKENS, &host.limits, error))
         return false;
 
     DataType type = gpu_type_for(architecture->stored_type);
-    for (int i = 0; i < devices.count; i++) {
-        RankSizes *rank = &host.ranks[i];
-        *rank = (RankSizes){
-            .number = devices.count * config->cluster.host + i,
-            .device = devices.names[i],
-            .description = "assumed",
-            .memory = {.free = gpu_bytes - MIN(unmeasured_bytes, gpu_bytes), .total = gpu_bytes},
-        };
+    for (RankSizes *rank = host.ranks; rank < host.ranks + devices.count; rank++)
         if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
             return false;
-    }
 
     MemoryPlan plan;
     bool occupied = false;
@@ -54,6 +51,7 @@ static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceL
     }
     plan_warn_of_short_context(&host, plan);
     plan_describe(&host, plan, report);
+    speculation_describe(architecture, host.limits.drafts, report);
     return true;
 }
 

@@ -1,4 +1,5 @@
 /* What would stop the next process's start, as far as one that still holds the devices can tell. */
+#include "engine/start/speculation.h"
 #include "engine/start/stages.h"
 #include "tpd/engine.h"
 
@@ -21,6 +22,7 @@ static bool foresee_devices(const Config *config, const Architecture *architectu
 }
 
 bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const EngineLoad *now, Error *error) {
+    checkpoint = speculation_least(config, checkpoint);
     const Architecture *architecture = checkpoint_architecture(checkpoint);
     DeviceList devices;
     if (!foresee_devices(config, architecture, &devices, error))

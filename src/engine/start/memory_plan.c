@@ -38,6 +38,11 @@ bool plan_limits(const Config *config, const Architecture *architecture, int ran
 
 /* ---- What a device has */
 
+DeviceMemory plan_idle_gpu(size_t bytes) {
+    size_t missing = (size_t)1 << 30; /* stands for its context, NCCL's buffers and kernels' scratch */
+    return (DeviceMemory){.free = bytes - MIN(missing, bytes), .total = bytes};
+}
+
 /* One device's memory, and the claims on it of all the ranks that use it. In bytes. */
 typedef struct Budget {
     int64_t free;

@@ -25,6 +25,9 @@ typedef struct HostSizes {
     RankSizes ranks[MAX_RANKS];
 } HostSizes;
 
+/* What a start would find on a GPU of this size that nothing else uses. */
+DeviceMemory plan_idle_gpu(size_t bytes);
+
 typedef struct MemoryPlan {
     int blocks;   /* of the cache, for sequences; one more follows, for the known-good step */
     int context;  /* the longest sequence that fits in them */

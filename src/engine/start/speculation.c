@@ -8,6 +8,7 @@
 
 /* Settling a round, and the kernels for several rows of a sequence. */
 static const float ROUND_COST = 0.04f;
+static const double LEAST_CONTEXT_KEPT = 0.8;
 
 /* ---- The drafter */
 
@@ -56,6 +57,42 @@ bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *err
         break;
     }
     return true;
+}
+
+/* Hosts must agree on the drafter before they know their devices. */
+const Checkpoint *speculation_least(const Config *config, const Checkpoint *checkpoint) {
+    bool is_optional = config->speculation.method == SPECULATION_AUTO && config->cluster.hosts == 1;
+    return is_optional ? checkpoint_without_mtp(checkpoint) : checkpoint;
+}
+
+/* 0 if it does not fit. */
+static int context_with(HostSizes host, const Checkpoint *checkpoint) {
+    const Architecture *architecture = checkpoint_architecture(checkpoint);
+    MemoryPlan plan;
+    Error ignored;
+    bool fits =
+        plan_limits(host.config, architecture, host.rank_count, GPU_STEP_TOKENS, &host.limits, &ignored);
+    for (RankSizes *rank = host.ranks; fits && rank < host.ranks + host.rank_count; rank++) {
+        rank->memory = plan_idle_gpu(rank->memory.total);
+        fits = model_estimate(checkpoint, gpu_type_for(architecture->stored_type), rank->number,
+                              host.rank_count, &host.limits, &rank->needs, &ignored);
+    }
+    return fits && plan_memory(&host, &plan, &(bool){false}, &ignored) ? plan.context : 0;
+}
+
+const Checkpoint *speculation_fit(HostSizes host, const Checkpoint *checkpoint) {
+    const Checkpoint *least = speculation_least(host.config, checkpoint);
+    if (least == checkpoint || host.ranks[0].device.kind != DEVICE_CUDA)
+        return checkpoint;
+    int with = context_with(host, checkpoint), without = context_with(host, least);
+    if (with > 0 && with >= LEAST_CONTEXT_KEPT * without)
+        return checkpoint;
+    if (without > 0)
+        log_info(
+            "drafting by lookup: the model's own head would leave a context of %d tokens instead of %d; to "
+            "use it anyway, set speculation.method to \"mtp\"",
+            with, without);
+    return least;
 }
 
 void speculation_describe(const Architecture *architecture, int max_tokens, Buffer *report) {

@@ -59,6 +59,8 @@ static bool lay_out_model(Rank *rank, void *context, Error *error) {
     const RankPool *pool = rank->pool;
     rank->model = model_new(pool->options.checkpoint, rank->device, rank->number, rank_pool_group_size(pool),
                             &pool->limits, error);
+    if (checkpoint_architecture(pool->options.checkpoint)->drafter.kind != DRAFTER_NONE)
+        rank->pass = allocate(1, step_size(max_step_pages(&pool->limits)));
     return rank->model && known_sums_prepare(rank, error) && tower_lay_out(rank, context, error);
 }
 
@@ -247,9 +249,26 @@ static bool divide_memory(Startup *startup, double deadline, Error *error) {
     return false;
 }
 
+/* Its devices were opened for the model with its head, which asks no less of them. */
+static bool fit_drafter(Startup *startup, Error *error) {
+    RankPool *pool = startup->pool;
+    const Config *config = pool->options.config;
+    if (speculation_least(config, pool->options.checkpoint) == pool->options.checkpoint)
+        return true;
+    if (!rank_pool_call(pool, measure_memory, startup, NULL, error))
+        return false;
+    HostSizes host = {.config = config, .rank_count = pool->rank_count};
+    for (int i = 0; i < pool->rank_count; i++)
+        host.ranks[i] =
+            (RankSizes){.number = i, .device = pool->devices.names[i], .memory = startup->ranks[i].memory};
+    pool->options.checkpoint = speculation_fit(host, pool->options.checkpoint);
+    return plan_limits(config, checkpoint_architecture(pool->options.checkpoint), pool->rank_count,
+                       startup->backend->default_step_tokens, &pool->limits, error);
+}
+
 static bool prepare(Startup *startup, Error *error) {
     double deadline = clock_seconds() + startup->pool->options.config->device_wait_s;
-    return start_ranks(startup, deadline, error) &&
+    return start_ranks(startup, deadline, error) && fit_drafter(startup, error) &&
            stage(startup, "Checking the model", lay_out_model, error) && connect_ranks(startup, error) &&
            divide_memory(startup, deadline, error) && tower_fit(startup, sizes_of(startup), error);
 }
