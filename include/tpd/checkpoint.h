@@ -200,8 +200,9 @@ Checkpoint *checkpoint_open(const char *folder, Error *error);
 /* The same, but a folder without weights gets the matrices that its config.json implies. Those cannot be
  * read. */
 Checkpoint *checkpoint_open_for_planning(const char *folder, Error *error);
-/* Whether config.json describes a model that tpd can run. No other file is read. */
+/* Whether config.json describes a model or a drafter that tpd can run. No other file is read. */
 bool checkpoint_check_config(const char *folder, Error *error);
+bool checkpoint_is_drafter(const char *folder);
 void checkpoint_close(Checkpoint *checkpoint);
 
 /* Before any other thread sees it, a checkpoint may be given one drafter. */

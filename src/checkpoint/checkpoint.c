@@ -65,6 +65,9 @@ static json_t *read_config(const Checkpoint *checkpoint, Error *error) {
 }
 
 static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
+    if (drafter_is_declared(config))
+        return fail(error, ERROR_INVALID, "%s is a drafter; name it in speculation.model, beside its model",
+                    checkpoint->folder);
     if (!hf_config_architecture(config, &checkpoint->architecture, error))
         return fail_in(error, "%s/config.json", checkpoint->folder);
     checkpoint->declares_mtp = drafter_has_mtp(config, &checkpoint->architecture);
@@ -373,9 +376,17 @@ bool checkpoint_check_config(const char *folder, Error *error) {
     Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
     checkpoint->folder = string_copy(folder);
     json_auto_t *config = read_config(checkpoint, error);
-    bool is_supported = config && hf_config_architecture(config, &checkpoint->architecture, error);
+    bool is_supported = config && (drafter_is_declared(config)
+                                       ? drafter_read_dflash
+                                       : hf_config_architecture)(config, &checkpoint->architecture, error);
     checkpoint_close(checkpoint);
     return is_supported;
+}
+
+bool checkpoint_is_drafter(const char *folder) {
+    AUTO_FREE char *path = string_format("%s/config.json", folder);
+    json_auto_t *config = json_parse_file(path, &(Error){0});
+    return drafter_is_declared(config);
 }
 
 static void close_folder(Checkpoint *checkpoint) {

@@ -91,10 +91,14 @@ static void read_causality(const json_t *config, const json_t *own, Architecture
         layer->attention.sees_block = causal ? !json_is_true(causal) : layer->attention.window == 0;
 }
 
+bool drafter_is_declared(const json_t *config) {
+    return json_is_object(json_member(config, "dflash_config"));
+}
+
 bool drafter_read_dflash(const json_t *config, Architecture *drafter, Error *error) {
     const json_t *own = json_member(config, "dflash_config");
     const char *type = json_member_string(config, "model_type");
-    if (!json_is_object(own))
+    if (!drafter_is_declared(config))
         return fail(error, ERROR_INVALID,
                     "it has no dflash_config; the drafters that tpd runs are DFlash and "
                     "DFlash2, in their authors' format");

@@ -7,6 +7,7 @@
 bool drafter_has_mtp(const json_t *config, const Architecture *model);
 void drafter_add_mtp(Architecture *model);
 
+bool drafter_is_declared(const json_t *config); /* that of a DFlash folder */
 /* Reads a DFlash folder's configuration into a model of its own. */
 bool drafter_read_dflash(const json_t *config, Architecture *drafter, Error *error);
 /* Fails, and changes nothing, if that was trained for a model of another shape. */

@@ -15,22 +15,19 @@
 #define INDEX_FILE "model.safetensors.index.json"
 
 /* These come before the weights, so a snapshot that has its weights has these too. */
-static const struct {
-    const char *name;
-    bool required;
-} small_files[] = {
-    {"hf_quant_config.json", false}, /* which the check of config.json reads too */
-    {"config.json", true},
-    {"generation_config.json", false},
-    {"tokenizer.json", true},
-    {"tokenizer_config.json", false},
-    {"special_tokens_map.json", false},
-    {"preprocessor_config.json", false},
-    {"processor_config.json", false},
-    {"chat_template.jinja", false},
-    {"chat_template.json", false},
-    {"additional_chat_templates/default.jinja", false},
-    {"additional_chat_templates/tool_use.jinja", false},
+static const char *const small_files[] = {
+    "hf_quant_config.json", /* which the check of config.json reads too */
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 };
 
 static bool has_file(const char *snapshot, const char *name) {
@@ -57,10 +54,14 @@ static json_t *read_shard_names(const char *snapshot, Error *error) {
     return NULL;
 }
 
+/* A drafter uses its model's. */
+static bool lacks_tokenizer(const char *snapshot) {
+    return !has_file(snapshot, "tokenizer.json") && !checkpoint_is_drafter(snapshot);
+}
+
 static bool is_complete(const char *snapshot) {
-    for (size_t i = 0; i < COUNT_OF(small_files); i++)
-        if (small_files[i].required && !has_file(snapshot, small_files[i].name))
-            return false;
+    if (!has_file(snapshot, "config.json") || lacks_tokenizer(snapshot))
+        return false;
     if (has_file(snapshot, SINGLE_FILE))
         return true;
     Error ignored;
@@ -89,10 +90,8 @@ static bool check_listing(const json_t *description, Error *error) {
         return fail(error, ERROR_INVALID,
                     "it has neither " SINGLE_FILE " nor " INDEX_FILE
                     "; tpd reads no other format of weights");
-    for (size_t i = 0; i < COUNT_OF(small_files); i++)
-        if (small_files[i].required && !is_listed(description, small_files[i].name))
-            return fail(error, ERROR_INVALID, "it has no %s, which tpd needs", small_files[i].name);
-    return true;
+    return is_listed(description, "config.json") ||
+           fail(error, ERROR_INVALID, "it has no config.json, which tpd needs");
 }
 
 static bool fetch_shards(const char *folder, const Hub *hub, const char *commit, Error *error) {
@@ -120,12 +119,15 @@ static bool fetch_files(const char *folder, const Hub *hub, const json_t *descri
                         Error *error) {
     const char *commit = json_member_string(description, "sha");
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
-        const char *name = small_files[i].name;
+        const char *name = small_files[i];
         if (is_listed(description, name) && !hub_cache_fetch(folder, hub, commit, name, error))
             return false;
         if (strcmp(name, "config.json") == 0 && !is_forced && !check_config(folder, commit, error))
             return false;
     }
+    AUTO_FREE char *snapshot = hub_cache_snapshot(folder, commit);
+    if (lacks_tokenizer(snapshot))
+        return fail(error, ERROR_INVALID, "it has no tokenizer.json, which tpd needs");
     return is_listed(description, SINGLE_FILE) ? hub_cache_fetch(folder, hub, commit, SINGLE_FILE, error)
                                                : fetch_shards(folder, hub, commit, error);
 }

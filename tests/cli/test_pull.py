@@ -14,6 +14,7 @@ import pytest
 import harness
 import mock_server
 import tiny
+import tiny_drafters
 
 WEIGHTS = random.Random(0).randbytes(300_000)
 NEEDED = {
@@ -230,7 +231,14 @@ def test_a_model_that_cannot_be_served_is_not_downloaded(hub, name):
     result = hub.pull()
     assert result.returncode == 78
     assert name in result.stderr
-    assert not hub.folder.exists()
+    assert not hub.ranges and not (hub.folder / "refs").exists()
+
+
+def test_a_drafter_needs_no_tokenizer(hub):
+    del hub.files["tokenizer.json"]
+    hub.files["config.json"] = json.dumps(tiny_drafters.DRAFTERS["dflash2"]).encode()
+    assert hub.pulled()["model.safetensors"] == WEIGHTS
+    assert hub.pulled(HF_HUB_OFFLINE="1")["model.safetensors"] == WEIGHTS
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ TOKENS = 48
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (2300, 1, 100, 1000, 13, 250)]
 SHORT = [prompt for prompt in PROMPTS if len(prompt) < 300]
 ROOMY = {"kv_cache_tokens": 65536, "max_context": 4096, "prefix_cache": False}
+ROOMY["speculation"] = {"method": "off"}  # so a step has one row for each stream
 TIGHT = {"kv_cache_tokens": 2560, "max_context": 2560, "max_sequences": 8, "max_step_tokens": 72}
 
 

@@ -98,6 +98,7 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(tmp_path):
         assert (
             result.returncode == os.EX_CONFIG and message in result.stderr and str(drafter) in result.stderr
         )
+    assert "is a drafter; name it in speculation.model" in check(tmp_path, tmp_path / "drafter-0").stderr
     for method, message in (
         ("mtp", "has no head for multi-token prediction"),
         ("draft", "needs speculation.model"),

@@ -12,7 +12,7 @@ from drafting import ACCEPTED, ALWAYS, DRAFTED, REQUESTS, SAMPLED, ask
 from harness import Daemon
 
 OFF = {"method": "off"}
-# They outgrow the cache together, and cross the place where a hybrid's rounds stop for a snapshot.
+# With the head's layer they outgrow the cache. They cross the place where rounds stop for a snapshot.
 CROWD = {"prompt": [letter * 200 + drafting.TEXT for letter in "dfjk"], "max_tokens": 80} | SAMPLED
 TIGHT = {"kv_cache_tokens": 1024, "max_context": 320, "max_sequences": 4}
 
@@ -53,7 +53,7 @@ def test_every_kind_of_request_gets_the_same_bits(tmp_path, models, plain_answer
     with Daemon(tmp_path, models(target), environment=ALWAYS, cpu_threads=1, **settings) as daemon:
         drafting.check_same_answers(daemon, alone)
         assert ask(daemon, **CROWD) == together
-        assert ask(daemon, **CROWD) == together  # from the prefix cache
+        assert daemon.load()["prefix_hits"] > 0 and (drafter != "mtp" or daemon.load()["preemptions"] > 0)
 
 
 def test_drafts_stop_where_they_fall_and_acceptance_is_shown(tmp_path):
