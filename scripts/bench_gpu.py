@@ -220,6 +220,7 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "fp8": (f"{LARGE}-fp8", quantised),
     "4-bit": (f"{LARGE}-awq", quantised),
     "hybrid": ("qwen3.5-27b", other_kind),
+    "nvfp4": ("qwen3.8-27b-nvfp4", other_kind),
     "experts": ("qwen3-30b-a3b", other_kind),
     "gemma": ("gemma-4-31b", other_kind),
     "gemma-experts": ("gemma-4-26b-a4b", other_kind),

@@ -195,17 +195,31 @@ def _compressed(scheme: Config, floats: str, rows: int, columns: int) -> dict[st
     } | ({} if scheme["symmetric"] else {"weight_zero_point": Stored("I32", (rows // 8, groups))})
 
 
+def _modelopt(algorithm: str, rows: int, columns: int) -> dict[str, Stored]:
+    if "NVFP4" not in algorithm:
+        return {"weight": Stored("F8_E4M3", (rows, columns)), "weight_scale": Stored("F32", ())}
+    return {
+        "weight": Stored("U8", (rows, columns // 2)),
+        "weight_scale": Stored("F8_E4M3", (rows, columns // 16)),
+        "weight_scale_2": Stored("F32", ()),
+    }
+
+
 def _quantised(settings: Config, floats: str, rows: int, columns: int) -> dict[str, Stored]:
     """What stands for one matrix, by the last word of the name."""
     method = settings["quant_method"]
     if method == "compressed-tensors":
         return _compressed(settings["config_groups"]["group_0"]["weights"], floats, rows, columns)
+    if method == "modelopt":
+        return _modelopt(settings["quant_algo"], rows, columns)
     if method == "fp8":
         high, wide = settings["weight_block_size"]
         scales = Stored("F32", (math.ceil(rows / high), math.ceil(columns / wide)))
         return {"weight": Stored("F8_E4M3", (rows, columns)), "weight_scale_inv": scales}
     if method not in ("awq", "gptq"):
-        raise SystemExit(f"no layout is known for {method}; use fp8, awq, gptq or compressed-tensors")
+        raise SystemExit(
+            f"no layout is known for {method}; use fp8, awq, gptq, modelopt or compressed-tensors"
+        )
     groups = columns // settings["group_size"]
     parts = {"qzeros": Stored("I32", (groups, rows // 8)), "scales": Stored("F16", (groups, rows))}
     if method == "awq":
@@ -222,8 +236,14 @@ def stored(config: Config, name: str, shape: tuple[int, ...]) -> dict[str, Store
             return {name: Stored(floats, shape)}
         groups = (shape[0], shape[2], shape[1] // 32)
         return {f"{name}_blocks": Stored("U8", (*groups, 16)), f"{name}_scales": Stored("U8", groups)}
-    if "quantization_config" in config and name.endswith(QUANTISED_ENDINGS):
-        parts = _quantised(config["quantization_config"], floats, *shape)
+    settings = config.get("quantization_config", {})
+    if "quantized_layers" in settings:
+        own = settings["quantized_layers"].get(name.removesuffix(".weight"))
+        settings = own and settings | own
+    elif not name.endswith(QUANTISED_ENDINGS):
+        settings = None
+    if settings:
+        parts = _quantised(settings, floats, *shape)
         return {name.removesuffix("weight") + word: part for word, part in parts.items()}
     return {name: Stored("F32" if name.endswith(F32_ENDINGS) else floats, shape)}
 

@@ -167,6 +167,21 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
+def with_nvfp4(config: layout.Config) -> layout.Config:
+    """As NVIDIA publishes Qwen's hybrids: the mixers in FP8, and the MLPs and the head in NVFP4."""
+    layers = {
+        name.removesuffix(".weight"): {"quant_algo": "FP8" if "attn." in name else "W4A16_NVFP4"}
+        for shard in layout.shards(config)
+        for name in shard
+        if name.endswith((*layout.QUANTISED_ENDINGS, "lm_head.weight"))
+    }
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return config | {"quantization_config": settings}
+
+
+SHAPES["qwen3.8-27b-nvfp4"] = with_nvfp4(SHAPES["qwen3.5-27b"])  # the two have one shape
+
+
 def tokenizer(size: int) -> dict[str, Any]:
     """Byte-level BPE: the bytes, then ever longer runs of letters, then one special token."""
     spare = map(chr, itertools.count(256))
@@ -203,13 +218,15 @@ class Seeder:
             words = self.torch.randint(-(2**31), 2**31, part.shape, dtype=self.torch.int32, **self.source)
             # Zero points of 7 and 8 centre the weights, whose deviation is then 4.6 steps. The sum wraps.
             return ((words & 0x11111111) + 0x77777777) if name.endswith("qzeros") else words
-        if part.type == "U8":  # MXFP4, whose elements have a deviation of 2.9
+        if part.type == "U8":  # 4-bit floats, whose elements have a deviation of 2.9
             power = 127 - round(math.log2(2.9 * columns**0.5))
             low, high = (power, power + 1) if name.endswith("scales") else (0, 256)
             return self.torch.randint(low, high, part.shape, dtype=self.torch.uint8, **self.source)
         noise = self.torch.randn(part.shape, **self.source)
         if part.type == "F8_E4M3":
-            return noise * 64
+            return 64 + noise * 4 if name.endswith("weight_scale") else noise * 64
+        if not part.shape:  # ModelOpt's scale for a whole matrix
+            return (1 + noise / 10) / (64 * 2.9 if name.endswith("scale_2") else 64) / columns**0.5
         if name.endswith(("weight_scale_inv", "scales")):
             return (1 + noise / 10) / (4.6 if name.endswith("scales") else 64) / columns**0.5
         if len(part.shape) > 1:
@@ -249,7 +266,9 @@ def write_shard(path: pathlib.Path, parts: dict[str, layout.Stored], tensors: di
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names if tensors else []:
-            file.write(tensors.pop(name).view(importlib.import_module("torch").uint8).cpu().numpy())
+            file.write(
+                tensors.pop(name).reshape(-1).view(importlib.import_module("torch").uint8).cpu().numpy()
+            )
         file.truncate(8 + len(text) + end)
     path.chmod(0o644)
 

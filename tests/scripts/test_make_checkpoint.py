@@ -20,7 +20,19 @@ def headers(folder):
     return found
 
 
-@pytest.mark.parametrize("name", ["fp8_experts", "fp8_channels", "awq", "gptq", "compressed"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp8_experts",
+        "fp8_channels",
+        "awq",
+        "gptq",
+        "compressed",
+        "modelopt_experts",
+        "modelopt_hybrid",
+        "gpt_oss_mxfp4",
+    ],
+)
 def test_headers_are_those_that_the_formats_library_writes(tmp_path, name):
     sparse = make_checkpoint.write_headers(tmp_path / "sparse", tiny_kinds.KINDS[name])
     assert headers(sparse) == headers(tiny_kinds.write(tmp_path / "packed", name))
