@@ -114,7 +114,7 @@ HOST_AND_DEVICE TowerPair tower_pair(const TowerAttention *attention, PatchPlace
     int first = is_split ? pair : pair + is_later * quarter;
     int position = is_later == is_split ? place.x : place.y;
     TowerPair result = {first, first + (is_split ? 2 : 1) * quarter,
-                        (float)position * attention->frequencies[pair % quarter]};
+                        (float)position * attention->frequencies[pair - is_later * quarter]};
     return result;
 }
 

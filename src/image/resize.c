@@ -72,7 +72,7 @@ static Taps taps_for(int inputs, int outputs, Filter filter) {
 }
 
 static inline uint8_t to_sample(int32_t sum, int precision) {
-    sum = (sum + (1 << (precision - 1))) >> precision;
+    sum = (sum + (1 << precision) / 2) >> precision;
     return (uint8_t)MIN(MAX(sum, 0), UINT8_MAX);
 }
 

@@ -23,6 +23,12 @@ static Tensor floats(const Tower *tower, TowerBuffer which, int rows, int column
     return tensor_of(tower->activations + tower->buffers[which], TYPE_F32, rows, columns);
 }
 
+/* Activations have no scales, so this is less than rows_of() does. */
+static Tensor some_rows(Tensor tensor, int first, int count) {
+    char *data = (char *)tensor.data + elements_size(tensor.type, (size_t)first * tensor.columns);
+    return tensor_of(data, tensor.type, count, tensor.columns);
+}
+
 /* NULL where the tower has none. */
 static const float *vector(const Stage *stage, TowerWeight weight) {
     return weight.tensors > 0 ? (const float *)(stage->tower->weights + weight.offset) : NULL;
@@ -40,11 +46,11 @@ static void multiply(const Stage *stage, Tensor out, Tensor in, TowerPart part) 
     Tensor matrix = tower_matrix(stage->tower, stage->parts[part].weight);
     for (int first = 0; first < in.rows; first += stage->tower->step_tokens) {
         int count = MIN(stage->tower->step_tokens, in.rows - first);
-        if (matrix.rows > out.columns)
-            ops->matmul_glu(stage->device, rows_of(out, first, count), rows_of(in, first, count), matrix,
+        if (part == PART_UP && stage->tower->spec->is_gated)
+            ops->matmul_glu(stage->device, some_rows(out, first, count), some_rows(in, first, count), matrix,
                             (Glu){.kind = GLU_GELU});
         else
-            ops->matmul(stage->device, rows_of(out, first, count), rows_of(in, first, count), matrix,
+            ops->matmul(stage->device, some_rows(out, first, count), some_rows(in, first, count), matrix,
                         vector(stage, stage->parts[part].bias));
     }
 }
@@ -127,7 +133,7 @@ static Tensor pool_patches(const Stage *stage, int tokens) {
     const TowerSpec *spec = stage->tower->spec;
     TowerNorm standard = norm_of(stage, PART_MERGER_NORM);
     Tensor pooled = floats(stage->tower, BUFFER_WIDE, tokens, spec->hidden);
-    Tensor normed = rows_of(stage->normed, 0, tokens);
+    Tensor normed = some_rows(stage->normed, 0, tokens);
     stage->ops->pool(stage->device, pooled, stage->residual,
                      (Pooling){sqrtf((float)spec->hidden), standard.bias, standard.weight});
     normalize(stage, normed, pooled, (TowerNorm){.kind = NORM_RMS, .epsilon = spec->epsilon});

@@ -54,7 +54,7 @@ static TowerWeight shape_of(const Tower *tower, TowerPart part) {
     case PART_KEY_NORM:
         return floats_of(1, spec->head_size);
     case PART_QKV:
-        return matrix_of(tower, 3 * attended / count_names(spec->names[part].weights), hidden);
+        return matrix_of(tower, spec->names[part].weights[1] ? attended : 3 * attended, hidden);
     case PART_OUTPUT:
         return matrix_of(tower, hidden, attended);
     case PART_UP:

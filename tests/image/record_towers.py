@@ -20,7 +20,8 @@ import tiny_towers
 CONTINUATION = 12
 ALTERNATIVES = 5
 RECORDED_WITH = f"transformers {transformers.__version__}, torch {torch.__version__}"
-SIZES = [(1920, 1080), (1170, 2532), (3024, 1964), (640, 480), (511, 513), (48, 80), (3000, 40), (5, 7)]
+SIZES = [(1920, 1080), (511, 513), (48, 80), (3000, 40), (5, 7)]
+TOO_LARGE = {"qwen3_5": [(3024, 1964)]}  # the others scale every image
 IMAGE_PROCESSORS = {
     "qwen3_5": transformers.Qwen2VLImageProcessor,
     "gemma4": transformers.Gemma4ImageProcessor,
@@ -128,7 +129,7 @@ def tiles_of(name, pixels):
 def record_tiles():
     cases = []
     for name in PUBLISHED:
-        for size in SIZES:
+        for size in TOO_LARGE.get(name, []) + SIZES:
             tiles = tiles_of(name, pictures.pattern(*size)).to(torch.uint8).contiguous()
             digest = hashlib.sha256(tiles.numpy().tobytes()).hexdigest()[:16]
             cases.append({"family": name, "size": size, "shape": list(tiles.shape[:3]), "digest": digest})

@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+import harness
 import pictures
 import tiny_towers
 from harness import Daemon
@@ -99,6 +100,18 @@ def test_a_template_that_knows_only_text_still_shows_images(tmp_path, model):
     )
     with Daemon(tmp_path, model, chat_template=str(tmp_path / "plain.jinja")) as daemon:
         assert prompt_of(daemon, user("a", FILE, "b")) == f"user: a{SHOWN}b"
+
+
+def test_qwens_own_template_numbers_the_pictures(tmp_path, model):
+    if not (template := harness.REFERENCE_DATA / "templates" / "qwen3.6.jinja").exists():
+        pytest.skip(f"{template} is absent")
+    result = {"role": "tool", "tool_call_id": "call1", "content": [chat_block(FILE)]}
+    chat = [user(FILE, "or", FILE), {"role": "assistant", "tool_calls": [CALL]}, result]
+    defaults = {"chat_template_kwargs": {"add_vision_id": True}}
+    with Daemon(tmp_path, model, chat_template=str(template), defaults=defaults) as daemon:
+        prompt = prompt_of(daemon, *chat)
+    assert f"user\nPicture 1: {SHOWN}orPicture 2: {SHOWN}<|im_end|>" in prompt
+    assert f"<tool_response>\n{SHOWN}\n</tool_response>" in prompt
 
 
 @pytest.mark.parametrize(
