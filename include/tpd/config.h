@@ -57,6 +57,7 @@ typedef struct Config {
     int max_step_tokens; /* 0: the backend's choice */
     int kv_cache_tokens; /* 0: what memory allows */
     CacheType kv_cache_type;
+    Switch quantised_activations;
     bool prefix_cache;
     Switch images;
     int max_image_tokens;

@@ -54,6 +54,7 @@ typedef struct DeviceLimits {
     int chosen_experts;
     int expert_width;
     Recurrence recurrence;    /* its sizes alone; all 0 without recurrent layers */
+    Switch fp8_activations;   /* off without FP8 weights; automatic only if the checkpoint declares them */
     unsigned quantised_types; /* a bit for each DataType that config.json declares */
     int reordered;            /* the widest that reorder() gives to a quantised product; 0 without any */
     int vocabulary_rows;      /* this rank's, with padding */
@@ -65,6 +66,13 @@ static inline int find_attention(const DeviceLimits *limits, AttentionShape shap
     while (index < limits->attention_count && memcmp(&limits->attentions[index], &shape, sizeof shape) != 0)
         index++;
     return index;
+}
+
+/* Of a dense product. */
+static inline int widest_input(const DeviceLimits *limits) {
+    int mixed = MAX(limits->heads * limits->head_size,
+                    limits->recurrence.value_heads * limits->recurrence.value_size);
+    return MAX(MAX(limits->hidden, limits->feed_forward), MAX(mixed, limits->reordered));
 }
 
 /* The most entries in Step.pages. */
@@ -229,6 +237,7 @@ struct Device {
     uint64_t packing;  /* differs wherever pack() may order weights differently */
     uint64_t
         arithmetic; /* differs wherever one build may give different bits: kernels, libraries, settings */
+    bool has_fp8_activations; /* it runs tensors that take FP8 */
     bool has_graphs;
     bool can_keep;
     /* Sums of at most so many rows go through peer memory, and if that is any, so do the sampler's exchanges.

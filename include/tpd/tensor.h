@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "tpd/glu.h"
 #include "tpd/step.h"
@@ -19,6 +20,7 @@ enum {
     ZERO_POINT_MASK = 31,
     INT8_ZERO_POINT_MASK = 255,
     FP4_GROUP_BLOCKS = 4,
+    FP8_GROUP_MULTIPLE = 128,
 };
 
 /* A row-major matrix in device memory.
@@ -40,10 +42,13 @@ typedef struct Tensor {
     int group;               /* quantised: likewise. It is fp4_group(), or else divides `columns`. */
     const float *scales;     /* quantised: [rows][tensor_groups()] */
     const float *row_scales; /* TYPE_NVFP4: [rows], since stacked matrices each bring their own */
+    /* TYPE_FP8: a product first rounds each row of its input to FP8, over fp8_row_scale(). The group is a
+     * multiple of FP8_GROUP_MULTIPLE, or a whole row. */
+    bool takes_fp8;
 } Tensor;
 
 static inline Tensor tensor_of(void *data, DataType type, int rows, int columns) {
-    Tensor tensor = {data, type, rows, columns, 0, NULL, NULL};
+    Tensor tensor = {data, type, rows, columns, 0, NULL, NULL, false};
     return tensor;
 }
 
@@ -60,6 +65,15 @@ static inline Tensor rows_of(Tensor tensor, int first, int count) {
         tensor.row_scales += first;
     tensor.rows = count;
     return tensor;
+}
+
+/* The power of two that brings a row's largest magnitude, given as an f32's bits, to between 128 and 256. It
+ * is infinite for a row that is not finite. */
+HOST_AND_DEVICE float fp8_row_scale(uint32_t largest) {
+    float power;
+    largest &= 0x7F800000;
+    memcpy(&power, &largest, sizeof power);
+    return fmaxf(power, 0x1p-100f) * 0x1p-7f;
 }
 
 static inline uint32_t zero_point_mask(DataType type) {

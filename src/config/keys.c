@@ -28,6 +28,7 @@ const ConfigKey config_keys[] = {
     {FIELD(max_step_tokens), KEY_INTEGER, "0", 16, STEP_MAX_TOKENS},
     {FIELD(kv_cache_tokens), KEY_INTEGER, "0", PAGE_TOKENS, 1 << 30},
     {FIELD(kv_cache_type), KEY_CHOICE, "auto", WORDS("auto", "fp8")},
+    {FIELD(quantised_activations), KEY_SWITCH, "auto", 0, 0},
     {FIELD(prefix_cache), KEY_BOOLEAN, "true", 0, 0},
     {FIELD(images), KEY_SWITCH, "auto", 0, 0},
     {FIELD(max_image_tokens), KEY_INTEGER, "4096", 1, 16384},

@@ -148,6 +148,14 @@ void model_use_features(Model *model, const void *features) {
     model->features = features;
 }
 
+/* Experts, routers and the head keep their inputs as they are. */
+static bool may_take_fp8(Weight which, const Placement *placed) {
+    bool is_dense = which == WEIGHT_QKV || which == WEIGHT_OUTPUT || which == WEIGHT_GATE_UP ||
+                    which == WEIGHT_DOWN || which == WEIGHT_CHANNELS;
+    return is_dense && placed->type == TYPE_FP8 &&
+           (placed->group % FP8_GROUP_MULTIPLE == 0 || placed->group == placed->columns);
+}
+
 Tensor model_weight(const Model *model, int layer, Weight which) {
     Placement placed = model->weights[layer][which];
     Tensor tensor =
@@ -156,6 +164,7 @@ Tensor model_weight(const Model *model, int layer, Weight which) {
         tensor.group = placed.group;
         tensor.scales = (const float *)(model->buffers.weights + placed.scales_offset);
     }
+    tensor.takes_fp8 = model->device->has_fp8_activations && may_take_fp8(which, &placed);
     if (placed.type == TYPE_NVFP4)
         tensor.row_scales = (const float *)(model->buffers.weights + placed.row_scales_offset);
     return tensor;

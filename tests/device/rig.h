@@ -115,7 +115,7 @@ static inline Tensor rig_quantised(Rig *rig, DataType type, int rows, int column
         scales[i] = ((float)rig_byte(rig) - 127.5f) / (type == TYPE_INT4 ? 2048 : 65536);
         *(uint8_t *)&scales[i] |= type == TYPE_FP8 ? 0 : rig_byte(rig) % (type == TYPE_INT4 ? 17 : 256);
     }
-    return (Tensor){elements, type, rows, columns, group, scales, NULL};
+    return (Tensor){elements, type, rows, columns, group, scales, NULL, false};
 }
 
 /* A sign, then an exponent with the usual bias, then a fraction. */

@@ -94,16 +94,20 @@ void run_mma(void *const *lanes) {
     Product(((Mma *)lanes[0])->type, a).add(b, c, 0, true);
 }
 
-/* Only the swizzle of 128 bytes is known here. */
+/* With the swizzle of 128 bytes, or untransposed without any. */
 Row described_row(uint64_t description, int row, bool is_transposed) {
-    if (description >> 62 != 1)
-        crash("an operand without the swizzle of 128 bytes");
+    const bool swizzles = description >> 62 == 1;
+    if (!swizzles && (description >> 62 != 0 || is_transposed))
+        crash("an operand whose layout the emulator lacks");
     auto field = [&](int shift) { return (uint32_t)(description >> shift & 0x3FFF) * 16; };
     auto at = [&](uint32_t offset) {
         return shared_at((field(0) + offset) ^ ((field(0) + offset) >> 3 & 0x70), 2);
     };
     Row bytes;
-    for (int half = 0; !is_transposed && half < 2; half++)
+    for (int half = 0; !swizzles && half < 2; half++)
+        memcpy(bytes.words + 4 * half,
+               shared_at(field(0) + row / 8 * field(32) + half * field(16) + row % 8 * 16, 16), 16);
+    for (int half = 0; swizzles && !is_transposed && half < 2; half++)
         memcpy(bytes.words + 4 * half, at(row / 8 * field(32) + row % 8 * 128 + 16 * half), 16);
     for (int k = 0; is_transposed && k < 16; k++)
         memcpy((uint16_t *)&bytes + k,

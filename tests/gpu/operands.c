@@ -138,6 +138,7 @@ Pair make_quantised(Twins *twins, Format format, int rows, int columns, const ui
         Device *device = twins->devices[side];
         Tensor *own = &pair.on[side];
         *own = shape_of(format, rows, columns);
+        own->takes_fp8 = format.type == TYPE_FP8 && twins->limits.fp8_activations == SWITCH_ON;
         own->data = upload(device, elements, elements_size(format.type, (size_t)rows * columns));
         own->scales = upload(device, scales, (size_t)rows * tensor_groups(*own) * sizeof(float));
         own->row_scales = upload(device, row_scales, rows * sizeof(float));

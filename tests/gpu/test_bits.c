@@ -104,6 +104,17 @@ static void products_are_the_same_for_any_number_of_rows(void **state) {
     twins_close(twins);
 }
 
+static void products_of_fp8_activations_are_the_same_for_any_number_of_rows(void **state) {
+    DeviceLimits limits = usual;
+    limits.fp8_activations = SWITCH_ON;
+    skip_without_fp8_units();
+    Twins *twins = twins_open(types[(size_t)*state], limits);
+    check_products(twins, (Format){TYPE_FP8, 128}, 272, 4224, 300);
+    check_products(twins, (Format){TYPE_FP8, 0}, 1024, 1568, 1100);
+    check_products(twins, (Format){TYPE_FP8, 128}, 8720, 384, 520);
+    twins_close(twins);
+}
+
 /* ---- Experts */
 
 static Tensor run_experts(Twins *twins, const Experts *experts, Tensor in, Tensor scores) {
@@ -292,6 +303,8 @@ int main(int argc, char **argv) {
         CASE(products_are_the_same_for_any_number_of_rows, 5),
         CASE(products_are_the_same_for_any_number_of_rows, 6),
         CASE(products_are_the_same_for_any_number_of_rows, 8),
+        CASE(products_of_fp8_activations_are_the_same_for_any_number_of_rows, 0),
+        CASE(products_of_fp8_activations_are_the_same_for_any_number_of_rows, 1),
         CASE(experts_are_the_same_for_any_number_of_rows, 0),
         CASE(experts_are_the_same_for_any_number_of_rows, 1),
         CASE(experts_are_the_same_for_any_number_of_rows, 2),

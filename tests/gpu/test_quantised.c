@@ -16,7 +16,6 @@ static const DeviceLimits usual = {
     .heads = 4,
     .kv_heads = 2,
     .head_size = 64,
-    .quantised_types = 1u << TYPE_FP8 | 1u << TYPE_INT4,
     .vocabulary_rows = 64,
 };
 
@@ -153,6 +152,21 @@ static void quantised_products_agree(void **state) {
     twins_close(twins);
 }
 
+/* That the norm inside a GEMV changes nothing is for test_bits.c: here it would round some inputs the other
+ * way. */
+static void products_of_fp8_activations_agree(void **state) {
+    static const Product products[] = {{1, 72, 4224, 128}, {1, 16904, 96, 0},   {2, 136, 8192, 256},
+                                       {2, 4264, 960, 0},  {3, 40, 1056, 0},    {8, 136, 640, 128},
+                                       {9, 520, 2208, 0},  {16, 56, 96, 0},     {17, 56, 1664, 128},
+                                       {64, 72, 640, 128}, {150, 264, 2112, 0}, {600, 1032, 256, 128}};
+    DeviceLimits limits = usual;
+    limits.fp8_activations = SWITCH_ON;
+    skip_without_fp8_units();
+    Twins *twins = twins_open(activations_of(state), limits);
+    check_products(twins, TYPE_FP8, products, COUNT_OF(products));
+    twins_close(twins);
+}
+
 static void every_element_is_exact(void **state) {
     Twins *twins = twins_open(activations_of(state), usual);
     check_every_element(twins, weights_of(state));
@@ -168,9 +182,13 @@ static void reordering_agrees(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        ALL_TYPES(every_element_is_exact), ALL_TYPES(quantised_products_agree),
-        ALL_TYPES(prompt_products_agree),  CASE(reordering_agrees, 0),
+        ALL_TYPES(every_element_is_exact),
+        ALL_TYPES(quantised_products_agree),
+        ALL_TYPES(prompt_products_agree),
+        CASE(reordering_agrees, 0),
         CASE(reordering_agrees, 1),
+        CASE(products_of_fp8_activations_agree, 0),
+        CASE(products_of_fp8_activations_agree, 1),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -10,6 +10,7 @@ Twins *twins_open(DataType type, DeviceLimits limits) {
     twins->type = type;
     limits.attentions[limits.attention_count++] =
         (AttentionShape){limits.heads, limits.kv_heads, limits.head_size, limits.attentions[0].window};
+    limits.quantised_types = ~0u;
     twins->limits = limits;
     twins->step = allocate(1, step_size(limits.sequences * divide_up(limits.context, PAGE_TOKENS)));
     EACH_SIDE (side) {
@@ -50,6 +51,25 @@ void twins_close(Twins *twins) {
     free(twins->step);
     free(twins);
     assert_int_equal(disagreements, 0);
+}
+
+void skip_without_fp8_units(void) {
+    const DeviceLimits least = {.tokens = 1,
+                                .sequences = 1,
+                                .samples = 1,
+                                .context = 1,
+                                .hidden = 8,
+                                .heads = 1,
+                                .kv_heads = 1,
+                                .head_size = 64,
+                                .vocabulary_rows = 8};
+    Twins *twins = twins_open(TYPE_BF16, least);
+    bool has_them = twins->devices[SIDE_GPU]->has_fp8_activations;
+    twins_close(twins);
+    if (!has_them) {
+        print_message("only Hopper's kernels take FP8 activations\n");
+        skip();
+    }
 }
 
 float random_value(void) {

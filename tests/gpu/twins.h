@@ -47,6 +47,7 @@ typedef enum Role {
 
 Twins *twins_open(DataType type, DeviceLimits limits);
 void twins_close(Twins *twins);
+void skip_without_fp8_units(void);
 
 /* Seeded, and uniform between -1 and 1. */
 float random_value(void);

@@ -233,6 +233,8 @@ static bool map_scratch(Cpu *cpu, Error *error) {
     cpu->scratch_floats = MAX(cpu->scratch_floats, (size_t)MAX(limits->vocabulary_rows, limits->hidden));
     cpu->scratch = map_memory(device, cpu->options.threads * cpu->scratch_floats * sizeof(float));
     cpu->sampler = cpu_sampler_new(cpu);
+    if (device->has_fp8_activations)
+        cpu->rounded = map_memory(device, (size_t)limits->tokens * widest_input(limits) * sizeof(float));
     if (limits->experts > 0)
         cpu->moe = map_moe_scratch(device, limits);
     cpu->last_tokens = map_memory(device, (limits->sequences + 1) * sizeof(int32_t));
@@ -259,12 +261,14 @@ static Device *open_device(const DeviceOptions *options, Error *error) {
     if (!kernels)
         return NULL;
     int threads = MAX(options->threads, 1);
+    bool has_fp8_activations = options->limits.fp8_activations == SWITCH_ON; /* they gain no speed here */
     Cpu *cpu = allocate(1, sizeof *cpu);
     *cpu = (Cpu){
         .device = {.ops = &operations,
                    .weight_type = options->stored_type,
                    .activation_type = TYPE_F32,
-                   .arithmetic = arithmetic_of(kernels),
+                   .arithmetic = arithmetic_of(kernels) + has_fp8_activations,
+                   .has_fp8_activations = has_fp8_activations,
                    .can_keep = true},
         .options = *options,
         .kernels = kernels,

@@ -74,6 +74,7 @@ typedef struct Cpu {
     Sampler *sampler;
     MoeScratch moe;
     RoundScratch rounds;
+    float *rounded; /* [tokens][widest_input()], with FP8 activations */
 
     const Step *step;
     const LogitEdits *edits;

@@ -175,12 +175,49 @@ void cpu_multiply_all(Cpu *cpu, MatmulKind kind, Matmul *products, int count) {
     cpu_run(cpu, run_block, &(MatmulWork){cpu->kernels, kind, products, count}, blocks);
 }
 
+typedef struct Rounding {
+    Tensor out, in;
+} Rounding;
+
+static void round_row(void *context, int row, int thread) {
+    (void)thread;
+    const Rounding *rounding = context;
+    const float *in = row_of(rounding->in, row);
+    float *out = row_of(rounding->out, row);
+    uint32_t largest = 0, bits;
+    for (int i = 0; i < rounding->in.columns; i++) {
+        memcpy(&bits, &in[i], sizeof bits);
+        largest = MAX(largest, bits & INT32_MAX);
+    }
+    float scale = fp8_row_scale(largest);
+    for (int first = 0; first < rounding->in.columns; first += GROUP_MULTIPLE) {
+        float values[GROUP_MULTIPLE];
+        uint8_t bytes[GROUP_MULTIPLE];
+        for (int i = 0; i < GROUP_MULTIPLE; i++)
+            values[i] = in[first + i] / scale;
+        convert_elements(bytes, TYPE_FP8, values, TYPE_F32, GROUP_MULTIPLE);
+        convert_elements(values, TYPE_F32, bytes, TYPE_FP8, GROUP_MULTIPLE);
+        for (int i = 0; i < GROUP_MULTIPLE; i++)
+            out[first + i] = values[i] * scale;
+    }
+}
+
+/* For weights that take FP8, it is what FP8 would hold, still in f32. */
+static Tensor input_for(Cpu *cpu, Tensor in, Tensor weight) {
+    if (!weight.takes_fp8)
+        return in;
+    Rounding rounding = {tensor_of(cpu->rounded, TYPE_F32, in.rows, in.columns), in};
+    cpu_run(cpu, round_row, &rounding, in.rows);
+    return rounding.out;
+}
+
 void cpu_matmul(Device *device, Tensor out, Tensor in, Tensor weight, const float *bias) {
-    Matmul product = {.out = out, .in = in, .weight = weight, .bias = bias};
+    Matmul product = {
+        .out = out, .in = input_for(cpu_of(device), in, weight), .weight = weight, .bias = bias};
     cpu_multiply_all(cpu_of(device), MATMUL_PLAIN, &product, 1);
 }
 
 void cpu_matmul_glu(Device *device, Tensor out, Tensor in, Tensor weight, Glu glu) {
-    Matmul product = {.out = out, .in = in, .weight = weight, .glu = glu};
+    Matmul product = {.out = out, .in = input_for(cpu_of(device), in, weight), .weight = weight, .glu = glu};
     cpu_multiply_all(cpu_of(device), MATMUL_GATED, &product, 1);
 }

@@ -8,26 +8,32 @@
 static const struct GemmKernel {
     const char *doing;
     bool needs_hopper;
-    int max_rows;       /* of a dense GEMM, or of a group of an expert's rows */
-    bool reads_sources; /* it can find an expert's rows wherever they lie */
-    cudaError_t (*prepare)(DataType type, Hardware hardware);
+    bool takes_fp8, takes_others; /* as activations */
+    int max_rows;                 /* of a dense GEMM, or of a group of an expert's rows */
+    bool reads_sources;           /* it can find an expert's rows wherever they lie */
+    cudaError_t (*prepare)(DataType type, DataType weight_type, Hardware hardware);
     cudaError_t (*launch)(Launch launch, Gemm gemm);
 } kernels[] = {
-    {"launching gemv", false, GEMV_MAX_ROWS, true, prepare_gemv, launch_gemv},
-    {"launching gemm_wgmma", true, INT_MAX, false, prepare_gemm_wgmma, launch_gemm_wgmma},
-    {"launching gemm_mma", false, INT_MAX, true, prepare_gemm_mma, launch_gemm_mma},
+    {"launching gemv", false, false, true, GEMV_MAX_ROWS, true, prepare_gemv, launch_gemv},
+    {"launching gemv_fp8", true, true, false, GEMV_MAX_ROWS, false, prepare_gemv_fp8, launch_gemv_fp8},
+    {"launching gemm_wgmma", true, true, true, INT_MAX, false, prepare_gemm_wgmma, launch_gemm_wgmma},
+    {"launching gemm_mma", false, false, true, INT_MAX, true, prepare_gemm_mma, launch_gemm_mma},
 };
 
-static const struct GemmKernel *kernel_for(const Gpu *gpu, int rows) {
+static const struct GemmKernel *kernel_for(const Gpu *gpu, int rows, bool is_fp8) {
     const struct GemmKernel *kernel = kernels;
-    while (rows > kernel->max_rows || (kernel->needs_hopper && !gpu->hardware.is_hopper))
+    while (rows > kernel->max_rows || (kernel->needs_hopper && !gpu->hardware.is_hopper) ||
+           !(is_fp8 ? kernel->takes_fp8 : kernel->takes_others))
         kernel++;
     return kernel;
 }
 
 void gpu_gemm(Gpu *gpu, Gemm gemm) {
     const struct GemmKernel *kernel =
-        kernel_for(gpu, gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows);
+        kernel_for(gpu, gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows, gemm.weight.takes_fp8);
+    gemm.fp8 = gpu->fp8_rows;
+    if (gemm.weight.takes_fp8 && !gemv_fp8_makes_rows(gemm.in))
+        LAUNCH(gpu, quantise, gemm.in, gemm.fp8);
     /* A lone row of 4-bit weights is bound by arithmetic, so an early start gains more than a deep pipeline.
      */
     bool takes_turns = gpu->has_pdl && gemm.out.rows == 1 && type_bits(gemm.weight.type) == 4;
@@ -121,7 +127,7 @@ void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
 
     gpu->has_gap = false;
     LAUNCH(gpu, route, scores, *experts, routes);
-    gate_up.reads_sources = kernel_for(gpu, routes.group_rows)->reads_sources;
+    gate_up.reads_sources = kernel_for(gpu, routes.group_rows, false)->reads_sources;
     if (!gate_up.reads_sources) {
         gate_up.in = results; /* which is free until the second GEMM */
         LAUNCH(gpu, permute, gate_up.in, in, routes);
@@ -146,12 +152,40 @@ static void open_moe(Gpu *gpu) {
     };
 }
 
-bool gpu_gemm_open(Gpu *gpu) {
+static bool load_kernels(Gpu *gpu, DataType weight_type, bool is_fp8) {
     DataType type = gpu->device.activation_type;
-    if (gpu->options.limits.experts > 0)
-        open_moe(gpu);
     return gpu_check(gpu,
-                     kernel_for(gpu, 1)->prepare(type, gpu->hardware)
-                         ?: kernel_for(gpu, INT_MAX)->prepare(type, gpu->hardware),
+                     kernel_for(gpu, 1, is_fp8)->prepare(type, weight_type, gpu->hardware)
+                         ?: kernel_for(gpu, INT_MAX, is_fp8)->prepare(type, weight_type, gpu->hardware),
                      "loading kernels");
+}
+
+static void open_fp8(Gpu *gpu) {
+    Device *device = &gpu->device;
+    const DeviceLimits *limits = &gpu->options.limits;
+    if (!gpu->hardware.is_hopper) {
+        if (limits->fp8_activations == SWITCH_ON)
+            device_fail(device, ERROR_INVALID,
+                        "quantised_activations is true, but FP8 activations need the kernels of an H100 or "
+                        "H200; set it to \"auto\"");
+        return;
+    }
+    device->has_fp8_activations = true;
+    device->packing = ~device->packing;
+    device->arithmetic = ~device->arithmetic;
+    gpu->fp8_rows = (Fp8Rows){gpu_allocate(device, (size_t)limits->tokens * fp8_pitch(widest_input(limits))),
+                              gpu_allocate(device, limits->tokens * sizeof(float))};
+    load_kernels(gpu, TYPE_FP8, true);
+}
+
+bool gpu_gemm_open(Gpu *gpu) {
+    static const DataType quantised[] = {TYPE_FP8, TYPE_INT4, TYPE_INT8, TYPE_NVFP4, TYPE_MXFP4};
+    const DeviceLimits *limits = &gpu->options.limits;
+    if (limits->experts > 0)
+        open_moe(gpu);
+    if (limits->fp8_activations != SWITCH_OFF)
+        open_fp8(gpu);
+    for (size_t i = 0; limits->quantised_types && i < COUNT_OF(quantised); i++)
+        load_kernels(gpu, quantised[i], false);
+    return load_kernels(gpu, gpu->device.activation_type, false);
 }

@@ -106,6 +106,7 @@ typedef struct Gpu {
     SplitScratch scratch;
     size_t scratch_bytes;
     MoeScratch moe;
+    Fp8Rows fp8_rows;
     void *delta_mixed; /* as in Delta */
     DeltaRates *delta_rates;
     void *terms; /* the ranks' terms of a sum, with more than two ranks */

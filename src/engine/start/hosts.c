@@ -17,10 +17,11 @@ static json_t *describe_compatibility(const RankPool *pool, Error *error) {
         return NULL;
     AUTO_FREE char *weights = string_format("%016" PRIx64, digest);
     json_t *terms =
-        json_pack("{sO ss ss si si si sb}", "config.json", config, "the digest of the weights", weights,
+        json_pack("{sO ss ss si si si sb si}", "config.json", config, "the digest of the weights", weights,
                   "the transport", comm_group_version(pool->group), "max_context", pool->limits.context,
                   "max_sequences", pool->limits.sequences, "max_step_tokens", pool->limits.tokens,
-                  "whether kv_cache_type is fp8", pool->limits.has_fp8_cache);
+                  "whether kv_cache_type is fp8", pool->limits.has_fp8_cache, "quantised_activations",
+                  pool->limits.fp8_activations);
     json_object_set_new(terms, "speculation",
                         json_pack("{si si so}", "max_tokens", pool->limits.drafts, "the drafter's layers",
                                   checkpoint_architecture(checkpoint)->drafter.layer_count,

@@ -27,6 +27,10 @@ bool plan_limits(const Config *config, const Architecture *architecture, int ran
 
     model_limits(architecture, rank_count, limits);
     limits->has_fp8_cache = config->kv_cache_type == CACHE_TYPE_FP8;
+    const Quantisation *quantisation = &architecture->quantisation;
+    bool is_possible = config->quantised_activations == SWITCH_ON ? quantisation->types >> TYPE_FP8 & 1
+                                                                  : quantisation->has_fp8_activations;
+    limits->fp8_activations = is_possible ? config->quantised_activations : SWITCH_OFF;
     limits->tokens = config->max_step_tokens > 0 ? config->max_step_tokens
                                                  : MAX(default_step_tokens, config->max_sequences);
     limits->sequences = MIN(config->max_sequences, limits->tokens);

@@ -3,7 +3,7 @@
  *
  *  1. Each formula has one definition, in math/. The compiler fuses nothing (--fmad=false).
  *  2. The tensor cores take 16 columns at a time, in their order. mma.sync and wgmma then give equal bits,
- * and columns of zeroes change nothing.
+ *     and columns of zeroes change nothing. In FP8 they differ, so there every kernel uses wgmma.
  *  3. A GEMM deals the chunks of its columns out to gemm_chains() chains, like cards. Each chain is summed
  * from zero in rising order, and then the chains are added in rising order.
  *  4. Attention cuts a sequence into segments at fixed positions. Each starts a fresh softmax, which takes in
@@ -25,6 +25,7 @@
 enum {
     CHUNK_COLUMNS = 128,
     MAX_CHAINS = 8,
+    FP8_MAX_CHAINS = 4, /* with FP8 activations */
     CHAIN_LEAST_COLUMNS = 512,
     GEMV_LEAST_WARPS = 7, /* each has one chain of 16 weight rows, and waits for its own instructions */
     CHAINED_WEIGHT_ROWS = 132 * 128, /* 128 for each multiprocessor of an H100 */

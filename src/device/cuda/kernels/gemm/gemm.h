@@ -32,6 +32,21 @@ typedef struct GluTerms {
     float linear, cubic, limit, shift;
 } GluTerms;
 
+/* Activations as launch_quantise() leaves them. */
+typedef struct Fp8Rows {
+    uint8_t *elements; /* [rows][fp8_pitch()], ending in zeroes */
+    float *scales;     /* [rows] */
+} Fp8Rows;
+
+NUMERICS_FUNCTION int fp8_pitch(int columns) {
+    return (columns + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS * CHUNK_COLUMNS;
+}
+
+/* If so, launch_gemv_fp8() quantises `in` by itself. */
+static inline bool gemv_fp8_makes_rows(Tensor in) {
+    return in.rows <= GEMV_NORM_MAX_ROWS && in.rows * in.columns <= GEMM_MAX_COLUMNS;
+}
+
 typedef struct Gemm {
     Tensor out;
     Tensor in;
@@ -39,6 +54,7 @@ typedef struct Gemm {
     Epilogue epilogue;
     const float *bias; /* for each weight row, of every expert; may be NULL */
     GluTerms glu;      /* with EPILOGUE_ANY_GLU */
+    Fp8Rows fp8;       /* `in`, where the weights take FP8 */
 
     /* With experts, `out` has a row for each place. So has `in`, unless it is read by way of routes.sources.
      */
@@ -46,7 +62,7 @@ typedef struct Gemm {
     bool reads_sources;
     Routes routes;
 
-    /* Only in launch_gemv(), within GEMV_NORM_MAX_*: `in` is made as launch_add_norm() would with these. */
+    /* Only in the GEMVs, within GEMV_NORM_MAX_*: `in` is made as launch_add_norm() would with these. */
     bool normalizes;
     AddNorm add_norm;
     CollectiveCounters counters;
@@ -58,14 +74,20 @@ typedef struct Gemm {
 } Gemm;
 
 /* Up to GEMV_MAX_ROWS rows, or as many in each group. */
-LAUNCHER cudaError_t prepare_gemv(DataType type, Hardware hardware);
+LAUNCHER cudaError_t prepare_gemv(DataType type, DataType weight_type, Hardware hardware);
 LAUNCHER cudaError_t launch_gemv(Launch launch, Gemm gemm);
 /* Any number of rows. Groups have 64 or 128. */
-LAUNCHER cudaError_t prepare_gemm_mma(DataType type, Hardware hardware);
+LAUNCHER cudaError_t prepare_gemm_mma(DataType type, DataType weight_type, Hardware hardware);
 LAUNCHER cudaError_t launch_gemm_mma(Launch launch, Gemm gemm);
 /* The same on Hopper, but never by way of routes.sources. */
-LAUNCHER cudaError_t prepare_gemm_wgmma(DataType type, Hardware hardware);
+LAUNCHER cudaError_t prepare_gemm_wgmma(DataType type, DataType weight_type, Hardware hardware);
 LAUNCHER cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm);
+
+/* Where the weights take FP8, on Hopper: this for up to GEMV_MAX_ROWS rows, and launch_gemm_wgmma() for more.
+ */
+LAUNCHER cudaError_t prepare_gemv_fp8(DataType type, DataType weight_type, Hardware hardware);
+LAUNCHER cudaError_t launch_gemv_fp8(Launch launch, Gemm gemm);
+LAUNCHER cudaError_t launch_quantise(Launch launch, Tensor in, Fp8Rows fp8);
 
 /* Each packs whole bands in place, given a copy of their elements or of their scales as they were loaded. */
 LAUNCHER cudaError_t launch_pack_elements(Launch launch, Tensor weight, const void *loaded,

@@ -140,8 +140,8 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
 
 } // namespace
 
-cudaError_t prepare_gemm_mma(DataType type, Hardware hardware) {
-    return with_all_weights(type, [&](auto element, auto weights) {
+cudaError_t prepare_gemm_mma(DataType type, DataType weight_type, Hardware hardware) {
+    return with_weights(type, weight_type, [&](auto element, auto weights) {
         using T = decltype(element);
         constexpr DataType W = decltype(weights)::value;
         return allow_most_shared(gemm_mma<T, W, 64>, hardware)

@@ -6,16 +6,12 @@
  * Instead of fetching activations, a block may make them itself from the residual.
  *
  * Weights are on their way before the previous kernel has ended, which keeps memory busy in between. */
-#include "device/cuda/kernels/math/add_norm.cuh"
-#include "operands.cuh"
+#include "gemv.cuh"
 
 namespace {
 
-constexpr int CONSUMER_WARPS = NORM_THREADS / WARP;
 constexpr int COPYING_WARPS = 4; /* feeders, without TMA */
 constexpr int MOST_THREADS = NORM_THREADS + COPYING_WARPS * WARP;
-constexpr int MOST_SLOTS = 8;
-constexpr int FIRST_SLOTS = 2; /* in flight before the activations are made */
 
 /* Each begins at a multiple of 128 bytes: this, the slots, activations that the block makes, and the chains'
  * sums. */
@@ -24,34 +20,10 @@ struct alignas(128) Header {
     float squares[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
 };
 
-struct Plan {
-    WeightMaps maps[2]; /* for jobs with all tiles, and with one fewer */
-    WeightBoxes boxes;
+struct Plan : GemvPlan {
     bool uses_tma;
     int first_feeder; /* thread */
-    int rows;         /* of a group, at most */
-    int tiles;        /* of a job, at most */
-    int chains;
-    int group_jobs, jobs;
-    int full_jobs;     /* of a group; the others have one tile fewer */
-    int stage_columns; /* as many chunks for each chain */
-    int slots, slot_bytes;
-    int pitch; /* of a row of activations; padded against bank conflicts */
-    int made_offset, sums_offset;
-};
-
-struct Job {
-    RowGroup group;
-    int first_tile, tiles;
-
-    /* The group is empty beyond the last job. */
-    __device__ Job(const Gemm &gemm, const Plan &plan, int index) : group() {
-        int number = gemm.experts > 0 ? index / plan.group_jobs : 0, own = index - number * plan.group_jobs;
-        first_tile = own * plan.tiles - max(own - plan.full_jobs, 0);
-        tiles = plan.tiles - (own >= plan.full_jobs);
-        if (index < plan.jobs)
-            group = row_group(gemm, number, GEMV_MAX_ROWS);
-    }
+    int pitch;        /* of a row of activations; padded against bank conflicts */
 };
 
 /* ---- The feeders */
@@ -66,8 +38,6 @@ template <int BITS> class Feeder {
     __device__ void run() {
         int early = 0;
         for_each_stage([&](const Job &job, int column, int) {
-            /* A multiprocessor gets what it asks for in order, and activations must not queue behind too
-             * much. */
             if (gemm.normalizes && early >= FIRST_SLOTS)
                 header.filled[early - FIRST_SLOTS].await(0);
             fetch_weights(job, column, early);
@@ -165,7 +135,6 @@ template <int BITS> class Feeder {
 
 /* ---- The consumers. N is the number of 8 rows that they take. */
 
-/* Every block works the norm out for itself, which is quicker than waiting for a kernel that does it once. */
 template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &plan, Header &header) {
     constexpr int CHUNK_PACKS = CHUNK_COLUMNS / PACK;
     auto made = [&](int row, int pack) -> Pack<T> & {
@@ -175,18 +144,15 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
     RowNorm<T, GEMV_NORM_MAX_COLUMNS / PACK / NORM_THREADS> norm(gemm.add_norm);
     int row = threadIdx.x / CHUNK_PACKS, beyond = norm.packs + threadIdx.x % CHUNK_PACKS;
     if (row < gemm.in.rows && beyond < blocks_for(norm.packs, CHUNK_PACKS) * CHUNK_PACKS)
-        made(row, beyond) = {};                                 /* the rest of the last chunk */
-    bool writes = threadIdx.x / WARP % gridDim.x == blockIdx.x; /* blocks share what only one must do */
+        made(row, beyond) = {}; /* the rest of the last chunk */
     wait_for_previous();
 #pragma unroll 1
     for (row = 0; row < gemm.in.rows; row++)
         norm.run(
-            row, writes, header.squares[row], [&](int pack) { return norm.partial(row, pack); },
+            row, writes_norm(), header.squares[row], [&](int pack) { return norm.partial(row, pack); },
             [&](int pack, Pack<T> normed) { made(row, pack) = normed; });
     meet(NORM_THREADS);
-    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == NORM_THREADS - 1)
-        mark_collective(gemm.counters, gemm.mark);
-    __syncwarp();
+    mark_norm(gemm);
 }
 
 /* `rows` are the addresses that the lane gives ldmatrix for the chunk's first 32 columns, less `rows_offset`.
@@ -230,12 +196,8 @@ __device__ void multiply_chunk(float (&sums)[N][4], const TileReader<T, W> &tile
 /* The warps of a tile are neighbours. The first gets the totals. */
 template <int N>
 __device__ void add_chains(float (&sums)[N][4], const Plan &plan, Header &header, int warp, int tile) {
-    struct alignas(16) LaneSums {
-        float of[N][4];
-    };
-    auto own =
-        reinterpret_cast<LaneSums *>(reinterpret_cast<char *>(&header) + plan.sums_offset) + threadIdx.x;
-    *own = reinterpret_cast<LaneSums &>(sums);
+    LaneSums<N> *own = own_sums<N>(plan, &header);
+    *own = reinterpret_cast<LaneSums<N> &>(sums);
     meet(plan.chains * WARP, 2 + tile);
     for (int chain = 1; warp == tile * plan.chains && chain < plan.chains; chain++)
         add_chain(sums, own[chain * WARP].of);
@@ -326,15 +288,6 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
 
 /* ---- Planning */
 
-/* Cuts a group's tiles into jobs of nearly one size, and so many that all blocks have as much to do. */
-void plan_jobs(Plan &plan, int tiles, int groups, int likely, int most, int multiprocessors) {
-    int turns = blocks_for(likely * blocks_for(tiles, most), multiprocessors);
-    plan.group_jobs = min(turns * multiprocessors / likely, tiles);
-    plan.jobs = groups * plan.group_jobs;
-    plan.tiles = blocks_for(tiles, plan.group_jobs);
-    plan.full_jobs = tiles - plan.group_jobs * (plan.tiles - 1);
-}
-
 int pitch_for(int columns) {
     return columns * sizeof(uint16_t) + sizeof(uint4);
 }
@@ -355,19 +308,14 @@ void plan_stage(Plan &plan, const Gemm &gemm, int chunks, int room) {
     plan.slots = min(room / plan.slot_bytes, MOST_SLOTS);
 }
 
-/* A block's part of shared memory. The usual one leaves room for a block of attention, and the one of 4-bit
- * weights for a GEMV in its gap. Two blocks of one kernel would halve their speed on one multiprocessor. So a
- * part is more than half, or the gap is all that there is. */
-constexpr int HALF = 114 << 10;
-
+/* Of shared memory. That of 4-bit weights leaves room for a GEMV in its gap. */
 int part_for(const Gemm &gemm) {
-    return (gemm.fills_gap ? 98 : type_bits(gemm.weight.type) == 4 ? 128 : 142) << 10;
+    return gemm.fills_gap ? 98 << 10 : type_bits(gemm.weight.type) == 4 ? 128 << 10 : USUAL_PART;
 }
 
 /* Returns the size of a block's shared memory. */
 int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     constexpr int STAGE_BYTES = 48 << 10;
-    constexpr int LEAST_SLOTS = 3, BOX_BYTES = 256 * CORE_BYTES; /* of a band, at most */
     int groups = group_count(gemm, GEMV_MAX_ROWS), tiles = tile_count(gemm);
     int chunks = blocks_for(gemm.in.columns, CHUNK_COLUMNS);
     int chunk_bytes = elements_size(gemm.weight.type, 2 * BAND_ROWS * CHUNK_COLUMNS); /* of a tile */
@@ -407,8 +355,8 @@ template <typename Body> cudaError_t with_kernel(DataType type, DataType weight_
 
 } // namespace
 
-cudaError_t prepare_gemv(DataType type, Hardware hardware) {
-    return with_all_weights(type, [&](auto element, auto weights) {
+cudaError_t prepare_gemv(DataType type, DataType weight_type, Hardware hardware) {
+    return with_weights(type, weight_type, [&](auto element, auto weights) {
         using T = decltype(element);
         constexpr DataType W = decltype(weights)::value;
         return allow_most_shared(gemv<T, W, 1>, hardware) ?: allow_most_shared(gemv<T, W, 2>, hardware);
@@ -423,9 +371,7 @@ cudaError_t launch_gemv(Launch launch, Gemm gemm) {
     plan.rows = gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows;
     plan.chains = chain_count(gemm);
     size_t shared_bytes = lay_out(plan, gemm, hardware);
-    bool is_mapped = !plan.uses_tma || (plan.boxes.map(hardware, &plan.maps[0], plan.tiles) &&
-                                        plan.boxes.map(hardware, &plan.maps[1], max(plan.tiles - 1, 1)));
-    if (plan.slots == 0 || !is_mapped)
+    if (plan.slots == 0 || (plan.uses_tma && !plan.map_weights(hardware)))
         return cudaErrorInvalidValue;
     Shape shape = {dim3(min(plan.jobs, hardware.multiprocessors)),
                    plan.first_feeder + (plan.uses_tma ? 1 : COPYING_WARPS) * WARP, shared_bytes};

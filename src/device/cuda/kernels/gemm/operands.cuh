@@ -6,7 +6,8 @@
 #include "device/cuda/kernels/math/epilogue.cuh"
 
 inline int chain_count(const Gemm &gemm) {
-    return gemm.experts > 0 ? 1 : gemm_chains(gemm.weight.rows, gemm.weight.columns);
+    int chains = gemm.experts > 0 ? 1 : gemm_chains(gemm.weight.rows, gemm.weight.columns);
+    return gemm.weight.takes_fp8 ? min(chains, (int)FP8_MAX_CHAINS) : chains;
 }
 
 inline int group_count(const Gemm &gemm, int group_rows) {

@@ -37,9 +37,18 @@ __global__ void pack_elements(uint4 *packed, const uint4 *loaded, int width, int
 
 template <typename T, DataType W>
 __global__ void pack_scales(uint32_t *packed, const float *loaded, int width, int count) {
-    if constexpr (BITS_IN<W> < 16)
-        if (int index = blockIdx.x * THREADS + threadIdx.x; index < count)
-            packed[index] = Dequantiser<T, W>::pack_scale(loaded[loaded_index(index, width)]);
+    int index = blockIdx.x * THREADS + threadIdx.x;
+    if (index >= count)
+        return;
+    if constexpr (float scale = loaded[loaded_index(index, width)]; BITS_IN<W> < 16)
+        packed[index] = Dequantiser<T, W>::pack_scale(scale);
+    else
+        packed[index] = __float_as_uint(scale);
+}
+
+/* What takes FP8 keeps its bits, as 16-bit weights do. */
+DataType packed_as(Tensor weight, DataType activations) {
+    return weight.takes_fp8 ? activations : weight.type;
 }
 
 } // namespace
@@ -47,7 +56,7 @@ __global__ void pack_scales(uint32_t *packed, const float *loaded, int width, in
 cudaError_t launch_pack_elements(Launch launch, Tensor weight, const void *loaded, DataType activations) {
     int width = elements_size(weight.type, weight.columns) / sizeof(uint4), count = weight.rows * width;
     launch.pdl = false;
-    return with_weights(activations, weight.type, [&](auto element, auto weights) {
+    return with_weights(activations, packed_as(weight, activations), [&](auto element, auto weights) {
         return enqueue(launch, {dim3(blocks_for(count, THREADS)), THREADS},
                        pack_elements<decltype(element), decltype(weights)::value>, (uint4 *)weight.data,
                        (const uint4 *)loaded, width, count);
@@ -57,7 +66,7 @@ cudaError_t launch_pack_elements(Launch launch, Tensor weight, const void *loade
 cudaError_t launch_pack_scales(Launch launch, Tensor weight, const float *loaded, DataType activations) {
     int width = tensor_groups(weight), count = weight.rows * width;
     launch.pdl = false;
-    return with_weights(activations, weight.type, [&](auto element, auto weights) {
+    return with_weights(activations, packed_as(weight, activations), [&](auto element, auto weights) {
         return enqueue(launch, {dim3(blocks_for(count, THREADS)), THREADS},
                        pack_scales<decltype(element), decltype(weights)::value>, (uint32_t *)weight.scales,
                        loaded, width, count);

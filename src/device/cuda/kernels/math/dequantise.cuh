@@ -207,11 +207,3 @@ template <typename Body> cudaError_t with_weights(DataType activations, DataType
         return weights == OWN ? body(element, WeightType<OWN>()) : cudaErrorInvalidValue;
     });
 }
-
-/* The same for each type of weights in turn. */
-template <typename Body> cudaError_t with_all_weights(DataType activations, Body body) {
-    cudaError_t status = cudaSuccess;
-    for (DataType weights : {activations, TYPE_FP8, TYPE_INT4, TYPE_INT8, TYPE_NVFP4, TYPE_MXFP4})
-        status = status ?: with_weights(activations, weights, body);
-    return status;
-}

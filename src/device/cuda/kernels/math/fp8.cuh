@@ -17,6 +17,10 @@ struct Fp8 {
     }
 };
 
+__device__ inline uint32_t fp8_pair(float first, float second) {
+    return __nv_cvt_float2_to_fp8x2(float2{first, second}, __NV_SATFINITE, __NV_E4M3);
+}
+
 /* In 16 bytes of a cache of C. */
 template <typename C> constexpr int CACHE_PACK = 16 / sizeof(C);
 /* In a word of it. */

@@ -45,6 +45,11 @@ __device__ inline uint64_t describe(uint32_t address, int rows_apart) {
     return (uint64_t)high << 32 | low;
 }
 
+/* Eight rows without the swizzle: 16 bytes of each lie together, and the next 16 come `apart` bytes on. */
+__device__ inline uint64_t describe_cores(uint32_t address, int apart) {
+    return address % (1 << 18) / 16 | apart / 16 << 16;
+}
+
 /* Comes between a thread's own writes to shared memory and the wgmmas that read them. */
 __device__ inline void publish_to_wgmma() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -91,26 +96,29 @@ __device__ inline void pin(uint4 &operand) {
 #define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
 #define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+#define C_8 "{%0, %1, %2, %3}"
+#define C_16 "{%0, %1, %2, %3, %4, %5, %6, %7}"
 #define C_32 "{" NAMES_10 ", %10, %11, %12, %13, %14, %15}"
 #define C_64 "{" NAMES_30 ", %30, %31}"
 #define C_128 "{" NAMES_60 ", %60, %61, %62, %63}"
 #define C_256 "{" NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127}"
 #define SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 1), SUMS_8(i + 2), SUMS_8(i + 3)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
 
-#define WGMMA_OF(TYPE, N, ADDS, REST, ...)                                                                   \
+#define WGMMA_OF(TYPE, K, N, ADDS, REST, ...)                                                                \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0;"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE C_##N ", " REST "; }"       \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32." TYPE "." TYPE C_##N ", " REST "; }"   \
                  : SUMS_##N(0)                                                                               \
                  : "r"((int)adds), "l"(b), __VA_ARGS__)
 #define WGMMA(...)                                                                                           \
     if constexpr (IS_HALF<T>)                                                                                \
-        WGMMA_OF("f16", __VA_ARGS__);                                                                        \
+        WGMMA_OF("f16", 16, __VA_ARGS__);                                                                    \
     else                                                                                                     \
-        WGMMA_OF("bf16", __VA_ARGS__)
+        WGMMA_OF("bf16", 16, __VA_ARGS__)
 
 /* `a` is in registers, or described as `b` is. A transposed `b` is [16][N]. */
 #define DEFINE_WGMMA(N, ADDS, B, A, A1, A2, A3, TRANSPOSED)                                                  \
@@ -127,3 +135,16 @@ DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+/* In FP8 the operands have 32 columns, and each register four where it had a pair. */
+#define DEFINE_WGMMA_FP8(N, ADDS, B, A, A1, A2, A3)                                                          \
+    __device__ inline void wgmma_fp8(float(&c)[N / 8][4], uint4 a, uint64_t b, bool adds) {                  \
+        WGMMA_OF("e4m3", 32, N, "%" #ADDS, "{%" #A ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", adds, 1, 1",   \
+                 "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                                    \
+    }
+
+DEFINE_WGMMA_FP8(8, 4, 5, 6, 7, 8, 9)
+DEFINE_WGMMA_FP8(16, 8, 9, 10, 11, 12, 13)
+DEFINE_WGMMA_FP8(32, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA_FP8(64, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA_FP8(128, 64, 65, 66, 67, 68, 69)

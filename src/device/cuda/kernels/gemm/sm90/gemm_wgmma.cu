@@ -2,12 +2,12 @@
  *
  * A block multiplies 8 tiles by one group of ROWS rows. One thread has TMA bring both into a pipeline of
  * slots. Each consumer warp takes a tile: it dequantises weights in registers while wgmma works on those
- * before. Three more warps write the results. Blocks stay, and take such jobs in turn.
+ * before, unless the rows are FP8 too. Three more warps write the results. Blocks stay, and take such jobs in
+ * turn.
  *
  * Where jobs are many, two blocks form a cluster and each fetches half of the rows for both; that saves
  * power, which is the limit there. Where they are few, each chain is a job of its own (split-K). */
-#include "device/cuda/kernels/common/sm90/wgmma.cuh"
-#include "device/cuda/kernels/gemm/operands.cuh"
+#include "fp8_chunk.cuh"
 
 namespace {
 
@@ -18,23 +18,30 @@ constexpr int LEAST_ROWS = 32, MOST_ROWS = 256;
 constexpr int MOST_WALKING_ROWS = 128;
 constexpr int ROW_BYTES = SLAB_COLUMNS * sizeof(uint16_t);
 
-/* In a slot. Small slabs go two at a time, or the feeder could not keep up. */
-__host__ __device__ constexpr int slabs_for(int bits, int rows) {
-    return rows < 128 || (rows == 128 && bits < 16) ? 2 : 1;
-}
-
-template <int BITS, int ROWS> struct alignas(ATOM_BYTES) Slot {
-    static constexpr int COLUMNS = slabs_for(BITS, ROWS) * SLAB_COLUMNS;
-    static constexpr int SCALE_BYTES = BITS < 16 ? COLUMNS / GROUP_MULTIPLE * BAND_SCALE_BYTES : 0;
-    char rows[slabs_for(BITS, ROWS)][ROWS * ROW_BYTES];
-    char weights[2 * TILES * (band_bytes(BITS, COLUMNS) + SCALE_BYTES)];
+/* What tells one kernel from another. FP8 says that the rows are. */
+template <DataType WEIGHTS, int GROUP_ROWS, bool ARE_FP8> struct Tiling {
+    static constexpr DataType W = WEIGHTS;
+    static constexpr int BITS = BITS_IN<W>, ROWS = GROUP_ROWS;
+    static constexpr bool FP8 = ARE_FP8;
+    /* In a slot. Small slabs go two at a time, or the feeder could not keep up. */
+    static constexpr int SLABS = FP8 || ROWS < 128 || (ROWS == 128 && BITS < 16) ? 2 : 1;
+    static constexpr int COLUMNS = SLABS * SLAB_COLUMNS;
+    static constexpr int IN_BYTES = FP8 ? 1 : 2;
+    static constexpr int BOXES = COLUMNS * IN_BYTES / ROW_BYTES; /* of rows */
 };
 
-template <int BITS, int ROWS> struct Shared {
+template <typename L> struct alignas(ATOM_BYTES) Slot {
+    static constexpr int SCALE_BYTES = L::BITS < 16 ? L::COLUMNS / GROUP_MULTIPLE * BAND_SCALE_BYTES : 0;
+    char rows[L::BOXES][L::ROWS * ROW_BYTES];
+    char weights[2 * TILES * (band_bytes(L::BITS, L::COLUMNS) + SCALE_BYTES)];
+};
+
+template <typename L> struct Shared {
+    static constexpr int ROWS = L::ROWS;
     /* A result is 64 columns in 16 bits, in atoms: a job's upper ones, its lower ones, or their GLU. */
     static constexpr int RESULTS = ROWS == MOST_ROWS ? 1 : 2;
-    static constexpr int SLOTS = ((226 << 10) - RESULTS * ROWS * ROW_BYTES) / sizeof(Slot<BITS, ROWS>);
-    Slot<BITS, ROWS> slots[SLOTS];
+    static constexpr int SLOTS = ((226 << 10) - RESULTS * ROWS * ROW_BYTES) / sizeof(Slot<L>);
+    Slot<L> slots[SLOTS];
     char results[RESULTS][ROWS * ROW_BYTES];
     int3 places[RESULTS]; /* of each result: its first row, its rows (-1 after the last), its first column */
     Barrier filled[SLOTS], emptied[SLOTS], handed[RESULTS], written[RESULTS];
@@ -92,26 +99,25 @@ template <int COLUMNS, typename Visit> __device__ void walk(const Gemm &gemm, co
     }
 }
 
-template <int BITS, int ROWS>
-__device__ void feed(const Gemm &gemm, const Plan &plan, Shared<BITS, ROWS> &shared) {
-    constexpr int SLABS = slabs_for(BITS, ROWS), SLOTS = Shared<BITS, ROWS>::SLOTS;
+template <typename L> __device__ void feed(const Gemm &gemm, const Plan &plan, Shared<L> &shared) {
+    constexpr int ROWS = L::ROWS, SLOTS = Shared<L>::SLOTS;
     auto fetch_weights = [&](const Job &job, int column, int slot) {
         arrive_expecting(shared.filled[slot],
-                         plan.boxes.bytes(TILES) + SLABS * plan.fetched_rows * ROW_BYTES);
-        plan.boxes.tma<BITS>(plan.maps, shared_address(shared.slots[slot].weights),
-                             band_of(gemm, job.group.expert, job.first_tile, 0),
-                             band_of(gemm, job.group.expert, job.first_tile, 1), column, shared.filled[slot],
-                             cache_policy(plan.groups == 1));
+                         plan.boxes.bytes(TILES) + L::BOXES * plan.fetched_rows * ROW_BYTES);
+        plan.boxes.tma<L::BITS>(plan.maps, shared_address(shared.slots[slot].weights),
+                                band_of(gemm, job.group.expert, job.first_tile, 0),
+                                band_of(gemm, job.group.expert, job.first_tile, 1), column,
+                                shared.filled[slot], cache_policy(plan.groups == 1));
     };
     int early = 0;
-    walk<SLABS * SLAB_COLUMNS>(gemm, plan, [&](const Job &job, int column) {
+    walk<L::COLUMNS>(gemm, plan, [&](const Job &job, int column) {
         fetch_weights(job, column, early);
         return ++early < SLOTS;
     });
     wait_for_previous();
 
     Cursor at;
-    walk<SLABS * SLAB_COLUMNS>(gemm, plan, [&](const Job &job, int column) {
+    walk<L::COLUMNS>(gemm, plan, [&](const Job &job, int column) {
         if (early > 0) {
             early--;
         } else {
@@ -119,9 +125,9 @@ __device__ void feed(const Gemm &gemm, const Plan &plan, Shared<BITS, ROWS> &sha
             fetch_weights(job, column, at.slot);
         }
 #pragma unroll
-        for (int slab = 0; slab < SLABS; slab++) {
-            uint32_t rows = shared_address(shared.slots[at.slot].rows[slab]);
-            int2 corner = {(column + slab * SLAB_COLUMNS) * (int)sizeof(uint16_t), job.group.first};
+        for (int box = 0; box < L::BOXES; box++) {
+            uint32_t rows = shared_address(shared.slots[at.slot].rows[box]);
+            int2 corner = {column * L::IN_BYTES + box * ROW_BYTES, job.group.first};
             if (int own = blockIdx.x % 2 * ROWS / 2; plan.cluster == 2)
                 tma_load_for_both(rows + own * ROW_BYTES, plan.in, {corner.x, corner.y + own},
                                   shared.filled[at.slot]);
@@ -135,8 +141,7 @@ __device__ void feed(const Gemm &gemm, const Plan &plan, Shared<BITS, ROWS> &sha
 
 /* ---- The writers */
 
-template <int BITS, int ROWS>
-__device__ void write_results(const Tensor &out, Shared<BITS, ROWS> &shared, int own) {
+template <typename L> __device__ void write_results(const Tensor &out, Shared<L> &shared, int own) {
     constexpr int ROW_PACKS = SLAB_COLUMNS / PACK;
     int pack = own % ROW_PACKS, packs = out.columns / PACK;
     for (Cursor at;; at.advance(shared.RESULTS)) {
@@ -156,11 +161,12 @@ __device__ void write_results(const Tensor &out, Shared<BITS, ROWS> &shared, int
 
 /* ---- The consumers */
 
-template <typename T, DataType W, int ROWS> class Consumer {
-    static constexpr int BITS = BITS_IN<W>;
+template <typename T, typename L> class Consumer {
+    static constexpr DataType W = L::W;
+    static constexpr int ROWS = L::ROWS;
 
   public:
-    __device__ Consumer(const Gemm &operands, const Plan &laid_out, Shared<BITS, ROWS> &memory)
+    __device__ Consumer(const Gemm &operands, const Plan &laid_out, Shared<L> &memory)
         : gemm(operands), plan(laid_out), shared(memory) {
     }
 
@@ -188,10 +194,9 @@ template <typename T, DataType W, int ROWS> class Consumer {
 
   private:
     using Sums = float[ROWS / 8][4];
-    static constexpr int SLABS = slabs_for(BITS, ROWS);
     const Gemm &gemm;
     const Plan &plan;
-    Shared<BITS, ROWS> &shared;
+    Shared<L> &shared;
     const int tile = warp_index();
     const TileReader<T, W> reader = {plan.boxes, shared_address(shared.slots[0].weights), tile};
     Cursor at, result;
@@ -210,7 +215,7 @@ template <typename T, DataType W, int ROWS> class Consumer {
 
     /* The `slab`-th of the chunk that begins at `chunk`. It is in the cursor's slot. */
     __device__ __forceinline__ void load(Slab<T, W> &weights, int chunk, int slab) {
-        int inner = slab % SLABS;
+        int inner = slab % L::SLABS;
         if (inner == 0)
             shared.filled[at.slot].await(at.phase);
         reader.load(weights, at.slot * sizeof shared.slots[0], chunk + (slab - inner) * SLAB_COLUMNS,
@@ -219,7 +224,7 @@ template <typename T, DataType W, int ROWS> class Consumer {
 
     /* Half a slab is dequantised while wgmma works on the half before. Two
      * sets of registers take turns with the weights, one for each slab of a chunk. */
-    __device__ __forceinline__ void multiply_chain(Sums &sums, int chain) {
+    __device__ __forceinline__ void dequantise_and_multiply(Sums &sums, int chain) {
         constexpr int STEPS = SLAB_STEPS / 2;
         int chunk = chain * CHUNK_COLUMNS, previous = -1; /* the slot whose last wgmmas are still running */
         Slab<T, W> weights[2];
@@ -231,7 +236,7 @@ template <typename T, DataType W, int ROWS> class Consumer {
 #pragma unroll
             for (int slab = 0; slab < 2; slab++) {
                 uint64_t rows =
-                    describe(shared_address(shared.slots[at.slot].rows[slab % SLABS]), ATOM_BYTES);
+                    describe(shared_address(shared.slots[at.slot].rows[slab % L::SLABS]), ATOM_BYTES);
 #pragma unroll
                 for (int step = 0; step < SLAB_STEPS; step += STEPS) {
                     uint4 operands[STEPS];
@@ -240,9 +245,9 @@ template <typename T, DataType W, int ROWS> class Consumer {
                         pin(operands[i] = weights[slab].step(step + i));
                     bool adds = slab + step > 0 || previous >= 0;
                     if (step == SLAB_STEPS - STEPS) { /* the slab before this one is done */
-                        if (slab % SLABS == 0 && (slab > 0 || previous >= 0))
+                        if (slab % L::SLABS == 0 && (slab > 0 || previous >= 0))
                             release(previous);
-                        if (slab % SLABS == SLABS - 1) {
+                        if (slab % L::SLABS == L::SLABS - 1) {
                             previous = at.slot;
                             at.advance(shared.SLOTS);
                         }
@@ -264,6 +269,35 @@ template <typename T, DataType W, int ROWS> class Consumer {
         await_wgmmas<0>();
         pin(sums);
         release(previous);
+    }
+
+    /* While one warpgroup adds a chunk's products to its sums, the other has the tensor cores. */
+    __device__ __forceinline__ void multiply_fp8(Sums &sums, int chain) {
+        constexpr int PIECE = ROWS < 128 ? ROWS : 128; /* rows, for which there are registers */
+        float products[PIECE / 8][4] = {};
+        clear(sums);
+#pragma unroll 1
+        for (int column = chain * CHUNK_COLUMNS; column < gemm.in.columns;
+             column += plan.chains * CHUNK_COLUMNS, at.advance(shared.SLOTS)) {
+            uint64_t rows = describe(shared_address(shared.slots[at.slot].rows), ATOM_BYTES);
+            Fp8Chunk<T> chunk;
+            shared.filled[at.slot].await(at.phase);
+            chunk.load(reader, at.slot * sizeof shared.slots[0], column, 0);
+#pragma unroll
+            for (int first = 0; first < ROWS; first += PIECE) {
+                chunk.multiply(products, rows + first * ROW_BYTES / 16, 2);
+                if (first + PIECE == ROWS)
+                    release(at.slot);
+                chunk.add(sums + first / 8, products);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void multiply_chain(Sums &sums, int chain) {
+        if constexpr (L::FP8)
+            multiply_fp8(sums, chain);
+        else
+            dequantise_and_multiply(sums, chain);
     }
 
     template <typename Fill> __device__ __forceinline__ void hand_over(int3 place, Fill fill) {
@@ -296,6 +330,8 @@ template <typename T, DataType W, int ROWS> class Consumer {
     /* Tiles beyond the upper half are bands of the lower one, whose results are then written twice, alike. */
     __device__ __forceinline__ void finish(const Job &job, Sums &totals) {
         RowFactors<T, W>(gemm, job.group.expert, job.first_tile + tile).apply(totals);
+        if constexpr (L::FP8)
+            scale_rows(totals, gemm.fp8.scales + job.group.first, job.group.count);
         LaneEpilogue epilogue(gemm, job.group.expert, job.first_tile + tile);
         if (gemm.epilogue == EPILOGUE_GLU) {
             hand_over<EPILOGUE_GLU>(job, epilogue, totals, 0);
@@ -315,10 +351,10 @@ __device__ void meet_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-template <typename T, DataType W, int ROWS>
+template <typename T, typename L>
 __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
     gemm_wgmma(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm, SplitScratch scratch) {
-    auto &shared = shared_as<Shared<BITS_IN<W>, ROWS>>();
+    auto &shared = shared_as<Shared<L>>();
     if (threadIdx.x < shared.SLOTS) {
         shared.filled[threadIdx.x].init(1);
         shared.emptied[threadIdx.x].init(plan.cluster * TILES);
@@ -339,7 +375,7 @@ __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
 
     if (warp_index() < TILES) {
         take_registers();
-        Consumer<T, W, ROWS>(gemm, plan, shared).run(scratch);
+        Consumer<T, L>(gemm, plan, shared).run(scratch);
     } else {
         give_up_registers();
         if (int writer = threadIdx.x - (SPECIALISED_THREADS - WRITERS); writer >= 0)
@@ -357,9 +393,9 @@ __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
 /* Roughly, in cycles, as measured on an H200. */
 int duration(const Gemm &gemm, const Plan &plan, int multiprocessors) {
     int chunks = blocks_for(blocks_for(gemm.in.columns, CHUNK_COLUMNS), plan.splits);
-    int bytes =
-        elements_size(gemm.weight.type, 2 * TILES * BAND_ROWS * CHUNK_COLUMNS) + 2 * plan.rows * ROW_BYTES;
-    int chunk = max(max(7 * plan.rows + 250, bytes / 55), 500);
+    int rows = gemm.weight.takes_fp8 ? plan.rows / 2 : plan.rows; /* in 16 bits, that cost as much */
+    int bytes = elements_size(gemm.weight.type, 2 * TILES * BAND_ROWS * CHUNK_COLUMNS) + 2 * rows * ROW_BYTES;
+    int chunk = max(max(7 * rows + 250, bytes / 55), 500);
     int merging = plan.splits > 1 ? 3000 + 8 * (plan.splits + 1) * plan.rows : 0;
     return blocks_for(plan.jobs, multiprocessors) * (chunks * chunk + 500 + merging) + 6 * plan.rows;
 }
@@ -395,21 +431,29 @@ Plan choose_plan(const Gemm &gemm, int multiprocessors) {
 
 /* Calls `body` with the kernel, the size of its shared memory, and the columns of a slot. */
 template <typename T, DataType W, int ROWS = MOST_ROWS, typename Body>
-cudaError_t with_kernel(int rows, Body body) {
+cudaError_t with_kernel(int rows, bool is_fp8, Body body) {
     if constexpr (ROWS > LEAST_ROWS)
         if (rows < ROWS)
-            return with_kernel<T, W, ROWS / 2>(rows, body);
-    return body(gemm_wgmma<T, W, ROWS>, sizeof(Shared<BITS_IN<W>, ROWS>), Slot<BITS_IN<W>, ROWS>::COLUMNS);
+            return with_kernel<T, W, ROWS / 2>(rows, is_fp8, body);
+    auto with_tiling = [&](auto tiling) {
+        using L = decltype(tiling);
+        return body(gemm_wgmma<T, L>, sizeof(Shared<L>), L::COLUMNS);
+    };
+    return is_fp8 ? with_tiling(Tiling<W, ROWS, W == TYPE_FP8>()) : with_tiling(Tiling<W, ROWS, false>());
 }
 
 } // namespace
 
-cudaError_t prepare_gemm_wgmma(DataType type, Hardware) {
-    return with_all_weights(type, [](auto element, auto weights) {
+cudaError_t prepare_gemm_wgmma(DataType type, DataType weight_type, Hardware) {
+    return with_weights(type, weight_type, [](auto element, auto weights) {
         cudaError_t status = cudaSuccess;
-        for (int rows = LEAST_ROWS; rows <= MOST_ROWS && status == cudaSuccess; rows *= 2)
-            status = with_kernel<decltype(element), decltype(weights)::value>(
-                rows, [](auto kernel, size_t bytes, int) { return prepare_specialised(kernel, bytes); });
+        for (int rows = LEAST_ROWS; rows <= MOST_ROWS; rows *= 2)
+            for (bool is_fp8 : {false, true})
+                status = status
+                             ?: with_kernel<decltype(element), decltype(weights)::value>(
+                                    rows, is_fp8, [](auto kernel, size_t bytes, int) {
+                                        return prepare_specialised(kernel, bytes);
+                                    });
         return status;
     });
 }
@@ -418,11 +462,12 @@ cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm) {
     const Hardware &hardware = launch.hardware;
     Plan plan = choose_plan(gemm, hardware.multiprocessors);
     int blocks = min(hardware.multiprocessors / plan.cluster, plan.jobs) * plan.cluster;
-    size_t row_bytes = elements_size(gemm.in.type, gemm.in.columns);
+    bool is_fp8 = gemm.weight.takes_fp8;
+    size_t row_bytes = is_fp8 ? fp8_pitch(gemm.in.columns) : elements_size(gemm.in.type, gemm.in.columns);
     auto start = [&](auto kernel, size_t bytes, int columns) {
         plan.boxes = WeightBoxes(gemm, TILES, columns);
         bool is_mapped = plan.boxes.map(hardware, &plan.maps, TILES) &&
-                         map_tensor(hardware, &plan.in, gemm.in.data,
+                         map_tensor(hardware, &plan.in, is_fp8 ? gemm.fp8.elements : gemm.in.data,
                                     {{row_bytes, 1, ROW_BYTES},
                                      {(size_t)gemm.in.rows, row_bytes, plan.fetched_rows / plan.cluster}},
                                     true);
@@ -430,6 +475,6 @@ cudaError_t launch_gemm_wgmma(Launch launch, Gemm gemm) {
         return is_mapped ? enqueue(launch, shape, kernel, plan, gemm, launch.scratch) : cudaErrorInvalidValue;
     };
     return with_weights(gemm.in.type, gemm.weight.type, [&](auto element, auto weights) {
-        return with_kernel<decltype(element), decltype(weights)::value>(plan.rows, start);
+        return with_kernel<decltype(element), decltype(weights)::value>(plan.rows, is_fp8, start);
     });
 }

@@ -1,0 +1,261 @@
+/* The GEMV and skinny GEMMs with FP8 activations, and the kernel that quantises rows for any GEMM.
+ *
+ * It works as ../gemv.cu does, but on wgmma, since mma.sync rounds FP8 sums in another way. The warps of a
+ * warpgroup share their activations, so they have the same chain of four tiles. A block quantises a row or
+ * two by itself; more come by TMA. */
+#include "device/cuda/kernels/gemm/gemv.cuh"
+#include "device/cuda/kernels/math/quantise.cuh"
+#include "fp8_chunk.cuh"
+
+namespace {
+
+constexpr int WARPGROUPS = NORM_THREADS / WARPGROUP, GROUP_TILES = WARPGROUP / WARP;
+static_assert(FP8_MAX_CHAINS <= WARPGROUPS);
+
+/* It is followed by the slots, each of activations and then weights, by made rows, and by the chains' sums.
+ */
+struct alignas(ATOM_BYTES) Header {
+    Barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
+    float squares[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
+    uint32_t maxima[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
+    float scales[GEMV_NORM_MAX_ROWS];
+};
+
+struct Plan : GemvPlan {
+    CUtensorMap in; /* a box is a stage, as an atom for each chunk and 8 rows */
+    int warps;      /* that multiply */
+    int rows_bytes; /* of a slot; 0 where the block makes its rows */
+};
+
+__device__ void feed(const Gemm &gemm, const Plan &plan, Header &header) {
+    auto for_each_stage = [&](auto visit) {
+        for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x)
+            for (int column = 0; column < gemm.in.columns; column += plan.stage_columns)
+                if (!visit(Job(gemm, plan, index), column))
+                    return;
+    };
+    auto address_of = [&](int slot) { return shared_address(&header + 1) + slot * plan.slot_bytes; };
+    auto fetch_weights = [&](const Job &job, int column, int slot) {
+        arrive_expecting(header.filled[slot], plan.boxes.bytes(job.tiles) + plan.rows_bytes);
+        plan.boxes.tma<8>(plan.maps[plan.tiles - job.tiles], address_of(slot) + plan.rows_bytes,
+                          band_of(gemm, 0, job.first_tile, 0), band_of(gemm, 0, job.first_tile, 1), column,
+                          header.filled[slot], cache_policy(true));
+    };
+    int early = 0;
+    for_each_stage([&](const Job &job, int column) {
+        if (plan.rows_bytes == 0 && early >= FIRST_SLOTS)
+            header.filled[early - FIRST_SLOTS].await(0);
+        fetch_weights(job, column, early);
+        return ++early < plan.slots;
+    });
+    wait_for_previous();
+    Cursor at;
+    for_each_stage([&](const Job &job, int column) {
+        if (early-- <= 0) {
+            header.emptied[at.slot].await(at.phase - 1);
+            fetch_weights(job, column, at.slot);
+        }
+        if (plan.rows_bytes > 0)
+            tma_load(address_of(at.slot), plan.in, {0, column / CHUNK_COLUMNS}, header.filled[at.slot],
+                     cache_policy(false));
+        at.advance(plan.slots);
+        return true;
+    });
+}
+
+/* Made rows lie as [16 columns][rows][16 bytes]. wgmma takes the bytes after them for six or seven more rows,
+ * whose results nobody reads. */
+template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &plan, Header &header) {
+    constexpr int CHUNK_PACKS = CHUNK_COLUMNS / PACK;
+    static_assert(GEMV_NORM_MAX_COLUMNS == 2 * PACK * NORM_THREADS);
+    const int packs = gemm.in.columns / PACK;
+    uint2 *made = reinterpret_cast<uint2 *>(reinterpret_cast<char *>(&header) + plan.made_offset);
+    auto take_for = [&](int row) {
+        return
+            [=, &plan](int pack, uint2 bytes) { made[(pack / 2 * plan.rows + row) * 2 + pack % 2] = bytes; };
+    };
+    auto end_row = [&](int row, float scale) {
+        if (int pack = packs + threadIdx.x; pack < blocks_for(packs, CHUNK_PACKS) * CHUNK_PACKS)
+            take_for(row)(pack, {});
+        if (threadIdx.x == 0)
+            header.scales[row] = scale;
+    };
+    if (gemm.normalizes) {
+        const RowNorm<T, 2> norm(gemm.add_norm);
+        wait_for_previous();
+#pragma unroll 1
+        for (int row = 0; row < plan.rows; row++) {
+            Pack<T> first = {}, second = {};
+            norm.run(
+                row, writes_norm(), header.squares[row], [&](int pack) { return norm.partial(row, pack); },
+                [&](int pack, Pack<T> normed) {
+                    first = pack < NORM_THREADS ? normed : first;
+                    second = pack < NORM_THREADS ? second : normed;
+                });
+            auto each = [&](auto visit) {
+                if (norm.own(0) < packs)
+                    visit(norm.own(0), first);
+                if (norm.own(1) < packs)
+                    visit(norm.own(1), second);
+            };
+            end_row(row, quantise_row<T>(header.maxima[row], each, take_for(row)));
+        }
+    } else {
+        wait_for_previous();
+#pragma unroll 1
+        for (int row = 0; row < plan.rows; row++)
+            end_row(row, quantise_row<T>(header.maxima[row], gemm.in, row, take_for(row)));
+    }
+    publish_to_wgmma();
+    meet(NORM_THREADS);
+    if (gemm.normalizes)
+        mark_norm(gemm);
+}
+
+/* The warps of chain 0 get the totals. */
+template <int N>
+__device__ void add_chains(float (&sums)[N][4], const Plan &plan, Header &header, int chain) {
+    LaneSums<N> *own = own_sums<N>(plan, &header);
+    *own = reinterpret_cast<LaneSums<N> &>(sums);
+    meet(plan.warps * WARP, 2);
+    for (int other = 1; chain == 0 && other < plan.chains; other++)
+        add_chain(sums, own[other * WARPGROUP].of);
+    meet(plan.warps * WARP, 2); /* the next job may overwrite them */
+}
+
+template <typename T, int N>
+__device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int warp) {
+    const int chain = warp / GROUP_TILES % plan.chains;
+    const int tile = warp / GROUP_TILES / plan.chains * GROUP_TILES + warp % GROUP_TILES;
+    const uint32_t slots = shared_address(&header + 1);
+    const TileReader<T, TYPE_FP8> reader(plan.boxes, slots + plan.rows_bytes, min(tile, plan.tiles - 1));
+    const bool are_made = plan.rows_bytes == 0;
+    const uint64_t rows = are_made
+                              ? describe_cores(shared_address(&header) + plan.made_offset, 16 * plan.rows)
+                              : describe(slots, ATOM_BYTES);
+    Cursor at;
+    for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x) {
+        const Job job(gemm, plan, index);
+        const LaneEpilogue epilogue(gemm, 0, job.first_tile + tile);
+        float sums[N][4] = {}, products[N][4] = {};
+#pragma unroll 1
+        for (int first = 0; first < gemm.in.columns; first += plan.stage_columns, at.advance(plan.slots)) {
+            uint32_t offset = at.slot * plan.slot_bytes;
+            int end = min(plan.stage_columns, gemm.in.columns - first);
+            header.filled[at.slot].await(at.phase);
+#pragma unroll 1
+            for (int column = chain * CHUNK_COLUMNS; column < end; column += plan.chains * CHUNK_COLUMNS) {
+                Fp8Chunk<T> chunk;
+                chunk.load(reader, offset, first, column);
+                uint32_t along = are_made ? (first + column) * plan.rows : offset + column * 8 * N;
+                chunk.multiply(products, rows + along / 16, are_made ? 2 * plan.rows : 2);
+                chunk.add(sums, products);
+            }
+            header.emptied[at.slot].arrive_as_warp();
+        }
+        if (plan.chains > 1)
+            add_chains(sums, plan, header, chain);
+        if (chain == 0 && tile < job.tiles) {
+            scale_rows(sums, are_made ? header.scales : gemm.fp8.scales, plan.rows);
+            epilogue.store<T>(gemm, sums, 0, plan.rows);
+        }
+    }
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(NORM_THREADS + WARP, 1)
+    gemv_fp8(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
+    Header &header = shared_as<Header>();
+    if (threadIdx.x < MOST_SLOTS) {
+        header.filled[threadIdx.x].init(1);
+        header.emptied[threadIdx.x].init(plan.warps);
+        publish_barriers();
+    } else if (threadIdx.x == NORM_THREADS) {
+        for (const WeightMaps &maps : plan.maps) {
+            prefetch_map(maps.elements);
+            prefetch_map(maps.scales);
+        }
+    }
+    __syncthreads();
+    let_next_start();
+    const int warp = warp_index();
+    if (threadIdx.x == NORM_THREADS)
+        feed(gemm, plan, header);
+    if (warp < CONSUMER_WARPS && plan.rows_bytes == 0)
+        make_rows<T>(gemm, plan, header);
+    if (warp < plan.warps)
+        consume<T, N>(gemm, plan, header, warp);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(NORM_THREADS) quantise(const __grid_constant__ Tensor in, Fp8Rows fp8) {
+    __shared__ uint32_t maxima[NORM_THREADS / WARP];
+    let_next_start();
+    wait_for_previous();
+    uint2 *out = reinterpret_cast<uint2 *>(fp8.elements + (size_t)blockIdx.x * fp8_pitch(in.columns));
+    float scale = quantise_row<T>(maxima, in, blockIdx.x, [&](int pack, uint2 bytes) { out[pack] = bytes; });
+    if (int pack = in.columns / PACK + threadIdx.x; pack < fp8_pitch(in.columns) / PACK)
+        out[pack] = {};
+    if (threadIdx.x == 0)
+        fp8.scales[blockIdx.x] = scale;
+}
+
+/* Returns the size of a block's shared memory. */
+int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
+    plan.rows = gemm.in.rows;
+    plan.chains = chain_count(gemm);
+    plan_jobs(plan, tile_count(gemm), 1, 1, WARPGROUPS / plan.chains * GROUP_TILES, hardware.multiprocessors);
+    plan.warps = blocks_for(plan.tiles, GROUP_TILES) * GROUP_TILES * plan.chains;
+    const bool makes_rows = gemv_fp8_makes_rows(gemm.in);
+    const int eights = blocks_for(plan.rows, 8), chunk_rows_bytes = makes_rows ? 0 : eights * ATOM_BYTES;
+    const int made_bytes = makes_rows ? plan.rows * fp8_pitch(gemm.in.columns) + CORE_BYTES : 0;
+    const int sums_bytes = plan.chains > 1 ? plan.warps * WARP * eights * sizeof(float4) : 0;
+    const int fixed_bytes = sizeof(Header) + made_bytes + sums_bytes, room = USUAL_PART - fixed_bytes;
+
+    /* The largest stage that leaves a slot to spare, and then stages of one size. */
+    int chunk_bytes = plan.tiles * 2 * (band_bytes(8, CHUNK_COLUMNS) + BAND_SCALE_BYTES) + chunk_rows_bytes;
+    int most = min(room / (LEAST_SLOTS + 1) / chunk_bytes, BOX_BYTES / band_bytes(8, CHUNK_COLUMNS));
+    int chain_chunks = blocks_for(blocks_for(gemm.in.columns, CHUNK_COLUMNS), plan.chains);
+    int chunks = plan.chains * blocks_for(chain_chunks, blocks_for(chain_chunks, max(most / plan.chains, 1)));
+    plan.stage_columns = chunks * CHUNK_COLUMNS;
+    plan.boxes = WeightBoxes(gemm, plan.tiles, plan.stage_columns);
+    plan.rows_bytes = chunks * chunk_rows_bytes;
+    plan.slot_bytes = blocks_for(plan.rows_bytes + plan.boxes.size(), ATOM_BYTES) * ATOM_BYTES;
+    plan.slots = min(max(room / plan.slot_bytes, LEAST_SLOTS), MOST_SLOTS);
+    plan.made_offset = sizeof(Header) + plan.slots * plan.slot_bytes;
+    plan.sums_offset = plan.made_offset + made_bytes;
+    return max(plan.sums_offset + sums_bytes, HALF);
+}
+
+} // namespace
+
+cudaError_t prepare_gemv_fp8(DataType type, DataType, Hardware hardware) {
+    return with_type(type, [&](auto element) {
+        using T = decltype(element);
+        return allow_most_shared(gemv_fp8<T, 1>, hardware) ?: allow_most_shared(gemv_fp8<T, 2>, hardware) ?: load_now(quantise<T>);
+    });
+}
+
+cudaError_t launch_gemv_fp8(Launch launch, Gemm gemm) {
+    const Hardware &hardware = launch.hardware;
+    Plan plan = {};
+    size_t shared_bytes = lay_out(plan, gemm, hardware), pitch = fp8_pitch(gemm.in.columns);
+    if (!plan.map_weights(hardware) ||
+        !map_tensor(hardware, &plan.in, gemm.fp8.elements,
+                    {{CHUNK_COLUMNS, 1, CHUNK_COLUMNS},
+                     {(size_t)plan.rows, pitch, blocks_for(plan.rows, 8) * 8},
+                     {pitch / CHUNK_COLUMNS, CHUNK_COLUMNS, plan.stage_columns / CHUNK_COLUMNS}},
+                    true))
+        return cudaErrorInvalidValue;
+    Shape shape = {dim3(min(plan.jobs, hardware.multiprocessors)), NORM_THREADS + WARP, shared_bytes};
+    return with_type(gemm.in.type, [&](auto element) {
+        using T = decltype(element);
+        return enqueue(launch, shape, plan.rows > 8 ? gemv_fp8<T, 2> : gemv_fp8<T, 1>, plan, gemm);
+    });
+}
+
+cudaError_t launch_quantise(Launch launch, Tensor in, Fp8Rows fp8) {
+    return with_type(in.type, [&](auto element) {
+        return enqueue(launch, {dim3(in.rows), NORM_THREADS}, quantise<decltype(element)>, in, fp8);
+    });
+}
