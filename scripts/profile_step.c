@@ -77,6 +77,7 @@ static double time_step(Device *device, Model *model, const Step *step) {
     device->ops->capture_begin(device);
     model_run_layers(model, step->token_count, step->decode_count ? STEP_DECODE : STEP_MIXED);
     model_run_head(model, step->sample_count);
+    model_run_sampler(model, step->sample_count);
     int graph = device->ops->capture_end(device);
 
     double best = 1e9;

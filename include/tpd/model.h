@@ -57,11 +57,12 @@ bool model_load(Model *model, Progress *progress, LoadObserver *observer, void *
 /* The end of model_load(), for weights that came another way: lets the device pack its matrices. */
 void model_pack(Model *model);
 
-/* The forward pass over the device's current step, in two parts so that each has graphs of its own sizes. */
+/* The forward pass over the device's current step, in parts so that each has graphs of its own sizes. */
 void model_run_layers(Model *model, int rows, StepKind kind);
 void model_run_head(Model *model, int samples);
+void model_run_sampler(Model *model, int samples); /* only this needs the logit edits */
 
-/* ---- Speculation. These follow model_run_head(), in this order. */
+/* ---- Speculation. These follow model_run_sampler(), in this order. */
 
 /* Finds which drafts stand, and takes those rows into the recurrent states. */
 void model_settle_rounds(Model *model);

@@ -8,9 +8,8 @@
 #include "engine/stamps.h"
 
 enum {
-    /* Larger decode steps use the mixed graphs. That costs them little, and saves graphs. */
-    SHARED_FROM = 64,
-    SMALLEST_ROUND = 4, /* rounds with drafts use them too */
+    SMALLEST_CHUNK = 64, /* of the mixed graphs, */
+    SMALLEST_ROUND = 4,  /* unless rounds with drafts use them too */
     NOT_CAPTURED = -1,
 };
 
@@ -28,24 +27,22 @@ static void settle_rounds(Model *model, int rows) {
 }
 
 static void (*const parts[GRAPH_PART_COUNT])(Model *model, int rows) = {
-    [GRAPH_MIXED] = run_mixed,
-    [GRAPH_DECODE] = run_decode,
-    [GRAPH_HEAD] = model_run_head,
-    [GRAPH_ROUNDS] = settle_rounds,
-    [GRAPH_CONTEXT] = model_run_context,
-    [GRAPH_DRAFTER] = model_run_drafter,
-    [GRAPH_PROPOSALS] = model_run_proposals,
+    [GRAPH_MIXED] = run_mixed,           [GRAPH_DECODE] = run_decode,
+    [GRAPH_HEAD] = model_run_head,       [GRAPH_SAMPLER] = model_run_sampler,
+    [GRAPH_ROUNDS] = settle_rounds,      [GRAPH_CONTEXT] = model_run_context,
+    [GRAPH_DRAFTER] = model_run_drafter, [GRAPH_PROPOSALS] = model_run_proposals,
 };
 
 /* How many rows the step gives each part; 0 where it does not run. */
 static int rows_for(const Rank *rank, const Step *step, GraphPart part) {
-    bool only_decodes = step->decode_count == step->sequence_count && step->token_count <= SHARED_FROM;
+    bool only_decodes = step->decode_count == step->sequence_count;
     switch (part) {
     case GRAPH_MIXED:
         return only_decodes ? 0 : step->token_count;
     case GRAPH_DECODE:
         return only_decodes ? step->token_count : 0;
     case GRAPH_HEAD:
+    case GRAPH_SAMPLER:
         return step->sample_count;
     case GRAPH_ROUNDS:
         return step->record_count > 0 || model_pass_shape(rank->model, step).rows > 0;
@@ -85,9 +82,9 @@ void graphs_choose_sizes(Rank *rank) {
         return;
     const DeviceLimits *limits = &rank->pool->limits;
     rank->graphs[GRAPH_MIXED] =
-        sizes_between(limits->drafts > 0 ? SMALLEST_ROUND : SHARED_FROM, limits->tokens);
-    rank->graphs[GRAPH_DECODE] = sizes_between(1, MIN(limits->sequences, SHARED_FROM));
-    rank->graphs[GRAPH_HEAD] = sizes_between(1, limits->samples);
+        sizes_between(limits->drafts > 0 ? SMALLEST_ROUND : SMALLEST_CHUNK, limits->tokens);
+    rank->graphs[GRAPH_DECODE] = sizes_between(1, limits->sequences);
+    rank->graphs[GRAPH_HEAD] = rank->graphs[GRAPH_SAMPLER] = sizes_between(1, limits->samples);
     if (limits->drafts > 0)
         rank->graphs[GRAPH_ROUNDS] = sizes_between(1, 1);
     if (!rank->pass)
@@ -201,6 +198,7 @@ void graphs_begin_step(Rank *rank, const Step *step) {
         tower_encode(rank->tower, step);
     run(rank, step, GRAPH_DECODE);
     run(rank, step, GRAPH_MIXED);
+    run(rank, step, GRAPH_HEAD);
 }
 
 static void run_drafter(Rank *rank, const Step *step) {
@@ -220,7 +218,7 @@ static void run_drafter(Rank *rank, const Step *step) {
 void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, const UnitList *finished) {
     if (step->edited_count > 0)
         rank->device->ops->edit_logits(rank->device, edits);
-    run(rank, step, GRAPH_HEAD);
+    run(rank, step, GRAPH_SAMPLER);
     run(rank, step, GRAPH_ROUNDS);
     run_drafter(rank, step);
     if (finished)
@@ -230,9 +228,11 @@ void graphs_end_step(Rank *rank, const Step *step, const LogitEdits *edits, cons
 
 void graphs_run_largest(Rank *rank, const Step *step) {
     Device *device = rank->device;
-    const GraphSet *layers = &rank->graphs[GRAPH_MIXED], *heads = &rank->graphs[GRAPH_HEAD];
+    static const GraphPart largest[] = {GRAPH_MIXED, GRAPH_HEAD, GRAPH_SAMPLER};
     device->ops->begin_step(device, step);
-    device->ops->replay(device, layers->graphs[layers->count - 1]);
-    device->ops->replay(device, heads->graphs[heads->count - 1]);
+    for (size_t i = 0; i < COUNT_OF(largest); i++) {
+        const GraphSet *set = &rank->graphs[largest[i]];
+        device->ops->replay(device, set->graphs[set->count - 1]);
+    }
     device->ops->end_step(device);
 }

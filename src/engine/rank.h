@@ -38,6 +38,7 @@ typedef enum GraphPart {
     GRAPH_MIXED,
     GRAPH_DECODE,
     GRAPH_HEAD,
+    GRAPH_SAMPLER,
     GRAPH_ROUNDS,
     GRAPH_CONTEXT, /* these three with a drafter that has weights */
     GRAPH_DRAFTER,

@@ -329,7 +329,12 @@ Tensor run_logits(const Model *model, int samples) {
 }
 
 void model_run_head(Model *model, int samples) {
-    model->device->ops->sample(model->device, run_logits(model, samples), model->architecture->vocabulary);
+    run_logits(model, samples);
+}
+
+void model_run_sampler(Model *model, int samples) {
+    model->device->ops->sample(model->device, activation(model, ACTIVATION_LOGITS, samples),
+                               model->architecture->vocabulary);
 }
 
 void model_settle_rounds(Model *model) {

@@ -32,6 +32,16 @@ void __wrap_model_run_head(Model *model, int samples);
 void __wrap_model_run_head(Model *model, int samples) {
     recorded_rows = STEP_MAX_TOKENS; /* so that it holds any step */
 }
+
+void __wrap_model_run_sampler(Model *model, int samples);
+void __wrap_model_run_sampler(Model *model, int samples) {
+    __wrap_model_run_head(model, samples);
+}
+
+PassShape __wrap_model_pass_shape(const Model *model, const Step *step);
+PassShape __wrap_model_pass_shape(const Model *model, const Step *step) {
+    return (PassShape){0};
+}
 /* NOLINTEND */
 
 static void begin_step(Device *device, const Step *step) {
@@ -149,7 +159,7 @@ static void resumed_streams_wait_only_for_their_own_graphs(void **state) {
     post_step(&rig->pool, 8, 90);
     for (int i = 0; i < 20; i++)
         post_step(&rig->pool, 8 - i % 3, 8 - i % 3);
-    assert_int_equal(graphs_captured(rig), 3); /* for 96 rows, for 8, and the head */
+    assert_int_equal(graphs_captured(rig), 4); /* for 96 rows, for 8, the head and the sampler */
     rig_free(rig);
 }
 
@@ -157,7 +167,7 @@ static void no_rank_captures_while_another_runs_a_step(void **state) {
     Rig *rig = rig_new();
     for (int i = 0; i < 64; i++)
         post_step(&rig->pool, 1 + i / 4, i % 2 ? 1 + i / 4 : 4 + 4 * i);
-    assert_int_equal(graphs_captured(rig), 15); /* five sizes of each part */
+    assert_int_equal(graphs_captured(rig), 20); /* five sizes of each part */
     assert_true(graphs_are_complete(&rig->pool.ranks[0]));
     rig_free(rig);
 }
