@@ -1,5 +1,5 @@
 /* What comes before and after the delta rule: the convolution and the gated norm, which take all rows at
- * once. The grid is (rows, heads / ROW_WARPS), and a lane has every WARP-th element. */
+ * once. The grid is (rows or runs of them, heads / ROW_WARPS), and a lane has OWN neighbouring elements. */
 #include "delta_net.h"
 #include "device/cuda/kernels/math/activation.cuh"
 
@@ -9,24 +9,56 @@ constexpr int ROW_WARPS = 8;
 constexpr int ROW_THREADS = ROW_WARPS * WARP;
 constexpr int OWN = GPU_MAX_RECURRENT_SIZE / WARP;
 
+constexpr int RUN = 8,
+              LEAST_ROWS_IN_RUNS = 256; /* a block of many rows keeps its weights for a run of them */
+
+template <typename Number> struct alignas(OWN * sizeof(Number)) Own { Number at[OWN]; };
+
+template <typename Number> __device__ Own<float> load_own(const Number *first) {
+    const Own<Number> stored = *reinterpret_cast<const Own<Number> *>(first);
+    Own<float> values;
+#pragma unroll
+    for (int i = 0; i < OWN; i++)
+        values.at[i] = float(stored.at[i]);
+    return values;
+}
+
+template <typename T>
+__device__ void store_own(void *matrix, size_t index, const Own<float> &values, float scale = 1) {
+    Own<T> stored;
+#pragma unroll
+    for (int i = 0; i < OWN; i++)
+        stored.at[i] = T(values.at[i] * scale);
+    *reinterpret_cast<Own<T> *>(static_cast<T *>(matrix) + index) = stored;
+}
+
 /* A row and what came before it. Sequences lie in the order of their rows. */
 template <typename T> struct History {
     const Delta &delta;
     StepSequence sequence;
     int index; /* of that */
+    int row;
 
-    __device__ History(const Delta &operands, const Step *step) : delta(operands) {
-        index = min((int)blockIdx.x, step->decode_count);
-        while (index + 1 < step->sequence_count && step->sequences[index + 1].first_row <= (int)blockIdx.x)
+    __device__ History(const Delta &operands, const Step *step, int first) : delta(operands), index(-1) {
+        move_to(step, first);
+    }
+
+    /* Only forwards. */
+    __device__ void move_to(const Step *step, int later) {
+        row = later;
+        if (index >= 0 && row < sequence.first_row + sequence.row_count)
+            return;
+        index = max(index, min(row, step->decode_count));
+        while (index + 1 < step->sequence_count && step->sequences[index + 1].first_row <= row)
             index++;
-        sequence = step->sequences[min(index, STEP_MAX_SEQUENCES - 1)];
+        sequence = step->sequences[index];
     }
 
     /* The row's, or -1 unless it is of a round with drafts. */
     __device__ int record(const Step *step) const {
         for (int i = 0; sequence.state_after == NO_STATE && i < step->round_count; i++)
             if (step->rounds[i].sequence == index)
-                return step->rounds[i].first_record + blockIdx.x - sequence.first_row;
+                return step->rounds[i].first_record + row - sequence.first_row;
         return -1;
     }
 
@@ -34,157 +66,161 @@ template <typename T> struct History {
         return kept_inputs(&delta, state, place);
     }
 
-    /* A channel's input, `age` tokens before this block's row; less than `taps`. */
-    __device__ float input(int age, int channel) const {
-        int row = blockIdx.x - age, missing = sequence.first_row - row;
+    /* The inputs from `channel` on, `age` tokens before the row; less than `taps`. */
+    __device__ Own<float> inputs(int age, int channel) const {
+        int missing = sequence.first_row - (row - age);
         if (missing <= 0)
-            return float(static_cast<const T *>(delta.in.data)[(size_t)row * delta.in.columns + channel]);
-        return sequence.state_before == NO_STATE
-                   ? 0
-                   : kept(sequence.state_before, delta.layer.taps - 1 - missing)[channel];
+            return load_own(static_cast<const T *>(delta.in.data) + (size_t)(row - age) * delta.in.columns +
+                            channel);
+        if (sequence.state_before == NO_STATE)
+            return {};
+        return load_own(kept(sequence.state_before, delta.layer.taps - 1 - missing) + channel);
     }
 };
 
-__device__ DeltaRates rates_of(const Delta &delta, int head) {
+__device__ DeltaRates rates_of(const Delta &delta, int row, int head) {
     const Recurrence &layer = delta.layer;
-    const float *rates =
-        static_cast<const float *>(delta.rates.data) + (size_t)blockIdx.x * delta.rates.columns;
+    const float *rates = static_cast<const float *>(delta.rates.data) + (size_t)row * delta.rates.columns;
     float rate = rates[layer.value_heads + head] + layer.decay_biases[head];
     float softplus = rate > 20 ? rate : log1pf(expf(rate));
     return {expf(-expf(layer.decay_logs[head]) * softplus), sigmoid(rates[head])};
 }
 
-/* Each lane copies what it has just read and written. */
-template <typename T>
-__device__ void keep_record(const History<T> &history, int record, int first, int size, int value_head) {
+/* A lane takes a row, so that their long sums run side by side. */
+template <typename T> __device__ void write_rates(History<T> history, const Step *step, int end, int head) {
     const Delta &delta = history.delta;
-    DeltaRecords records = delta_records(delta.layer.records, delta.channels);
-    int lane = threadIdx.x % WARP, heads = delta.layer.value_heads;
-    for (int channel = first + lane; channel < first + size; channel += WARP) {
-        static_cast<T *>(records.inputs)[record * delta.channels + channel] = T(history.input(0, channel));
-        static_cast<T *>(records.mixed)[record * delta.channels + channel] =
-            static_cast<const T *>(delta.mixed)[(size_t)blockIdx.x * delta.channels + channel];
-    }
-    if (value_head >= 0 && lane == 0)
-        records.token_rates[record * heads + value_head] = delta.token_rates[blockIdx.x * heads + value_head];
+    int row = history.row + threadIdx.x % WARP, heads = delta.layer.value_heads;
+    if (row >= end)
+        return;
+    history.move_to(step, row);
+    DeltaRates rates = delta.token_rates[row * heads + head] = rates_of(delta, row, head);
+    if (int record = history.record(step); record >= 0)
+        delta_records(delta.layer.records, delta.channels).token_rates[record * heads + head] = rates;
 }
 
 /* A warp takes one query, key or value. Queries and keys leave it normalised. */
 template <typename T>
 __global__ void __launch_bounds__(ROW_THREADS)
-    convolve(const __grid_constant__ Delta delta, const Step *step) {
+    convolve(const __grid_constant__ Delta delta, const Step *step, int run) {
     let_next_start();
     const Recurrence &layer = delta.layer;
-    int head = blockIdx.y * ROW_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    int value_head = head - 2 * layer.key_heads, size = value_head < 0 ? layer.key_size : layer.value_size;
-    int first = value_head < 0 ? head * size : 2 * layer.key_heads * layer.key_size + value_head * size;
-    if ((int)blockIdx.x >= step->token_count || value_head >= layer.value_heads)
+    const int head = blockIdx.y * ROW_WARPS + warp_index(), own = threadIdx.x % WARP * OWN;
+    const int value_head = head - 2 * layer.key_heads,
+              size = value_head < 0 ? layer.key_size : layer.value_size;
+    const int first = value_head < 0 ? head * size : 2 * layer.key_heads * layer.key_size + value_head * size;
+    const int channel = first + min(own, size - OWN), first_row = blockIdx.x * run;
+    const int end = min(first_row + run, step->token_count);
+    if (first_row >= end || value_head >= layer.value_heads)
         return wait_for_previous();
-    History<T> history(delta, step);
+    History<T> history(delta, step, first_row);
     float weights[OWN][GPU_MAX_TAPS]; /* by age */
 #pragma unroll
     for (int i = 0; i < OWN * GPU_MAX_TAPS; i++) {
-        int index = i / GPU_MAX_TAPS * WARP + lane, tap = layer.taps - 1 - i % GPU_MAX_TAPS;
+        int tap = layer.taps - 1 - i % GPU_MAX_TAPS;
         weights[i / GPU_MAX_TAPS][i % GPU_MAX_TAPS] =
-            index < size && tap >= 0 ? layer.convolution[(first + index) * layer.taps + tap] : 0;
+            own < size && tap >= 0 ? layer.convolution[(channel + i / GPU_MAX_TAPS) * layer.taps + tap] : 0;
     }
     wait_for_previous();
 
-    float values[OWN] = {}, squares = 0;
+    const History<T> at_first = history;
+#pragma unroll 1
+    for (int row = first_row; row < end; row++) {
+        history.move_to(step, row);
+        Own<float> inputs[GPU_MAX_TAPS], values = {};
 #pragma unroll
-    for (int age = GPU_MAX_TAPS - 1; age >= 0; age--)
+        for (int age = 0; age < GPU_MAX_TAPS; age++)
+            inputs[age] = history.inputs(min(age, layer.taps - 1), channel);
+        float squares = 0;
 #pragma unroll
-        for (int own = 0; own < OWN; own++)
-            values[own] =
-                fmaf(weights[own][age],
-                     history.input(min(age, layer.taps - 1), first + min(own * WARP + lane, size - 1)),
-                     values[own]);
-    for (float &value : values) {
-        value = silu(value);
-        squares += value * value;
+        for (int i = 0; i < OWN; i++) {
+#pragma unroll
+            for (int age = GPU_MAX_TAPS - 1; age >= 0; age--)
+                values.at[i] = fmaf(weights[i][age], inputs[age].at[i], values.at[i]);
+            values.at[i] = silu(values.at[i]);
+            squares += values.at[i] * values.at[i];
+        }
+        float scale = value_head < 0 ? rsqrtf(warp_sum(squares) + 1e-6f) : 1;
+        if (own < size)
+            store_own<T>(delta.mixed, (size_t)row * delta.channels + channel, values, scale);
+        if (int record = history.record(step); record >= 0 && own < size) {
+            DeltaRecords records = delta_records(layer.records, delta.channels);
+            store_own<T>(records.inputs, record * delta.channels + channel, inputs[0]);
+            store_own<T>(records.mixed, record * delta.channels + channel, values, scale);
+        }
     }
-    float scale = value_head < 0 ? rsqrtf(warp_sum(squares) + 1e-6f) : 1;
-#pragma unroll
-    for (int own = 0; own < OWN; own++)
-        if (int index = own * WARP + lane; index < size)
-            static_cast<T *>(delta.mixed)[(size_t)blockIdx.x * delta.channels + first + index] =
-                T(values[own] * scale);
-    if (value_head >= 0 && lane == 0)
-        delta.token_rates[blockIdx.x * layer.value_heads + value_head] = rates_of(delta, value_head);
-    if (int record = history.record(step); record >= 0)
-        keep_record(history, record, first, size, value_head);
+    if (value_head >= 0)
+        write_rates(at_first, step, end, value_head);
 }
 
 /* The blocks of a sequence's last row keep its last inputs. While the convolution ran, other rows still
  * needed the old ones. */
 template <typename T> __device__ void keep_inputs(const History<T> &history) {
     const StepSequence &sequence = history.sequence;
-    if ((int)blockIdx.x != sequence.first_row + sequence.row_count - 1 || sequence.state_after == NO_STATE)
+    if (history.row != sequence.first_row + sequence.row_count - 1 || sequence.state_after == NO_STATE)
         return;
     int count = history.delta.layer.taps - 1;
-    for (int channel = blockIdx.y * ROW_THREADS + threadIdx.x; channel < history.delta.channels;
-         channel += gridDim.y * ROW_THREADS) {
-        float inputs[GPU_MAX_TAPS - 1];
+    for (int channel = (blockIdx.y * ROW_THREADS + threadIdx.x) * OWN; channel < history.delta.channels;
+         channel += gridDim.y * ROW_THREADS * OWN) {
+        Own<float> inputs[GPU_MAX_TAPS - 1];
 #pragma unroll
         for (int age = 0; age < GPU_MAX_TAPS - 1; age++)
-            inputs[age] = history.input(min(age, count), channel);
+            inputs[age] = history.inputs(min(age, count), channel);
 #pragma unroll
         for (int age = 0; age < GPU_MAX_TAPS - 1; age++)
             if (age < count)
-                history.kept(sequence.state_after, count - 1 - age)[channel] = inputs[age];
+                store_own<float>(history.kept(sequence.state_after, count - 1 - age), channel, inputs[age]);
     }
 }
 
-/* A warp takes one value head; there are more warps than that, for keep_inputs(). */
+/* A warp takes one value head. */
 template <typename T>
 __global__ void __launch_bounds__(ROW_THREADS)
     gate_norm(const __grid_constant__ Delta delta, const Step *step) {
     let_next_start();
     if ((int)blockIdx.x >= step->token_count)
         return wait_for_previous();
-    History<T> history(delta, step);
+    History<T> history(delta, step, blockIdx.x);
     wait_for_previous();
     keep_inputs(history);
     const Recurrence &layer = delta.layer;
-    int head = blockIdx.y * ROW_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    int head = blockIdx.y * ROW_WARPS + warp_index(), own = threadIdx.x % WARP * OWN;
     if (head >= layer.value_heads)
         return;
 
-    size_t row = blockIdx.x, first = head * layer.value_size;
-    const T *results = static_cast<const T *>(delta.mixed) + row * delta.channels +
-                       2 * layer.key_heads * layer.key_size + first;
-    const T *gates = static_cast<const T *>(delta.in.data) + row * delta.in.columns + delta.channels + first;
+    size_t row = blockIdx.x, index = min(own, layer.value_size - OWN),
+           first = head * layer.value_size + index;
+    const Own<float> results = load_own(static_cast<const T *>(delta.mixed) + row * delta.channels +
+                                        2 * layer.key_heads * layer.key_size + first);
+    const Own<float> gates =
+        load_own(static_cast<const T *>(delta.in.data) + row * delta.in.columns + delta.channels + first);
     float query_scale = rsqrtf((float)layer.key_size); /* so late, lest f16 results be too small */
-    float gated[OWN], squares = 0;
+    Own<float> gated = load_own(layer.norm.weight + index);
+    float squares = 0;
 #pragma unroll
-    for (int own = 0; own < OWN; own++) {
-        int index = min(own * WARP + lane, layer.value_size - 1);
-        float value = own * WARP + lane < layer.value_size ? float(results[index]) * query_scale : 0;
+    for (int i = 0; i < OWN; i++) {
+        float value = own < layer.value_size ? results.at[i] * query_scale : 0;
         squares += value * value;
-        gated[own] = value * layer.norm.weight[index] * silu(float(gates[index]));
+        gated.at[i] = value * gated.at[i] * silu(gates.at[i]);
     }
     float scale = inverse_rms(warp_sum(squares), layer.value_size, layer.norm.epsilon);
-#pragma unroll
-    for (int own = 0; own < OWN; own++)
-        if (int index = own * WARP + lane; index < layer.value_size)
-            static_cast<T *>(delta.out.data)[row * delta.out.columns + first + index] = T(gated[own] * scale);
-}
-
-Shape warp_for_each_head(const Delta &delta) {
-    return {dim3(delta.out.rows, blocks_for(2 * delta.layer.key_heads + delta.layer.value_heads, ROW_WARPS)),
-            ROW_THREADS};
+    if (own < layer.value_size)
+        store_own<T>(delta.out.data, row * delta.out.columns + first, gated, scale);
 }
 
 } // namespace
 
 cudaError_t launch_convolve(Launch launch, Delta delta) {
+    int run = delta.out.rows < LEAST_ROWS_IN_RUNS ? 1 : RUN,
+        heads = 2 * delta.layer.key_heads + delta.layer.value_heads;
+    Shape shape = {dim3(blocks_for(delta.out.rows, run), blocks_for(heads, ROW_WARPS)), ROW_THREADS};
     return with_type(delta.in.type, [&](auto element) {
-        return enqueue(launch, warp_for_each_head(delta), convolve<decltype(element)>, delta, launch.step);
+        return enqueue(launch, shape, convolve<decltype(element)>, delta, launch.step, run);
     });
 }
 
 cudaError_t launch_gate_norm(Launch launch, Delta delta) {
+    Shape shape = {dim3(delta.out.rows, blocks_for(delta.layer.value_heads, ROW_WARPS)), ROW_THREADS};
     return with_type(delta.in.type, [&](auto element) {
-        return enqueue(launch, warp_for_each_head(delta), gate_norm<decltype(element)>, delta, launch.step);
+        return enqueue(launch, shape, gate_norm<decltype(element)>, delta, launch.step);
     });
 }
