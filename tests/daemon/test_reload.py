@@ -58,6 +58,7 @@ def test_a_wrong_reload_names_the_cause_and_changes_nothing(tmp_path, tiny_model
         keys.write_text("new\n")
         sound = json.loads(daemon.config.read_text())
         for change, cause in [
+            ({"images": True}, "no vision tower"),
             ({"max_contxt": 8}, "max_context"),
             ({"api_key_file": None}, "no API key left"),
             ({"api_key_file": str(empty)}, "has no key"),

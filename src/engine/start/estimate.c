@@ -1,22 +1,6 @@
 /* Plans memory for GPUs that this host need not have. */
 #include "engine/start/speculation.h"
 #include "tpd/engine.h"
-#include "tpd/model_tower.h"
-
-/* As a start does it, but without looking for the tower's tensors. */
-static bool add_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, MemoryPlan *plan,
-                      Error *error) {
-    TowerSpec spec;
-    if (!checkpoint_tower(checkpoint, host->config->max_image_tokens, &spec, error))
-        return false;
-    if (spec.blocks == 0)
-        return true;
-    Tower *tower =
-        tower_new(&spec, &(Device){.weight_type = type, .activation_type = type}, host->limits.tokens);
-    host->ranks[0].tower = tower_memory(tower).weights + tower_memory(tower).activations;
-    tower_free(tower);
-    return plan_with_tower(host, false, plan, error);
-}
 
 static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceList devices, size_t gpu_bytes,
                      Buffer *report, Error *error) {
@@ -44,7 +28,7 @@ static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceL
     if (!plan_memory(&host, &plan, &occupied, error))
         return false;
     if (config->images != SWITCH_OFF && config->cluster.host == 0 &&
-        !add_tower(&host, checkpoint, type, &plan, error)) {
+        !plan_with_absent_tower(&host, checkpoint, type, false, &plan, error)) {
         if (config->images == SWITCH_ON)
             return false;
         buffer_printf(report, "images are off: %s\n", error->message);

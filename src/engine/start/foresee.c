@@ -45,5 +45,8 @@ bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const En
         if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
             return false;
     }
-    return plan_memory(&host, &(MemoryPlan){0}, &(bool){false}, error);
+    MemoryPlan plan;
+    bool needs_tower = config->images == SWITCH_ON && config->cluster.host == 0;
+    return plan_memory(&host, &plan, &(bool){false}, error) &&
+           (!needs_tower || plan_with_absent_tower(&host, checkpoint, type, true, &plan, error));
 }

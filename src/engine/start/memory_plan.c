@@ -1,5 +1,7 @@
 #include "engine/start/memory_plan.h"
 
+#include "tpd/model_tower.h"
+
 enum {
     MIN_SAMPLES = 64,            /* scoring a prompt advances by at most this many tokens a step */
     MIN_CONTEXT = 2048,          /* memory may shorten the context to this, unless max_context is set */
@@ -234,6 +236,21 @@ bool plan_with_tower(const HostSizes *host, bool has_cache, MemoryPlan *plan, Er
         *plan = smaller;
     plan->tower = bytes;
     return true;
+}
+
+bool plan_with_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, bool has_weights,
+                            MemoryPlan *plan, Error *error) {
+    TowerSpec spec;
+    if (!checkpoint_tower(checkpoint, host->config->max_image_tokens, &spec, error))
+        return false;
+    if (spec.blocks == 0)
+        return host->config->images != SWITCH_ON || fail(error, ERROR_INVALID, NO_TOWER_MESSAGE);
+    Device absent = {.weight_type = type, .activation_type = type};
+    Tower *tower = tower_new(&spec, &absent, host->limits.tokens);
+    host->ranks[0].tower = tower_memory(tower).weights + tower_memory(tower).activations;
+    bool is_whole = !has_weights || tower_check(tower, checkpoint, error);
+    tower_free(tower);
+    return is_whole && plan_with_tower(host, false, plan, error);
 }
 
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,

@@ -30,8 +30,7 @@ bool tower_describe(Startup *startup, int *step_tokens, Error *error) {
     bool is_read = checkpoint_tower(startup->pool->options.checkpoint, config->max_image_tokens, spec,
                                     &startup->no_tower);
     if (is_read && spec->blocks == 0)
-        return config->images != SWITCH_ON ||
-               fail(error, ERROR_INVALID, "\"images\" is true, but the model has no vision tower");
+        return config->images != SWITCH_ON || fail(error, ERROR_INVALID, NO_TOWER_MESSAGE);
     if (config->images == SWITCH_OFF) {
         spec->blocks = 0;
         error_set(&startup->no_tower, ERROR_INVALID, "\"images\" is false");
