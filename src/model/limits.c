@@ -8,7 +8,7 @@ static void raise_to(int *limit, int value) {
 
 /* Only the matrices whose columns the ranks share out are padded by their order. They have `hidden` rows. */
 static int widest_reordered(const Architecture *architecture, int layer, int rank_count) {
-    static const Axis axes[] = {AXIS_ATTENDED, AXIS_VALUES, AXIS_FEED_FORWARD};
+    static const Axis axes[] = {AXIS_ATTENDED, AXIS_VALUES, AXIS_FEED_FORWARD, AXIS_JOINED};
     int widest = 0;
     for (size_t i = 0; architecture->quantisation.has_order && i < COUNT_OF(axes); i++) {
         Share columns = share_of(architecture, layer, axes[i], 0, rank_count);

@@ -78,6 +78,8 @@ void plan_rounds(Scheduler *scheduler) {
         streams += is_generating(sequence);
         spare.rounds -= sequence_slack(sequence) > 0; /* its rows may slip, with drafts or without */
     }
+    if (streams == 0)
+        return;
     if (streams < scheduler->queue_length)
         spare.rows = MIN(spare.rows - 1, (limits->tokens - running_count(scheduler)) / 2);
 

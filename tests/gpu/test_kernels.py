@@ -8,7 +8,15 @@ import pytest
 
 from harness import BUILD
 
-PROGRAMS = ["test-kernels", "test-layers", "test-quantised", "test-families", "test-stamps", "test-tower"]
+PROGRAMS = [
+    "test-kernels",
+    "test-layers",
+    "test-quantised",
+    "test-families",
+    "test-stamps",
+    "test-rounds",
+    "test-tower",
+]
 
 
 @pytest.mark.parametrize("kernels", ["best", "portable", "sm80"])

@@ -74,7 +74,7 @@ void cpu_convolve_blocks(Device *device, Tensor values, const BlockConvolution *
 static int32_t select_candidate(const Cpu *cpu, const Selector *selector, int sample, int32_t predecessor) {
     const Sampled *candidates = &cpu->rounds.drawn[sample];
     const float *before = selector->predecessors + (size_t)predecessor * selector->rank;
-    float scores[MAX_TOP_LOGPROBS];
+    float scores[MAX_TOP_LOGPROBS] = {0};
     for (int next = 0; next < candidates->top_count; next++) {
         ScoredToken token = candidates->top[next];
         const float *after = selector->successors + (size_t)token.id * selector->rank;

@@ -45,7 +45,8 @@ static int most_entries(const Division *division, int rows, StepKind kind) {
                   (int)divide_up(division->group_heads, DECODE_QUERIES);
     int chunks =
         has_prefill_kernel(division->shape) ? STEP_MAX_PREFILLS * SHORT_QUERIES / DECODE_QUERIES : whole;
-    int rounds = MIN(rows, STEP_MAX_ROUND_ROWS) * division->group_heads / DECODE_QUERIES;
+    int round_rows = STEP_MAX_ROUNDS * (MAX_DRAFTS + 1); /* in a drafter's blocks */
+    int rounds = MIN(rows, round_rows) * division->group_heads / DECODE_QUERIES;
     return singles + (kind == STEP_MIXED ? chunks + rounds : 0) + division->spare_parts;
 }
 
