@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what drafts cost on the first GPU, with Qwen3.5-27B's shape and seeded drafters.
+"""Measures what drafts cost on the first GPU, with Qwen3.5-27B's shape in FP8 and seeded drafters.
 
 Seeded drafts are hardly ever accepted. So where they are forced, a token takes one whole round; and where
 they are not, the rate shows what it costs to find that out. Missing folders are written into --folder.
@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("--folder", type=pathlib.Path, default=ROOT / "build" / "checkpoints")
     parser.add_argument("--tpd", type=pathlib.Path, default=ROOT / "build" / "tpd")
     arguments = parser.parse_args()
-    plain = make_checkpoint.write(arguments.folder / "qwen3.5-27b", "qwen3.5-27b")
+    plain = make_checkpoint.write(arguments.folder / "qwen3.5-27b-fp8", "qwen3.5-27b-fp8")
     model = with_head(plain, arguments.folder / "qwen3.5-27b-mtp")
     drafters: dict[str, dict[str, object]] = {
         "3 MTP drafts": {"speculation.method": "mtp"},

@@ -30,8 +30,6 @@ SCRIPTS = pathlib.Path(__file__).resolve().parent
 LARGE, SMALL = "llama-3.1-8b", "llama-3.2-1b"
 GREEDY = ("--temperature=0",)
 SAMPLED = ("--temperature=0.8", "--top-p=0.9")
-# Shares of the GPU's memory. The rest is for what they are compared with.
-MEMORY = {LARGE: 0.75, f"{LARGE}-fp8": 0.4, f"{LARGE}-awq": 0.4}
 SEEDS = itertools.count(1)  # a new one for each load, or the prefix cache would have its prompts
 
 
@@ -67,14 +65,17 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(
-    build: pathlib.Path, folder: pathlib.Path, shape: str, bandwidth: float, share: float
-) -> Iterator[Server]:
-    model = make_checkpoint.write(folder / shape, shape)
-    settings = {"devices": "cuda:0", "gpu_memory_fraction": share, "state_dir": f"{model}.state"}
-    settings["speculation.method"] = "off"  # seeded models repeat themselves, which lookup would exploit
-    with serving.serve(build / "tpd", model=model, **settings) as daemon:
-        yield Server(build, model, bandwidth, *daemon)
+def serve(arguments: argparse.Namespace, shape: str, bandwidth: float) -> Iterator[Server]:
+    model = make_checkpoint.write(arguments.folder / shape, shape)
+    settings = {
+        "devices": "cuda:0",
+        "gpu_memory_fraction": 0.75 if shape == LARGE else 0.9,  # the rest is for the baselines
+        "state_dir": f"{model}.state",
+        "request_log": "false",
+        "speculation.method": "off",  # seeded models repeat themselves, which lookup would exploit
+    } | dict(arguments.set)
+    with serving.serve(arguments.build / "tpd", model=model, **settings) as daemon:
+        yield Server(arguments.build, model, bandwidth, *daemon)
 
 
 def one_stream(server: Server, tokens_in: int = 128, tokens_out: int = 512) -> str:
@@ -112,30 +113,18 @@ def long_prefill(server: Server) -> str:
     return f"{prefill_rate(server, 32000, 2):,.0f} tokens/s"
 
 
-def agents_work(server: Server) -> list[str]:
-    """A few streams and long prompts, for the models that have no rows of their own for them."""
-    streams = [f"{n} streams: {many_streams(server, n)}" for n in (2, 8)]
-    return [*streams, f"prefill of 32,000: {long_prefill(server)}"]
-
-
 def other_kind(server: Server) -> str:
-    lines = [one_stream(server), *agents_work(server), f"prefill: {prefill_rate(server):,.0f} tokens/s"]
-    return "\n  ".join([*lines, f"64 streams: {many_streams(server, 64)}"])
-
-
-def crowd_rate(server: Server) -> float:
-    return float(64 / server.load(64, 896, 256)["token_gap_s"]["median"])
-
-
-def quantised(server: Server) -> str:
-    """A card's speed moves with its temperature, so the quantised model and the one in bf16 take turns."""
-    lines = [one_stream(server), *agents_work(server)]
-    with serve(server.build, server.model.parent, LARGE, server.bandwidth, 0.4) as plain:
-        for name, measure, turns in ("64 streams", crowd_rate, 1), ("prefill", prefill_rate, 7):
-            pairs = [(measure(server), measure(plain)) for _ in range(turns)]
-            rate, usual = map(statistics.median, zip(*pairs, strict=True))
-            lines.append(f"{name}: {rate:,.0f} tokens/s, {rate / usual:.1%} of bf16 ({usual:,.0f})")
+    """For the models that have no row of their own for each of these."""
+    lines = [one_stream(server), *(f"{n} streams: {many_streams(server, n)}" for n in (2, 8, 64))]
+    lines += [f"prefill: {prefill_rate(server):,.0f} tokens/s", f"prefill of 32,000: {long_prefill(server)}"]
     return "\n  ".join(lines)
+
+
+def next_turn(server: Server, cached: int = 100_000, new: int = 200) -> str:
+    """With one seed, a longer prompt begins with a shorter one."""
+    seed = next(SEEDS)
+    turns = [server.load(1, cached + n * new, 1, seed=seed)["first_token_s"]["median"] for n in range(4)]
+    return f"first token in {statistics.median(turns[1:]) * 1e3:.1f} ms"
 
 
 def prefix(server: Server) -> str:
@@ -211,21 +200,30 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "64-streams": (LARGE, lambda server: many_streams(server, 64)),
     "256-streams": (LARGE, lambda server: many_streams(server, 256, 768, 512)),
     "agents": (LARGE, lambda server: many_streams(server, 8, 20000, 2000)),
+    "short-agents": (LARGE, lambda server: many_streams(server, 8, 20000, 600)),
+    "next-turn": (LARGE, next_turn),
     "prefill": (LARGE, prefill),
     "long-prefill": (LARGE, long_prefill),
     "prefix": (LARGE, prefix),
     "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
-    "fp8": (f"{LARGE}-fp8", quantised),
-    "4-bit": (f"{LARGE}-awq", quantised),
+    "fp8": (f"{LARGE}-fp8", other_kind),
+    "4-bit": (f"{LARGE}-awq", other_kind),
     "hybrid": ("qwen3.5-27b", other_kind),
     "nvfp4": ("qwen3.8-27b-nvfp4", other_kind),
+    "hybrid-fp8": ("qwen3.5-27b-fp8", other_kind),
     "experts": ("qwen3-30b-a3b", other_kind),
     "gemma": ("gemma-4-31b", other_kind),
     "gemma-experts": ("gemma-4-26b-a4b", other_kind),
     "gpt-oss": ("gpt-oss-120b", other_kind),
 }
+OWN_ROWS = {"start", "footprint", "transformers"}  # these say nothing of another server
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, value = text.split("=", 1)
+    return name, value
 
 
 def main() -> None:
@@ -233,6 +231,14 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*SHARES, *ROWS])}; all by default")
     parser.add_argument("--folder", type=pathlib.Path, default=SCRIPTS.parent / "build" / "checkpoints")
     parser.add_argument("--build", type=pathlib.Path, default=SCRIPTS.parent / "build")
+    pairs: dict[str, Any] = {"type": pair, "action": "append", "default": []}
+    parser.add_argument("--set", **pairs, metavar="KEY=VALUE", help="a configuration key of tpd's")
+    parser.add_argument(
+        "--beside",
+        **pairs,
+        metavar="SHAPE=URL",
+        help="an OpenAI-compatible server that serves that checkpoint; it takes turns with tpd",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(SHARES) - set(ROWS):
         parser.error(f"there is no row named {unknown.pop()}")
@@ -243,11 +249,12 @@ def main() -> None:
     for name in filter(SHARES.__contains__, rows):
         print(f"{name}: {share_of_group(arguments.build, *SHARES[name], float(bandwidth))}", flush=True)
     for shape, names in itertools.groupby(filter(ROWS.__contains__, rows), lambda name: ROWS[name][0]):
-        with serve(
-            arguments.build, arguments.folder, shape, float(bandwidth), MEMORY.get(shape, 0.9)
-        ) as server:
+        with serve(arguments, shape, float(bandwidth)) as server:
             for name in names:
                 print(f"{name}: {ROWS[name][1](server)}", flush=True)
+                for url in (url for own, url in arguments.beside if own == shape and name not in OWN_ROWS):
+                    peer = dataclasses.replace(server, url=url)
+                    print(f"{name} at {url}: {ROWS[name][1](peer)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ from soak_clients import PATH, harness, require, streams
 systemd_harness: Any = importlib.import_module("systemd_harness")
 
 STREAMS = 8
-DENSE, HYBRID = "llama-3.1-8b", "qwen3.5-27b"
+DENSE, HYBRID = "llama-3.1-8b", "qwen3.5-27b-fp8"
 ONE_CARD = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4", "NCCL_SOCKET_IFNAME": "lo"}
 # Streams, and the tokens in and out of each.
 LOADS = {"8 streams": (8, 896, 256), "64 streams": (64, 896, 256), "prefill": (1, 8192, 1)}

@@ -179,6 +179,7 @@ def with_nvfp4(config: layout.Config) -> layout.Config:
     return config | {"quantization_config": settings}
 
 
+SHAPES["qwen3.5-27b-fp8"] = SHAPES["qwen3.5-27b"] | {"quantization_config": FP8}
 SHAPES["qwen3.8-27b-nvfp4"] = with_nvfp4(SHAPES["qwen3.5-27b"])  # the two have one shape
 
 

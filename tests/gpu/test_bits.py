@@ -79,8 +79,10 @@ def check_preemption(daemon, expected):
 
 
 @pytest.mark.parametrize("gpu_settings", ["one-rank", "two-ranks", "portable"], indirect=True)
-@pytest.mark.parametrize("kind", ["dense", "fp8", "4-bit", "experts", "hybrid"])
+@pytest.mark.parametrize("kind", ["dense", "fp8", "4-bit", "experts", "hybrid", "fp8-cache"])
 def test_an_answer_does_not_depend_on_how_it_was_computed(kind, gpu_settings, wide_models, tmp_path):
+    if kind == "fp8-cache":
+        kind, gpu_settings["kv_cache_type"] = "dense", "fp8"
     with Daemon(tmp_path / "roomy", wide_models(kind), **ROOMY, **gpu_settings) as daemon:
         alone = answers_alone(daemon)
         check_every_size_of_step(daemon, alone)

@@ -15,6 +15,7 @@ import tiny_kinds
 from harness import Daemon
 
 SMALL = {"max_sequences": 8, "kv_cache_tokens": 768, "max_context": 512, "max_step_tokens": 256}
+SMALL["quantised_activations"] = False  # as for the yardstick
 CROWD = [1, 2, 17, 64, 66, 131, 151, 200, 261, 300]  # prompts' lengths; together they outgrow the cache
 
 
@@ -69,3 +70,22 @@ def test_each_kind_agrees_alone_and_in_a_crowd(tmp_path, name, gpu_settings):
 @pytest.mark.parametrize("gpu_settings", ["one-rank"], indirect=True)
 def test_one_expert_too_many_is_outside_the_tolerance(tmp_path, gpu_settings):
     assert not is_within_tolerance(*measure(tmp_path, "qwen3_moe", gpu_settings, num_experts_per_tok=4))
+
+
+@pytest.mark.parametrize("gpu_settings", ["one-rank"], indirect=True)
+@pytest.mark.parametrize("part", ["cache", "activations"])
+def test_fp8_costs_no_more_than_on_the_cpu(tmp_path, request, part, gpu_settings, assert_within_tolerance):
+    """The CPU backend rounds to FP8 at the same places, and is the yardstick."""
+    if part == "cache":  # the tiny models' heads are too small for it
+        model, rounding = request.getfixturevalue("trained_model"), SMALL | {"kv_cache_type": "fp8"}
+    else:
+        model, rounding = (
+            tiny_kinds.write(tmp_path / "model", "fp8_blocks"),
+            SMALL | {"quantised_activations": True},
+        )
+    with (
+        Daemon(tmp_path / "exact", model, **SMALL) as exact,
+        Daemon(tmp_path / "cpu", model, **rounding) as cpu,
+        Daemon(tmp_path / "gpu", model, **rounding, **gpu_settings) as gpu,
+    ):
+        assert_within_tolerance(errors_in_a_crowd(gpu, exact), errors_in_a_crowd(cpu, exact))

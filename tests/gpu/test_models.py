@@ -180,7 +180,9 @@ def test_quantised_layers_of_a_real_width_agree(
     wide_fp8_models, gpu_settings, tmp_path, assert_within_tolerance
 ):
     stored, exact = wide_fp8_models
-    with Daemon(tmp_path, stored, kv_cache_tokens=16384, **gpu_settings) as daemon:
+    with Daemon(
+        tmp_path, stored, kv_cache_tokens=16384, quantised_activations=False, **gpu_settings
+    ) as daemon:
         crowd = generate_together(daemon, range(1, 100, 5), 40) + generate_together(daemon, [10], 100)
         after_chunks = generate(daemon, *prompts([2500]), 1000, echo=False)
     assert_within_tolerance(*errors(exact, crowd))
