@@ -75,6 +75,11 @@ int encoder_advance(Encoder *encoder, const Sequence *sequence, int end, Step *s
     return span + 1 < images->spans + images->count ? MIN(end, span[1].first) : end;
 }
 
+bool encoder_is_ready(const Encoder *encoder, const Sequence *sequence) {
+    return holds(encoder, next_tile(sequence, sequence->computed + 1)) &&
+           encoder->stages == tower_stage_count(encoder->limits.tower);
+}
+
 void encoder_end_step(const Encoder *encoder, Step *step, uint64_t *ids) {
     if (!encoder->client)
         return;

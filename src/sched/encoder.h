@@ -26,5 +26,7 @@ void encoder_begin_step(Encoder *encoder);
 void encoder_note(Encoder *encoder, const Sequence *sequence);
 /* How far the sequence can go towards `end` in this step, perhaps nowhere. May add stages to the step. */
 int encoder_advance(Encoder *encoder, const Sequence *sequence, int end, Step *step);
+/* Whether the sequence stands at a tile that is encoded. */
+bool encoder_is_ready(const Encoder *encoder, const Sequence *sequence);
 /* Once the step has all its rows. `ids` are its sequences' jobs. */
 void encoder_end_step(const Encoder *encoder, Step *step, uint64_t *ids);

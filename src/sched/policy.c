@@ -9,6 +9,9 @@
  *   it may start before a prompt that does not fit in memory yet, while that one is waiting for sequences
  *   ahead of it anyway.
  *
+ * An image that must lie within one step would wait for ever under a steady load. So while it lacks rows,
+ * nothing behind it starts, nothing overtakes, and no stream has drafts.
+ *
  * A sequence is admitted with memory for all that it already holds. When a growing one finds none, the last
  * running one in the queue gives up all of its own and is computed again later, so the first always finishes.
  */
@@ -29,6 +32,7 @@ typedef struct Batch {
     uint64_t *ids;
     int token_limit;
     int sample_limit;
+    int prefill_limit;
 } Batch;
 
 static uint64_t this_step(const Scheduler *scheduler) {
@@ -119,7 +123,7 @@ static bool admit(Scheduler *scheduler, Sequence *sequence) {
 static bool has_room(const Batch *batch) {
     const Step *step = batch->step;
     return step->token_count < batch->token_limit && step->sample_count < batch->sample_limit &&
-           step->sequence_count - step->decode_count < STEP_MAX_PREFILLS;
+           step->sequence_count - step->decode_count < batch->prefill_limit;
 }
 
 static bool wants_rows(const Scheduler *scheduler, const Sequence *sequence) {
@@ -245,23 +249,32 @@ static void share_with_short_prompts(Scheduler *scheduler, Batch batch) {
         return;
     batch.token_limit -= MIN((batch.token_limit - batch.step->token_count + 1) / 2, rows_left(first));
     batch.sample_limit -= (batch.sample_limit - batch.step->sample_count + 1) / 2;
+    batch.prefill_limit--;
     overtake(scheduler, first, &batch);
 }
 
 /* ---- A step */
 
 static void plan_prompts(Scheduler *scheduler, const Batch *batch) {
-    share_with_short_prompts(scheduler, *batch);
+    if (!scheduler->is_cramped)
+        share_with_short_prompts(scheduler, *batch);
+    scheduler->is_cramped = false;
     Sequence *sequence, *blocked = NULL; /* the first that cannot start */
     TAILQ_FOREACH (sequence, &scheduler->queue, link) {
         if (!has_room(batch))
             return;
-        if (sequence->state == SEQUENCE_WAITING && !blocked && !admit(scheduler, sequence))
+        if (sequence->state == SEQUENCE_WAITING && !blocked && !scheduler->is_cramped &&
+            !admit(scheduler, sequence))
             blocked = sequence;
-        if (sequence->state == SEQUENCE_RUNNING && wants_rows(scheduler, sequence))
-            include(scheduler, sequence, batch);
+        if (sequence->state != SEQUENCE_RUNNING || !wants_rows(scheduler, sequence))
+            continue;
+        int computed = sequence->computed;
+        include(scheduler, sequence, batch);
+        scheduler->is_cramped |=
+            sequence->computed == computed && encoder_is_ready(&scheduler->encoder, sequence);
     }
-    if (blocked && blocked != TAILQ_FIRST(&scheduler->queue) && scheduler->free_slots.count > 0)
+    if (blocked && !scheduler->is_cramped && blocked != TAILQ_FIRST(&scheduler->queue) &&
+        scheduler->free_slots.count > 0)
         overtake(scheduler, blocked, batch);
 }
 
@@ -269,7 +282,8 @@ static void plan_together(Scheduler *scheduler, const Batch *batch) {
     Sequence *sequence;
     TAILQ_FOREACH (sequence, &scheduler->queue, link)
         grow(scheduler, sequence);
-    plan_rounds(scheduler);
+    if (!scheduler->is_cramped)
+        plan_rounds(scheduler);
     TAILQ_FOREACH (sequence, &scheduler->queue, link)
         if (sequence->state == SEQUENCE_RUNNING && wants_rows(scheduler, sequence) &&
             rows_left(sequence) == 1 && sequence->drafts.next.count == 0)
@@ -313,7 +327,7 @@ bool scheduler_plan(Scheduler *scheduler, Step *step, uint64_t *ids) {
         sequence->awaits_mask = sequence->awaits_mask && !logit_processor_is_ready(sequence->processor);
     }
 
-    const Batch batch = {step, ids, scheduler->limits.tokens, scheduler->limits.samples};
+    const Batch batch = {step, ids, scheduler->limits.tokens, scheduler->limits.samples, STEP_MAX_PREFILLS};
     Sequence *suspect = first_suspect(scheduler);
     if (suspect)
         plan_alone(scheduler, suspect, &batch);

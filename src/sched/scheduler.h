@@ -19,6 +19,7 @@ struct Scheduler {
     TokenList free_slots;
     Cache cache;
     Encoder encoder;
+    bool is_cramped; /* the last step had too few rows left for a tile that must be whole */
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t planned;
     uint64_t finished;

@@ -2,7 +2,7 @@
  * number of their tile here, so each row shows what it should find. */
 #include <stdlib.h>
 
-#include "tpd/sched.h"
+#include "sched/scheduler.h"
 #include "unit.h"
 
 enum {
@@ -177,6 +177,32 @@ static void a_stream_has_a_row_in_every_step_while_others_are_encoded(void **sta
     rig_free(rig);
 }
 
+/* Each load alone leaves a step too few rows for a tile, and never ends. */
+static void a_tile_that_must_be_whole_outlasts_streams_drafts_and_short_prompts(void **state) {
+    const struct {
+        int step_tokens, jobs, drafts, max_length;
+        const char *prompt;
+    } loads[] = {
+        {TILE_TOKENS + 1, 3, 0, 30, "hello"},
+        {TILE_TOKENS + 4, 3, 7, 60, "@@@@@"},
+        {TILE_TOKENS + 8, 3, 0, 12, "helloworlds"},
+    };
+    for (size_t i = 0; i < COUNT_OF(loads); i++) {
+        Rig *rig = rig_new(ROWS_SEE_AHEAD, loads[i].step_tokens, 100, false);
+        rig->scheduler->limits.drafts = (DraftPolicy){.max_tokens = loads[i].drafts, .is_forced = true};
+        rig->scheduler->limits.samples = loads[i].step_tokens;
+        submit(rig, (Job){.id = 0}, "look01now");
+        for (int steps = 0; rig->is_open[0]; steps++) {
+            assert_in_range(steps, 0, 250);
+            for (int id = 1; id <= MIN(loads[i].jobs, steps); id++)
+                if (!rig->is_open[id])
+                    submit(rig, (Job){.id = id, .max_length = loads[i].max_length}, loads[i].prompt);
+            run_step(rig);
+        }
+        rig_free(rig);
+    }
+}
+
 static int choose(Rig *rig, int count) {
     return rand_r(&rig->seed) % count;
 }
@@ -209,6 +235,7 @@ int main(void) {
         cmocka_unit_test(earlier_images_are_not_encoded_again),
         cmocka_unit_test(choices_share_the_encoding),
         cmocka_unit_test(a_stream_has_a_row_in_every_step_while_others_are_encoded),
+        cmocka_unit_test(a_tile_that_must_be_whole_outlasts_streams_drafts_and_short_prompts),
         cmocka_unit_test(every_row_finds_its_tile_and_every_job_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

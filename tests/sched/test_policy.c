@@ -64,6 +64,26 @@ static void a_long_prompt_keeps_half_of_every_step_in_a_flood_of_short_ones(void
     world_free(world);
 }
 
+/* Streams with drafts take most of a step's places for sequences of several rows. */
+static void a_long_prompt_keeps_its_place_among_rounds_and_short_ones(void **state) {
+    SchedulerLimits limits = roomy;
+    limits.tokens = limits.samples = 128;
+    limits.sequences = 32;
+    limits.drafts = (DraftPolicy){.max_tokens = 1, .has_weights = true, .is_forced = true};
+    World *world = world_new(limits, 1);
+    for (int i = 0; i < STEP_MAX_ROUNDS; i++)
+        submit_prompt(world, 2, (Job){.max_length = 30});
+    take_step(world);
+    Client *long_one = submit_prompt(world, 500, (Job){0});
+    take_step(world);
+    for (int i = 0; i < STEP_MAX_PREFILLS; i++)
+        submit_prompt(world, 2, (Job){0});
+    take_step(world);
+    assert_int_equal(world->step->record_count, 2 * STEP_MAX_ROUNDS);
+    assert_true(rows_of(world, long_one) > 0);
+    world_free(world);
+}
+
 static void long_prompts_finish_one_after_another(void **state) {
     World *world = policy_world(8, MAX_BLOCKS);
     Client *first = submit_prompt(world, 10 * STEP, (Job){0}),
@@ -135,6 +155,7 @@ int main(void) {
         cmocka_unit_test(a_short_prompt_starts_at_once_behind_long_ones),
         cmocka_unit_test(a_prompt_that_is_mostly_cached_counts_as_short),
         cmocka_unit_test(a_long_prompt_keeps_half_of_every_step_in_a_flood_of_short_ones),
+        cmocka_unit_test(a_long_prompt_keeps_its_place_among_rounds_and_short_ones),
         cmocka_unit_test(long_prompts_finish_one_after_another),
         cmocka_unit_test(a_shorter_prompt_waits_for_pages_that_the_long_one_is_computing),
         cmocka_unit_test(short_prompts_pass_one_that_lacks_memory_only_while_it_waits_for_older_ones),
