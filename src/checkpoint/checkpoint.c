@@ -54,34 +54,6 @@ static json_t *read_object(const Checkpoint *checkpoint, const char *name, Error
     return json_incref(value);
 }
 
-static json_t *read_config(const Checkpoint *checkpoint, Error *error) {
-    json_auto_t *config = read_object(checkpoint, "config.json", error);
-    if (!config || !has_file(checkpoint, MODELOPT_FILE) || !quantisation_is_modelopt_or_absent(config))
-        return json_incref(config);
-    json_auto_t *declared = read_object(checkpoint, MODELOPT_FILE, error);
-    bool adopted = declared && (quantisation_adopt(config, declared, error) ||
-                                fail_in(error, "%s/" MODELOPT_FILE, checkpoint->folder));
-    return adopted ? json_incref(config) : NULL;
-}
-
-static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
-    if (drafter_is_declared(config))
-        return fail(error, ERROR_INVALID, "%s is a drafter; name it in speculation.model, beside its model",
-                    checkpoint->folder);
-    if (!hf_config_architecture(config, &checkpoint->architecture, error))
-        return fail_in(error, "%s/config.json", checkpoint->folder);
-    checkpoint->declares_mtp = drafter_has_mtp(config, &checkpoint->architecture);
-
-    json_auto_t *generation = has_file(checkpoint, "generation_config.json")
-                                  ? read_object(checkpoint, "generation_config.json", error)
-                                  : json_object();
-    if (!generation)
-        return false;
-    return hf_config_generation(config, generation, checkpoint->architecture.vocabulary,
-                                &checkpoint->generation, error) ||
-           fail_in(error, "%s", checkpoint->folder);
-}
-
 /* ---- Weight files. Only those that transformers would read are opened, whatever lies beside them. */
 
 static bool add_file(Checkpoint *checkpoint, const char *name, Error *error) {
@@ -146,6 +118,50 @@ static bool add_files(Checkpoint *checkpoint, Error *error) {
             hint = near_misses[i].hint;
     return fail(error, ERROR_INVALID, "%s has neither " SINGLE_FILE " nor " INDEX_FILE "; %s",
                 checkpoint->folder, hint);
+}
+
+/* ---- Settings */
+
+/* A model that was turned back into floats often still has its quantiser's file. */
+static bool has_only_floats(const char *folder) {
+    Checkpoint *own = allocate(1, sizeof *own);
+    own->folder = string_copy(folder);
+    bool are_floats = add_files(own, &(Error){0});
+    for (size_t i = 0; i < own->file_count; i++)
+        for (size_t j = 0; j < own->files[i]->tensor_count; j++)
+            are_floats &=
+                own->files[i]->tensors[j].is_float || !strstr(own->files[i]->tensors[j].name, "weight");
+    checkpoint_close(own);
+    return are_floats;
+}
+
+static json_t *read_config(const Checkpoint *checkpoint, Error *error) {
+    json_auto_t *config = read_object(checkpoint, "config.json", error);
+    if (!config || !has_file(checkpoint, MODELOPT_FILE) || !quantisation_is_modelopt_or_absent(config) ||
+        has_only_floats(checkpoint->folder))
+        return json_incref(config);
+    json_auto_t *declared = read_object(checkpoint, MODELOPT_FILE, error);
+    bool adopted = declared && (quantisation_adopt(config, declared, error) ||
+                                fail_in(error, "%s/" MODELOPT_FILE, checkpoint->folder));
+    return adopted ? json_incref(config) : NULL;
+}
+
+static bool read_configs(Checkpoint *checkpoint, const json_t *config, Error *error) {
+    if (drafter_is_declared(config))
+        return fail(error, ERROR_INVALID, "%s is a drafter; name it in speculation.model, beside its model",
+                    checkpoint->folder);
+    if (!hf_config_architecture(config, &checkpoint->architecture, error))
+        return fail_in(error, "%s/config.json", checkpoint->folder);
+    checkpoint->declares_mtp = drafter_has_mtp(config, &checkpoint->architecture);
+
+    json_auto_t *generation = has_file(checkpoint, "generation_config.json")
+                                  ? read_object(checkpoint, "generation_config.json", error)
+                                  : json_object();
+    if (!generation)
+        return false;
+    return hf_config_generation(config, generation, checkpoint->architecture.vocabulary,
+                                &checkpoint->generation, error) ||
+           fail_in(error, "%s", checkpoint->folder);
 }
 
 /* ---- Tensors */
@@ -266,6 +282,9 @@ static const char *const described_files[] = {
     "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
     "chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
 };
+/* These shape a kept cache too. Stored journals fix the list above. */
+static const char *const further_files[] = {"preprocessor_config.json", "processor_config.json",
+                                            MODELOPT_FILE};
 
 static uint64_t hash_identity(uint64_t hash, const struct stat *status, bool with_ctime) {
     const uint64_t facts[] = {
@@ -275,13 +294,16 @@ static uint64_t hash_identity(uint64_t hash, const struct stat *status, bool wit
     return XXH3_64bits_withSeed(facts, sizeof facts - (with_ctime ? 0 : 2 * sizeof *facts), hash);
 }
 
+static uint64_t hash_named(const Checkpoint *checkpoint, const char *name, uint64_t hash, bool with_ctime) {
+    AUTO_FREE char *path = path_of(checkpoint, name);
+    struct stat status;
+    return stat(path, &status) == 0 ? hash_identity(hash, &status, with_ctime) : hash;
+}
+
 static uint64_t hash_identities(const Checkpoint *checkpoint, uint64_t hash, bool with_ctime) {
     struct stat status;
-    for (size_t i = 0; i < COUNT_OF(described_files); i++) {
-        AUTO_FREE char *path = path_of(checkpoint, described_files[i]);
-        if (stat(path, &status) == 0)
-            hash = hash_identity(hash, &status, with_ctime);
-    }
+    for (size_t i = 0; i < COUNT_OF(described_files); i++)
+        hash = hash_named(checkpoint, described_files[i], hash, with_ctime);
     for (size_t i = 0; i < checkpoint->file_count; i++)
         if (fstat(checkpoint->files[i]->descriptor, &status) == 0)
             hash = hash_identity(hash, &status, with_ctime);
@@ -342,6 +364,8 @@ static bool open_weights(Checkpoint *checkpoint, Error *error) {
     if (!hash_content(checkpoint, error))
         return false;
     checkpoint->fingerprint = hash_identities(checkpoint, checkpoint->content, false);
+    for (size_t i = 0; i < COUNT_OF(further_files); i++)
+        checkpoint->fingerprint = hash_named(checkpoint, further_files[i], checkpoint->fingerprint, false);
     return true;
 }
 

@@ -115,6 +115,17 @@ def test_the_fingerprint_follows_each_file(tmp_path, name):
     assert describe(tmp_path)["fingerprint"] != before
 
 
+@pytest.mark.parametrize(
+    "name", ["preprocessor_config.json", "processor_config.json", "hf_quant_config.json"]
+)
+def test_the_fingerprint_follows_the_settings_of_images_and_quantisation(tmp_path, name):
+    before = describe(tiny.write(tmp_path, "qwen2"))
+    (tmp_path / name).write_text("{}")
+    after = describe(tmp_path)
+    assert after.pop("fingerprint") != before.pop("fingerprint")
+    assert after == before
+
+
 def test_the_digest_follows_the_tensors_and_not_their_files(tmp_path):
     def digest(name, tensors, shards):
         folder = tiny.write_folder(tmp_path / name, config_of("qwen3"), tensors, "bfloat16", shards)

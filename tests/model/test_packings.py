@@ -96,6 +96,13 @@ def test_symmetric_awq_needs_no_zero_points(tmp_path):
     np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["down_proj"])
 
 
+@pytest.mark.parametrize("left", ['{"quantization": {"quant_algo": "W4A8_AWQ"}}', "{"])
+def test_modelopts_file_is_not_read_beside_weights_that_are_all_floats(tmp_path, left):
+    expected = load(tiny.write(tmp_path, "qwen2"))[0]
+    (tmp_path / "hf_quant_config.json").write_text(left)
+    assert load(tmp_path)[0]["weights"] == expected["weights"]
+
+
 @pytest.mark.parametrize("module", ["experts", "moe.experts"])
 def test_gemmas_experts_are_found_one_by_one(tmp_path, module):
     tensors, downs = tiny_kinds.weights("gemma4_moe"), []
