@@ -14,6 +14,7 @@ import pytest
 
 import harness
 import tiny
+import tiny_drafters
 from cluster_harness import CONTROL_PORT, SECRET, Network, address_of
 
 LEADER_PORT = (address_of(0), CONTROL_PORT)
@@ -265,6 +266,12 @@ def run(command, folder, model, cluster, **settings):
 def test_a_wrong_configuration_is_not_retried(cluster, settings, words, tmp_path, tiny_model):
     result = run("serve", tmp_path, tiny_model, cluster, **settings)
     assert result.returncode == os.EX_CONFIG and words in result.stderr, result.stderr
+
+
+def test_hosts_give_room_to_a_models_head_only_when_asked(tmp_path):
+    model = tiny_drafters.write_target(tmp_path / "model", "hybrid", tiny_drafters.target_weights("hybrid"))
+    assert "drafts by lookup" in run("check", tmp_path, model, {}).stdout
+    assert "drafts by mtp" in run("check", tmp_path, model, {}, speculation={"method": "mtp"}).stdout
 
 
 def test_check_plans_one_hosts_share_without_the_others(tmp_path, tiny_model):

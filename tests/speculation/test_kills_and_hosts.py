@@ -66,6 +66,9 @@ def test_two_hosts_draft_to_the_same_answers(tmp_path, model):
         expected = {name: ask(daemon, **REQUESTS[name]) for name in ("sampled", "penalties", "grammar")}
     with (
         Network(hosts=2) as network,
-        network.group(tmp_path, model, environment=ALWAYS, **SMALL) as (leader, _),
+        network.group(tmp_path, model, environment=ALWAYS, speculation={"method": "mtp"}, **SMALL) as (
+            leader,
+            _,
+        ),
     ):
         drafting.check_same_answers(leader, expected)

@@ -37,7 +37,8 @@ bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *err
     const char *model = config->speculation.model;
     switch (config->speculation.method) {
     case SPECULATION_AUTO:
-        if (!model && checkpoint_has_mtp(checkpoint))
+        /* Hosts agree on the drafter before they know whether their devices have room for a head. */
+        if (!model && config->cluster.hosts == 1 && checkpoint_has_mtp(checkpoint))
             add_head_if_whole(checkpoint);
         return !model || add_folder(model, checkpoint, error);
     case SPECULATION_MTP:
@@ -59,10 +60,8 @@ bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *err
     return true;
 }
 
-/* Hosts must agree on the drafter before they know their devices. */
 const Checkpoint *speculation_least(const Config *config, const Checkpoint *checkpoint) {
-    bool is_optional = config->speculation.method == SPECULATION_AUTO && config->cluster.hosts == 1;
-    return is_optional ? checkpoint_without_mtp(checkpoint) : checkpoint;
+    return config->speculation.method == SPECULATION_AUTO ? checkpoint_without_mtp(checkpoint) : checkpoint;
 }
 
 /* 0 if it does not fit. */
