@@ -32,15 +32,15 @@ typedef struct Header {
 
 static const Header expected_header = {"tpd journal", JOURNAL_VERSION};
 
-typedef struct UnitExtent {
+typedef struct Extent {
     uint32_t first_block;
     uint32_t length;
     uint64_t checksum;
-} UnitExtent;
+} Extent;
 
 typedef struct Commit {
     uint64_t key;
-    UnitExtent tracks[JOURNAL_TRACKS];
+    Extent tracks[JOURNAL_TRACKS];
     char state[JOURNAL_STATE_BYTES];
     uint8_t version;   /* 0 in version 1 */
     uint64_t checksum; /* of all the above */
@@ -221,7 +221,7 @@ void journal_commit(JournalEntry *entry, const void *state, size_t size) {
     for (int i = 0; i < JOURNAL_TRACKS; i++) {
         const Track *track = &entry->tracks[i];
         commit.tracks[i] =
-            (UnitExtent){track->chain.first_block, track->chain.length, XXH64_digest(&track->hash)};
+            (Extent){track->chain.first_block, track->chain.length, XXH64_digest(&track->hash)};
     }
     commit.checksum = commit_checksum(&commit);
 
@@ -261,7 +261,7 @@ void journal_read_track(const JournalEntry *entry, int track_index, Buffer *byte
 /* ---- Recovery. Every number in the memory is checked before it is used. */
 
 /* `owners` has, for each block, one more than the index of the slot that holds it, or 0. */
-static bool recover_track(const Layout *memory, const UnitExtent *extent, uint16_t owner, uint16_t *owners,
+static bool recover_track(const Layout *memory, const Extent *extent, uint16_t owner, uint16_t *owners,
                           Track *track) {
     track->chain = (Chain){extent->first_block, extent->length};
     track->is_committed = true;

@@ -18,7 +18,7 @@ bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
 }
 
 const char *tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id, size_t *length) {
-    UnitExtent extent = is_known(tokenizer, id) ? tokenizer->decoder.extents[id] : (UnitExtent){0};
+    Extent extent = is_known(tokenizer, id) ? tokenizer->decoder.extents[id] : (Extent){0};
     *length = extent.length;
     return buffer_string(&tokenizer->decoder.bytes) + extent.start;
 }

@@ -125,13 +125,13 @@ bool decoder_load(Decoder *decoder, const Vocabulary *vocabulary, const Vocabula
         return false;
 
     decoder->leading_space = recipe.leading_space;
-    decoder->extents = allocate(vocabulary->size, sizeof(UnitExtent));
+    decoder->extents = allocate(vocabulary->size, sizeof(Extent));
     for (int32_t id = 0; id < vocabulary->size; id++) {
         size_t start = decoder->bytes.length;
         Span spelling = vocabulary_spelling(respelled, id);
         decode_token(&recipe, spelling.length > 0 ? spelling : vocabulary_spelling(vocabulary, id),
                      &decoder->bytes);
-        decoder->extents[id] = (UnitExtent){(uint32_t)start, (uint32_t)(decoder->bytes.length - start)};
+        decoder->extents[id] = (Extent){(uint32_t)start, (uint32_t)(decoder->bytes.length - start)};
     }
     return true;
 }

@@ -62,14 +62,14 @@ bool alphabet_decode(Span spelling, Buffer *bytes);
 
 /* ---- Vocabulary: each token's spelling, as tokenizer.json has it. */
 
-typedef struct UnitExtent {
+typedef struct Extent {
     uint32_t start;
     uint32_t length;
-} UnitExtent;
+} Extent;
 
 typedef struct Vocabulary {
     Buffer spellings;
-    UnitExtent *extents; /* [size], into `spellings`; empty for an id that no token has */
+    Extent *extents; /* [size], into `spellings`; empty for an id that no token has */
     size_t extent_capacity;
     int32_t size;
     int32_t *slots; /* a hash table of the BPE model's ids; added tokens are not in it */
@@ -177,7 +177,7 @@ typedef enum LeadingSpace {
 
 typedef struct Decoder {
     Buffer bytes;
-    UnitExtent *extents; /* [vocabulary size], into `bytes` */
+    Extent *extents; /* [vocabulary size], into `bytes` */
     LeadingSpace leading_space;
 } Decoder;
 

@@ -18,15 +18,15 @@ bool vocabulary_read_id(const json_t *value, int32_t *id, Error *error) {
 
 void vocabulary_set(Vocabulary *vocabulary, int32_t id, Span spelling) {
     vocabulary->extents =
-        array_reserve(vocabulary->extents, &vocabulary->extent_capacity, (size_t)id + 1, sizeof(UnitExtent));
+        array_reserve(vocabulary->extents, &vocabulary->extent_capacity, (size_t)id + 1, sizeof(Extent));
     while (vocabulary->size <= id)
-        vocabulary->extents[vocabulary->size++] = (UnitExtent){0};
-    vocabulary->extents[id] = (UnitExtent){(uint32_t)vocabulary->spellings.length, (uint32_t)spelling.length};
+        vocabulary->extents[vocabulary->size++] = (Extent){0};
+    vocabulary->extents[id] = (Extent){(uint32_t)vocabulary->spellings.length, (uint32_t)spelling.length};
     buffer_append_span(&vocabulary->spellings, spelling);
 }
 
 Span vocabulary_spelling(const Vocabulary *vocabulary, int32_t id) {
-    UnitExtent extent = id < vocabulary->size ? vocabulary->extents[id] : (UnitExtent){0};
+    Extent extent = id < vocabulary->size ? vocabulary->extents[id] : (Extent){0};
     return (Span){buffer_string(&vocabulary->spellings) + extent.start, extent.length};
 }
 
