@@ -36,11 +36,16 @@ static bool has_prefill_kernel(AttentionShape shape) {
     return shape.head_size <= PREFILL_MAX_HEAD_SIZE;
 }
 
+/* Whether so many rows of one prompt go to a prefill kernel. */
+static bool suit_prefill(const Division *division, int rows) {
+    return has_prefill_kernel(division->shape) && rows * division->group_heads > SHORT_QUERIES;
+}
+
 /* How many entries a step of this many rows can fill. */
 static int most_entries(const Division *division, int rows, StepKind kind) {
     int whole = rows * division->group_heads / division->block_queries + MIN(rows, STEP_MAX_PREFILLS);
     if (division->kind == LIST_PREFILL)
-        return kind == STEP_MIXED && has_prefill_kernel(division->shape) ? whole + division->spare_parts : 0;
+        return kind == STEP_MIXED && suit_prefill(division, rows) ? whole + division->spare_parts : 0;
     int singles = MIN(rows, division->gpu->options.limits.sequences) *
                   (int)divide_up(division->group_heads, DECODE_QUERIES);
     int chunks =
@@ -60,10 +65,9 @@ static bool is_round(const Step *step, int index) {
 
 /* 0 if the sequence belongs to the other list. */
 static int query_count(const Division *division, const Step *step, int index) {
-    int queries = step->sequences[index].row_count * division->group_heads;
-    bool decodes = index < step->decode_count || queries <= SHORT_QUERIES ||
-                   !has_prefill_kernel(division->shape) || is_round(step, index);
-    return decodes == (division->kind == LIST_DECODE) ? queries : 0;
+    int rows = step->sequences[index].row_count;
+    bool decodes = index < step->decode_count || !suit_prefill(division, rows) || is_round(step, index);
+    return decodes == (division->kind == LIST_DECODE) ? rows * division->group_heads : 0;
 }
 
 /* A block's queries see positions from `begin`, in a block of keys, to `end`. */
