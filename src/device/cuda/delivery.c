@@ -23,13 +23,21 @@ static int page_groups(const Gpu *gpu) {
     return MAX(gpu->options.limits.page_groups, 1);
 }
 
-size_t gpu_delivery_open(Gpu *gpu) {
-    const DeviceLimits *limits = &gpu->options.limits;
-    size_t bytes = gpu->work_count * sizeof(AttentionWork) + step_size(max_step_pages(limits));
+static size_t delivered_bytes(const Gpu *gpu, size_t pages) {
+    return gpu->work_count * sizeof(AttentionWork) + step_size(pages);
+}
+
+void gpu_delivery_open(Gpu *gpu) {
+    size_t bytes = delivered_bytes(gpu, max_step_pages(&gpu->options.limits));
     gpu->sent = allocate(1, bytes);
     gpu->attention_work = gpu_allocate(&gpu->device, bytes);
     gpu->step = gpu->attention_work ? (Step *)(gpu->attention_work + gpu->work_count) : NULL;
-    return bytes / sizeof(uint32_t) / PATCH_WORDS + (size_t)limits->sequences * page_groups(gpu) + OTHER_RUNS;
+}
+
+size_t gpu_patch_bytes(const Gpu *gpu, bool has_tables) {
+    const DeviceLimits *limits = &gpu->options.limits;
+    size_t words = delivered_bytes(gpu, has_tables ? max_step_pages(limits) : 0) / sizeof(uint32_t);
+    return (words / PATCH_WORDS + (size_t)limits->sequences * page_groups(gpu) + OTHER_RUNS) * sizeof(Patch);
 }
 
 /* A run of the host's copy. */

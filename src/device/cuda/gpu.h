@@ -157,8 +157,9 @@ void gpu_stamp(Device *device, Stamping how, const UnitExtent *extents, int coun
 
 /* ---- delivery.c */
 
-/* Returns the most patches that a step can take. */
-size_t gpu_delivery_open(Gpu *gpu);
+void gpu_delivery_open(Gpu *gpu);
+/* The most that a step's patches take. A drafter's pass changes no page tables. */
+size_t gpu_patch_bytes(const Gpu *gpu, bool has_tables);
 /* Returns how many patches bring the device's step up to date. */
 int gpu_write_patches(Gpu *gpu, const Step *step, Patch *patches);
 

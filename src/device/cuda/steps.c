@@ -10,7 +10,6 @@ static size_t result_bytes(const Gpu *gpu) {
 bool gpu_steps_open(Gpu *gpu) {
     Device *device = &gpu->device;
     const DeviceLimits *limits = &gpu->options.limits;
-    size_t bytes = gpu_delivery_open(gpu) * sizeof(Patch);
     int vocabulary = limits->vocabulary_rows * comm_rank_count(gpu->options.comm);
     size_t edit_bytes = logit_edits_size(logit_edits_capacity(limits->samples, vocabulary));
     gpu->sampler = (Sampler){
@@ -18,12 +17,14 @@ bool gpu_steps_open(Gpu *gpu) {
         .results = gpu_allocate(device, result_bytes(gpu)),
         .last_tokens = gpu_allocate(device, (limits->sequences + 1) * sizeof(int32_t)),
     };
+    gpu_delivery_open(gpu);
     gpu_sampler_open(gpu);
     for (size_t i = 0; i < COUNT_OF(gpu->steps); i++)
-        if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + bytes) ||
+        if (!gpu_staging_new(gpu, &gpu->steps[i], result_bytes(gpu) + gpu_patch_bytes(gpu, true)) ||
             !gpu_check(gpu, cudaMallocHost(&gpu->edits[i], edit_bytes), "pinning host memory") ||
             (limits->drafts > 0 &&
-             !gpu_check(gpu, cudaMallocHost(&gpu->passes[i], bytes), "pinning host memory")))
+             !gpu_check(gpu, cudaMallocHost(&gpu->passes[i], gpu_patch_bytes(gpu, false)),
+                        "pinning host memory")))
             return false;
     return gpu_check(gpu, prepare_patch(), "loading kernels") && gpu_rounds_open(gpu);
 }
