@@ -4,13 +4,28 @@
 
 #include "image/bitmap.h"
 
+enum {
+    MAX_TAIL_BYTES = 1024, /* after the last row, only the checksums are due */
+};
+
 typedef struct Input {
     const uint8_t *at;
     size_t left;
+    png_uint_32 height; /* 0 until the header is read */
+    size_t tail;        /* bytes asked for after the last row */
 } Input;
+
+static bool has_all_rows(png_structp png, const Input *input) {
+    return input->height > 0 && (png_get_current_row_number(png) >= input->height ||
+                                 png_get_current_pass_number(png) >= PNG_INTERLACE_ADAM7_PASSES);
+}
 
 static void take(png_structp png, png_bytep out, size_t bytes) {
     Input *input = png_get_io_ptr(png);
+    /* libpng would inflate all that follows the last row, to a thousand times the file's size. */
+    input->tail += has_all_rows(png, input) ? bytes : 0;
+    if (input->tail > MAX_TAIL_BYTES)
+        png_longjmp(png, 1);
     if (bytes > input->left)
         png_error(png, "the file ends too soon");
     memcpy(out, input->at, bytes);
@@ -54,6 +69,7 @@ static void read_pixels(png_structp png, png_infop info, const ImageHeader *head
     png_read_update_info(png, info);
     if (png_get_rowbytes(png, info) != stride)
         png_error(png, "its transparency does not suit its colours");
+    ((Input *)png_get_io_ptr(png))->height = header->size.height;
     while (passes-- > 0)
         for (int row = 0; row < header->size.height; row++)
             png_read_row(png, pixels + row * stride, NULL);
@@ -61,7 +77,7 @@ static void read_pixels(png_structp png, png_infop info, const ImageHeader *head
 
 static bool try_reading(png_structp png, png_infop info, ImageHeader *header, uint8_t *pixels) {
     if (setjmp(png_jmpbuf(png)))
-        return false;
+        return ((const Input *)png_get_io_ptr(png))->tail > MAX_TAIL_BYTES;
     read_header(png, info, header);
     if (pixels)
         read_pixels(png, info, header, pixels);
@@ -71,7 +87,7 @@ static bool try_reading(png_structp png, png_infop info, ImageHeader *header, ui
 bool read_png(const uint8_t *file, size_t bytes, ImageHeader *header, uint8_t *pixels, Error *error) {
     png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, error, on_error, on_warning);
     png_infop info = png_create_info_struct(png);
-    Input input = {file, bytes};
+    Input input = {.at = file, .left = bytes};
     png_set_read_fn(png, &input, take);
     bool is_read =
         info ? try_reading(png, info, header, pixels) : fail(error, ERROR_UNAVAILABLE, "libpng cannot start");

@@ -125,6 +125,14 @@ def test_a_file_that_was_cut_is_refused(kind):
         assert "damaged" in refusal(file[:length])
 
 
+@pytest.mark.parametrize("interlaced", [False, True])
+def test_data_long_after_a_pngs_last_row_is_not_inflated(interlaced):
+    file = pictures.raw_png(1, 1, b"\0abc" + bytes(16 << 20), interlaced=interlaced)
+    assert decode(file[: len(file) // 2]).tobytes() == b"abc"
+    file = pictures.raw_png(1, 1, b"\0abc", interlaced=interlaced)
+    assert "CRC" in refusal(file[:-16] + bytes(4) + file[-12:])
+
+
 def test_refusals_name_the_cause():
     assert "is GIF; send PNG, JPEG or WebP" in refusal(saved("P", "GIF"))
     assert "no known format" in refusal(b"")
