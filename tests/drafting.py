@@ -43,7 +43,9 @@ def observe(folder, model, environment=None, **settings):
     daemon = Daemon(folder, model, environment=environment, max_step_tokens=32, **settings)
     daemon.command[0] = BUILD / "tests" / "speculation" / "tool_drafts"
     with daemon:
+        parity.complete(daemon, PROMPT, 1, echo=False, logprobs=0)  # the drafter's cache is then shared too
         tokens, _ = parity.complete(daemon, PROMPT, CONTINUATION + 20, echo=False, logprobs=0)
+        assert daemon.load()["prefix_hits"] > 0
     drafts, logits = {}, {}
     for length, ids in re.findall(r"^drafts (\d+):(.*)", daemon.log(), re.MULTILINE):
         drafts[length] = [int(word) for word in ids.split()]
@@ -65,7 +67,7 @@ REQUESTS = {
     "penalties": SAMPLED | {"frequency_penalty": 0.03, "presence_penalty": 0.5, "repetition_penalty": 1.05},
     "grammar": SAMPLED | {"structured_outputs": {"regex": "([ab]{9}c){4}"}, "ignore_eos": False},
     "least": {"stop_token_ids": [ord("b")], "min_tokens": 30, "ignore_eos": False},
-    "stop": SAMPLED | {"stop": ["babba", "aabab"]},
+    "stop": SAMPLED | {"stop": ["bCb", "j"]},
 }
 
 

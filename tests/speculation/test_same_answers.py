@@ -12,9 +12,9 @@ from drafting import ACCEPTED, ALWAYS, DRAFTED, REQUESTS, SAMPLED, ask
 from harness import Daemon
 
 OFF = {"method": "off"}
-# With the head's layer they outgrow the cache. They cross the place where rounds stop for a snapshot.
-CROWD = {"prompt": [letter * 200 + drafting.TEXT for letter in "dfjk"], "max_tokens": 80} | SAMPLED
-TIGHT = {"kv_cache_tokens": 1024, "max_context": 320, "max_sequences": 4}
+# They cross the place where a hybrid's rounds stop for a snapshot. test_scheduler.c forces preemptions.
+CROWD = {"prompt": [letter * 200 + drafting.TEXT for letter in "dfj"], "max_tokens": 60} | SAMPLED
+TIGHT = {"kv_cache_tokens": 768, "max_context": 320, "max_sequences": 4}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def plain_answers(tmp_path_factory, models):
         settings = {"speculation": OFF, "devices": ["cpu"] * ranks, "cpu_threads": 1}
         with Daemon(tmp_path_factory.mktemp("plain"), models(target), **settings) as daemon:
             found = {name: ask(daemon, **request) for name, request in REQUESTS.items()}, ask(daemon, **CROWD)
-            assert daemon.metric(DRAFTED) == 0
+            assert daemon.metric(DRAFTED) == 0 and found[0]["stop"][1] in range(10, 60)
             return found
 
     return answers
@@ -53,7 +53,7 @@ def test_every_kind_of_request_gets_the_same_bits(tmp_path, models, plain_answer
     with Daemon(tmp_path, models(target), environment=ALWAYS, cpu_threads=1, **settings) as daemon:
         drafting.check_same_answers(daemon, alone)
         assert ask(daemon, **CROWD) == together
-        assert daemon.load()["prefix_hits"] > 0 and (drafter != "mtp" or daemon.load()["preemptions"] > 0)
+        assert daemon.load()["prefix_hits"] > 0
 
 
 def test_drafts_stop_where_they_fall_and_acceptance_is_shown(tmp_path):

@@ -104,14 +104,25 @@ void speculation_describe(const Architecture *architecture, int max_tokens, Buff
 
 /* ---- Costs */
 
-/* The weights that one row meets, and those of them that the next row does not share. */
+/* The bits of weights that one row meets, and those of them that the next row does not share. */
 typedef struct Reads {
     double all;
     double own;
 } Reads;
 
-static Reads reads_of(const Architecture *architecture, int first_layer, int end_layer) {
-    Reads reads = {.all = (double)architecture->vocabulary * architecture->hidden};
+static double narrowest_bits(unsigned quantised_types) {
+    size_t bits = type_bits(TYPE_BF16);
+    for (DataType type = 0; quantised_types >> type; type++)
+        if (quantised_types >> type & 1)
+            bits = MIN(bits, type_bits(type));
+    return (double)bits;
+}
+
+/* Of some layers, and of the head, which is seldom quantised. */
+static Reads reads_of(const Architecture *architecture, int first_layer, int end_layer,
+                      unsigned quantised_types) {
+    double row = architecture->hidden * narrowest_bits(quantised_types);
+    Reads reads = {.all = architecture->hidden * narrowest_bits(0) * architecture->vocabulary};
     for (int i = first_layer; i < end_layer; i++) {
         const LayerSpec *layer = &architecture->layers[i];
         AttentionSpec attention = layer->attention;
@@ -119,8 +130,8 @@ static Reads reads_of(const Architecture *architecture, int first_layer, int end
         double mixer = 2.0 * (attention.heads + attention.kv_heads) * attention.head_size +
                        2.0 * recurrence.key_heads * recurrence.key_size +
                        3.0 * recurrence.value_heads * recurrence.value_size;
-        double experts = 3.0 * layer->experts.chosen * layer->experts.width * architecture->hidden;
-        reads.all += (mixer + 3.0 * layer->feed_forward) * architecture->hidden + experts;
+        double experts = 3.0 * layer->experts.chosen * layer->experts.width * row;
+        reads.all += (mixer + 3.0 * layer->feed_forward) * row + experts;
         reads.own += experts;
     }
     return reads;
@@ -128,9 +139,11 @@ static Reads reads_of(const Architecture *architecture, int first_layer, int end
 
 DraftPolicy speculation_policy(const Architecture *architecture, int max_tokens, const Backend *backend) {
     const DrafterSpec *drafter = &architecture->drafter;
-    Reads model = reads_of(architecture, 0, own_layer_count(architecture));
-    double pass =
-        reads_of(architecture, own_layer_count(architecture), architecture->layer_count).all / model.all;
+    Reads model = reads_of(architecture, 0, own_layer_count(architecture), architecture->quantisation.types);
+    double pass = reads_of(architecture, own_layer_count(architecture), architecture->layer_count,
+                           drafter->quantised_types)
+                      .all /
+                  model.all;
     DraftPolicy policy = {
         .max_tokens = max_tokens,
         .has_weights = drafter->kind != DRAFTER_NONE,
