@@ -49,6 +49,7 @@ def test_the_manual_gives_every_key_and_its_default(tmp_path):
         "api_key_file",
         "admin_key_file",
         "cluster.leader",
+        "speculation.model",
         "cluster.secret_file",
     }
 
