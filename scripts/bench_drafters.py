@@ -71,7 +71,7 @@ def with_head(model: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
     names = write_shard(folder / "mtp.safetensors", config, drafter_layout.mtp(config))
     index["weight_map"] |= dict.fromkeys(names, "mtp.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    layout.text_config(config)["mtp_num_hidden_layers"] = 1
+    config["text_config"]["mtp_num_hidden_layers"] = 1
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
