@@ -1,5 +1,7 @@
 """The names and shapes of drafters' tensors, as their published folders have them."""
 
+import re
+
 import checkpoint_layout
 from checkpoint_layout import Config, Shapes
 
@@ -17,6 +19,17 @@ def mtp(config: Config) -> Shapes:
     for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
         shapes[f"mtp.{norm}.weight"] = (hidden,)
     return shapes | {"mtp.fc.weight": (hidden, 2 * hidden)}
+
+
+def assistant(config: Config) -> Shapes:
+    """A Gemma without keys and values, between two projections."""
+    text = config["text_config"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    hidden, backbone = text["hidden_size"], config["backbone_hidden_size"]
+    shapes = {name: shape for name, shape in _flat(text).items() if not re.search(r"attn\.[kv]_", name)}
+    return shapes | {
+        "pre_projection.weight": (hidden, 2 * backbone),
+        "post_projection.weight": (backbone, hidden),
+    }
 
 
 def dflash(config: Config) -> Shapes:

@@ -20,6 +20,8 @@ CASES = [
     ("dense", "dflash"),
     ("hybrid", "dflash_mixed"),
     ("hybrid", "dflash2"),
+    ("tied_gemma", "assistant"),
+    ("gemma", "untied_assistant"),
 ]
 PROMPT = [(37 * i + 11) % 283 for i in range(41)]
 CONTINUATION = 12

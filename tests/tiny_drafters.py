@@ -1,10 +1,11 @@
-"""Tiny seeded models with drafters: an MTP head, or a DFlash folder. Needs only numpy."""
+"""Tiny seeded models with drafters: an MTP head, a DFlash folder or an assistant. Needs only numpy."""
 
 import json
 
 import checkpoint_layout
 import drafter_layout
 import tiny
+import tiny_families
 import tiny_kinds
 
 HYBRID = {
@@ -28,7 +29,31 @@ TARGETS["windows"] = TARGETS["dense"] | {
     "sliding_window": 24,
     "max_window_layers": 2,
 }
+# It has two layers of each kind, and a hidden size whose root is not a bf16 number.
+GEMMA = tiny_families.GEMMA | tiny_families.KEYS_AS_VALUES | {"global_head_dim": 128, "num_hidden_layers": 4}
+TARGETS["gemma"] = GEMMA | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "tie_word_embeddings": False,
+}
+TARGETS["tied_gemma"] = TARGETS["gemma"] | {"tie_word_embeddings": True}
 
+ASSISTANT = {
+    "architectures": ["Gemma4AssistantForCausalLM"],
+    "model_type": "gemma4_assistant",
+    "backbone_hidden_size": 128,
+    "text_config": GEMMA
+    | {
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "vocab_size_per_layer_input": 0,
+        "rms_norm_eps": 1e-3,
+    },
+}
 DFLASH = {
     "architectures": ["DFlashDraftModel"],
     "model_type": "qwen3",
@@ -48,6 +73,14 @@ DFLASH = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 20}
 DRAFTERS = {
+    "assistant": ASSISTANT,
+    "untied_assistant": ASSISTANT
+    | {
+        "architectures": ["Gemma4UnifiedAssistantForCausalLM"],
+        "model_type": "gemma4_unified_assistant",
+        "tie_word_embeddings": False,
+        "text_config": ASSISTANT["text_config"] | {"model_type": "gemma4_unified_text"},
+    },
     "dflash": DFLASH,
     # Its first layer is causal, since it has a window and no key says otherwise.
     "dflash_mixed": DFLASH
@@ -70,6 +103,7 @@ DRAFTERS = {
         },
     },
 }
+DRAFTERS["narrow_assistant"] = DRAFTERS["untied_assistant"]  # see narrowed()
 
 
 def _seeded(config, shapes, salt=""):
@@ -96,11 +130,12 @@ def write_target(folder, name, tensors=None):
 
 
 def drafter_weights(name):
-    tensors = _seeded(DRAFTERS[name], drafter_layout.dflash(DRAFTERS[name]), name)
+    layout = drafter_layout.assistant if "assistant" in name else drafter_layout.dflash
+    tensors = _seeded(DRAFTERS[name], layout(DRAFTERS[name]), name)
     for key in tensors:  # so that the convolutions pass their inputs on, and the selector has a say
         if key.endswith(("base_kernel", "codebook")):
             tensors[key] = tensors[key] * 3 + key.endswith("base_kernel") / 2
-    return tensors
+    return narrowed(tensors) if name.startswith("narrow") else tensors
 
 
 def write_drafter(folder, name, tensors=None, **changes):

@@ -18,7 +18,7 @@ char *checkpoint_cache_folder(const char *name, Error *error);
 enum {
     MODEL_MAX_LAYERS = 512,
     MODEL_MAX_HEAD_SIZE = 512,
-    MODEL_MAX_ROPE_TABLES = 3, /* one is a drafter's */
+    MODEL_MAX_ROPE_TABLES = 4, /* two are a drafter's */
     DRAFTER_MAX_TAPS = 16,
 };
 
@@ -45,7 +45,8 @@ typedef struct AttentionSpec {
     bool values_are_keys;
     bool has_sinks;
     float score_scale;
-    bool sees_block; /* in a drafter, as in tensor.h's Attention */
+    bool sees_block; /* these two in a drafter, as in tensor.h's Attention */
+    bool only_reads;
 } AttentionSpec;
 
 typedef struct ExpertSpec {
@@ -133,6 +134,7 @@ typedef enum DrafterKind {
     DRAFTER_NONE,
     DRAFTER_MTP,
     DRAFTER_DFLASH,
+    DRAFTER_ASSISTANT,
 } DrafterKind;
 
 /* A drafter with weights. src/model/drafters.c says what each kind computes. */
@@ -140,14 +142,18 @@ typedef struct DrafterSpec {
     DrafterKind kind;
     int layer_count; /* the architecture's last ones */
     int usual_drafts;
-    float epsilon; /* of its own norms */
-    int joined;    /* rows of `hidden` elements that make its input */
+    float epsilon;            /* of its own norms */
+    int joined;               /* rows of `hidden` elements that make its input */
+    unsigned quantised_types; /* as in Quantisation */
+    /* An assistant: */
+    int hidden; /* of its own layers; 0 in the other kinds, which have the model's */
+    int target_hidden;
+    bool tied; /* its head is stored as an embedding */
     /* DFlash: */
     int taps[DRAFTER_MAX_TAPS]; /* [joined]: the model's layers whose outputs those are */
     int target_layers;          /* of the model that it was made for; 0 if it does not say */
     int block;
     int mask_token;
-    unsigned quantised_types; /* as in Quantisation */
     /* DFlash2, as in tensor.h's BlockConvolution and Selector; else 0: */
     int convolution_taps;
     int convolution_group;
@@ -181,6 +187,20 @@ static inline int own_layer_count(const Architecture *architecture) {
     return architecture->layer_count - architecture->drafter.layer_count;
 }
 
+static inline int hidden_of_layer(const Architecture *architecture, int layer) {
+    bool is_narrow = layer >= own_layer_count(architecture) && architecture->drafter.hidden > 0;
+    return is_narrow ? architecture->drafter.hidden : architecture->hidden;
+}
+
+/* Whose cache a layer reads that has none: the model's last of its kind, windowed or not. -1 if there is
+ * none. */
+static inline int lending_layer(const Architecture *architecture, AttentionSpec reader) {
+    int layer = own_layer_count(architecture) - 1;
+    while (layer >= 0 && (architecture->layers[layer].attention.window > 0) != (reader.window > 0))
+        layer--;
+    return layer;
+}
+
 enum {
     MAX_END_TOKENS = 16
 };
@@ -210,7 +230,7 @@ bool checkpoint_has_mtp(const Checkpoint *checkpoint);
 void checkpoint_add_mtp(Checkpoint *checkpoint);
 void checkpoint_drop_mtp(Checkpoint *checkpoint);
 const Checkpoint *checkpoint_without_mtp(const Checkpoint *checkpoint); /* it lasts as long as that does */
-bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error);
+bool checkpoint_add_drafter(Checkpoint *checkpoint, const char *folder, Error *error);
 /* The one that has the drafter's tensors: itself, or that folder's. */
 const Checkpoint *checkpoint_of_drafter(const Checkpoint *checkpoint);
 

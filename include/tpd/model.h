@@ -68,6 +68,7 @@ void model_run_sampler(Model *model, int samples); /* only this needs the logit 
 void model_settle_rounds(Model *model);
 /* Brings a drafter's cache up to the step's rows. */
 void model_run_context(Model *model, int rows);
+bool model_has_context(const Model *model); /* whether there is such a cache */
 
 /* The pass in which a drafter makes the proposals that a step asks for. All zeroes if it asks for none. */
 typedef struct PassShape {

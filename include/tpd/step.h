@@ -176,6 +176,7 @@ typedef enum StepPass {
     PASS_MODEL,
     PASS_CHAIN, /* one row for each round, which runs once for each draft */
     PASS_BLOCK, /* the last token and masks, which give all drafts at once */
+    PASS_STILL, /* a chain that keeps its position, and sees only the model's keys before that */
 } StepPass;
 
 typedef struct Step {

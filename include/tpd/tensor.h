@@ -118,6 +118,7 @@ typedef struct Attention {
     int axis_pairs[2]; /* see rope_position() */
     bool sees_block;   /* a row also sees its sequence's later rows */
     bool only_stores;  /* nothing attends, and there is no result */
+    bool only_reads;   /* qkv has only queries, and nothing is stored */
 } Attention;
 
 /* What RoPE's pair i turns by. Of every three pairs, the second follows an image's rows and the third its
@@ -129,6 +130,13 @@ HOST_AND_DEVICE int rope_position(const StepToken *token, const Attention *atten
     if (axis == 2 && i / 3 < attention->axis_pairs[1])
         return position + token->image.across;
     return position;
+}
+
+/* The heads that qkv has, for RoPE and the KV write. */
+static inline Attention attention_to_store(const Attention *attention) {
+    Attention given = *attention;
+    given.kv_heads = attention->only_reads ? 0 : attention->kv_heads;
+    return given;
 }
 
 static inline float attention_score_scale(const Attention *attention) {

@@ -400,9 +400,8 @@ bool checkpoint_check_config(const char *folder, Error *error) {
     Checkpoint *checkpoint = allocate(1, sizeof *checkpoint);
     checkpoint->folder = string_copy(folder);
     json_auto_t *config = read_config(checkpoint, error);
-    bool is_supported = config && (drafter_is_declared(config)
-                                       ? drafter_read_dflash
-                                       : hf_config_architecture)(config, &checkpoint->architecture, error);
+    bool is_supported = config && (drafter_is_declared(config) ? drafter_read : hf_config_architecture)(
+                                      config, &checkpoint->architecture, error);
     checkpoint_close(checkpoint);
     return is_supported;
 }
@@ -454,16 +453,19 @@ const Checkpoint *checkpoint_without_mtp(const Checkpoint *checkpoint) {
     return checkpoint->without_mtp ?: checkpoint;
 }
 
-bool checkpoint_add_dflash(Checkpoint *checkpoint, const char *folder, Error *error) {
+bool checkpoint_add_drafter(Checkpoint *checkpoint, const char *folder, Error *error) {
     Checkpoint *drafter = checkpoint->drafter = allocate(1, sizeof *drafter);
     drafter->folder = string_copy(folder);
     json_auto_t *config = read_config(drafter, error);
     if (!config)
         return false;
-    if (!drafter_read_dflash(config, &drafter->architecture, error) ||
-        !drafter_add_dflash(&checkpoint->architecture, &drafter->architecture, error))
+    if (!drafter_read(config, &drafter->architecture, error) ||
+        !drafter_add(&checkpoint->architecture, &drafter->architecture, error))
         return fail_in(error, "%s/config.json", folder);
-    return checkpoint->implied ? imply_weights(drafter, config, error) : open_weights(drafter, error);
+    if (!(checkpoint->implied ? imply_weights(drafter, config, error) : open_weights(drafter, error)))
+        return false;
+    checkpoint->architecture.drafter.tied = drafter->architecture.tied; /* which the tensors decide */
+    return true;
 }
 
 const Checkpoint *checkpoint_of_drafter(const Checkpoint *checkpoint) {

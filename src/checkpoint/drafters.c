@@ -91,17 +91,14 @@ static void read_causality(const json_t *config, const json_t *own, Architecture
         layer->attention.sees_block = causal ? !json_is_true(causal) : layer->attention.window == 0;
 }
 
-bool drafter_is_declared(const json_t *config) {
-    return json_is_object(json_member(config, "dflash_config"));
-}
-
-bool drafter_read_dflash(const json_t *config, Architecture *drafter, Error *error) {
+static bool read_dflash(const json_t *config, Architecture *drafter, Error *error) {
     const json_t *own = json_member(config, "dflash_config");
     const char *type = json_member_string(config, "model_type");
-    if (!drafter_is_declared(config))
-        return fail(error, ERROR_INVALID,
-                    "it has no dflash_config; the drafters that tpd runs are DFlash and "
-                    "DFlash2, in their authors' format");
+    if (!json_is_object(own))
+        return fail(
+            error, ERROR_INVALID,
+            "it has no dflash_config; the drafters that tpd runs are Gemma 4's assistants, and DFlash and "
+            "DFlash2 in their authors' format");
     if (type && strcmp(type, "qwen3") != 0)
         return fail(error, ERROR_INVALID, "model_type is %.100s; only drafters of type qwen3 are supported",
                     type);
@@ -111,14 +108,9 @@ bool drafter_read_dflash(const json_t *config, Architecture *drafter, Error *err
     json_object_set_new(plain, "model_type", json_string("qwen3"));
     if (!check_keys(own, error) || !hf_config_architecture(plain, drafter, error))
         return false;
-    if (drafter->quantisation.has_order)
-        return fail(error, ERROR_INVALID, "activation order (desc_act) is not supported in a drafter");
 
     DrafterSpec *spec = &drafter->drafter;
-    *spec = (DrafterSpec){.kind = DRAFTER_DFLASH,
-                          .layer_count = drafter->layer_count,
-                          .epsilon = drafter->epsilon,
-                          .mask_token = NO_TOKEN};
+    *spec = (DrafterSpec){.kind = DRAFTER_DFLASH, .mask_token = NO_TOKEN};
     read_causality(config, own, drafter);
     if (!json_read_integer(config, "block_size", 2, MAX_DRAFTS + 1, &spec->block, error) ||
         !json_read_integer(own, "block_size", 2, MAX_DRAFTS + 1, &spec->block, error) ||
@@ -127,41 +119,59 @@ bool drafter_read_dflash(const json_t *config, Architecture *drafter, Error *err
         !read_taps(own, spec, error) || !read_refinements(own, drafter->hidden, spec, error))
         return false;
     spec->usual_drafts = spec->block - 1;
-    spec->quantised_types = drafter->quantisation.types;
     return (spec->block > 0 && spec->mask_token != NO_TOKEN) ||
            fail(error, ERROR_INVALID, "it needs a block_size and a mask_token_id");
 }
 
-static bool check_same(const char *key, int drafter, int model, Error *error) {
-    return drafter == model ||
-           fail(error, ERROR_INVALID, "it is for another model: its %s is %d, and this model's is %d", key,
-                drafter, model);
-}
-
-static bool check_fit(const Architecture *model, const Architecture *drafter, Error *error) {
+static bool check_dflash_fit(const Architecture *model, const Architecture *drafter, Error *error) {
     const DrafterSpec *spec = &drafter->drafter;
-    if (!check_same("hidden_size", drafter->hidden, model->hidden, error) ||
-        !check_same("vocab_size", drafter->vocabulary, model->vocabulary, error) ||
-        !check_same("num_target_layers", spec->target_layers ?: model->layer_count, model->layer_count,
-                    error))
+    if (!drafter_check_same("hidden_size", drafter->hidden, model->hidden, error) ||
+        !drafter_check_same("num_target_layers", spec->target_layers ?: model->layer_count,
+                            model->layer_count, error))
         return false;
     for (int i = 0; i < spec->joined; i++)
         if (spec->taps[i] >= model->layer_count - 1)
             return fail(error, ERROR_INVALID,
                         "its target_layer_ids have %d, but of this model's layers it can read only 0 to %d",
                         spec->taps[i], model->layer_count - 2);
-    return model->layer_count + drafter->layer_count <= MODEL_MAX_LAYERS ||
-           fail(error, ERROR_INVALID, "with the model's, it has more than %d layers", MODEL_MAX_LAYERS);
+    return true;
 }
 
-bool drafter_add_dflash(Architecture *model, const Architecture *drafter, Error *error) {
-    if (!check_fit(model, drafter, error))
+/* ---- Any drafter with a folder */
+
+bool drafter_is_declared(const json_t *config) {
+    return assistant_is_declared(config) || json_is_object(json_member(config, "dflash_config"));
+}
+
+bool drafter_read(const json_t *config, Architecture *drafter, Error *error) {
+    if (!(assistant_is_declared(config) ? assistant_read : read_dflash)(config, drafter, error))
         return false;
+    drafter->drafter.layer_count = drafter->layer_count;
+    drafter->drafter.epsilon = drafter->epsilon;
+    drafter->drafter.quantised_types = drafter->quantisation.types;
+    return !drafter->quantisation.has_order ||
+           fail(error, ERROR_INVALID, "activation order (desc_act) is not supported in a drafter");
+}
+
+bool drafter_check_same(const char *key, int drafter, int model, Error *error) {
+    return drafter == model ||
+           fail(error, ERROR_INVALID, "it is for another model: its %s is %d, and this model's is %d", key,
+                drafter, model);
+}
+
+bool drafter_add(Architecture *model, const Architecture *drafter, Error *error) {
+    bool assists = drafter->drafter.kind == DRAFTER_ASSISTANT;
+    if (!(assists ? assistant_check_fit : check_dflash_fit)(model, drafter, error) ||
+        !drafter_check_same("vocab_size", drafter->vocabulary, model->vocabulary, error))
+        return false;
+    if (model->layer_count + drafter->layer_count > MODEL_MAX_LAYERS)
+        return fail(error, ERROR_INVALID, "with the model's, it has more than %d layers", MODEL_MAX_LAYERS);
     for (int i = 0; i < drafter->layer_count; i++) {
         model->layers[model->layer_count] = drafter->layers[i];
-        model->layers[model->layer_count++].attention.rope = model->rope_count;
+        model->layers[model->layer_count++].attention.rope += model->rope_count;
     }
-    model->ropes[model->rope_count++] = drafter->ropes[0];
+    for (int i = 0; i < drafter->rope_count; i++)
+        model->ropes[model->rope_count++] = drafter->ropes[i];
     model->drafter = drafter->drafter;
     return true;
 }

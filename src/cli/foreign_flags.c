@@ -31,7 +31,7 @@ static const struct {
     {{"--default-chat-template-kwargs", "--chat-template-kwargs"},
      "use --set defaults=JSON, as in {\"chat_template_kwargs\": {\"enable_thinking\": false}}"},
     {{"--speculative-config", "--model-draft", "-md", "--draft-max"},
-     "speculation is on by default; for a DFlash drafter, use --set speculation.model=MODEL"},
+     "speculation is on by default; for a separate drafter, use --set speculation.model=MODEL"},
     {{"--no-enable-prefix-caching"}, "use --set prefix_cache=false"},
     {{"--enable-prefix-caching", "--enable-chunked-prefill", "--cont-batching", "--flash-attn", "-fa",
       "--metrics"},

@@ -68,6 +68,12 @@ ROUND_FUNCTION void round_resolve(Step *step, int index, const DraftCursor *curs
         samples->row = cursor->row;
         sample_count = 1;
         break;
+    case PASS_STILL: /* likewise; its token is not in the cache, so it sees what that row saw */
+        round_move(step, index, page_groups, first - 1);
+        rows->position = first;
+        samples->row = cursor->row;
+        sample_count = 1;
+        break;
     case PASS_BLOCK:
         round_move(step, index, page_groups, first);
         sample_count = round->proposal_count;
@@ -134,7 +140,8 @@ ROUND_FUNCTION void round_propose(Step *pass, int index, const Sampled *drawn, D
 
     StepSample *sample = &pass->samples[round->first_sample];
     round_note_proposal(pass, index, token_drawn(drawn), cursors, results);
-    round_move(pass, index, page_groups, sample->position - 1);
+    if (pass->pass == PASS_CHAIN)
+        round_move(pass, index, page_groups, sample->position - 1);
     round_rows(pass, index)->id = token_drawn(drawn);
     sample->row = pass->sequences[round->sequence].first_row;
     sample->position++;

@@ -47,7 +47,7 @@ static int rows_for(const Rank *rank, const Step *step, GraphPart part) {
     case GRAPH_ROUNDS:
         return step->record_count > 0 || model_pass_shape(rank->model, step).rows > 0;
     case GRAPH_CONTEXT:
-        return rank->pass ? step->token_count : 0;
+        return model_has_context(rank->model) ? step->token_count : 0;
     case GRAPH_DRAFTER:
         return model_pass_shape(rank->model, step).rows;
     case GRAPH_PROPOSALS:
@@ -90,7 +90,8 @@ void graphs_choose_sizes(Rank *rank) {
     if (!rank->pass)
         return;
     int block = checkpoint_architecture(rank->pool->options.checkpoint)->drafter.block;
-    rank->graphs[GRAPH_CONTEXT] = sizes_between(SMALLEST_ROUND, limits->tokens);
+    if (model_has_context(rank->model))
+        rank->graphs[GRAPH_CONTEXT] = sizes_between(SMALLEST_ROUND, limits->tokens);
     rank->graphs[GRAPH_DRAFTER] = sizes_between(1, MIN(STEP_MAX_ROUNDS * MAX(block, 1), limits->samples));
     rank->graphs[GRAPH_PROPOSALS] =
         sizes_between(1, MIN(block > 0 ? STEP_MAX_ROUND_ROWS : STEP_MAX_ROUNDS, limits->samples));

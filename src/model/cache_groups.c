@@ -77,8 +77,12 @@ CacheMap map_cache(const Architecture *architecture, int rank_count, DataType ty
 
     Group groups[MAX_PAGE_GROUPS] = {0}, states = {0};
     int ordinals[MODEL_MAX_LAYERS]; /* each layer's, within its group */
+    int planes = 0;
     for (int layer = 0; layer < architecture->layer_count; layer++) {
         const LayerSpec *spec = &architecture->layers[layer];
+        if (spec->attention.only_reads)
+            continue;
+        planes++;
         Group *group = spec->mixer == MIXER_ATTENTION ? &groups[map.places[layer].group] : &states;
         ordinals[layer] = group->layers++;
         group->layer_bytes = MAX(group->layer_bytes, layer_bytes(spec, rank_count, type));
@@ -86,12 +90,15 @@ CacheMap map_cache(const Architecture *architecture, int rank_count, DataType ty
             layout->page_groups[map.places[layer].group].window = spec->attention.window;
     }
 
-    int planes = architecture->layer_count;
     for (int i = 0; i < layout->page_group_count; i++)
         planes = (int)greatest_common_divisor(planes, groups[i].layers);
     map.slice = choose_slice(groups, layout->page_group_count, states, planes);
     for (int layer = 0; layer < architecture->layer_count; layer++) {
         CachePlace *place = &map.places[layer];
+        if (architecture->layers[layer].attention.only_reads) {
+            *place = map.places[lending_layer(architecture, architecture->layers[layer].attention)];
+            continue;
+        }
         bool attends = architecture->layers[layer].mixer == MIXER_ATTENTION;
         Group group = attends ? groups[place->group] : states;
         place->plane = ordinals[layer] % planes;

@@ -7,7 +7,11 @@
  *         stem from another request's next token. That can only cost a draft.
  * DFlash  Position t joins the residuals after some of the model's layers, and each of the drafter's layers
  *         makes its key and value straight from that. One pass over the last token and a block of masks then
- *         gives all drafts. */
+ *         gives all drafts.
+ *
+ * Gemma 4's assistant is narrower than its model, has a head of its own, and stores nothing: its layers read
+ * the model's keys and values. It joins the last token's embedding and the hidden row that drew it. A further
+ * draft joins the draft before and the assistant's own result, at the same position. */
 #include <string.h>
 
 #include "model/forward.h"
@@ -45,11 +49,13 @@ void drafter_tap(const Model *model, int layer, int rows) {
             join(model, part, activation(model, ACTIVATION_RESIDUAL, rows), (Norm){0});
 }
 
-static void run_own_layers(const Model *model, int rows, StepKind kind) {
+static Tensor run_own_layers(const Model *model, int rows, StepKind kind, Activation result) {
     for (int layer = first_layer(model); layer < model->architecture->layer_count; layer++)
         run_layer(model, layer, rows, kind);
     AddNorm last = add_norm_of(model, rows, first_layer(model), WEIGHT_FINAL_NORM);
+    last.normed = activation(model, result, rows);
     model->device->ops->reduce_add_norm(model->device, &last);
+    return last.normed;
 }
 
 /* ---- The passes */
@@ -59,7 +65,44 @@ static void run_mtp(const Model *model, Tensor hidden, StepKind kind) {
     run_embedding(model, hidden.rows);
     join(model, 0, sum_and_normalize(model, hidden.rows, WEIGHT_EMBEDDING_NORM), (Norm){0});
     project_joined(model, hidden.rows);
-    run_own_layers(model, hidden.rows, kind);
+    run_own_layers(model, hidden.rows, kind, ACTIVATION_NORMED);
+}
+
+/* The same model, whose rows between layers are as wide as the assistant's. */
+static Model narrowed(const Model *model) {
+    static const Activation rows[] = {ACTIVATION_RESIDUAL, ACTIVATION_INNER_RESIDUAL, ACTIVATION_NORMED,
+                                      ACTIVATION_PARTIAL, ACTIVATION_SELECTED};
+    Model narrow = *model;
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        narrow.activations[rows[i]].columns = model->architecture->drafter.hidden;
+    return narrow;
+}
+
+/* Each row has one sample. A turn finds its hidden row in ACTIVATION_NORMED, and leaves the next there. */
+static void run_assistant(const Model *model, int rows) {
+    Device *device = model->device;
+    Tensor hidden = activation(model, ACTIVATION_SELECTED, rows);
+    device->ops->select(device, hidden, activation(model, ACTIVATION_NORMED, model->limits.tokens));
+    join(model, 1, hidden, (Norm){0});
+
+    AddNorm embedded = add_norm_of(model, rows, 0, WEIGHT_ATTENTION_NORM); /* only its sum is wanted */
+    run_embedding(model, rows);
+    device->ops->reduce_add_norm(device, &embedded);
+    join(model, 0, embedded.after, (Norm){0});
+
+    const Model narrow = narrowed(model);
+    project_joined(&narrow, rows);
+    Tensor result = run_own_layers(&narrow, rows, STEP_DECODE, ACTIVATION_SELECTED);
+    project(model, first_layer(model),
+            (Projection){.in = result, .weight = WEIGHT_WIDEN, .out = ACTIVATION_NORMED});
+}
+
+static Tensor run_assistant_logits(const Model *model, int samples) {
+    const Model narrow = narrowed(model);
+    const Projection to_logits = {.in = activation(&narrow, ACTIVATION_SELECTED, samples),
+                                  .weight = WEIGHT_HEAD,
+                                  .out = ACTIVATION_LOGITS};
+    return project(model, first_layer(model), to_logits);
 }
 
 static void store_context(const Model *model, int rows) {
@@ -72,6 +115,11 @@ static void store_context(const Model *model, int rows) {
     }
 }
 
+bool model_has_context(const Model *model) {
+    return model->architecture->drafter.kind != DRAFTER_NONE &&
+           model->architecture->drafter.kind != DRAFTER_ASSISTANT;
+}
+
 void model_run_context(Model *model, int rows) {
     switch (model->architecture->drafter.kind) {
     case DRAFTER_MTP:
@@ -81,6 +129,7 @@ void model_run_context(Model *model, int rows) {
     case DRAFTER_DFLASH:
         store_context(model, rows);
         break;
+    case DRAFTER_ASSISTANT:
     case DRAFTER_NONE:
         break;
     }
@@ -93,7 +142,10 @@ void model_run_drafter(Model *model, int rows) {
         break;
     case DRAFTER_DFLASH:
         run_embedding(model, rows);
-        run_own_layers(model, rows, STEP_MIXED);
+        run_own_layers(model, rows, STEP_MIXED, ACTIVATION_NORMED);
+        break;
+    case DRAFTER_ASSISTANT:
+        run_assistant(model, rows);
         break;
     case DRAFTER_NONE:
         break;
@@ -102,7 +154,7 @@ void model_run_drafter(Model *model, int rows) {
 
 void model_run_proposals(Model *model, int samples) {
     const DrafterSpec *spec = &model->architecture->drafter;
-    Tensor logits = run_logits(model, samples);
+    Tensor logits = (spec->kind == DRAFTER_ASSISTANT ? run_assistant_logits : run_logits)(model, samples);
     Selector selector = {.rank = spec->selector_rank};
     if (selector.rank > 0) {
         const Projection to_context = {.in = activation(model, ACTIVATION_SELECTED, samples),
@@ -163,7 +215,7 @@ PassShape model_pass_shape(const Model *model, const Step *step) {
         shape.samples += spec->block > 0 ? round->proposal_count : 1;
         shape.turns = MAX(shape.turns, spec->block > 0 ? 1 : round->proposal_count);
     }
-    shape.begins_with_layers = spec->block > 0;
+    shape.begins_with_layers = spec->kind != DRAFTER_MTP;
     return shape;
 }
 
@@ -183,7 +235,8 @@ static void plan_proposer(const Model *model, const Step *step, int index, Step 
                                                     .result = step->sample_count + index};
     sequence.first_row = pass->token_count;
     sequence.row_count = MAX(spec->block, 1);
-    sequence.length += spec->block > 0 ? spec->block : round->proposal_count;
+    if (pass->pass != PASS_STILL)
+        sequence.length += spec->block > 0 ? spec->block : round->proposal_count;
     pass->sequences[pass->sequence_count++] = sequence;
 
     for (int row = 0; row < sequence.row_count; row++) {
@@ -197,11 +250,13 @@ static void plan_proposer(const Model *model, const Step *step, int index, Step 
 
 void model_plan_pass(const Model *model, const Step *step, Step *pass) {
     memset(pass, 0, offsetof(Step, sequences));
-    pass->pass = model->architecture->drafter.block > 0 ? PASS_BLOCK : PASS_CHAIN;
+    static const StepPass passes[] = {
+        [DRAFTER_MTP] = PASS_CHAIN, [DRAFTER_DFLASH] = PASS_BLOCK, [DRAFTER_ASSISTANT] = PASS_STILL};
+    pass->pass = passes[model->architecture->drafter.kind];
     for (int i = 0; i < step->round_count; i++)
         if (step->rounds[i].proposal_count > 0)
             plan_proposer(model, step, i, pass);
-    pass->decode_count = pass->pass == PASS_CHAIN ? pass->sequence_count : 0;
+    pass->decode_count = pass->pass == PASS_BLOCK ? 0 : pass->sequence_count;
     pass->page_count = step->page_count;
     memcpy(pass->pages, step->pages, step->page_count * sizeof *step->pages);
 }

@@ -131,6 +131,7 @@ Attention attention_of(const Model *model, int layer) {
         .key_norm = vector(model, layer, WEIGHT_KEY_NORM),
         .epsilon = epsilon_of(model, layer),
         .sees_block = spec.sees_block,
+        .only_reads = spec.only_reads,
         .group = model->cache_map.places[layer].group,
         .cache = cache_of(model, layer),
         .has_fp8_cache = model->limits.has_fp8_cache,

@@ -166,7 +166,7 @@ void model_pack(Model *model) {
     for (int layer = 0; device->ops->pack && layer < model->architecture->layer_count; layer++) {
         for (Weight which = 0; which < WEIGHT_COUNT; which++) {
             Tensor weight = model_weight(model, layer, which);
-            bool is_embedding_again = which == WEIGHT_HEAD && model->architecture->tied;
+            bool is_embedding_again = layer == 0 && which == WEIGHT_HEAD && model->architecture->tied;
             if (weight.rows > 0 && weight.type != TYPE_F32 && !is_embedding_again)
                 device->ops->pack(device, weight);
         }

@@ -11,7 +11,7 @@ static const Recipe mixer_table[] = {
      {{"q_proj.bias", AXIS_QUERIES}, {"k_proj.bias", AXIS_KEYS}, {"v_proj.bias", AXIS_OWN_VALUES},
       {"q_proj.bias", AXIS_GATES}}},
     {WEIGHT_QUERY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"q_norm.weight", AXIS_HEAD}}},
-    {WEIGHT_KEY_NORM, IF_HEAD_NORMS, NORM, AXIS_ONE, "self_attn.", {{"k_norm.weight", AXIS_HEAD}}},
+    {WEIGHT_KEY_NORM, IF_KEY_NORM, NORM, AXIS_ONE, "self_attn.", {{"k_norm.weight", AXIS_HEAD}}},
     {WEIGHT_OUTPUT, IF_ATTENDS, MATRIX, AXIS_ATTENDED, "self_attn.", {{"o_proj.weight", AXIS_HIDDEN}}},
     {WEIGHT_OUTPUT_BIAS, IF_OUTPUT_BIAS, VECTOR, AXIS_ONE, "self_attn.", {{"o_proj.bias", AXIS_HIDDEN}}},
     {WEIGHT_SINKS, IF_SINKS, VECTOR, AXIS_ONE, "self_attn.", {{"sinks", AXIS_HEADS}}},
@@ -130,6 +130,14 @@ static const Recipe dflash_table[] = {
     {WEIGHT_SUCCESSORS, IF_SELECTS, FLOATS, AXIS_SELECTOR, "candidate_selector.",
      {{"successor_codebook", AXIS_ALL_TOKENS}}},
 };
+
+static const Recipe assistant_table[] = {
+    {WEIGHT_JOIN, ALWAYS, MATRIX, AXIS_JOINED, "", {{"pre_projection.weight", AXIS_HIDDEN}}},
+    {WEIGHT_FINAL_NORM, ALWAYS, NORM, AXIS_ONE, "", {{"model.norm.weight", AXIS_HIDDEN}}},
+    {WEIGHT_WIDEN, ALWAYS, MATRIX, AXIS_HIDDEN, "", {{"post_projection.weight", AXIS_MODEL_HIDDEN}}},
+    {WEIGHT_HEAD, IF_DRAFTER_TIED, MATRIX, AXIS_HIDDEN, "", {{EMBEDDING_TENSOR, AXIS_VOCABULARY}}},
+    {WEIGHT_HEAD, IF_DRAFTER_UNTIED, MATRIX, AXIS_HIDDEN, "", {{HEAD_TENSOR, AXIS_VOCABULARY}}},
+};
 /* clang-format on */
 
 static const Recipe model_table[] = {
@@ -147,6 +155,7 @@ RecipeList drafter_recipes(DrafterKind kind) {
         [DRAFTER_NONE] = {mtp_table, 0},
         [DRAFTER_MTP] = {mtp_table, COUNT_OF(mtp_table)},
         [DRAFTER_DFLASH] = {dflash_table, COUNT_OF(dflash_table)},
+        [DRAFTER_ASSISTANT] = {assistant_table, COUNT_OF(assistant_table)},
     };
     return lists[kind];
 }
@@ -179,6 +188,7 @@ int recipe_turns(const Recipe *recipe, const Architecture *architecture, int lay
         [IF_QKV_BIAS] = spec->attention.qkv_bias,
         [IF_OUTPUT_BIAS] = spec->attention.output_bias,
         [IF_HEAD_NORMS] = spec->attention.normalizes_heads,
+        [IF_KEY_NORM] = spec->attention.normalizes_heads && !spec->attention.only_reads,
         [IF_SINKS] = spec->attention.has_sinks,
         [IF_RECURS] = spec->mixer == MIXER_DELTA_NET,
         [IF_DENSE] = spec->experts.count == 0,
@@ -187,6 +197,8 @@ int recipe_turns(const Recipe *recipe, const Architecture *architecture, int lay
         [IF_STACKED_EXPERTS] = spec->experts.count > 0 && stacks_experts,
         [IF_CONVOLVES] = architecture->drafter.convolution_taps > 0,
         [IF_SELECTS] = architecture->drafter.selector_rank > 0,
+        [IF_DRAFTER_TIED] = architecture->drafter.tied,
+        [IF_DRAFTER_UNTIED] = !architecture->drafter.tied,
         [FOR_EACH_EXPERT] = stacks_experts ? 0 : spec->experts.count,
     };
     return turns[recipe->presence];

@@ -10,6 +10,7 @@ typedef enum Presence {
     IF_QKV_BIAS,
     IF_OUTPUT_BIAS,
     IF_HEAD_NORMS,
+    IF_KEY_NORM,
     IF_SINKS,
     IF_RECURS,
     IF_DENSE,
@@ -18,6 +19,8 @@ typedef enum Presence {
     IF_STACKED_EXPERTS,
     IF_CONVOLVES,
     IF_SELECTS,
+    IF_DRAFTER_TIED,
+    IF_DRAFTER_UNTIED,
     FOR_EACH_EXPERT, /* where they are not stacked; its number and a dot come before the sources' names */
 } Presence;
 

@@ -95,8 +95,11 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     ExpertSpec experts = spec->experts;
     const DrafterSpec *drafter = &architecture->drafter;
     ExpertShare own = experts_of_rank(experts, rank, rank_count);
+    int own_kv_heads = attention.only_reads ? 0 : attention.kv_heads;
     switch (axis) {
     case AXIS_HIDDEN:
+        return whole(hidden_of_layer(architecture, layer));
+    case AXIS_MODEL_HIDDEN:
         return whole(architecture->hidden);
     case AXIS_HEAD:
         return whole(attention.head_size);
@@ -112,9 +115,9 @@ Share share_of(const Architecture *architecture, int layer, Axis axis, int rank,
     case AXIS_GATES:
         return queries_or_gates(attention, axis == AXIS_GATES, rank, rank_count);
     case AXIS_KEYS:
-        return split_heads(attention.kv_heads, attention.head_size, rank, rank_count);
+        return split_heads(own_kv_heads, attention.head_size, rank, rank_count);
     case AXIS_OWN_VALUES:
-        return split_heads(attention.values_are_keys ? 0 : attention.kv_heads, attention.head_size, rank,
+        return split_heads(attention.values_are_keys ? 0 : own_kv_heads, attention.head_size, rank,
                            rank_count);
     case AXIS_HEADS:
         return split_heads(attention.heads, 1, rank, rank_count);

@@ -38,6 +38,7 @@ typedef enum Axis {
     AXIS_ALL_DOWNS,
     /* A drafter */
     AXIS_JOINED,
+    AXIS_MODEL_HIDDEN,
     AXIS_BLOCK_TAPS,   /* of the convolutions before and after half a layer */
     AXIS_VARYING_TAPS, /* those, for each group of columns */
     AXIS_SELECTOR,

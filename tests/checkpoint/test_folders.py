@@ -297,7 +297,7 @@ def test_gpt_oss_has_yarn_unless_it_says_otherwise(tmp_path):
         (GEMMA, {"rope_parameters": {"rope_theta": 10}}, "lacks an object sliding_attention"),
         (GEMMA, {"per_layer_config": {"0": {"head_dim": 128}}}, "per_layer_config"),
         (GEMMA, {"per_layer_config": {"1": {"intermediate_size": 128}}}, "per_layer_config"),
-        (GEMMA, {"model_type": "gemma4_assistant"}, "model_type gemma4_assistant"),
+        (GEMMA, {"model_type": "gemma4_assistant"}, "is a drafter; name it in speculation.model"),
         (GPT_OSS, {"swiglu_limit": 0}, "swiglu_limit"),
         (tiny_kinds.KINDS["mistral3"], {"text_config": {"model_type": "mistral4"}}, "model_type is mistral4"),
         (

@@ -20,6 +20,7 @@ CROWD = SAMPLED | {"prompt": [letter * 1000 + drafting.TEXT for letter in "dfgjk
         ("hybrid", "mtp"),
         ("windows", "dflash"),
         ("hybrid", "dflash2"),
+        ("gemma", "narrow_assistant"),
     ],
 )
 def test_every_kind_of_request_gets_the_same_bits(tmp_path, gpu_settings, target, drafter):

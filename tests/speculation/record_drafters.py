@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests:scripts python tests/speculation/record_drafters.py
 
-transformers has no class for these drafters. They are written after vLLM's qwen3_5_mtp.py, qwen3_dflash.py
-and qwen3_dflash2.py, and the DFlash authors' model.py: whole texts at once, with no cache.
+The assistant is transformers' own. It has no class for the others, which are written after vLLM's
+qwen3_5_mtp.py, qwen3_dflash.py and qwen3_dflash2.py, and the DFlash authors' model.py: whole texts at once,
+with no cache.
 """
 
 import copy
@@ -15,11 +16,13 @@ import safetensors.torch
 import torch
 import transformers
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 
 import tiny_drafters
 from drafting import CASES, CONTINUATION, LOGIT_STRIDE, PROMPT, REFERENCES
 
 MTP_DRAFTS = 3
+ASSISTANT_DRAFTS = 7
 
 
 def rms_norm(rows, weight, epsilon):
@@ -154,14 +157,42 @@ class DFlash:
         return list(self.select(tokens[-1], rows, logits)) if selects else logits.argmax(-1).tolist(), logits
 
 
+class Assistant:
+    """transformers' candidate generator, after a step of one row."""
+
+    def __init__(self, model, folder):
+        self.model, self.assistant = model, load(folder)
+        self.assistant.generation_config.num_assistant_tokens = ASSISTANT_DRAFTS
+
+    def propose(self, tokens):
+        ids = torch.tensor([tokens])
+        cache = self.model(ids[:, :-2], use_cache=True).past_key_values
+        outputs = self.model(
+            ids[:, -2:-1], past_key_values=cache, output_hidden_states=True, return_shared_kv_states=True
+        )
+        generator = SinglePositionMultiTokenCandidateGenerator(
+            self.assistant, self.model.get_input_embeddings(), transformers.GenerationConfig(max_length=1000)
+        )
+        candidates, logits = generator.get_candidates(ids, {}, outputs, False, 0)
+        return candidates[0, len(tokens) :].tolist(), logits[0]
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
 @torch.no_grad()
 def record(root, target, name):
     folder = tiny_drafters.write_target(root / "model", target)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    model = load(folder)
     if name == "mtp":
         drafter = Mtp(model, read_tensors(folder))
+    elif "assistant" in name:
+        embedding = model.get_input_embeddings()  # whose scale was rounded to the weights' type in training
+        embedding.embed_scale = embedding.embed_scale.bfloat16().float()
+        drafter = Assistant(model, tiny_drafters.write_drafter(root / "drafter", name))
     else:
         tensors = read_tensors(tiny_drafters.write_drafter(root / "drafter", name))
         drafter = DFlash(model, tiny_drafters.DRAFTERS[name], tensors)

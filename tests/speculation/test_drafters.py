@@ -12,6 +12,7 @@ import tiny_drafters
 from drafting import CASES, LOGIT_STRIDE
 
 TOLERANCE = 5e-4  # of a logit; the references have four decimals
+ASSISTED = ("gemma", "untied_assistant")
 
 
 def largest_error(expected, logits):
@@ -24,8 +25,9 @@ def largest_error(expected, logits):
     return max(errors)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(("target", "drafter"), CASES)
+@pytest.mark.parametrize(
+    ("target", "drafter", "ranks"), [(*case, ranks) for case in CASES for ranks in (1, 2)] + [(*ASSISTED, 4)]
+)
 def test_logits_and_drafts_are_pytorchs(tmp_path, target, drafter, ranks):
     expected, model = (
         drafting.reference(target, drafter),
@@ -63,6 +65,24 @@ def test_a_wrong_tap_or_mask_is_noticed(tmp_path, mistake):
     model = tiny_drafters.write_target(tmp_path / "model", "dense")
     drafter = tiny_drafters.write_drafter(tmp_path / "drafter", "dflash", **mistake)
     expected = drafting.reference("dense", "dflash")
+    continuation, _, logits = drafting.observe(tmp_path, model, speculation={"model": str(drafter)})
+    assert continuation == expected["continuation"] and largest_error(expected, logits) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("pre_projection.weight", lambda matrix: np.roll(matrix, 128, axis=1)),  # the hidden row first
+        ("post_projection.weight", np.zeros_like),  # nothing for the next draft
+    ],
+)
+def test_a_mistake_in_an_assistant_is_noticed(tmp_path, name, spoil):
+    tensors = tiny_drafters.drafter_weights(ASSISTED[1])
+    model = tiny_drafters.write_target(tmp_path / "model", ASSISTED[0])
+    drafter = tiny_drafters.write_drafter(
+        tmp_path / "drafter", ASSISTED[1], tensors | {name: spoil(tensors[name])}
+    )
+    expected = drafting.reference(*ASSISTED)
     continuation, _, logits = drafting.observe(tmp_path, model, speculation={"model": str(drafter)})
     assert continuation == expected["continuation"] and largest_error(expected, logits) > 0.1
 
@@ -105,6 +125,40 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(tmp_path):
     ):
         result = check(tmp_path, model, method=method)
         assert result.returncode == os.EX_CONFIG and message in result.stderr
+
+
+def with_text(**changes):
+    return {"text_config": tiny_drafters.ASSISTANT["text_config"] | changes}
+
+
+ASSISTANT_MISFITS = {
+    "its backbone_hidden_size is 256, and this model's is 128": {"backbone_hidden_size": 256},
+    "its vocab_size is 400, and this model's is 320": with_text(vocab_size=400),
+    "its sliding_window is 64, and this model's is 28": with_text(sliding_window=64),
+    "its head size is 256, and this model's is 128": with_text(global_head_dim=256),
+    "its number of KV heads is 4, and this model's is 2": with_text(num_key_value_heads=4),
+    "hidden_size (160) must be": with_text(hidden_size=160),
+    "num_kv_shared_layers is 2": with_text(num_kv_shared_layers=2),
+    "use_ordered_embeddings": {"use_ordered_embeddings": True},
+    "needs a text_config": {"text_config": None},
+    "lm_head.weight": {"tie_word_embeddings": False},
+}
+
+
+def test_an_assistant_that_does_not_fit_is_refused_by_name(tmp_path):
+    model = tiny_drafters.write_target(tmp_path / "model", "gemma")
+    tensors = tiny_drafters.drafter_weights("assistant")
+    for index, (message, change) in enumerate(ASSISTANT_MISFITS.items()):
+        drafter = tiny_drafters.write_drafter(tmp_path / f"drafter-{index}", "assistant", tensors, **change)
+        result = check(tmp_path, model, model=str(drafter))
+        assert result.returncode == os.EX_CONFIG, message
+        assert message in result.stderr and str(drafter) in result.stderr
+
+    fitting = tiny_drafters.write_drafter(tmp_path / "fitting", "assistant", tensors)
+    assert "speculation: up to 4 drafts by assistant" in check(tmp_path, model, model=str(fitting)).stdout
+    assert "is a drafter; name it in speculation.model" in check(tmp_path, fitting).stderr
+    other = check(tmp_path, tiny_drafters.write_target(tmp_path / "other", "dense"), model=str(fitting))
+    assert "an assistant for Gemma 4, and this model's type is qwen3" in other.stderr
 
 
 def test_auto_takes_a_folder_then_a_whole_head_then_lookup(tmp_path):

@@ -56,6 +56,19 @@ def test_every_kind_of_request_gets_the_same_bits(tmp_path, models, plain_answer
         assert daemon.load()["prefix_hits"] > 0
 
 
+def test_an_assistant_changes_no_bit(tmp_path, models):
+    """Streams share its pass, and pages leave their windows."""
+    request = SAMPLED | {"prompt": [letters + drafting.TEXT for letters in ("d", "f" * 20)], "max_tokens": 40}
+    with Daemon(tmp_path / "plain", models("gemma"), speculation=OFF, cpu_threads=1, **TIGHT) as daemon:
+        expected = ask(daemon, **request), ask(daemon, **REQUESTS["grammar"])
+    settings = {
+        "speculation": drafting.settings_for(tmp_path, "narrow_assistant") | {"max_tokens": 3}
+    } | TIGHT
+    with Daemon(tmp_path, models("gemma"), environment=ALWAYS, cpu_threads=1, **settings) as daemon:
+        assert (ask(daemon, **request), ask(daemon, **REQUESTS["grammar"])) == expected
+        assert 0 < daemon.metric(ACCEPTED) < daemon.metric(DRAFTED)
+
+
 def test_drafts_stop_where_they_fall_and_acceptance_is_shown(tmp_path):
     model = tiny_drafters.write_target(tmp_path / "model", "hybrid")
     with Daemon(tmp_path, model, cpu_threads=1) as daemon:

@@ -78,7 +78,8 @@ static void rotate_and_store(void *context, int row, int thread) {
 
 static void rope_store(Device *device, Tensor qkv, const Attention *attention) {
     Cpu *cpu = cpu_of(device);
-    AttentionWork work = {.cpu = cpu, .attention = attention, .qkv = qkv};
+    const Attention given = attention_to_store(attention);
+    AttentionWork work = {.cpu = cpu, .attention = &given, .qkv = qkv};
     cpu_run(cpu, rotate_and_store, &work, cpu->step->token_count);
 }
 

@@ -152,7 +152,7 @@ int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind k
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
     Attend attend = {out, qkv, *attention, .score_scale = (float)M_LOG2E * attention_score_scale(attention),
-                     .stores = kind == STEP_DECODE};
+                     .stores = kind == STEP_DECODE && !attention->only_reads};
     int shape =
         find_attention(&gpu->options.limits, (AttentionShape){attention->heads, attention->kv_heads,
                                                               attention->head_size, attention->window});
@@ -163,7 +163,7 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
     }
     gpu->has_gap = false;
     if (!attend.stores)
-        LAUNCH(gpu, rope_store, qkv, *attention);
+        LAUNCH(gpu, rope_store, qkv, attention_to_store(attention));
     for (ListKind list = 0; !attention->only_stores && list < LIST_KINDS; list++) {
         const Division division = division_of(gpu, shape, list);
         attend.work = gpu->attention_work + gpu->lists[shape][list].first;

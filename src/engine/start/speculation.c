@@ -14,7 +14,7 @@ static const double LEAST_CONTEXT_KEPT = 0.8;
 
 static bool add_folder(const char *name, Checkpoint *checkpoint, Error *error) {
     AUTO_FREE char *folder = checkpoint_locate(name, error);
-    return (folder && checkpoint_add_dflash(checkpoint, folder, error)) ||
+    return (folder && checkpoint_add_drafter(checkpoint, folder, error)) ||
            fail_in(error, "speculation.model");
 }
 
@@ -95,8 +95,10 @@ const Checkpoint *speculation_fit(HostSizes host, const Checkpoint *checkpoint) 
 }
 
 void speculation_describe(const Architecture *architecture, int max_tokens, Buffer *report) {
-    static const char *const names[] = {
-        [DRAFTER_NONE] = "lookup", [DRAFTER_MTP] = "mtp", [DRAFTER_DFLASH] = "dflash"};
+    static const char *const names[] = {[DRAFTER_NONE] = "lookup",
+                                        [DRAFTER_MTP] = "mtp",
+                                        [DRAFTER_DFLASH] = "dflash",
+                                        [DRAFTER_ASSISTANT] = "assistant"};
     if (max_tokens > 0)
         buffer_printf(report, "speculation: up to %d drafts by %s\n", max_tokens,
                       names[architecture->drafter.kind]);
@@ -121,8 +123,9 @@ static double narrowest_bits(unsigned quantised_types) {
 /* Of some layers, and of the head, which is seldom quantised. */
 static Reads reads_of(const Architecture *architecture, int first_layer, int end_layer,
                       unsigned quantised_types) {
-    double row = architecture->hidden * narrowest_bits(quantised_types);
-    Reads reads = {.all = architecture->hidden * narrowest_bits(0) * architecture->vocabulary};
+    int hidden = hidden_of_layer(architecture, first_layer);
+    double row = hidden * narrowest_bits(quantised_types);
+    Reads reads = {.all = hidden * narrowest_bits(0) * architecture->vocabulary};
     for (int i = first_layer; i < end_layer; i++) {
         const LayerSpec *layer = &architecture->layers[i];
         AttentionSpec attention = layer->attention;
@@ -154,6 +157,7 @@ DraftPolicy speculation_policy(const Architecture *architecture, int max_tokens,
     };
     switch (drafter->kind) {
     case DRAFTER_MTP:
+    case DRAFTER_ASSISTANT:
         policy.proposal_cost = (float)pass;
         break;
     case DRAFTER_DFLASH:
