@@ -75,14 +75,13 @@ CacheMap map_cache(const Architecture *architecture, int rank_count, DataType ty
     CacheLayout *layout = &memory->layout;
     layout->page_group_count = assign_page_groups(architecture, map.places);
 
+    /* An assistant's layers, which come last, have no room of their own. */
+    bool lends = architecture->drafter.kind == DRAFTER_ASSISTANT;
+    int stored = lends ? own_layer_count(architecture) : architecture->layer_count;
     Group groups[MAX_PAGE_GROUPS] = {0}, states = {0};
     int ordinals[MODEL_MAX_LAYERS]; /* each layer's, within its group */
-    int planes = 0;
-    for (int layer = 0; layer < architecture->layer_count; layer++) {
+    for (int layer = 0; layer < stored; layer++) {
         const LayerSpec *spec = &architecture->layers[layer];
-        if (spec->attention.only_reads)
-            continue;
-        planes++;
         Group *group = spec->mixer == MIXER_ATTENTION ? &groups[map.places[layer].group] : &states;
         ordinals[layer] = group->layers++;
         group->layer_bytes = MAX(group->layer_bytes, layer_bytes(spec, rank_count, type));
@@ -90,12 +89,13 @@ CacheMap map_cache(const Architecture *architecture, int rank_count, DataType ty
             layout->page_groups[map.places[layer].group].window = spec->attention.window;
     }
 
+    int planes = stored;
     for (int i = 0; i < layout->page_group_count; i++)
         planes = (int)greatest_common_divisor(planes, groups[i].layers);
     map.slice = choose_slice(groups, layout->page_group_count, states, planes);
     for (int layer = 0; layer < architecture->layer_count; layer++) {
         CachePlace *place = &map.places[layer];
-        if (architecture->layers[layer].attention.only_reads) {
+        if (layer >= stored) {
             *place = map.places[lending_layer(architecture, architecture->layers[layer].attention)];
             continue;
         }
