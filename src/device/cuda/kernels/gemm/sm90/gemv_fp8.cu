@@ -11,6 +11,7 @@ namespace {
 
 constexpr int WARPGROUPS = NORM_THREADS / WARPGROUP, GROUP_TILES = WARPGROUP / WARP;
 static_assert(FP8_MAX_CHAINS <= WARPGROUPS);
+static_assert(GEMV_NORM_MAX_ROWS <= 8, "only the kernel with N = 1 makes rows");
 
 /* It is followed by the slots, each of activations and then weights, by made rows, and by the chains' sums.
  */
@@ -89,8 +90,12 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
             norm.run(
                 row, writes_norm(), header.squares[row], [&](int pack) { return norm.partial(row, pack); },
                 [&](int pack, Pack<T> normed) {
-                    first = pack < NORM_THREADS ? normed : first;
-                    second = pack < NORM_THREADS ? second : normed;
+                    /* Whole, or each element would take a register. */
+                    const uint4 bits = reinterpret_cast<uint4 &>(normed);
+                    if (pack == (int)threadIdx.x)
+                        reinterpret_cast<uint4 &>(first) = bits;
+                    else
+                        reinterpret_cast<uint4 &>(second) = bits;
                 });
             auto each = [&](auto visit) {
                 if (norm.own(0) < packs)
@@ -129,14 +134,13 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
     const int tile = warp / GROUP_TILES / plan.chains * GROUP_TILES + warp % GROUP_TILES;
     const uint32_t slots = shared_address(&header + 1);
     const TileReader<T, TYPE_FP8> reader(plan.boxes, slots + plan.rows_bytes, min(tile, plan.tiles - 1));
-    const bool are_made = plan.rows_bytes == 0;
+    const bool are_made = N == 1 && plan.rows_bytes == 0;
     const uint64_t rows = are_made
                               ? describe_cores(shared_address(&header) + plan.made_offset, 16 * plan.rows)
                               : describe(slots, ATOM_BYTES);
     Cursor at;
     for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x) {
         const Job job(gemm, plan, index);
-        const LaneEpilogue epilogue(gemm, 0, job.first_tile + tile);
         float sums[N][4] = {}, products[N][4] = {};
 #pragma unroll 1
         for (int first = 0; first < gemm.in.columns; first += plan.stage_columns, at.advance(plan.slots)) {
@@ -157,13 +161,14 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
             add_chains(sums, plan, header, chain);
         if (chain == 0 && tile < job.tiles) {
             scale_rows(sums, are_made ? header.scales : gemm.fp8.scales, plan.rows);
-            epilogue.store<T>(gemm, sums, 0, plan.rows);
+            LaneEpilogue(gemm, 0, job.first_tile + tile).store<T>(gemm, sums, 0, plan.rows);
         }
     }
 }
 
+/* The bound is for more threads than it has, which leaves registers for a block of attention beside it. */
 template <typename T, int N>
-__global__ void __launch_bounds__(NORM_THREADS + WARP, 1)
+__global__ void __launch_bounds__(1024, 1)
     gemv_fp8(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
     Header &header = shared_as<Header>();
     if (threadIdx.x < MOST_SLOTS) {
@@ -181,7 +186,7 @@ __global__ void __launch_bounds__(NORM_THREADS + WARP, 1)
     const int warp = warp_index();
     if (threadIdx.x == NORM_THREADS)
         feed(gemm, plan, header);
-    if (warp < CONSUMER_WARPS && plan.rows_bytes == 0)
+    if (N == 1 && warp < CONSUMER_WARPS && plan.rows_bytes == 0)
         make_rows<T>(gemm, plan, header);
     if (warp < plan.warps)
         consume<T, N>(gemm, plan, header, warp);
