@@ -11,7 +11,7 @@
 #include "image/bitmap.h"
 
 enum {
-    MAX_SCANS = 100, /* encoders write about ten; each can be a few bytes long and still cross all pixels */
+    MAX_SCANS = 32, /* encoders write 10 to 18; each can be a few bytes long and still cross all pixels */
     INKS = 4,
 };
 

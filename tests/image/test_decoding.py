@@ -140,7 +140,7 @@ def test_refusals_name_the_cause():
     assert "animation" in refusal(saved("RGB", "WEBP", **frames))
     file = saved("L", "JPEG", progressive=True)
     first_scan = file[file.index(b"\xff\xda") :].split(b"\xff\xc4")[0]
-    assert "scans" in refusal(file[:-2] + first_scan * 100 + file[-2:])
+    assert "scans" in refusal(file[:-2] + first_scan * 32 + file[-2:])
 
 
 def test_sizes_are_refused_from_the_header():
