@@ -90,6 +90,7 @@ typedef struct View {
     int kv_head;
     int first;
     int count;
+    const Kernels *kernels;
     float *widened; /* [PAGE_TOKENS][head_size], for a cache of FP8 */
 } View;
 
@@ -114,12 +115,13 @@ static const float *view_run(const View *view, CacheHalf half, int at, int *coun
     int position = view->first + at, offset = position % PAGE_TOKENS;
     *count = MIN(PAGE_TOKENS - offset, view->count - at);
     const Attention *attention = view->attention;
-    const void *run =
-        cache_entry(attention, view->pages[position / PAGE_TOKENS], view->kv_head, half, offset);
+    int page = view->pages[position / PAGE_TOKENS], size = attention->head_size;
     if (!attention->has_fp8_cache)
-        return run;
-    convert_elements(view->widened, TYPE_F32, run, TYPE_FP8, (size_t)*count * attention->head_size);
-    return view->widened;
+        return cache_entry(attention, page, view->kv_head, half, offset);
+    const GroupScale one = {.word = 0x3F800000};
+    view->kernels->expand(view->widened, cache_entry(attention, page, view->kv_head, half, 0), TYPE_FP8, one,
+                          PAGE_TOKENS * size);
+    return view->widened + (size_t)offset * size;
 }
 
 static void apply_gates(const AttentionWork *work, int row, int first_head) {
@@ -142,6 +144,7 @@ static void attend_heads(void *context, int index, int thread) {
     float *scores = cpu_scratch(work->cpu, thread);                  /* [heads][view.count] */
     float *totals = scores + heads * stride;                         /* [heads] */
     float *out = row_of(work->out, row) + (size_t)first_head * size; /* [heads][size] */
+    view.kernels = kernels;
     view.widened = totals + heads;
 
     Product product = {
