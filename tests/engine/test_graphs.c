@@ -42,6 +42,11 @@ PassShape __wrap_model_pass_shape(const Model *model, const Step *step);
 PassShape __wrap_model_pass_shape(const Model *model, const Step *step) {
     return (PassShape){0};
 }
+
+bool __wrap_model_has_context(const Model *model);
+bool __wrap_model_has_context(const Model *model) {
+    return false;
+}
 /* NOLINTEND */
 
 static void begin_step(Device *device, const Step *step) {
