@@ -123,7 +123,7 @@ def test_a_restart_changes_nothing(tmp_path, name):
         assert all(answer == expected.answers[0] for answer in caller.answers)
 
 
-def test_each_api_refuses_an_image(tmp_path, hybrid):
+def test_each_api_refuses_an_image_where_the_checkpoint_has_no_tower(tmp_path, hybrid):
     url, source = "data:image/png;base64,AA==", {"type": "base64", "media_type": "image/png", "data": "AA=="}
     requests = [
         ("/v1/chat/completions", "messages", {"type": "image_url", "image_url": {"url": url}}),
@@ -136,4 +136,4 @@ def test_each_api_refuses_an_image(tmp_path, hybrid):
             status, answer = daemon.request("POST", path, body)
             assert status == 400
             assert f'"{image["type"]}" is not supported' in answer["error"]["message"]
-            assert "only text" in answer["error"]["message"]
+            assert "images are off, since the checkpoint has no tensor" in answer["error"]["message"]
