@@ -84,6 +84,20 @@ typedef struct LayerSpec {
     bool has_post_norms; /* on each half's result; the layer then ends by scaling the whole residual */
 } LayerSpec;
 
+/* For estimates of cost: the weights that one token meets in a layer, in rows of the hidden size. */
+static inline double expert_weight_rows(const LayerSpec *layer) {
+    return 3.0 * layer->experts.chosen * layer->experts.width;
+}
+
+static inline double layer_weight_rows(const LayerSpec *layer) {
+    AttentionSpec attention = layer->attention;
+    RecurrenceSpec recurrence = layer->recurrence;
+    return 2.0 * (attention.heads + attention.kv_heads) * attention.head_size +
+           2.0 * recurrence.key_heads * recurrence.key_size +
+           3.0 * recurrence.value_heads * recurrence.value_size + 3.0 * layer->feed_forward +
+           expert_weight_rows(layer);
+}
+
 /* How a matrix of integers is stored, eight or four in a word. Its zero points lie as its scales do, with as
  * many rows' in a word.
  *

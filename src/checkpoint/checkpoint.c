@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <xxhash.h>
 
 #include "checkpoint/drafters.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/hf_config.h"
 #include "checkpoint/implied_tensors.h"
 #include "checkpoint/matrix.h"
@@ -15,27 +15,6 @@
 #define INDEX_FILE "model.safetensors.index.json"
 #define TEXT_PREFIX "model."
 #define NESTED_PREFIX "model.language_model."
-
-struct Checkpoint {
-    char *folder;
-    Architecture architecture;
-    GenerationDefaults generation;
-    TensorFile **files;
-    size_t file_count;
-    json_t *places;          /* each tensor's name, and the index of the first file that has it */
-    json_t *aliases;         /* each bare name, and the list of the stored names that have it */
-    bool is_nested;          /* in a model that also sees, whose other tensors are never asked for */
-    ImpliedTensors *implied; /* in place of files, for planning */
-    uint64_t content;
-    uint64_t fingerprint;
-    bool declares_mtp;
-    Checkpoint *drafter;     /* where that has a folder of its own */
-    Checkpoint *without_mtp; /* a shallow copy, from before the head was added */
-};
-
-static char *path_of(const Checkpoint *checkpoint, const char *name) {
-    return string_format("%s/%s", checkpoint->folder, name);
-}
 
 /* A dangling symbolic link counts, so that opening it reports the name. */
 static bool has_file(const Checkpoint *checkpoint, const char *name) {
@@ -278,80 +257,6 @@ static DataType prevailing_type(const Checkpoint *checkpoint) {
 
 /* ---- The checkpoint */
 
-static const char *const described_files[] = {
-    "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
-    "chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
-};
-/* These shape a kept cache too. Stored journals fix the list above. */
-static const char *const further_files[] = {"preprocessor_config.json", "processor_config.json",
-                                            MODELOPT_FILE};
-
-static uint64_t hash_identity(uint64_t hash, const struct stat *status, bool with_ctime) {
-    const uint64_t facts[] = {
-        status->st_dev,          status->st_ino,         status->st_size,         status->st_mtim.tv_sec,
-        status->st_mtim.tv_nsec, status->st_ctim.tv_sec, status->st_ctim.tv_nsec,
-    };
-    return XXH3_64bits_withSeed(facts, sizeof facts - (with_ctime ? 0 : 2 * sizeof *facts), hash);
-}
-
-static uint64_t hash_named(const Checkpoint *checkpoint, const char *name, uint64_t hash, bool with_ctime) {
-    AUTO_FREE char *path = path_of(checkpoint, name);
-    struct stat status;
-    return stat(path, &status) == 0 ? hash_identity(hash, &status, with_ctime) : hash;
-}
-
-static uint64_t hash_identities(const Checkpoint *checkpoint, uint64_t hash, bool with_ctime) {
-    struct stat status;
-    for (size_t i = 0; i < COUNT_OF(described_files); i++)
-        hash = hash_named(checkpoint, described_files[i], hash, with_ctime);
-    for (size_t i = 0; i < checkpoint->file_count; i++)
-        if (fstat(checkpoint->files[i]->descriptor, &status) == 0)
-            hash = hash_identity(hash, &status, with_ctime);
-    return hash;
-}
-
-/* Reads from about one tensor in `stride`, chosen by its name. */
-static bool digest_tensors(const Checkpoint *checkpoint, size_t stride, Progress *progress, uint64_t *digest,
-                           Error *error) {
-    *digest = 0;
-    for (size_t i = 0; i < checkpoint->file_count; i++) {
-        for (size_t j = 0; j < checkpoint->files[i]->tensor_count; j++) {
-            const StoredTensor *tensor = &checkpoint->files[i]->tensors[j];
-            uint64_t hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), tensor->bytes);
-            hash = XXH3_64bits_withSeed(tensor->type_name, strlen(tensor->type_name), hash);
-            char sample[4096];
-            int64_t bytes = hash % stride == 0 ? MIN(tensor->bytes, (int64_t)sizeof sample) : 0;
-            if (!safetensors_read(tensor->file, sample, bytes, tensor->offset + (tensor->bytes - bytes) / 2,
-                                  error))
-                return false;
-            *digest += XXH3_64bits_withSeed(sample, bytes, hash); /* a sum has no order */
-            progress_tick(progress);
-        }
-    }
-    return true;
-}
-
-/* The request journal stores the result, so a change to this rule ends the requests of an upgrade. */
-static bool hash_content(Checkpoint *checkpoint, Error *error) {
-    enum {
-        SAMPLED_TENSORS = 1024,
-        MAX_FILE_BYTES = 1 << 28
-    };
-    size_t stride = 1 + json_object_size(checkpoint->places) / (SAMPLED_TENSORS + 1);
-    if (!digest_tensors(checkpoint, stride, &(Progress){0}, &checkpoint->content, error))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(described_files); i++) {
-        AUTO_FREE char *path = path_of(checkpoint, described_files[i]);
-        AUTO_BUFFER text = {0};
-        struct stat status;
-        /* A pipe can be read only once. A file that is needed and fails is reported by its own reader. */
-        if (stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
-            file_read(path, MAX_FILE_BYTES, &text, &(Error){0}))
-            checkpoint->content = XXH3_64bits_withSeed(text.data, text.length, checkpoint->content);
-    }
-    return true;
-}
-
 static bool open_weights(Checkpoint *checkpoint, Error *error) {
     if (!add_files(checkpoint, error))
         return false;
@@ -361,12 +266,7 @@ static bool open_weights(Checkpoint *checkpoint, Error *error) {
      * used, as transformers uses them when they differ; to learn that they do not would take reading both. */
     if (checkpoint_has_matrix(checkpoint, EMBEDDING_TENSOR) && checkpoint_has_matrix(checkpoint, HEAD_TENSOR))
         checkpoint->architecture.tied = false;
-    if (!hash_content(checkpoint, error))
-        return false;
-    checkpoint->fingerprint = hash_identities(checkpoint, checkpoint->content, false);
-    for (size_t i = 0; i < COUNT_OF(further_files); i++)
-        checkpoint->fingerprint = hash_named(checkpoint, further_files[i], checkpoint->fingerprint, false);
-    return true;
+    return checkpoint_identify(checkpoint, error);
 }
 
 static bool imply_weights(Checkpoint *checkpoint, const json_t *config, Error *error) {
@@ -484,22 +384,4 @@ const Architecture *checkpoint_architecture(const Checkpoint *checkpoint) {
 
 const GenerationDefaults *checkpoint_generation_defaults(const Checkpoint *checkpoint) {
     return &checkpoint->generation;
-}
-
-uint64_t checkpoint_content(const Checkpoint *checkpoint) {
-    return checkpoint->content;
-}
-
-uint64_t checkpoint_fingerprint_v1(const Checkpoint *checkpoint) {
-    return hash_identities(checkpoint, 0, true);
-}
-
-uint64_t checkpoint_fingerprint(const Checkpoint *checkpoint) {
-    const uint64_t parts[] = {checkpoint->fingerprint, checkpoint_of_drafter(checkpoint)->fingerprint};
-    DrafterKind kind = checkpoint->architecture.drafter.kind;
-    return kind == DRAFTER_NONE ? parts[0] : XXH3_64bits_withSeed(parts, sizeof parts, kind);
-}
-
-bool checkpoint_digest(const Checkpoint *checkpoint, Progress *progress, uint64_t *digest, Error *error) {
-    return digest_tensors(checkpoint, 1, progress, digest, error);
 }

@@ -1,5 +1,5 @@
-/* NCCL among the emulated GPUs of one process. Name the emulator's library as nccl.library. A collective is work on
- * the stream, which waits for the other ranks until the communicator is aborted. */
+/* NCCL among the emulated GPUs of one process. Name the emulator's library as nccl.library. A collective is
+ * work on the stream, which waits for the other ranks until the communicator is aborted. */
 #define __CUDA_FP8_H__ /* nccl.h would bring in the real 16-bit types with it */
 #include <nccl.h>
 #include <string.h>
@@ -104,7 +104,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int rank_count, ncclUniqueId id, int rank, ncclConfig_t *) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int rank_count, ncclUniqueId id, int rank,
+                                    ncclConfig_t *) {
     std::lock_guard lock(mutex);
     size_t index;
     memcpy(&index, &id, sizeof index);
@@ -120,8 +121,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t handle,
-                           cudaStream_t) {
+ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t) {
     emulator::enqueue([=, comm = *handle] {
         comm.send_to_all(input, count * size_of(type));
         for (int peer = 0; peer < comm.rank_count; peer++)
@@ -146,7 +147,8 @@ ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDa
     return ncclSuccess;
 }
 
-NCCL(ncclSend, (const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t),
+NCCL(ncclSend,
+     (const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t),
      sends.push_back([=, comm = *handle] { comm.send(peer, data, count * size_of(type)); }))
 NCCL(ncclRecv, (void *data, size_t, ncclDataType_t, int peer, ncclComm_t handle, cudaStream_t),
      receives.push_back([=, comm = *handle] { comm.receive(peer, data); }))

@@ -128,14 +128,8 @@ static Reads reads_of(const Architecture *architecture, int first_layer, int end
     Reads reads = {.all = hidden * narrowest_bits(0) * architecture->vocabulary};
     for (int i = first_layer; i < end_layer; i++) {
         const LayerSpec *layer = &architecture->layers[i];
-        AttentionSpec attention = layer->attention;
-        RecurrenceSpec recurrence = layer->recurrence;
-        double mixer = 2.0 * (attention.heads + attention.kv_heads) * attention.head_size +
-                       2.0 * recurrence.key_heads * recurrence.key_size +
-                       3.0 * recurrence.value_heads * recurrence.value_size;
-        double experts = 3.0 * layer->experts.chosen * layer->experts.width * row;
-        reads.all += (mixer + 3.0 * layer->feed_forward) * row + experts;
-        reads.own += experts;
+        reads.all += layer_weight_rows(layer) * row;
+        reads.own += expert_weight_rows(layer) * row;
     }
     return reads;
 }

@@ -103,8 +103,7 @@ static double work_of_row(const Architecture *architecture, int rank_count) {
     double hidden = architecture->hidden, work = 0;
     for (const LayerSpec *layer = architecture->layers;
          layer < architecture->layers + own_layer_count(architecture); layer++)
-        work += hidden * (4 * hidden +
-                          3 * (layer->feed_forward + (double)layer->experts.chosen * layer->experts.width));
+        work += hidden * layer_weight_rows(layer);
     return work / rank_count;
 }
 
