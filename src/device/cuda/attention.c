@@ -142,7 +142,7 @@ int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind k
             AttentionWork whole = {step->sequences[i], i, first, end - first, .end_key = INT32_MAX};
             Context context = context_of(&division, &whole.sequence, first, end);
             bool has_counters = (count + 1) * division.shape.kv_heads <= SPLIT_COUNTERS;
-            int parts = has_counters ? parts_for(&division, context.end - context.begin, all) : 1;
+            int parts = has_counters ? parts_for(&division, context.end - context.begin, MAX(all, 1)) : 1;
             count += cut_context(&division, context, parts, whole, &used, work + count);
         }
     }
