@@ -81,3 +81,6 @@ sanitized-suite: export TSAN_OPTIONS = log_path=$(REPORTS)/tsan:atexit_sleep_ms=
 sanitized-suite:
 	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
 	@$(MAKE) suite; passed=$$?; if grep -r '' $(REPORTS) --no-filename; then exit 1; fi; exit $$passed
+
+# These are tpd itself, with some of its functions wrapped.
+$(addprefix $(BUILD)/tests/,speculation/tool_drafts cluster/tool_nccl_host engine/tool_slow_masks): $(BUILD)/src/cli/main.c.o

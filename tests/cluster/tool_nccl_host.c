@@ -2,10 +2,8 @@
  * names, over the NCCL that $NCCL_LIBRARY names. The linker sends the CPU backend's request for a group here.
  */
 #include <dlfcn.h>
-#include <signal.h>
 #include <stdlib.h>
 
-#include "cli/commands.h"
 #include "tpd/comm.h"
 
 /* NOLINTBEGIN: the linker chooses the name */
@@ -20,12 +18,3 @@ CommGroup *__wrap_comm_group_shared_memory(int rank_count, size_t max_message_by
     return group_nccl(rank_count, getenv("NCCL_LIBRARY"), error);
 }
 /* NOLINTEND */
-
-int main(int argc, char **argv) {
-    signal(SIGPIPE, SIG_IGN);
-    Error error;
-    if (command_serve(argc - 1, argv + 1, &error))
-        return 0;
-    log_error("%s", error.message);
-    return error_exit_code(&error);
-}

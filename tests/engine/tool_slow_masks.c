@@ -1,9 +1,7 @@
 /* `tpd serve` with constraints that are slow. Every third mask outlasts the engine's patience, and none is
  * made while the file $MASKS_BLOCKED exists. The linker sends the API's engine_submit() here. */
-#include <signal.h>
 #include <stdlib.h>
 
-#include "cli/commands.h"
 #include "tpd/engine.h"
 
 typedef struct SlowConstraint {
@@ -51,12 +49,3 @@ void __wrap_engine_submit(Engine *engine, const Job *job) {
     __real_engine_submit(engine, &slowed);
 }
 /* NOLINTEND */
-
-int main(int argc, char **argv) {
-    signal(SIGPIPE, SIG_IGN);
-    Error error;
-    if (command_serve(argc - 1, argv + 1, &error))
-        return 0;
-    log_error("%s", error.message);
-    return error_exit_code(&error);
-}

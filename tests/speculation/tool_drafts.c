@@ -1,9 +1,7 @@
 /* `tpd serve`, which also prints what its drafter proposes after each length of a text, and on the CPU some
  * of the logits. The linker sends two calls here. */
-#include <signal.h>
 #include <stdio.h>
 
-#include "cli/commands.h"
 #include "device/cpu/internal.h"
 #include "sched/sequence.h"
 
@@ -38,12 +36,3 @@ void __wrap_cpu_propose(Device *device, Tensor logits, int vocabulary, const Sel
     __real_cpu_propose(device, logits, vocabulary, selector);
 }
 /* NOLINTEND */
-
-int main(int argc, char **argv) {
-    signal(SIGPIPE, SIG_IGN);
-    Error error;
-    if (command_serve(argc - 1, argv + 1, &error))
-        return 0;
-    log_error("%s", error.message);
-    return error_exit_code(&error);
-}
