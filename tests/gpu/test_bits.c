@@ -75,7 +75,7 @@ static void check_products(Twins *twins, Format format, int outputs, int width, 
     const float *bias = pair_random(twins, ROLE_F32, 1, outputs, 1).on[SIDE_GPU].data;
     const AddNorm whole = make_add_norms(twins, all, width, RESIDUAL_ADD).on[SIDE_GPU];
     Tensor sums = blank_like(gpu, tensor_of(NULL, TYPE_F32, all, outputs)); /* in f32, every bit shows */
-    Tensor gated = blank_like(gpu, tensor_of(NULL, twins->type, all, outputs / 2));
+    Tensor gated = pair_random(twins, ROLE_ACTIVATION, all, outputs / 2, NAN).on[SIDE_GPU];
     gpu->ops->norm_matmul(gpu, sums, &whole, weight, bias);
     gpu->ops->norm_glu(gpu, gated, &whole, weight, (Glu){0});
 
@@ -215,7 +215,7 @@ static void attention_is_the_same_in_any_chunks(void **state) {
     AUTO_FREE Step *whole = memcpy(allocate(1, sizeof *whole), twins->step, sizeof *whole);
     Pair original = pair_random(twins, ROLE_ACTIVATION, TAIL, made.qkv_columns, 3);
     Tensor qkv = blank_like(gpu, original.on[SIDE_GPU]);
-    Tensor expected = blank_like(gpu, tensor_of(NULL, twins->type, TAIL, made.query_columns)),
+    Tensor expected = pair_random(twins, ROLE_ACTIVATION, TAIL, made.query_columns, NAN).on[SIDE_GPU],
            out = blank_like(gpu, expected);
 
     /* The chunks go first, so that they find other keys and values in the places of their own. */
