@@ -174,7 +174,7 @@ Device *gpu_open(const DeviceOptions *options, Error *error) {
         .has_graphs = true,
         .can_keep = true,
     };
-    if (select_gpu(gpu) && check_shapes(&gpu->device, &options->limits) && gpu_attention_open(gpu) &&
+    if (check_shapes(&gpu->device, &options->limits) && select_gpu(gpu) && gpu_attention_open(gpu) &&
         gpu_staging_new(gpu, &gpu->transfers[0], UPLOAD_MAX_BYTES) &&
         gpu_staging_new(gpu, &gpu->transfers[1], UPLOAD_MAX_BYTES) && map_progress(gpu) &&
         allocate_scratch(gpu) && gpu_gemm_open(gpu) && gpu_steps_open(gpu) && gpu_peers_open(gpu) &&
