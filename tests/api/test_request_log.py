@@ -140,8 +140,12 @@ def test_a_request_has_one_line_whatever_restarts_it_survives(tmp_path, endless_
     with Service(tmp_path, endless_model, api_key_file=key_file, cpu_threads=1) as service:
         with Wire(service.port) as wire:
             next(begin_endless(wire, "survivor"))
-            service.restart()
-            service.restart()
+            for _ in range(2):
+                service.restart()
+                # A client that leaves before its request has been read again gets a line without counts.
+                harness.wait_for(
+                    lambda: service.metric("vllm:generation_tokens_total") > 0, "a further token"
+                )
         line = logged_request(service, "survivor")
     assert (line["key"], line["restarts"]) == ("Ann Lee", "2")
     assert float(line["queue_s"]) <= float(line["first_token_s"]) < float(line["total_s"])
