@@ -18,7 +18,6 @@ import make_checkpoint
 import serving
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-STREAMS = (1, 8, 64)
 DFLASH2: layout.Config = {
     "architectures": ["DFlash2DraftModel"],
     "model_type": "qwen3",
@@ -47,49 +46,29 @@ DFLASH2: layout.Config = {
 }
 
 
-def write_shard(path: pathlib.Path, config: layout.Config, shapes: layout.Shapes) -> list[str]:
-    """In 16 bits, as drafters are published. Returns the tensors' names."""
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
-    seeder = make_checkpoint.Seeder(config)
-    parts = {k: v for name, shape in shapes.items() for k, v in layout.stored(config, name, shape).items()}
-    tensors = {k: v for name, shape in shapes.items() for k, v in seeder.tensors(name, shape).items()}
-    make_checkpoint.write_shard(path, parts, tensors)
-    return list(parts)
-
-
 def with_head(model: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
-    """Links to the model's files, and one more shard."""
-    if (folder / "config.json").exists():
-        return folder
-    folder.mkdir(exist_ok=True)
-    config, index = (
-        json.loads((model / f).read_text()) for f in ("config.json", "model.safetensors.index.json")
-    )
-    for path in [*model.glob("*.safetensors"), *model.glob("tokenizer*")]:
-        (folder / path.name).unlink(missing_ok=True)
-        (folder / path.name).symlink_to(path.resolve())
-    names = write_shard(folder / "mtp.safetensors", config, drafter_layout.mtp(config))
-    index["weight_map"] |= dict.fromkeys(names, "mtp.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = json.loads((model / "config.json").read_text())
     config["text_config"]["mtp_num_hidden_layers"] = 1
-    (folder / "config.json").write_text(json.dumps(config))
+    make_checkpoint.extend(model, folder, config, drafter_layout.mtp(config))
     return folder
 
 
 def write_dflash2(folder: pathlib.Path) -> pathlib.Path:
     if not (folder / "config.json").exists():
         folder.mkdir(exist_ok=True)
-        write_shard(folder / "model.safetensors", DFLASH2, drafter_layout.dflash(DFLASH2))
+        make_checkpoint.write_unquantised(
+            folder / "model.safetensors", DFLASH2, drafter_layout.dflash(DFLASH2)
+        )
         (folder / "config.json").write_text(json.dumps(DFLASH2))
     return folder
 
 
-def rates(tpd: pathlib.Path, settings: dict[str, object], streams: tuple[int, ...]) -> list[float]:
+def rates(tpd: pathlib.Path, settings: dict[str, object], streams: list[int]) -> list[float]:
     """Of each stream, in tokens a second."""
     with serving.serve(tpd, devices="cuda:0", **settings) as daemon:
-        bench = [str(tpd), "bench", "--json", "--url", daemon.url, "--temperature=0", "--input-tokens=512"]
+        bench = [str(tpd), "bench", "--json", "--url", daemon.url, "--temperature=0", "--input-tokens=128"]
         runs = [
-            [*bench, "--output-tokens=512", f"--streams={n}", f"--requests={n}", f"--seed={n}"]
+            [*bench, "--output-tokens=384", f"--streams={n}", f"--requests={n}", f"--seed={n}"]
             for n in streams
         ]
         return [json.loads(subprocess.check_output(run))["stream_tokens_per_s"] for run in runs]
@@ -99,20 +78,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=pathlib.Path, default=ROOT / "build" / "checkpoints")
     parser.add_argument("--tpd", type=pathlib.Path, default=ROOT / "build" / "tpd")
+    parser.add_argument("--streams", type=int, nargs="*", default=[8, 64], help="beside one")
     arguments = parser.parse_args()
+    streams = [1, *arguments.streams]
     plain = make_checkpoint.write(arguments.folder / "qwen3.5-27b-fp8", "qwen3.5-27b-fp8")
     model = with_head(plain, arguments.folder / "qwen3.5-27b-mtp")
     drafters: dict[str, dict[str, object]] = {
         "3 MTP drafts": {"speculation.method": "mtp"},
         "7 DFlash2 drafts": {"speculation.model": write_dflash2(arguments.folder / "qwen3.5-27b-dflash2")},
     }
-    off = rates(arguments.tpd, {"model": model, "speculation.method": "off"}, STREAMS)
+    off = rates(arguments.tpd, {"model": model, "speculation.method": "off"}, streams)
     for name, settings in drafters.items():
         with unittest.mock.patch.dict(os.environ, TPD_SPECULATION="always"):
-            (forced,) = rates(arguments.tpd, {"model": model} | settings, (1,))
-        free = rates(arguments.tpd, {"model": model} | settings, STREAMS)
+            (forced,) = rates(arguments.tpd, {"model": model} | settings, [1])
+        free = rates(arguments.tpd, {"model": model} | settings, streams)
         kept = ", ".join(
-            f"{n}: {rate / without:.1%}" for n, rate, without in zip(STREAMS, free, off, strict=True)
+            f"{n}: {rate / without:.1%}" for n, rate, without in zip(streams, free, off, strict=True)
         )
         print(f"{name}: a round takes {off[0] / forced:.2f} steps; streams keep {kept}", flush=True)
 

@@ -182,7 +182,7 @@ def share_of_group(build: pathlib.Path, shape: str, ranks: int, bandwidth: float
     config = make_checkpoint.SHAPES[shape]
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "config.json").write_text(json.dumps(config))
-        command = [str(build / "profile-step"), "--one-of", str(ranks), folder, f"1x1@{context}"]
+        command = [str(build / "profile-step"), "--whole", f"--one-of={ranks}", folder, f"1x1@{context}"]
         rate = 1e6 / float(subprocess.check_output(command).split()[1])
     limit = bandwidth * ranks / checkpoint_layout.step_bytes(config, 1, context)
     return f"{rate:,.1f} tokens/s, {rate / limit:.1%} of that rank's limit"

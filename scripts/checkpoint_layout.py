@@ -1,6 +1,6 @@
 """The tensors that a published checkpoint holds for a config.json, and how many bytes of them a step reads.
 
-Only the language model's: a vision tower and a prediction head are left out.
+shards() has only the language model's: a vision tower and a prediction head are left out.
 """
 
 import math
@@ -182,6 +182,27 @@ def shards(config: Config) -> Iterator[Shapes]:
     yield outer
     for index in range(text["num_hidden_layers"]):
         yield {f"{root}.layers.{index}.{name}": shape for name, shape in _layer(text, index).items()}
+
+
+def with_biases(modules: Shapes) -> Shapes:
+    weights = {f"{name}.weight": shape for name, shape in modules.items()}
+    return weights | {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+
+
+def qwen_tower(vision: Config) -> Shapes:
+    hidden, wide, side = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    block: Shapes = {"norm1": (hidden,), "norm2": (hidden,), "attn.qkv": (3 * hidden, hidden)}
+    block |= {"attn.proj": (hidden, hidden)}
+    block |= {"mlp.linear_fc1": (wide, hidden), "mlp.linear_fc2": (hidden, wide)}
+    modules = {f"blocks.{i}.{name}": shape for i in range(vision["depth"]) for name, shape in block.items()}
+    modules |= {
+        "patch_embed.proj": (hidden, 3, 2, side, side),
+        "merger.norm": (hidden,),
+        "merger.linear_fc1": (4 * hidden, 4 * hidden),
+        "merger.linear_fc2": (vision["out_hidden_size"], 4 * hidden),
+    }
+    shapes = with_biases(modules) | {"pos_embed.weight": (vision["num_position_embeddings"], hidden)}
+    return {f"model.visual.{name}": shape for name, shape in shapes.items()}
 
 
 def _compressed(scheme: Config, floats: str, rows: int, columns: int) -> dict[str, Stored]:

@@ -183,18 +183,22 @@ SHAPES["qwen3.5-27b-fp8"] = SHAPES["qwen3.5-27b"] | {"quantization_config": FP8}
 SHAPES["qwen3.8-27b-nvfp4"] = with_nvfp4(SHAPES["qwen3.5-27b"])  # the two have one shape
 
 
-def tokenizer(size: int) -> dict[str, Any]:
-    """Byte-level BPE: the bytes, then ever longer runs of letters, then one special token."""
+def tokenizer(size: int, *specials: str) -> dict[str, Any]:
+    """Byte-level BPE: the bytes, then ever longer runs of letters, then special tokens; the last one ends."""
+    specials += ("<|end|>",)
     spare = map(chr, itertools.count(256))
     tokens = [
         chr(byte) if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare) for byte in range(256)
     ]
     runs = ("".join(run) for n in (2, 3, 4) for run in itertools.product(string.ascii_lowercase, repeat=n))
-    words = list(itertools.islice(runs, size - 257))
+    words = list(itertools.islice(runs, size - 256 - len(specials)))
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {
-        "added_tokens": [{"id": size - 1, "content": "<|end|>", "special": True} | flags],
+        "added_tokens": [
+            {"id": index, "content": word, "special": True} | flags
+            for index, word in enumerate(specials, size - len(specials))
+        ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {
@@ -316,6 +320,29 @@ def _write_folder(folder: pathlib.Path, config: layout.Config, seeded: bool) -> 
 def write(folder: pathlib.Path, shape: str, **overrides: Any) -> pathlib.Path:
     """Writes the folder unless it already holds this checkpoint, and returns it."""
     return _write_folder(folder, SHAPES[shape] | overrides, seeded=True)
+
+
+def write_unquantised(path: pathlib.Path, config: layout.Config, shapes: layout.Shapes) -> list[str]:
+    """One shard in 16 bits, as drafters and towers are published. Returns the tensors' names."""
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    seeder = Seeder(config)
+    parts = {k: v for name, shape in shapes.items() for k, v in layout.stored(config, name, shape).items()}
+    tensors = {k: v for name, shape in shapes.items() for k, v in seeder.tensors(name, shape).items()}
+    write_shard(path, parts, tensors)
+    return list(parts)
+
+
+def extend(model: pathlib.Path, folder: pathlib.Path, config: layout.Config, shapes: layout.Shapes) -> None:
+    """Makes a folder of links to the model's files, with another configuration and one more shard."""
+    folder.mkdir(exist_ok=True)
+    for path in [*model.glob("*.safetensors"), *model.glob("tokenizer*")]:
+        (folder / path.name).unlink(missing_ok=True)
+        (folder / path.name).symlink_to(path.resolve())
+    index = json.loads((model / "model.safetensors.index.json").read_text())
+    names = write_unquantised(folder / "extra.safetensors", config, shapes)
+    index["weight_map"] |= dict.fromkeys(names, "extra.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def write_headers(folder: pathlib.Path, config: layout.Config) -> pathlib.Path:

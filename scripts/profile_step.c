@@ -1,11 +1,13 @@
 /* Shows where a step's time goes on the first GPU: it times the step whole, and then with each operation left
  * out. Kernels overlap, so that difference, not a kernel's own duration, is what an operation costs.
  *
- * usage: profile-step [--one-of RANKS] MODEL SEQUENCESxROWS@LENGTH...        such as 64x1@1024 1x2048@4096
+ * usage: profile-step [OPTION...] MODEL SEQUENCESxROWS@LENGTH...        such as 64x1@1024 1x2048@4096
  *
  * Only the model's shapes are read, so config.json is enough; its weights are noise. With --one-of, the GPU
  * has the first rank's share, and plays that rank's peers too: the real kernels sum and sample through its
- * own mailbox, so they do all their work but never wait for a link. */
+ * own mailbox, so they do all their work but never wait for a link. --whole times only whole
+ * steps; --fp8-activations and --fp8-cache stand for those settings. */
+#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +18,10 @@ enum {
     CACHE_TOKENS = 1 << 18,
     RECURRENT_SEQUENCES = 64, /* their states are large */
 };
+
+static struct {
+    int ranks, only_whole, fp8_activations, fp8_cache;
+} chosen = {.ranks = 1};
 
 static const struct {
     const char *name;
@@ -110,7 +116,7 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     const DeviceOps *real = device->ops;
     double whole = time_step(device, model, step);
     printf("%-13s %7.0f us:", shape, whole);
-    for (size_t i = 0; i < COUNT_OF(operations); i++) {
+    for (size_t i = 0; !chosen.only_whole && i < COUNT_OF(operations); i++) {
         if (!is_used(operations[i].offset, limits))
             continue;
         DeviceOps reduced = *real;
@@ -154,6 +160,8 @@ static bool run(const char *folder, int ranks, char **shapes, Error *error) {
         .fault = &fault,
     };
     model_limits(checkpoint_architecture(checkpoint), ranks, &options.limits);
+    options.limits.fp8_activations = chosen.fp8_activations ? SWITCH_ON : SWITCH_OFF;
+    options.limits.has_fp8_cache = chosen.fp8_cache;
     if (options.limits.recurrence.value_heads > 0)
         options.limits.sequences = options.limits.samples = RECURRENT_SEQUENCES;
     Device *device = backend->open(&options, error);
@@ -179,11 +187,25 @@ static bool run(const char *folder, int ranks, char **shapes, Error *error) {
     return true;
 }
 
+static bool read_options(int argc, char **argv) {
+    const struct option known[] = {{"one-of", required_argument, NULL, 'r'},
+                                   {"whole", no_argument, &chosen.only_whole, true},
+                                   {"fp8-activations", no_argument, &chosen.fp8_activations, true},
+                                   {"fp8-cache", no_argument, &chosen.fp8_cache, true},
+                                   {0}};
+    for (int found; (found = getopt_long(argc, argv, "", known, NULL)) != -1;) {
+        if (found == '?')
+            return false;
+        if (found == 'r')
+            chosen.ranks = (int)strtol(optarg, NULL, 10);
+    }
+    return argc > optind + 1;
+}
+
 int main(int argc, char **argv) {
-    Error error = {ERROR_USAGE, "usage: profile-step [--one-of RANKS] MODEL SEQUENCESxROWS@LENGTH..."};
-    int first = argc > 2 && strcmp(argv[1], "--one-of") == 0 ? 3 : 1;
-    int ranks = first > 1 ? (int)strtol(argv[2], NULL, 10) : 1;
-    if (argc > first + 1 && run(argv[first], ranks, argv + first + 1, &error))
+    Error error = {ERROR_USAGE, "usage: profile-step [--one-of RANKS] [--whole] [--fp8-activations] "
+                                "[--fp8-cache] MODEL SEQUENCESxROWS@LENGTH..."};
+    if (read_options(argc, argv) && run(argv[optind], chosen.ranks, argv + optind + 1, &error))
         return 0;
     log_error("%s", error.message);
     return error_exit_code(&error);

@@ -3,6 +3,7 @@
 import json
 import math
 
+import checkpoint_layout
 import parity
 import pictures
 import tiny
@@ -91,30 +92,8 @@ CONFIGS = {
 }
 
 
-def _with_biases(modules):
-    weights = {f"{name}.weight": shape for name, shape in modules.items()}
-    return weights | {f"{name}.bias": shape[:1] for name, shape in modules.items()}
-
-
 def _blocks(prefix, shapes):
     return {f"{prefix}.{block}.{name}": shape for block in range(2) for name, shape in shapes.items()}
-
-
-def _qwen_shapes(hidden, wide, features):
-    block = {"norm1": (hidden,), "norm2": (hidden,), "attn.qkv": (3 * hidden, hidden)}
-    block |= {
-        "attn.proj": (hidden, hidden),
-        "mlp.linear_fc1": (wide, hidden),
-        "mlp.linear_fc2": (hidden, wide),
-    }
-    modules = _blocks("blocks", block) | {
-        "patch_embed.proj": (hidden, 3, 2, 4, 4),
-        "merger.norm": (hidden,),
-        "merger.linear_fc1": (4 * hidden, 4 * hidden),
-        "merger.linear_fc2": (features, 4 * hidden),
-    }
-    shapes = _with_biases(modules) | {"pos_embed.weight": (49, hidden)}
-    return {f"model.visual.{name}": shape for name, shape in shapes.items()}
 
 
 def _gemma_shapes(hidden, wide, features):
@@ -140,7 +119,7 @@ def _idefics_shapes(hidden, wide, features):
     block |= {"mlp.fc1": (wide, hidden), "mlp.fc2": (hidden, wide)}
     modules = _blocks("encoder.layers", block)
     modules |= {"embeddings.patch_embedding": (hidden, 3, 4, 4), "post_layernorm": (hidden,)}
-    shapes = _with_biases(modules) | {"embeddings.position_embedding.weight": (36, hidden)}
+    shapes = checkpoint_layout.with_biases(modules) | {"embeddings.position_embedding.weight": (36, hidden)}
     shapes = {f"model.vision_model.{name}": shape for name, shape in shapes.items()}
     return shapes | {"model.connector.modality_projection.proj.weight": (features, 4 * hidden)}
 
@@ -159,11 +138,12 @@ def weights(name):
         text = {key.replace("model.", "model.text_model."): t for key, t in tiny.weights(LLAMA).items()}
     else:
         text = {key: t for key, t in tiny_kinds.weights(name).items() if "visual" not in key}
-    shapes = {"qwen3_5": _qwen_shapes, "gemma4": _gemma_shapes, "idefics3": _idefics_shapes}[name](
-        VISION[name]["hidden_size"],
-        VISION[name]["intermediate_size"],
-        CONFIGS[name]["text_config"]["hidden_size"],
-    )
+    vision, features = VISION[name], CONFIGS[name]["text_config"]["hidden_size"]
+    if name == "qwen3_5":
+        shapes = checkpoint_layout.qwen_tower(vision)
+    else:
+        of_family = _gemma_shapes if name == "gemma4" else _idefics_shapes
+        shapes = of_family(vision["hidden_size"], vision["intermediate_size"], features)
     return text | {key: _values(key, shape) for key, shape in shapes.items()}
 
 
