@@ -1,5 +1,6 @@
 """Runs tool_faulty, whose CPU ranks have defects and may pose as GPUs. Its head comment has the variables."""
 
+import bisect
 import os
 import subprocess
 
@@ -9,6 +10,7 @@ from fault_harness import FAKE_NCCL, PROMPT_EXIT, incidents
 TOOL = harness.BUILD / "tests/engine/tool_faulty"
 SMALL = {"max_step_tokens": 48, "max_sequences": 4, "kv_cache_tokens": 4096, "cpu_threads": 1}
 FORCED = {"TPD_FORCE_PEERS": "1"}
+ROOMS = range(0, 32 << 20, 32 << 10)
 
 
 def like_cards(count):
@@ -44,6 +46,20 @@ def check(daemon, *flags):
     result = subprocess.run(command, env=daemon.environment, capture_output=True, text=True, timeout=120)
     print(result.stdout + result.stderr)
     return result.returncode, result.stdout + result.stderr
+
+
+def least_room(daemon):
+    """The first of ROOMS with which a daemon that was not started would start."""
+
+    def starts(room):
+        environment = daemon.environment | {"FAULTY_ROOM": str(room)}
+        result = subprocess.run(
+            [TOOL, "check", "--config", daemon.config], env=environment, capture_output=True
+        )
+        assert result.returncode in (0, os.EX_UNAVAILABLE), result.stderr
+        return result.returncode == 0
+
+    return ROOMS[bisect.bisect_left(ROOMS, True, key=starts)]
 
 
 def incident_of(daemon):

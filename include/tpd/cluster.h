@@ -57,8 +57,9 @@ enum {
 typedef struct Agreement {
     CommId id;      /* the leader's */
     uint64_t tasks; /* the most */
-    int blocks;     /* of the cache; of these two, the fewest */
+    int blocks;     /* of the cache; of these three, the fewest */
     int context;
+    int64_t drafts;
     int32_t has_cache;  /* from its last process; only if all have */
     int32_t capability; /* that all the GPUs have, or MIXED_CAPABILITIES */
 } Agreement;

@@ -176,6 +176,7 @@ bool group_agree(Group *group, Agreement *agreement) {
         agreement->tasks = MAX(agreement->tasks, member->brought.tasks);
         agreement->blocks = MIN(agreement->blocks, member->brought.blocks);
         agreement->context = MIN(agreement->context, member->brought.context);
+        agreement->drafts = MIN(agreement->drafts, member->brought.drafts);
         agreement->has_cache &= member->brought.has_cache;
         if (member->brought.capability != agreement->capability)
             agreement->capability = MIXED_CAPABILITIES;

@@ -1,11 +1,13 @@
-"""Hosts take the same kernels, and notice when their ranks' hidden rows differ."""
+"""Hosts take the same kernels and drafts, and notice when their ranks' hidden rows differ."""
 
 import os
 
 import pytest
 
+import tiny_drafters
+from drafting import ALWAYS, DRAFTED, ask
 from fault_harness import complete
-from faulty_harness import SMALL, TOOL
+from faulty_harness import SMALL, TOOL, least_room
 
 
 @pytest.mark.parametrize(("capability", "is_portable"), [(90, False), (80, True)])
@@ -27,6 +29,19 @@ def test_hosts_with_unlike_cards_take_one_set_of_kernels(capability, is_portable
             host.wait_until_ready()
             assert host.log().count("unlike those of another host") == is_portable
             assert ("(the kernels of every card)" in host.log()) == is_portable
+
+
+def test_one_host_without_room_for_drafts_ends_those_of_all(pair, tmp_path):
+    model = tiny_drafters.write_target(tmp_path / "model", "hybrid")
+    room = least_room(pair.daemon(1, tmp_path, model, speculation={"method": "off"}, **SMALL))
+    leader, follower = (
+        pair.daemon(host, tmp_path, model, program=TOOL, environment=ALWAYS | variables, **SMALL)
+        for host, variables in enumerate([{}, {"FAULTY_ROOM": str(room)}])
+    )
+    with leader, follower:
+        leader.wait_until_ready()
+        assert ask(leader, max_tokens=12)[1] == 12 and leader.metric(DRAFTED) == 0
+        assert "another host has too little memory free" in leader.log()
 
 
 def test_a_wrong_sum_on_a_follower_reaches_no_client(pair, tmp_path, tiny_model):

@@ -169,14 +169,14 @@ static void a_message_that_makes_no_sense_loses_its_sender(void **state) {
 
 static void a_meeting_waits_for_all_and_settles_on_what_all_can_do(void **state) {
     AUTO_FREE World *world = new_world(LEADER, false);
-    Agreement agreed = {{"the leader's"}, .tasks = 5,        .blocks = 100,
-                        .context = 1600,  .has_cache = true, .capability = 90};
-    hear(world, 1, MESSAGE_MEET, &(Agreement){{"other"}, 8, 50, 800, true, 80}, sizeof agreed);
+    Agreement agreed = {{"the leader's"}, .tasks = 5,        .blocks = 100,   .context = 1600,
+                        .drafts = 15,     .has_cache = true, .capability = 90};
+    hear(world, 1, MESSAGE_MEET, &(Agreement){{"other"}, 8, 50, 800, 0, true, 80}, sizeof agreed);
     assert_false(group_agree(&world->group, &agreed));
-    hear(world, 2, MESSAGE_MEET, &(Agreement){{"other"}, 6, 70, 1120, false, 90}, sizeof agreed);
+    hear(world, 2, MESSAGE_MEET, &(Agreement){{"other"}, 6, 70, 1120, 15, false, 90}, sizeof agreed);
     assert_true(group_agree(&world->group, &agreed));
     assert_string_equal(agreed.id.bytes, "the leader's");
-    assert_true(agreed.tasks == 8 && agreed.blocks == 50 && agreed.context == 800);
+    assert_true(agreed.tasks == 8 && agreed.blocks == 50 && agreed.context == 800 && agreed.drafts == 0);
     assert_false(group_agree(&world->group, &agreed));
     assert_false(agreed.has_cache);
     assert_int_equal(agreed.capability, MIXED_CAPABILITIES);

@@ -4,6 +4,8 @@
  * Once the file $FAULTY_TRIGGER exists, the last rank has the defect that $FAULTY_DEFECT names. Those of sums
  * strike only sums of $FAULTY_ROWS rows or more, if that is set, and "wrong-everywhere" strikes all ranks.
  *
+ * With $FAULTY_ROOM, a rank finds so many bytes free, less what it has taken over from the last process.
+ *
  * With $FAULTY_CARDS, such as "big:90:80 small:86:24" (name, capability and GiB), the ranks pose as those
  * GPUs, and have a path through peer memory that differs from the other only in its defects. A card named
  * "unified" is so, and one named "apart" reaches no peer. With $NCCL_TRANSPORT, they sum through that library
@@ -26,6 +28,7 @@ static const DeviceOps *sound;
 static Card cards[MAX_RANKS];
 static int card_count;
 static _Thread_local bool is_last, has_lost_peers;
+static _Thread_local size_t adopted_bytes[KEPT_COUNT];
 
 static bool is_defect(const char *name) {
     const char *defect = getenv("FAULTY_DEFECT"), *trigger = getenv("FAULTY_TRIGGER");
@@ -71,8 +74,22 @@ static StepState poll_step(Device *device, Sampled *results) {
     return state;
 }
 
+static void *keep_adopt(Device *device, Kept which, size_t bytes, int descriptor) {
+    adopted_bytes[which] = bytes;
+    return sound->keep_adopt(device, which, bytes, descriptor);
+}
+
+static void keep_release(Device *device, Kept which) {
+    adopted_bytes[which] = 0;
+    sound->keep_release(device, which);
+}
+
 static DeviceMemory memory(Device *device) {
     DeviceMemory found = sound->memory(device);
+    const char *room = getenv("FAULTY_ROOM");
+    if (room)
+        found.free =
+            MAX(strtol(room, NULL, 10) - (long)(adopted_bytes[KEPT_WEIGHTS] + adopted_bytes[KEPT_CACHE]), 0);
     if (has_defect("occupied"))
         found.free = 1000;
     return found;
@@ -96,6 +113,8 @@ static Device *open_faulty(const DeviceOptions *options, Error *error) {
         faulty.await_peers = await_peers;
         faulty.sample = sample;
         faulty.poll_step = poll_step;
+        faulty.keep_adopt = keep_adopt;
+        faulty.keep_release = keep_release;
         faulty.memory = memory;
     }
     pthread_mutex_unlock(&mutex);

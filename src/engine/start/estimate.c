@@ -19,23 +19,24 @@ static bool estimate(const Config *config, const Checkpoint *checkpoint, DeviceL
         return false;
 
     DataType type = gpu_type_for(architecture->stored_type);
-    for (RankSizes *rank = host.ranks; rank < host.ranks + devices.count; rank++)
-        if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
-            return false;
-
-    MemoryPlan plan;
-    bool occupied = false;
-    if (!plan_memory(&host, &plan, &occupied, error))
+    Error no_tower;
+    bool is_tower_read = config->images == SWITCH_OFF || config->cluster.host > 0 ||
+                         plan_absent_tower(&host, checkpoint, type, false, &no_tower);
+    if (!is_tower_read && config->images == SWITCH_ON) {
+        *error = no_tower;
         return false;
-    if (config->images != SWITCH_OFF && config->cluster.host == 0 &&
-        !plan_with_absent_tower(&host, checkpoint, type, false, &plan, error)) {
-        if (config->images == SWITCH_ON)
-            return false;
-        buffer_printf(report, "images are off: %s\n", error->message);
     }
-    plan_warn_of_short_context(&host, plan);
-    plan_describe(&host, plan, report);
-    speculation_describe(architecture, host.limits.drafts, report);
+    DraftingPlan plan = {.checkpoint = checkpoint, .host = host};
+    if (!speculation_plan(&plan, &(Device){.weight_type = type, .activation_type = type}, error))
+        return false;
+    if (plan.yields > 0)
+        speculation_warn_of_yield(&plan.host.limits, NO_ROOM_TO_DRAFT);
+    if (!is_tower_read ||
+        (host.ranks[0].tower > 0 && !plan_with_tower(&plan.host, false, &plan.memory, &no_tower)))
+        buffer_printf(report, "images are off: %s\n", no_tower.message);
+    plan_warn_of_short_context(&plan.host, plan.memory);
+    plan_describe(&plan.host, plan.memory, report);
+    speculation_describe(checkpoint_architecture(plan.checkpoint), plan.host.limits.drafts, report);
     return true;
 }
 

@@ -22,7 +22,6 @@ static bool foresee_devices(const Config *config, const Architecture *architectu
 }
 
 bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const EngineLoad *now, Error *error) {
-    checkpoint = speculation_least(config, checkpoint);
     const Architecture *architecture = checkpoint_architecture(checkpoint);
     DeviceList devices;
     if (!foresee_devices(config, architecture, &devices, error))
@@ -37,16 +36,12 @@ bool engine_foresee(const Config *config, const Checkpoint *checkpoint, const En
 
     DataType type = kind == DEVICE_CUDA ? gpu_type_for(architecture->stored_type) : architecture->stored_type;
     size_t bytes = now->device_bytes > 0 && now->device_kind == kind ? now->device_bytes : unknown_bytes;
-    for (int i = 0; i < devices.count; i++) {
-        RankSizes *rank = &host.ranks[i];
-        *rank = (RankSizes){.number = devices.count * config->cluster.host + i,
-                            .device = devices.names[i],
-                            .memory = {.free = bytes, .total = bytes}};
-        if (!model_estimate(checkpoint, type, rank->number, group_size, &host.limits, &rank->needs, error))
-            return false;
-    }
-    MemoryPlan plan;
+    for (int i = 0; i < devices.count; i++)
+        host.ranks[i] = (RankSizes){.number = devices.count * config->cluster.host + i,
+                                    .device = devices.names[i],
+                                    .memory = {.free = bytes, .total = bytes}};
     bool needs_tower = config->images == SWITCH_ON && config->cluster.host == 0;
-    return plan_memory(&host, &plan, &(bool){false}, error) &&
-           (!needs_tower || plan_with_absent_tower(&host, checkpoint, type, true, &plan, error));
+    return (!needs_tower || plan_absent_tower(&host, checkpoint, type, true, error)) &&
+           speculation_plan(&(DraftingPlan){.checkpoint = checkpoint, .host = host},
+                            &(Device){.weight_type = type, .activation_type = type}, error);
 }

@@ -59,6 +59,7 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
                         pool->posted,
                         startup->plan.blocks,
                         startup->plan.context,
+                        pool->limits.drafts,
                         startup->has_cache,
                         startup->capability};
     supervisor_set_status(pool->options.supervisor, "Waiting for the other hosts to catch up");
@@ -69,6 +70,9 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
         log_info("another host has room for a KV cache of only %zu tokens",
                  plan_cache_tokens(&needs, agreed.blocks));
     }
+    if (agreed.drafts < pool->limits.drafts)
+        log_warning("speculation is off: another host has too little memory free for it");
+    pool->limits.drafts = (int)agreed.drafts;
     if (agreed.capability != startup->capability)
         log_warning("the GPUs are unlike those of another host, so all take the kernels that every card has");
     startup->capability = agreed.capability;

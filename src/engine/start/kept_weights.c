@@ -60,17 +60,24 @@ static int claim(const Rank *rank, const RankStartup *own, Buffer *stored_name) 
     return store_claim(rank->pool->options.store, prefix, stored_name);
 }
 
+static void release(Rank *rank, RankStartup *own) {
+    own->weights = NULL;
+    own->weights_adopted = false;
+    own->weights_refused = true;
+    rank->device->ops->keep_release(rank->device, KEPT_WEIGHTS);
+    store_remove(rank->pool->options.store, own->weights_name.data);
+}
+
 bool weights_adopt(Rank *rank, void *context, Error *error) {
     RankStartup *own = &((Startup *)context)->ranks[rank->index];
     const EngineOptions *options = &rank->pool->options;
     if (!keeps_weights(rank) || supervisor_previous_ending(options->supervisor) == ENDING_DEVICE_FAULT)
         return true;
-    AUTO_BUFFER stored_name = {0};
     own->tower_bytes = tower_bytes(rank, context);
-    AUTO_CLOSE int descriptor = claim(rank, own, &stored_name);
+    AUTO_CLOSE int descriptor = claim(rank, own, &own->weights_name);
     if (descriptor < 0 && own->tower_bytes > 0) {
         own->tower_bytes = 0; /* the last process may have had no tower */
-        descriptor = claim(rank, own, &stored_name);
+        descriptor = claim(rank, own, &own->weights_name);
     }
     if (descriptor < 0)
         return true;
@@ -78,15 +85,20 @@ bool weights_adopt(Rank *rank, void *context, Error *error) {
     Device *device = rank->device;
     void *weights = device->ops->keep_adopt(device, KEPT_WEIGHTS, weights_bytes(rank, own), descriptor);
     AUTO_FREE char *name = weights ? seal(rank, own) : NULL;
-    own->weights_adopted = name && strcmp(name, stored_name.data) == 0;
+    own->weights_adopted = name && strcmp(name, own->weights_name.data) == 0;
     if (own->weights_adopted) {
         own->weights = weights;
     } else {
         log_warning("the weights kept for rank %d failed their check; loading them afresh", rank->number);
-        own->weights_refused = true;
-        device->ops->keep_release(device, KEPT_WEIGHTS);
-        store_remove(options->store, stored_name.data);
+        release(rank, own);
     }
+    return rank_device_ok(rank, error);
+}
+
+bool weights_give_up(Rank *rank, void *context, Error *error) {
+    RankStartup *own = &((Startup *)context)->ranks[rank->index];
+    if (own->weights_adopted)
+        release(rank, own);
     return rank_device_ok(rank, error);
 }
 

@@ -238,8 +238,18 @@ bool plan_with_tower(const HostSizes *host, bool has_cache, MemoryPlan *plan, Er
     return true;
 }
 
-bool plan_with_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, bool has_weights,
-                            MemoryPlan *plan, Error *error) {
+bool plan_required(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error) {
+    HostSizes bare = *host;
+    bare.ranks[0].tower = 0;
+    *occupied = false;
+    if (!plan_memory(&bare, plan, occupied, error))
+        return false;
+    return host->ranks[0].tower == 0 || host->config->images != SWITCH_ON ||
+           plan_with_tower(host, false, plan, error) || fail_in(error, "\"images\" is true");
+}
+
+bool plan_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, bool has_weights,
+                       Error *error) {
     TowerSpec spec;
     if (!checkpoint_tower(checkpoint, host->config->max_image_tokens, &spec, error))
         return false;
@@ -250,7 +260,7 @@ bool plan_with_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataT
     host->ranks[0].tower = tower_memory(tower).weights + tower_memory(tower).activations;
     bool is_whole = !has_weights || tower_check(tower, checkpoint, error);
     tower_free(tower);
-    return is_whole && plan_with_tower(host, false, plan, error);
+    return is_whole;
 }
 
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,

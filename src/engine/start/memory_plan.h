@@ -43,10 +43,12 @@ bool plan_around_cache(const HostSizes *host, int blocks, MemoryPlan *plan);
 /* Changes a plan that was made without the first rank's `tower`. Unless `images` is true, a tower may shrink
  * the cache but not the context. `has_cache`: the plan is around one. */
 bool plan_with_tower(const HostSizes *host, bool has_cache, MemoryPlan *plan, Error *error);
-/* The same for a device that is not there, of this type. `has_weights`: the tower's tensors are looked for.
- */
-bool plan_with_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, bool has_weights,
-                            MemoryPlan *plan, Error *error);
+/* As plan_memory(), but the first rank's `tower` counts only if `images` is true. */
+bool plan_required(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error);
+/* Sets the first rank's `tower` for a device that is not there, of this type. `has_weights`: the tower's
+ * tensors are looked for. */
+bool plan_absent_tower(HostSizes *host, const Checkpoint *checkpoint, DataType type, bool has_weights,
+                       Error *error);
 /* `idle_cache_bytes` is as in a Backend. */
 SchedulerLimits plan_scheduler(const HostSizes *host, MemoryPlan plan, int vocabulary,
                                size_t idle_cache_bytes);

@@ -60,7 +60,9 @@ bool engine_add_drafter(const Config *config, Checkpoint *checkpoint, Error *err
     return true;
 }
 
-const Checkpoint *speculation_least(const Config *config, const Checkpoint *checkpoint) {
+/* ---- Memory */
+
+static const Checkpoint *least_of(const Config *config, const Checkpoint *checkpoint) {
     return config->speculation.method == SPECULATION_AUTO ? checkpoint_without_mtp(checkpoint) : checkpoint;
 }
 
@@ -80,7 +82,7 @@ static int context_with(HostSizes host, const Checkpoint *checkpoint) {
 }
 
 const Checkpoint *speculation_fit(HostSizes host, const Checkpoint *checkpoint) {
-    const Checkpoint *least = speculation_least(host.config, checkpoint);
+    const Checkpoint *least = least_of(host.config, checkpoint);
     if (least == checkpoint || host.ranks[0].device.kind != DEVICE_CUDA)
         return checkpoint;
     int with = context_with(host, checkpoint), without = context_with(host, least);
@@ -92,6 +94,50 @@ const Checkpoint *speculation_fit(HostSizes host, const Checkpoint *checkpoint) 
             "use it anyway, set speculation.method to \"mtp\"",
             with, without);
     return least;
+}
+
+bool speculation_yield(const Config *config, const Checkpoint **checkpoint, int group_size,
+                       DeviceLimits *limits) {
+    if (config->speculation.method != SPECULATION_AUTO || config->speculation.model || limits->drafts == 0)
+        return false;
+    if (least_of(config, *checkpoint) == *checkpoint) {
+        limits->drafts = 0;
+        return true;
+    }
+    *checkpoint = least_of(config, *checkpoint);
+    return plan_limits(config, checkpoint_architecture(*checkpoint), group_size, limits->tokens, limits,
+                       &(Error){0});
+}
+
+static bool measure_needs(DraftingPlan *plan, Device *like, int group_size, Error *error) {
+    HostSizes *host = &plan->host;
+    for (RankSizes *rank = host->ranks; rank < host->ranks + host->rank_count; rank++) {
+        Model *model = model_new(plan->checkpoint, like, rank->number, group_size, &host->limits, error);
+        if (!model)
+            return false;
+        rank->needs = model_memory(model);
+        model_free(model);
+    }
+    return true;
+}
+
+bool speculation_plan(DraftingPlan *plan, Device *like, Error *error) {
+    HostSizes *host = &plan->host;
+    int group_size = host->rank_count * host->config->cluster.hosts;
+    for (plan->yields = 0; measure_needs(plan, like, group_size, error); plan->yields++) {
+        if (plan_required(host, &plan->memory, &plan->occupied, error))
+            return true;
+        if (!speculation_yield(host->config, &plan->checkpoint, group_size, &host->limits))
+            break;
+    }
+    return false;
+}
+
+void speculation_warn_of_yield(const DeviceLimits *limits, const char *reason) {
+    log_warning("%s: %s",
+                limits->drafts > 0 ? "drafting by lookup, without the model's own head"
+                                   : "speculation is off",
+                reason);
 }
 
 void speculation_describe(const Architecture *architecture, int max_tokens, Buffer *report) {

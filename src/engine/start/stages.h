@@ -18,6 +18,7 @@ typedef struct RankStartup {
     void *weights;
     int weights_descriptor; /* of a new buffer that will be kept, until it is stored; else -1 */
     size_t tower_bytes;     /* at the end of `weights` */
+    Buffer weights_name;    /* in the store, of those that were adopted */
     bool weights_adopted;
     bool weights_refused;
     char *cache;          /* that was taken over */
@@ -39,6 +40,7 @@ struct Startup {
     bool has_dropped;   /* memory that systemd is still to free */
     int log_descriptor; /* the last process's page log, or -1 */
     size_t log_bytes;
+    int yields;     /* calls of speculation_yield() that a shortage has forced */
     int capability; /* as in an Agreement */
     KnownSum tried;
     TowerSpec tower_spec; /* without blocks if there is to be none */
@@ -49,6 +51,19 @@ struct Startup {
     double forming_s; /* spent waiting for other hosts to join */
     double formed_at;
 };
+
+/* Calls every rank, and tells systemd what for. */
+bool startup_stage(Startup *startup, const char *status, RankCall *call, Error *error);
+/* Pauses, and says whether to try again what failed with `error`. */
+bool startup_wait_for_gpu(Startup *startup, double deadline, const Error *error);
+/* With the memory that was last measured, and without a tower. */
+HostSizes startup_sizes(const Startup *startup);
+RankCall startup_lay_out_model;
+
+/* Chooses what "auto" drafts with, before the model is laid out. */
+bool memory_fit_drafter(Startup *startup, Error *error);
+/* Takes over what was kept, and sets the plan. It may lay the model out again. */
+bool memory_divide(Startup *startup, double deadline, Error *error);
 
 /* Sets the backend, and the pool's devices and cards. */
 bool devices_choose(Startup *startup, Error *error);
@@ -87,11 +102,13 @@ bool links_test(Startup *startup, FILE *out, Error *error); /* once the ranks ar
 /* The vision tower's stages, in their order. The first may raise the default size of a step. */
 bool tower_describe(Startup *startup, int *step_tokens, Error *error);
 RankCall tower_lay_out;
-bool tower_fit(Startup *startup, HostSizes host, Error *error);  /* once memory is planned without it */
+size_t tower_to_allocate(const Startup *startup, bool has_weights);
+bool tower_fit(Startup *startup, Error *error);                  /* once memory is planned without it */
 bool tower_allocate(Rank *rank, Startup *startup, Error *error); /* after the weights */
 void tower_offer(Startup *startup, Capacity *capacity);
 
 RankCall weights_adopt;
+RankCall weights_give_up; /* those that were adopted, if any */
 RankCall weights_allocate;
 RankCall weights_load;
 

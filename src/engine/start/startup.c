@@ -21,8 +21,10 @@ Startup *startup_new(RankPool *pool) {
 void startup_free(Startup *startup) {
     cache_close_log(startup);
     tower_free(startup->tower);
-    for (int i = 0; i < MAX_RANKS; i++)
+    for (int i = 0; i < MAX_RANKS; i++) {
+        buffer_free(&startup->ranks[i].weights_name);
         buffer_free(&startup->ranks[i].cache_name);
+    }
     free(startup);
 }
 
@@ -55,28 +57,27 @@ static bool open_device(Rank *rank, void *context, Error *error) {
     return rank->device != NULL;
 }
 
-static bool lay_out_model(Rank *rank, void *context, Error *error) {
+bool startup_lay_out_model(Rank *rank, void *context, Error *error) {
+    (void)context;
     const RankPool *pool = rank->pool;
+    model_free(rank->model);
+    free(rank->pass);
+    rank->pass = NULL;
     rank->model = model_new(pool->options.checkpoint, rank->device, rank->number, rank_pool_group_size(pool),
                             &pool->limits, error);
     if (checkpoint_architecture(pool->options.checkpoint)->drafter.kind != DRAFTER_NONE)
         rank->pass = allocate(1, step_size(max_step_pages(&pool->limits)));
-    return rank->model && known_sums_prepare(rank, error) && tower_lay_out(rank, context, error);
+    return rank->model != NULL;
+}
+
+static bool lay_out(Rank *rank, void *context, Error *error) {
+    return startup_lay_out_model(rank, context, error) && known_sums_prepare(rank, error) &&
+           tower_lay_out(rank, context, error);
 }
 
 static bool connect_rank(Rank *rank, void *context, Error *error) {
     (void)context;
     return comm_connect(rank->comm, error);
-}
-
-static bool measure_memory(Rank *rank, void *context, Error *error) {
-    Startup *startup = context;
-    DeviceMemory *memory = &startup->ranks[rank->index].memory;
-    *memory = rank->device->ops->memory(rank->device);
-    /* The driver counts the page cache as taken, although it gives way. */
-    if (rank->pool->cards[rank->index].is_unified)
-        memory->free = MIN(device_host_memory().free, memory->total);
-    return rank_device_ok(rank, error);
 }
 
 static bool place_model(Rank *rank, void *context, Error *error) {
@@ -100,7 +101,7 @@ static bool capture_graphs(Rank *rank, void *context, Error *error) {
     return startup->has_cache || graphs_capture_all(rank, NULL, error);
 }
 
-static bool stage(Startup *startup, const char *status, RankCall *call, Error *error) {
+bool startup_stage(Startup *startup, const char *status, RankCall *call, Error *error) {
     RankPool *pool = startup->pool;
     if (atomic_load(&pool->stopping))
         return fail(error, ERROR_UNAVAILABLE, "asked to stop while starting");
@@ -108,9 +109,8 @@ static bool stage(Startup *startup, const char *status, RankCall *call, Error *e
     return rank_pool_call(pool, call, startup, NULL, error);
 }
 
-/* Under systemd, a driver that is late or a GPU that is still occupied must not use up the start limit.
- * Pauses, and says whether to try again. */
-static bool wait_for_gpu(Startup *startup, double deadline, const Error *error) {
+/* Under systemd, a driver that is late or a GPU that is still occupied must not use up the start limit. */
+bool startup_wait_for_gpu(Startup *startup, double deadline, const Error *error) {
     RankPool *pool = startup->pool;
     bool on_cpu = pool->devices.count > 0 && pool->devices.names[0].kind == DEVICE_CPU;
     if (error->kind != ERROR_UNAVAILABLE || on_cpu || !pool->options.store || !supervisor_under_systemd() ||
@@ -128,7 +128,7 @@ static bool wait_for_gpu(Startup *startup, double deadline, const Error *error) 
 static bool start_ranks(Startup *startup, double deadline, Error *error) {
     RankPool *pool = startup->pool;
     while (!devices_choose(startup, error))
-        if (!wait_for_gpu(startup, deadline, error))
+        if (!startup_wait_for_gpu(startup, deadline, error))
             return false;
     int step_tokens = startup->backend->default_step_tokens;
     if (!tower_describe(startup, &step_tokens, error) ||
@@ -146,8 +146,8 @@ static bool start_ranks(Startup *startup, double deadline, Error *error) {
         supervisor_note_version(pool->options.supervisor, "cuda", startup->backend->version);
     if (!rank_pool_start(pool, &all, error) || !hosts_compare_cards(startup, error))
         return false;
-    while (!stage(startup, "Opening devices", open_device, error))
-        if (!wait_for_gpu(startup, deadline, error))
+    while (!startup_stage(startup, "Opening devices", open_device, error))
+        if (!startup_wait_for_gpu(startup, deadline, error))
             return false;
     return true;
 }
@@ -156,45 +156,17 @@ static bool connect_ranks(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
     if (pool->options.config->cluster.hosts > 1 && !pool->options.cluster)
         return true; /* a check, without the other hosts */
-    if (!hosts_introduce(startup, error) || !stage(startup, "Connecting ranks", connect_rank, error) ||
-        !hosts_meet(startup, error) || !peers_choose(startup, error))
+    if (!hosts_introduce(startup, error) ||
+        !startup_stage(startup, "Connecting ranks", connect_rank, error) || !hosts_meet(startup, error) ||
+        !peers_choose(startup, error))
         return false;
     double start = clock_seconds();
-    bool right = stage(startup, "Testing sums", probe_all_sums, error);
+    bool right = startup_stage(startup, "Testing sums", probe_all_sums, error);
     startup->probe_seconds = clock_seconds() - start;
     return right;
 }
 
-/* Waits until the GPUs' free memory has stopped growing. */
-static bool await_freed_memory(Startup *startup, Error *error) {
-    RankPool *pool = startup->pool;
-    if (pool->devices.names[0].kind == DEVICE_CPU)
-        return true;
-    for (size_t before = 0, now = 1; now > before;) {
-        sleep_seconds(0.25);
-        if (!rank_pool_call(pool, measure_memory, startup, NULL, error))
-            return false;
-        before = now;
-        now = 0;
-        for (int i = 0; i < pool->rank_count; i++)
-            now += startup->ranks[i].memory.free;
-    }
-    return true;
-}
-
-/* systemd lets go of it in its own time. Until it has, that memory would be missing from the KV cache. */
-static bool drop_stale_memory(Startup *startup, Error *error) {
-    RankPool *pool = startup->pool;
-    bool dropped = pool->options.store && store_drop_unclaimed(pool->options.store, WEIGHTS_PREFIX);
-    dropped |= startup->has_dropped;
-    for (int i = 0; i < pool->rank_count; i++)
-        dropped |= startup->ranks[i].weights_refused;
-    /* A new cache is sized by what is free. A kept one has its size, and waits only if that proves too
-     * little. */
-    return !dropped || startup->kept_blocks > 0 || await_freed_memory(startup, error);
-}
-
-static HostSizes sizes_of(const Startup *startup) {
+HostSizes startup_sizes(const Startup *startup) {
     const RankPool *pool = startup->pool;
     HostSizes host = {.config = pool->options.config, .limits = pool->limits, .rank_count = pool->rank_count};
     for (int i = 0; i < pool->rank_count; i++)
@@ -209,72 +181,15 @@ static HostSizes sizes_of(const Startup *startup) {
     return host;
 }
 
-/* A cache that was taken over keeps its size, if all else still fits beside it. */
-static bool fit_kept_cache(Startup *startup, Error *error) {
-    if (startup->kept_blocks == 0)
-        return true;
-    for (int attempt = 0; attempt < 2; attempt++) {
-        /* The last process's memory, or its weights', may still be on its way back. */
-        if ((attempt > 0 && !await_freed_memory(startup, error)) ||
-            !rank_pool_call(startup->pool, measure_memory, startup, NULL, error))
-            return false;
-        HostSizes host = sizes_of(startup);
-        startup->has_cache = plan_around_cache(&host, startup->kept_blocks, &startup->plan);
-        if (startup->has_cache) {
-            plan_warn_of_short_context(&host, startup->plan);
-            return true;
-        }
-    }
-    return cache_give_up(startup, "too little memory is left beside it", error) &&
-           await_freed_memory(startup, error);
-}
-
-static bool divide_memory(Startup *startup, double deadline, Error *error) {
-    RankPool *pool = startup->pool;
-    if (!stage(startup, "Verifying kept weights", weights_adopt, error) || !cache_adopt(startup, error) ||
-        !drop_stale_memory(startup, error) || !fit_kept_cache(startup, error))
-        return false;
-    if (startup->has_cache)
-        return true;
-    for (bool occupied = false; rank_pool_call(pool, measure_memory, startup, NULL, error);
-         occupied = false) {
-        HostSizes host = sizes_of(startup);
-        if (plan_memory(&host, &startup->plan, &occupied, error)) {
-            plan_warn_of_short_context(&host, startup->plan);
-            return true;
-        }
-        if (!occupied || !wait_for_gpu(startup, deadline, error))
-            break;
-    }
-    return false;
-}
-
-/* Its devices were opened for the model with its head, which asks no less of them. */
-static bool fit_drafter(Startup *startup, Error *error) {
-    RankPool *pool = startup->pool;
-    const Config *config = pool->options.config;
-    if (speculation_least(config, pool->options.checkpoint) == pool->options.checkpoint)
-        return true;
-    if (!rank_pool_call(pool, measure_memory, startup, NULL, error))
-        return false;
-    HostSizes host = {.config = config, .rank_count = pool->rank_count};
-    for (int i = 0; i < pool->rank_count; i++)
-        host.ranks[i] =
-            (RankSizes){.number = i, .device = pool->devices.names[i], .memory = startup->ranks[i].memory};
-    pool->options.checkpoint = speculation_fit(host, pool->options.checkpoint);
-    return plan_limits(config, checkpoint_architecture(pool->options.checkpoint), pool->rank_count,
-                       startup->backend->default_step_tokens, &pool->limits, error);
-}
-
 static bool prepare(Startup *startup, Error *error) {
     double deadline = clock_seconds() + startup->pool->options.config->device_wait_s;
-    return start_ranks(startup, deadline, error) && fit_drafter(startup, error) &&
-           stage(startup, "Checking the model", lay_out_model, error) && connect_ranks(startup, error) &&
-           divide_memory(startup, deadline, error) && tower_fit(startup, sizes_of(startup), error);
+    return start_ranks(startup, deadline, error) && memory_fit_drafter(startup, error) &&
+           startup_stage(startup, "Checking the model", lay_out, error) && connect_ranks(startup, error) &&
+           memory_divide(startup, deadline, error) && tower_fit(startup, error);
 }
 
 static void describe(const Startup *startup, Buffer *report) {
-    HostSizes host = sizes_of(startup);
+    HostSizes host = startup_sizes(startup);
     plan_describe(&host, startup->plan, report);
     speculation_describe(checkpoint_architecture(startup->pool->options.checkpoint), host.limits.drafts,
                          report);
@@ -296,8 +211,8 @@ bool startup_check_links(Startup *startup, FILE *out, Error *error) {
     if (!start_ranks(startup, 0, error))
         return false;
     links_show_cards(startup, out);
-    return stage(startup, "Checking the model", lay_out_model, error) &&
-           stage(startup, "Connecting ranks", connect_rank, error) && links_test(startup, out, error);
+    return startup_stage(startup, "Checking the model", lay_out, error) &&
+           startup_stage(startup, "Connecting ranks", connect_rank, error) && links_test(startup, out, error);
 }
 
 static void log_plan(const Startup *startup) {
@@ -309,7 +224,7 @@ static void log_plan(const Startup *startup) {
 }
 
 static Capacity capacity_of(const Startup *startup) {
-    HostSizes host = sizes_of(startup);
+    HostSizes host = startup_sizes(startup);
     int vocabulary = checkpoint_architecture(startup->pool->options.checkpoint)->vocabulary;
     size_t device_bytes = 0;
     for (int i = 0; i < host.rank_count; i++)
@@ -330,8 +245,8 @@ static Capacity capacity_of(const Startup *startup) {
 static bool warm_up(Startup *startup, Error *error) {
     RankPool *pool = startup->pool;
     bool tries_largest = rank_pool_group_size(pool) > 1 && !startup->has_cache;
-    if (!stage(startup, "Warming up", probe_forward, error) ||
-        (tries_largest && !stage(startup, "Warming up", probe_largest, error)))
+    if (!startup_stage(startup, "Warming up", probe_forward, error) ||
+        (tries_largest && !startup_stage(startup, "Warming up", probe_largest, error)))
         return false;
     uint64_t hashes[MAX_RANKS] = {0};
     for (int i = 0; i < pool->rank_count; i++)
@@ -347,11 +262,11 @@ bool startup_run(Startup *startup, Capacity *capacity, Error *error) {
     cache_open_log(startup);
     log_plan(startup);
     double prepared = clock_seconds();
-    if (!stage(startup, "Allocating memory", place_model, error) ||
-        !stage(startup, "Loading weights", weights_load, error))
+    if (!startup_stage(startup, "Allocating memory", place_model, error) ||
+        !startup_stage(startup, "Loading weights", weights_load, error))
         return false;
     double loaded = clock_seconds();
-    if (!hosts_meet(startup, error) || !stage(startup, "Capturing graphs", capture_graphs, error) ||
+    if (!hosts_meet(startup, error) || !startup_stage(startup, "Capturing graphs", capture_graphs, error) ||
         !hosts_meet(startup, error) || !warm_up(startup, error) || !hosts_meet(startup, error))
         return false;
     log_info("devices took %.2f s, weights %.2f s and warming up %.2f s", prepared - start, loaded - prepared,

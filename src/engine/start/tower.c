@@ -69,13 +69,16 @@ bool tower_lay_out(Rank *rank, void *context, Error *error) {
            go_without(startup, error);
 }
 
-bool tower_fit(Startup *startup, HostSizes host, Error *error) {
+size_t tower_to_allocate(const Startup *startup, bool has_weights) {
+    TowerMemory needs = startup->tower ? tower_memory(startup->tower) : (TowerMemory){0};
+    return needs.activations + (has_weights && startup->ranks[0].tower_bytes ? 0 : needs.weights);
+}
+
+bool tower_fit(Startup *startup, Error *error) {
     if (!startup->tower)
         return true;
-    RankSizes *first = &host.ranks[0];
-    TowerMemory needs = tower_memory(startup->tower);
-    first->tower =
-        needs.activations + (first->has_weights && startup->ranks[0].tower_bytes ? 0 : needs.weights);
+    HostSizes host = startup_sizes(startup);
+    host.ranks[0].tower = tower_to_allocate(startup, host.ranks[0].has_weights);
     return plan_with_tower(&host, startup->has_cache, &startup->plan, &startup->no_tower) ||
            go_without(startup, error);
 }
