@@ -117,6 +117,10 @@ static Round take_proposals(const Drafts *drafts, const DraftPolicy *policy, int
 
 Round drafts_choose(Drafts *drafts, const DraftPolicy *policy, const TokenList *tokens, int undelivered,
                     Allowance allowance) {
+    if (!policy->is_forced) {
+        allowance.drafts = MIN(allowance.drafts, MAX_DRAFTS - drafts->withheld);
+        allowance.proposals = MIN(allowance.proposals, MAX_DRAFTS - drafts->withheld);
+    }
     return policy->has_weights ? take_proposals(drafts, policy, undelivered, allowance)
                                : look_up(drafts, policy, tokens, undelivered, allowance);
 }
@@ -125,6 +129,8 @@ void drafts_learn(Drafts *drafts, const DraftPolicy *policy, const Round *round,
                   const Sampled *proposals, int undelivered) {
     for (Odds *odds = drafts->odds; odds < drafts->odds + ODDS_CLASSES; odds++)
         *odds = (Odds){odds->hits * FADING, odds->trials * FADING};
+    if (drafts->withheld > 0 && ++drafts->timely % RETRY_INTERVAL == 0)
+        drafts->withheld--;
     if (!policy->has_weights)
         return;
     for (int place = 0; place < MIN(accepted + 1, round->count); place++)
@@ -133,6 +139,16 @@ void drafts_learn(Drafts *drafts, const DraftPolicy *policy, const Round *round,
         drafts->proposals[i] = proposals[round->index].top[i].id;
     if (undelivered > 0)
         memcpy(drafts->in_flight[0].ids, drafts->proposals, sizeof drafts->proposals);
+}
+
+/* Each draft needs a mask of its own, so half as many may be in time. */
+void drafts_learn_of_late_masks(Drafts *drafts) {
+    int count = drafts->in_flight[0].count;
+    if (count > 0) {
+        drafts->withheld = MAX_DRAFTS - count / 2;
+        drafts->timely = 0;
+    }
+    drafts->proposed = 0;
 }
 
 void drafts_release(Drafts *drafts) {

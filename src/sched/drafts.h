@@ -31,6 +31,8 @@ typedef struct Drafts {
     int32_t proposals[MAX_DRAFTS];    /* the latest that reached the host */
     Lookup lookup;
     Odds odds[ODDS_CLASSES]; /* by the length of a match, or by a proposal's place in its round */
+    int withheld;            /* of MAX_DRAFTS, since the masks of more were late */
+    int timely;              /* draws since then */
     int drafted;
     int accepted;
 } Drafts;
@@ -49,5 +51,7 @@ Round drafts_choose(Drafts *drafts, const DraftPolicy *policy, const TokenList *
 /* Takes the outcome of a round, and what its step proposed. `undelivered` draws are still in flight. */
 void drafts_learn(Drafts *drafts, const DraftPolicy *policy, const Round *round, int accepted,
                   const Sampled *proposals, int undelivered);
+/* The masks of the oldest round in flight came too late, so its step was lost to the sequence. */
+void drafts_learn_of_late_masks(Drafts *drafts);
 /* Forgets all that went with the sequence's slot. */
 void drafts_release(Drafts *drafts);

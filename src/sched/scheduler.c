@@ -127,8 +127,8 @@ void scheduler_edit_logits(Scheduler *scheduler, const Step *step, LogitEdits *e
         }
         /* No later step is planned yet, so nothing has gone on from this draw. */
         disown(&scheduler->flights[scheduler->finished % STEPS_IN_FLIGHT], i);
+        drafts_learn_of_late_masks(&sequence->drafts);
         sequence_deliver(sequence);
-        sequence->drafts.proposed = 0;
         sequence->awaits_mask = true;
         cache_undo(&scheduler->cache, sequence);
     }

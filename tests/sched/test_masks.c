@@ -40,6 +40,33 @@ static void a_slow_constraint_sits_out_and_costs_others_no_step(void **state) {
     }
 }
 
+/* For 280 tokens. Without drafts its masks are in time, and it takes a step for each. */
+static int steps_with_drafts(DraftPolicy policy, int drafts_in_tick) {
+    SchedulerLimits limits = roomy;
+    limits.tokens = limits.samples = 32;
+    limits.edit_words = 4000;
+    limits.drafts = policy;
+    World *world = world_new(limits, 1);
+    world->drafts_in_tick = drafts_in_tick;
+    Client *client = submit(world, (Job){.token_count = 5, .max_length = 285, .bias_count = 1});
+    while (!client->over)
+        if (!plan(world))
+            finish(world);
+    int steps = world->planned;
+    run_to_the_end(world);
+    world_free(world);
+    return steps;
+}
+
+static void drafts_whose_masks_are_late_become_fewer(void **state) {
+    const DraftPolicy policies[] = {{.max_tokens = MAX_DRAFTS}, {.max_tokens = 3, .has_weights = true}};
+    for (size_t i = 0; i < COUNT_OF(policies); i++) {
+        assert_in_range(steps_with_drafts(policies[i], 0), 1, 180);
+        assert_in_range(steps_with_drafts(policies[i], 3), 1, 220);
+        assert_in_range(steps_with_drafts(policies[i], 1), 280, 295); /* no draft's is in time */
+    }
+}
+
 /* The mask of the next draw, as one number; all ones without any. */
 static uint64_t next_mask(World *world) {
     take_step(world);
@@ -76,6 +103,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_quick_constraint_has_a_row_in_every_step_with_two_in_flight),
         cmocka_unit_test(a_slow_constraint_sits_out_and_costs_others_no_step),
+        cmocka_unit_test(drafts_whose_masks_are_late_become_fewer),
         cmocka_unit_test(the_end_token_is_masked_until_min_tokens_counting_those_from_before_a_restart),
         cmocka_unit_test(a_constraint_that_allows_only_the_end_token_overrides_min_tokens),
     };

@@ -39,6 +39,7 @@ typedef struct World {
     MaskMaker masks;
     int clock;                       /* counts calls of plan() */
     int shortest_mask, longest_mask; /* by that clock */
+    int drafts_in_tick;              /* if not 0, the masks of so many drafts take one more */
     int last_mask_at;
     int late_masks;
     SchedulerLimits limits;
@@ -88,6 +89,7 @@ static inline void start_mask(Masker *masker, int drafts) {
     for (int i = 0; i <= MAX_DRAFTS; i++)
         masker->masks[i][0] = i <= drafts ? 1u << (masker->count + i) % 32 : 0;
     masker->ready_at = world->clock + choose(world, world->shortest_mask, world->longest_mask);
+    masker->ready_at += world->drafts_in_tick ? drafts / world->drafts_in_tick : 0;
     world->last_mask_at = MAX(world->last_mask_at, masker->ready_at);
 }
 
