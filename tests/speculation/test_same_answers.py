@@ -7,7 +7,9 @@ import pytest
 
 import drafting
 import harness
+import scripted
 import tiny_drafters
+import tiny_tools
 from drafting import ACCEPTED, ALWAYS, DRAFTED, REQUESTS, SAMPLED, ask
 from harness import Daemon
 
@@ -67,6 +69,37 @@ def test_an_assistant_changes_no_bit(tmp_path, models):
     with Daemon(tmp_path, models("gemma"), environment=ALWAYS, cpu_threads=1, **settings) as daemon:
         assert (ask(daemon, **request), ask(daemon, **REQUESTS["grammar"])) == expected
         assert 0 < daemon.metric(ACCEPTED) < daemon.metric(DRAFTED)
+
+
+def calls_of(daemon, tool_choice):
+    """The calls without their random ids, and the rest of the choice."""
+    earlier = {"name": "weather", "arguments": '{"city": "Oslo", "unit": "C"}'}
+    messages = [
+        {"role": "user", "content": "Is it warm?"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": earlier}]},
+        {"role": "tool", "tool_call_id": "a", "content": "No."},
+    ]
+    tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in tiny_tools.TOOLS]
+    request = {"messages": messages, "tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": False}
+    request |= {"chat_template_kwargs": {"enable_thinking": False}, "logprobs": True, "top_logprobs": 2}
+    (choice,) = daemon.post("/v1/chat/completions", max_tokens=300, seed=7, **request)["choices"]
+    assert choice["finish_reason"] == "tool_calls"
+    return [call["function"] for call in choice["message"].pop("tool_calls")], choice
+
+
+def test_a_tool_call_under_its_grammar_gets_the_same_bits(tmp_path):
+    """The script only names the function. Its arguments are drawn at random, from what the grammar allows."""
+    model = scripted.write(
+        tmp_path / "model", {"": ["I look.\n", "<tool_call>\n<function=weather>\n", "no arguments"]}
+    )
+    with Daemon(tmp_path / "plain", model, speculation=OFF, cpu_threads=1) as daemon:
+        expected = {tool_choice: calls_of(daemon, tool_choice) for tool_choice in ["required", "auto"]}
+    assert expected["auto"][1]["message"]["content"] and not expected["required"][1]["message"]["content"]
+    with Daemon(tmp_path, model, environment=ALWAYS, cpu_threads=1) as daemon:
+        for tool_choice, answer in expected.items():
+            drafted, accepted = daemon.metric(DRAFTED), daemon.metric(ACCEPTED)
+            assert calls_of(daemon, tool_choice) == answer
+            assert 0 < daemon.metric(ACCEPTED) - accepted < daemon.metric(DRAFTED) - drafted
 
 
 def test_drafts_stop_where_they_fall_and_acceptance_is_shown(tmp_path):
