@@ -38,13 +38,7 @@ static bool check_features(const json_t *config, Error *error) {
     return true;
 }
 
-typedef struct SizeKey {
-    const char *key;
-    int *value;
-    int most;
-} SizeKey;
-
-static bool read_size_keys(const json_t *config, const SizeKey *keys, size_t count, Error *error) {
+bool hf_config_sizes(const json_t *config, const SizeKey *keys, size_t count, Error *error) {
     for (size_t i = 0; i < count; i++)
         if (!json_read_integer(config, keys[i].key, 1, keys[i].most, keys[i].value, error))
             return false;
@@ -75,7 +69,7 @@ static bool read_sizes(const json_t *config, Decoder *sizes, Error *error) {
         {"vocab_size", &sizes->vocabulary, MODEL_MAX_VOCABULARY},
         {"max_position_embeddings", &sizes->max_positions, MODEL_MAX_POSITIONS},
     };
-    if (!read_size_keys(config, keys, COUNT_OF(keys), error))
+    if (!hf_config_sizes(config, keys, COUNT_OF(keys), error))
         return false;
 
     if (sizes->kv_heads == 0)
@@ -168,7 +162,7 @@ bool hf_config_delta_net(const json_t *config, Architecture *model, Error *error
         {"linear_conv_kernel_dim", &sizes.taps, MODEL_MAX_TAPS},
         {"full_attention_interval", &interval, INT_MAX},
     };
-    if (!read_size_keys(config, keys, COUNT_OF(keys), error))
+    if (!hf_config_sizes(config, keys, COUNT_OF(keys), error))
         return false;
     if (sizes.value_heads % sizes.key_heads != 0)
         return fail(error, ERROR_INVALID,
@@ -203,7 +197,7 @@ bool hf_config_experts(const json_t *config, ExpertSpec experts, Architecture *m
         {"expert_intermediate_size", &experts.width, MODEL_MAX_EXPERT_WIDTH},
         {"moe_intermediate_size", &experts.width, MODEL_MAX_EXPERT_WIDTH},
     };
-    if (!read_size_keys(config, keys, COUNT_OF(keys), error))
+    if (!hf_config_sizes(config, keys, COUNT_OF(keys), error))
         return false;
     if (experts.count == 0 || experts.chosen == 0 || experts.width == 0)
         return fail(error, ERROR_INVALID,

@@ -15,6 +15,15 @@ bool hf_config_generation(const json_t *config, const json_t *generation, int vo
 
 /* ---- The parts of which families.c makes a family's reader */
 
+/* A size from 1 to `most`. An absent key leaves its value alone. */
+typedef struct SizeKey {
+    const char *key;
+    int *value;
+    int most;
+} SizeKey;
+
+bool hf_config_sizes(const json_t *config, const SizeKey *keys, size_t count, Error *error);
+
 /* Of one RoPE table. Each may be 0. */
 typedef struct RopeDefaults {
     double share;           /* of a head, in a family where RoPE need not turn all of it */

@@ -21,22 +21,6 @@ typedef struct Settings {
     int max_tokens; /* for one image */
 } Settings;
 
-typedef struct SizeKey {
-    const char *key;
-    int *value;
-    int usual;
-    int most;
-} SizeKey;
-
-static bool read_sizes(const json_t *object, const SizeKey *keys, size_t count, Error *error) {
-    for (const SizeKey *key = keys; key < keys + count; key++) {
-        *key->value = key->usual;
-        if (!json_read_integer(object, key->key, 1, key->most, key->value, error))
-            return false;
-    }
-    return true;
-}
-
 static bool check_activation(const json_t *vision, const char *key, Error *error) {
     const char *name = json_member_string(vision, key) ?: "gelu_pytorch_tanh";
     return strcmp(name, "gelu_pytorch_tanh") == 0 ||
@@ -103,6 +87,11 @@ static bool read_qwen_area(Settings settings, ImageRules *rules, Error *error) {
 
 static bool read_qwen(Settings settings, TowerSpec *tower, Error *error) {
     *tower = (TowerSpec){
+        .blocks = 27,
+        .hidden = 1152,
+        .heads = 16,
+        .feed_forward = 4304,
+        .patches = {.side = 16, .merge = 2, .frames = 2},
         .rules = {.rows = ROWS_ON_AXES, .rule = SIZE_AREA_WITHIN},
         .words = {"<|image_pad|>", "<|vision_start|>", "<|vision_end|>", .is_templated = true},
         .norm = NORM_LAYER,
@@ -113,18 +102,18 @@ static bool read_qwen(Settings settings, TowerSpec *tower, Error *error) {
         .block_prefix = "model.visual.blocks.",
         .names = qwen_tower_names,
     };
-    int positions;
+    int positions = 2304;
     const SizeKey keys[] = {
-        {"depth", &tower->blocks, 27, MODEL_MAX_LAYERS},
-        {"hidden_size", &tower->hidden, 1152, MAX_WIDTH},
-        {"num_heads", &tower->heads, 16, MODEL_MAX_HEADS},
-        {"intermediate_size", &tower->feed_forward, 4304, MODEL_MAX_WIDTH},
-        {"patch_size", &tower->patches.side, 16, MAX_PATCH_SIDE},
-        {"spatial_merge_size", &tower->patches.merge, 2, MAX_MERGE},
-        {"temporal_patch_size", &tower->patches.frames, 2, MAX_MERGE},
-        {"num_position_embeddings", &positions, 2304, MODEL_MAX_WIDTH},
+        {"depth", &tower->blocks, MODEL_MAX_LAYERS},
+        {"hidden_size", &tower->hidden, MAX_WIDTH},
+        {"num_heads", &tower->heads, MODEL_MAX_HEADS},
+        {"intermediate_size", &tower->feed_forward, MODEL_MAX_WIDTH},
+        {"patch_size", &tower->patches.side, MAX_PATCH_SIDE},
+        {"spatial_merge_size", &tower->patches.merge, MAX_MERGE},
+        {"temporal_patch_size", &tower->patches.frames, MAX_MERGE},
+        {"num_position_embeddings", &positions, MODEL_MAX_WIDTH},
     };
-    if (!read_sizes(settings.vision, keys, COUNT_OF(keys), error))
+    if (!hf_config_sizes(settings.vision, keys, COUNT_OF(keys), error))
         return false;
     tower->position_side = (int)sqrt(positions);
     return check_activation(settings.vision, "hidden_act", error) && divide_heads(tower, error) &&
@@ -137,10 +126,16 @@ static bool read_gemma(Settings settings, TowerSpec *tower, Error *error) {
     const char *both_ways =
         json_member_string(hf_config_text(settings.config), "use_bidirectional_attention");
     *tower = (TowerSpec){
+        .blocks = 16,
+        .hidden = 768,
+        .heads = 12,
+        .head_size = 64,
+        .feed_forward = 3072,
+        .position_side = 10240,
         .rules = {.rows = both_ways && strcmp(both_ways, "vision") == 0 ? ROWS_SEE_AHEAD : ROWS_AS_TEXT,
                   .rule = SIZE_FILL_AREA},
         .words = {"<|image|>", "<|image>", "<image|>"},
-        .patches = {.frames = 1, .channels_last = true},
+        .patches = {.side = 16, .merge = 3, .frames = 1, .channels_last = true},
         .norm = NORM_RMS,
         .epsilon = 1e-6f,
         .positions = POSITIONS_AXES,
@@ -152,17 +147,17 @@ static bool read_gemma(Settings settings, TowerSpec *tower, Error *error) {
         .names = gemma_tower_names,
     };
     const SizeKey keys[] = {
-        {"num_hidden_layers", &tower->blocks, 16, MODEL_MAX_LAYERS},
-        {"hidden_size", &tower->hidden, 768, MAX_WIDTH},
-        {"num_attention_heads", &tower->heads, 12, MODEL_MAX_HEADS},
-        {"head_dim", &tower->head_size, 64, MODEL_MAX_HEAD_SIZE},
-        {"intermediate_size", &tower->feed_forward, 3072, MODEL_MAX_WIDTH},
-        {"patch_size", &tower->patches.side, 16, MAX_PATCH_SIDE},
-        {"pooling_kernel_size", &tower->patches.merge, 3, MAX_MERGE},
-        {"position_embedding_size", &tower->position_side, 10240, MODEL_MAX_WIDTH},
+        {"num_hidden_layers", &tower->blocks, MODEL_MAX_LAYERS},
+        {"hidden_size", &tower->hidden, MAX_WIDTH},
+        {"num_attention_heads", &tower->heads, MODEL_MAX_HEADS},
+        {"head_dim", &tower->head_size, MODEL_MAX_HEAD_SIZE},
+        {"intermediate_size", &tower->feed_forward, MODEL_MAX_WIDTH},
+        {"patch_size", &tower->patches.side, MAX_PATCH_SIDE},
+        {"pooling_kernel_size", &tower->patches.merge, MAX_MERGE},
+        {"position_embedding_size", &tower->position_side, MODEL_MAX_WIDTH},
     };
     int tokens = 280;
-    if (!read_sizes(settings.vision, keys, COUNT_OF(keys), error) ||
+    if (!hf_config_sizes(settings.vision, keys, COUNT_OF(keys), error) ||
         !json_read_integer(settings.processor, "max_soft_tokens", 1, INT32_MAX, &tokens, error))
         return false;
     if (json_is_true(json_member(settings.vision, "use_clipped_linears")))
@@ -201,9 +196,13 @@ static bool read_squares(Settings settings, TowerSpec *tower, Error *error) {
 
 static bool read_idefics(Settings settings, TowerSpec *tower, Error *error) {
     *tower = (TowerSpec){
-        .rules = {.rows = ROWS_AS_TEXT, .rule = SIZE_SQUARES},
+        .blocks = 12,
+        .hidden = 1152,
+        .heads = 16,
+        .feed_forward = 3072,
+        .rules = {.rows = ROWS_AS_TEXT, .rule = SIZE_SQUARES, .square = 224},
         .words = {"<image>", "<fake_token_around_image>", "<fake_token_around_image>", .labels_tiles = true},
-        .patches = {.frames = 1, .merge = 2},
+        .patches = {.side = 32, .merge = 2, .frames = 1},
         .norm = NORM_LAYER,
         .epsilon = 1e-6f,
         .positions = POSITIONS_SQUARE,
@@ -212,14 +211,14 @@ static bool read_idefics(Settings settings, TowerSpec *tower, Error *error) {
         .names = idefics_tower_names,
     };
     const SizeKey keys[] = {
-        {"num_hidden_layers", &tower->blocks, 12, MODEL_MAX_LAYERS},
-        {"hidden_size", &tower->hidden, 1152, MAX_WIDTH},
-        {"num_attention_heads", &tower->heads, 16, MODEL_MAX_HEADS},
-        {"intermediate_size", &tower->feed_forward, 3072, MODEL_MAX_WIDTH},
-        {"patch_size", &tower->patches.side, 32, MAX_PATCH_SIDE},
-        {"image_size", &tower->rules.square, 224, 1 << 10},
+        {"num_hidden_layers", &tower->blocks, MODEL_MAX_LAYERS},
+        {"hidden_size", &tower->hidden, MAX_WIDTH},
+        {"num_attention_heads", &tower->heads, MODEL_MAX_HEADS},
+        {"intermediate_size", &tower->feed_forward, MODEL_MAX_WIDTH},
+        {"patch_size", &tower->patches.side, MAX_PATCH_SIDE},
+        {"image_size", &tower->rules.square, 1 << 10},
     };
-    return read_sizes(settings.vision, keys, COUNT_OF(keys), error) &&
+    return hf_config_sizes(settings.vision, keys, COUNT_OF(keys), error) &&
            json_read_integer(settings.config, "scale_factor", 1, MAX_MERGE, &tower->patches.merge, error) &&
            json_read_number(settings.vision, "layer_norm_eps", 0, 1, &tower->epsilon, error) &&
            check_activation(settings.vision, "hidden_act", error) && divide_heads(tower, error) &&
