@@ -2,7 +2,8 @@
  * two marks with nothing escaped, and a key stands bare. All else is as in JSON. */
 #include "text/grammar/notation.h"
 
-#define BARE_KEY "^[^\\s:,\"'<{}]+$"
+#define NOT_IN_BARE_KEY " \t\r\n:,\"'<{}"
+#define BARE_KEY "^[^" NOT_IN_BARE_KEY "]+$"
 /* No string has the start of the mark in it. To rule out only the whole mark would cost the quick masks. */
 #define MARK_START "<|\""
 #define MARK_START_REGEX "<\\|\""
@@ -71,7 +72,7 @@ Rule notation_key_rest(Grammar *grammar, const Automaton *keys, int32_t max_leng
 
 /* A key that could not stand bare is written as a string. False if it cannot be one either. */
 static bool append_text(Buffer *spelling, Span text, bool is_key) {
-    bool is_bare = is_key && text.length > 0 && strcspn(text.data, " \t\r\n:,\"'<{}") == text.length;
+    bool is_bare = is_key && text.length > 0 && strcspn(text.data, NOT_IN_BARE_KEY) == text.length;
     buffer_append_string(spelling, is_bare ? "" : GEMMA_QUOTE);
     buffer_append_span(spelling, text);
     buffer_append_string(spelling, is_bare ? "" : GEMMA_QUOTE);
