@@ -2,14 +2,34 @@
 
 import json
 import os
+import re
 import subprocess
 
 import numpy as np
 
+import checkpoint_layout
 import harness
+import tiny
 import tiny_quantised
 
 LOAD = harness.BUILD / "tests" / "model" / "tool_load"
+
+
+def write_packed(folder, config, chosen, quantise, damage=None):
+    """Writes noise, but for the keys that match `chosen`, for which quantise(key, shape) gives the parts and
+    their values. Returns the values by module, without the first layer's prefix."""
+    tensors, values = {}, {}
+    for key, shape in (item for shard in checkpoint_layout.shards(config) for item in shard.items()):
+        if re.search(chosen, key):
+            parts, weight = quantise(key, shape)
+            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
+        else:
+            weight = tensors[key] = tiny.noise(key, *shape)
+        values[key.split("layers.0.")[-1].removesuffix(".weight")] = weight
+    if damage:
+        damage(tensors, config)
+    tiny.write_folder(folder, config, tensors, "float32")
+    return values
 
 
 def run(folder, rank, ranks, dtype, *output):

@@ -11,7 +11,7 @@ import checkpoint_layout
 import tiny
 import tiny_kinds
 import tiny_quantised
-from loading import fp8_values, load, padded_rows, plan, refusal, run
+from loading import fp8_values, load, padded_rows, plan, refusal, run, write_packed
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("f32", "<f4"), ("f16", "<f2")])
@@ -234,18 +234,7 @@ def write_quantised(folder, form, kind="awq", chosen=r"_proj\.weight", damage=No
     """One layer of a kind, with the chosen matrices quantised. Returns its matrices by module."""
     config = tiny_kinds.KINDS[kind] | {"num_hidden_layers": 1} | changes
     config |= {"quantization_config": (FORMATS | ORDERED)[form]}
-    tensors, values = {}, {}
-    for key, shape in (item for shard in checkpoint_layout.shards(config) for item in shard.items()):
-        if re.search(chosen, key):
-            parts, weight = quantise(form, key, *shape)
-            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
-        else:
-            weight = tensors[key] = tiny.noise(key, *shape)
-        values[key.split("layers.0.")[-1].removesuffix(".weight")] = weight
-    if damage:
-        damage(tensors, config)
-    tiny.write_folder(folder, config, tensors, "float32")
-    return values
+    return write_packed(folder, config, chosen, lambda key, shape: quantise(form, key, *shape), damage)
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -8,12 +8,11 @@ import json
 import numpy as np
 import pytest
 
-import checkpoint_layout
 import harness
 import tiny
 import tiny_kinds
 import tiny_quantised
-from loading import load, padded_rows, plan, refusal
+from loading import load, padded_rows, plan, refusal, write_packed
 
 FOLDERS = harness.ROOT.parent / "shared" / "cases" / "folders"
 MODELOPT = tiny_quantised.modelopt("NVFP4")
@@ -44,19 +43,12 @@ def write(folder, settings, damage=None, **changes):
     """One layer, with its projections and its head quantised. Returns its matrices by module."""
     config = tiny_kinds.KINDS["awq"] | {"num_hidden_layers": 1, "vocab_size": 296} | changes
     config |= {"quantization_config": settings}
-    tensors, values = {}, {}
-    for key, shape in (item for shard in checkpoint_layout.shards(config) for item in shard.items()):
-        if key.endswith(("_proj.weight", "lm_head.weight")):
-            matrix = tiny_quantised.seeded(settings, key, shape, 1)
-            parts = tiny_quantised.pack(settings, matrix)
-            tensors |= {key.removesuffix("weight") + word: part for word, part in parts.items()}
-            values[key.split(".")[-2]] = values_of(settings, matrix)
-        else:
-            tensors[key] = tiny.noise(key, *shape)
-    if damage:
-        damage(tensors, config)
-    tiny.write_folder(folder, config, tensors, "float32")
-    return values
+
+    def quantise(key, shape):
+        matrix = tiny_quantised.seeded(settings, key, shape, 1)
+        return tiny_quantised.pack(settings, matrix), values_of(settings, matrix)
+
+    return write_packed(folder, config, r"(_proj|lm_head)\.weight$", quantise, damage)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -64,9 +56,9 @@ def test_each_format_keeps_its_type_and_values_where_ranks_cut_it(tmp_path, form
     values = write(tmp_path, FORMATS[form], intermediate_size=352)
     for rank, ranks, width, tokens in [(0, 1, 352, 320), (1, 2, 192, 192), (1, 4, 96, 128), (3, 4, 96, 128)]:
         report, matrix = load(tmp_path, rank, ranks)
-        gate_up = [padded_rows(values[f"{part}_proj"], rank, width) for part in ["gate", "up"]]
+        gate_up = [padded_rows(values[f"mlp.{part}_proj"], rank, width) for part in ["gate", "up"]]
         np.testing.assert_array_equal(matrix("gate_up"), np.vstack(gate_up))
-        down = values["down_proj"][:, rank * width : (rank + 1) * width]
+        down = values["mlp.down_proj"][:, rank * width : (rank + 1) * width]
         np.testing.assert_array_equal(matrix("down")[:, : down.shape[1]], down)
         assert np.isfinite(matrix("down")).all()  # its padding meets only zeroes
         np.testing.assert_array_equal(matrix("head"), padded_rows(values["lm_head"], rank, tokens))
@@ -79,7 +71,7 @@ def test_a_matrix_that_ranks_cut_within_a_block_is_multiplied_out(tmp_path, form
     values = write(tmp_path, FORMATS[form], head_dim=40)
     report, matrix = load(tmp_path, 3, 4)
     assert report["weights"]["output"][3] == "f32"
-    np.testing.assert_array_equal(matrix("output"), values["o_proj"][:, 120:160])
+    np.testing.assert_array_equal(matrix("output"), values["self_attn.o_proj"][:, 120:160])
 
 
 def test_bytes_may_be_in_activation_order(tmp_path):
@@ -87,13 +79,13 @@ def test_bytes_may_be_in_activation_order(tmp_path):
     report, matrix = load(tmp_path)
     order = np.fromfile(tmp_path / "block", "<i4", 384, offset=report["orders"]["down"])
     assert report["weights"]["down"][3] == "int8"
-    np.testing.assert_array_equal(matrix("down"), values["down_proj"][:, order])
+    np.testing.assert_array_equal(matrix("down"), values["mlp.down_proj"][:, order])
 
 
 def test_symmetric_awq_needs_no_zero_points(tmp_path):
     settings = tiny_quantised.AWQ | {"zero_point": False, "sym": True}
     values = write(tmp_path, settings, lambda tensors, _: tensors.pop(DOWN + "qzeros"))
-    np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["down_proj"])
+    np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["mlp.down_proj"])
 
 
 @pytest.mark.parametrize("left", ['{"quantization": {"quant_algo": "W4A8_AWQ"}}', "{"])
@@ -126,7 +118,7 @@ def test_a_quantisation_that_only_modelopts_file_declares_is_read(tmp_path):
     declared.write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     assert "hf_quant_config.json: quantisation (modelopt): the quant_algo W4A8_AWQ" in refusal(tmp_path)
     declared.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}}))
-    np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["down_proj"])
+    np.testing.assert_array_equal(load(tmp_path)[1]("down"), values["mlp.down_proj"])
 
 
 @pytest.mark.parametrize(
