@@ -162,6 +162,7 @@ typedef struct HttpEnding {
     const char *error_code; /* or NULL */
     bool is_cut_off;        /* the connection ended before the answer did */
     void *observer;         /* its context, or NULL */
+    const Buffer *notes;    /* of a request whose client left before this process could resume it; or NULL */
 } HttpEnding;
 
 typedef struct HttpHandlers {

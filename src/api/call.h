@@ -64,5 +64,7 @@ void calls_deliver(Calls *calls, const Event *event);
 void calls_fail(Calls *calls, bool kept_too, const char *reason);
 
 Usage call_usage(const Call *call);
+/* The same from what an earlier process left of a call. */
+Usage call_usage_as_kept(const uint64_t *marks, const Buffer *notes);
 size_t calls_count(const Calls *calls);
 size_t calls_before_engine(const Calls *calls);

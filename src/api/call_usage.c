@@ -60,15 +60,49 @@ void call_measure_end(Call *call) {
         metrics_observe(metrics, LATENCY_REQUEST, since_arrival(call, clock_seconds()));
 }
 
-Usage call_usage(const Call *call) {
+/* Counts as the replies would, were the notes replayed. */
+static void count_notes(Record notes, Usage *usage) {
+    size_t prompt_lengths[MAX_CHOICES] = {0}, prompt_count = 0, choices_per_prompt = 1, choice;
+    bool has_heard[MAX_CHOICES] = {0};
+    NoteKind kind;
+    Event event;
+    for (Record note; notes_next(&notes, &kind, &note);) {
+        if (kind == NOTE_PLAN) {
+            usage->has_tokens = true;
+            choices_per_prompt = notes_read_plan(note).choices_per_prompt ?: 1;
+        } else if (kind == NOTE_PROMPT && prompt_count < MAX_CHOICES) {
+            prompt_lengths[prompt_count] = notes_read_prompt_length(note);
+            usage->prompt += prompt_lengths[prompt_count++];
+        } else if (kind == NOTE_EVENT && notes_read_event(note, INT32_MAX, &choice, &event) &&
+                   choice < MAX_CHOICES) {
+            usage->output += event.kind == EVENT_TOKEN;
+            if (!has_heard[choice] && choice % choices_per_prompt == 0)
+                usage->cached +=
+                    MIN((size_t)event.cached_tokens, prompt_lengths[choice / choices_per_prompt]);
+            has_heard[choice] = true;
+        }
+    }
+}
+
+Usage call_usage_as_kept(const uint64_t *marks, const Buffer *notes) {
     Usage usage = {
-        /* A worker that writes the answer only reads the replies. */
-        .has_tokens = call->handler->dialect && call->stage > CALL_PREPARING && !call->has_failed,
-        .queue_s = unpack_wait(call->marks[MARK_WAITS] >> 32),
-        .first_token_s = unpack_wait((uint32_t)call->marks[MARK_WAITS]),
-        .restarts = call->marks[MARK_RESTARTS],
+        .queue_s = unpack_wait(marks[MARK_WAITS] >> 32),
+        .first_token_s = unpack_wait((uint32_t)marks[MARK_WAITS]),
+        .restarts = marks[MARK_RESTARTS],
     };
-    for (size_t choice = 0; usage.has_tokens && choice < call->generation.choice_count; choice++) {
+    count_notes((Record){notes->data, notes->length}, &usage);
+    return usage;
+}
+
+Usage call_usage(const Call *call) {
+    /* A worker only reads the notes of an earlier process, and one that writes the answer only the replies.
+     */
+    bool has_replies = call->handler->dialect && call->stage > CALL_PREPARING && !call->has_failed;
+    if (!has_replies)
+        return call_usage_as_kept(call->marks, call->has_notes ? &call->notes : &(Buffer){0});
+    Usage usage = call_usage_as_kept(call->marks, &(Buffer){0});
+    usage.has_tokens = true;
+    for (size_t choice = 0; choice < call->generation.choice_count; choice++) {
         const Reply *reply = &call->generation.replies[choice];
         usage.output += reply->generated.count;
         usage.drafted += call->runs ? call->runs[choice].drafted : 0;

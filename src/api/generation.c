@@ -65,7 +65,8 @@ static bool begin(Generation *generation, const ServedModel *model, uint64_t id,
                               .prompt_count = request->prompt_count,
                               .sampling = request->sampling,
                               .penalties = request->penalties,
-                              .template_digest = model->template_digest};
+                              .template_digest = model->template_digest,
+                              .choices_per_prompt = request->choices_per_prompt};
     notes_write_plan(notes, &generation->plan);
     for (size_t i = 0; i < request->prompt_count; i++)
         notes_write_prompt(notes, &request->prompts[i]);

@@ -39,6 +39,7 @@ void notes_write_plan(Buffer *notes, const Plan *plan) {
     record_put_float(notes, plan->penalties.frequency);
     record_put_float(notes, plan->penalties.repetition);
     record_put(notes, plan->template_digest, 8);
+    record_put(notes, plan->choices_per_prompt, 2);
     record_end(notes, start);
 }
 
@@ -58,6 +59,7 @@ Plan notes_read_plan(Record note) {
     plan.penalties.frequency = record_take_float(&note);
     plan.penalties.repetition = record_take_float(&note);
     plan.template_digest = record_take(&note, 8);
+    plan.choices_per_prompt = record_take(&note, 2);
     return plan;
 }
 
@@ -73,6 +75,10 @@ void notes_write_prompt(Buffer *notes, const TokenList *prompt) {
     for (size_t i = 0; i < prompt->count; i++)
         record_put(notes, prompt->ids[i], 4);
     record_end(notes, start);
+}
+
+size_t notes_read_prompt_length(Record note) {
+    return record_take(&note, 4);
 }
 
 bool notes_read_prompt(Record note, int vocabulary, TokenList *prompt) {

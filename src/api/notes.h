@@ -25,6 +25,7 @@ typedef struct Plan {
     Sampling sampling;
     Penalties penalties;
     uint64_t template_digest;
+    size_t choices_per_prompt; /* 0 from a process that did not note it */
 } Plan;
 
 void notes_write_plan(Buffer *notes, const Plan *plan);
@@ -36,6 +37,7 @@ void notes_write_keep_alive(Buffer *notes);
 /* False at the end of the notes, or if `notes->left` is not 0, at damage. */
 bool notes_next(Record *notes, NoteKind *kind, Record *note);
 Plan notes_read_plan(Record note);
+size_t notes_read_prompt_length(Record note);
 /* The notes have passed their checksum, but the engine trusts what it is given. So these two check. */
 bool notes_read_prompt(Record note, int vocabulary, TokenList *prompt);
 bool notes_read_event(Record note, int vocabulary, size_t *choice, Event *event);

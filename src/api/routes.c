@@ -168,8 +168,12 @@ static void account(void *context, HttpConnection *connection, const HttpEnding 
         metrics_count_error(&api->metrics, ending->error_code);
     if (!api->config->request_log || (route && is_monitoring(route) && !ending->error_code))
         return;
-    const Usage usage = ending->observer ? call_usage(ending->observer) : (Usage){0};
-    if (!request_log_write(head, ending, ending->observer ? &usage : NULL))
+    const uint64_t *marks = http_marks(connection);
+    bool was_kept_call = ending->notes && marks[MARK_ARRIVAL] != 0;
+    const Usage usage = ending->observer ? call_usage(ending->observer)
+                        : was_kept_call  ? call_usage_as_kept(marks, ending->notes)
+                                         : (Usage){0};
+    if (!request_log_write(head, ending, ending->observer || was_kept_call ? &usage : NULL))
         api->metrics.counters[COUNT_UNLOGGED]++;
 }
 

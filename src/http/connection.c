@@ -97,7 +97,8 @@ void http_set_error_code(HttpConnection *connection, const char *code) {
 
 void connection_account(HttpConnection *connection, int status, bool is_cut_off) {
     const HttpHandlers *handlers = &connection->server->options.handlers;
-    const HttpEnding ending = {status, connection->error_code, is_cut_off, connection->observer.context};
+    const HttpEnding ending = {status, connection->error_code, is_cut_off, connection->observer.context,
+                               connection->unresumed_notes};
     connection_identify(connection);
     if (handlers->account)
         handlers->account(handlers->context, connection, &ending);

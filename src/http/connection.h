@@ -42,6 +42,7 @@ struct HttpConnection {
     size_t body_bytes; /* as they arrived */
     double body_started;
     HttpObserver observer;
+    const Buffer *unresumed_notes; /* of one that is closed instead of being adopted */
     const char *error_code;
     size_t handler_bytes;
     size_t counted_bytes; /* in the server's `held_bytes` */

@@ -107,6 +107,7 @@ bool http_server_adopt(HttpServer *server, int socket, HttpRecord *record, const
     /* The input comes first, so that a request whose client has left is accounted for by its id. */
     if (!connection_restore_input(connection, &tracks[TRACK_REQUEST]) || http_socket_hung_up(socket) ||
         !connection_restore_output(connection, &tracks[TRACK_OUTPUT])) {
+        connection->unresumed_notes = &tracks[TRACK_NOTES];
         connection_close(connection);
         return false;
     }

@@ -10,6 +10,7 @@ import pytest
 
 import harness
 from harness import Wire, request_bytes
+from kept_memory import killed_after
 from systemd_harness import Service
 
 COMPLETIONS = "/v1/completions"
@@ -142,13 +143,28 @@ def test_a_request_has_one_line_whatever_restarts_it_survives(tmp_path, endless_
             next(begin_endless(wire, "survivor"))
             for _ in range(2):
                 service.restart()
-                # A client that leaves before its request has been read again gets a line without counts.
-                harness.wait_for(
-                    lambda: service.metric("vllm:generation_tokens_total") > 0, "a further token"
-                )
         line = logged_request(service, "survivor")
-    assert (line["key"], line["restarts"]) == ("Ann Lee", "2")
+    assert (line["key"], line["restarts"]) == ("Ann Lee", "2") and int(line["output_tokens"]) > 0
     assert float(line["queue_s"]) <= float(line["first_token_s"]) < float(line["total_s"])
+
+
+def test_a_client_that_leaves_during_a_restart_has_its_counts(tmp_path, endless_model):
+    prompts = [[7] * 40, [8] * 20]
+    with Service(tmp_path, endless_model, cpu_threads=1) as service, Wire(service.port) as wire:
+        service.post(COMPLETIONS, prompt=prompts, max_tokens=1)
+        wire.send(request_bytes("POST", COMPLETIONS, ENDLESS | {"prompt": prompts, "n": 2}, named("leaver")))
+        assert wire.read_head()[0] == 200
+        choices, received = set(), 0
+        for event in wire.read_events():
+            choices.add(event["choices"][0]["index"])
+            received += 1
+            if len(choices) == 4:
+                break
+        with killed_after(service):
+            wire.close()
+        line = logged_request(service, "leaver")
+    assert (line["error"], line["prompt_tokens"], line["cached_tokens"]) == ("disconnected", "60", "48")
+    assert int(line["output_tokens"]) >= received and float(line["first_token_s"]) < float(line["total_s"])
 
 
 def test_the_log_can_be_switched_off(tmp_path, tiny_model):
