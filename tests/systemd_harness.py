@@ -98,6 +98,11 @@ def unit_text(settings):
     return "".join(f"[{section}]\n" + "".join(lines) for section, lines in sections.items())
 
 
+def run_instead(tool):
+    """A Service's `unit` for a test program that stands in for tpd."""
+    return {"ExecStart": ["", f"/host{tool.resolve()} serve --config /etc/tpd/tpd.json"]}
+
+
 class Manager:
     """A systemd with no units but those it is given. Call share() before entering it, the rest at any time.
 

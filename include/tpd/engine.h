@@ -22,8 +22,9 @@ typedef struct EngineOptions {
     const Checkpoint *checkpoint;
     Supervisor *supervisor;
     Store *store;
-    FlightRecord *flight; /* or NULL */
-    Cluster *cluster;     /* NULL for a lone host. A follower's engine takes no jobs or drills. */
+    FlightRecord *flight;       /* or NULL */
+    _Atomic uint64_t *decoding; /* holds the id of a job while one of its images is decoded */
+    Cluster *cluster;           /* NULL for a lone host. A follower's engine takes no jobs or drills. */
     /* Called from the engine's thread when there are events or the state has changed. Must not block. */
     void (*wake)(void *context);
     void *wake_context;

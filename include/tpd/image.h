@@ -104,10 +104,12 @@ uint8_t *picture_make_tiles(const Picture *picture, Error *error);
 /* A thread that decodes verified pictures for one other thread, which must not wait. */
 typedef struct PictureLoader PictureLoader;
 
-PictureLoader *picture_loader_new(void (*wake)(void *context), void *context, Error *error);
+/* While it decodes, `*at_work` holds the job that asked, and otherwise 0. */
+PictureLoader *picture_loader_new(void (*wake)(void *context), void *context, _Atomic uint64_t *at_work,
+                                  Error *error);
 void picture_loader_free(PictureLoader *loader); /* accepts NULL */
 /* The picture's tiles, good until the next call. Or NULL, and then `wake` says when to ask again. */
-const uint8_t *picture_loader_tiles(PictureLoader *loader, Picture *picture);
+const uint8_t *picture_loader_tiles(PictureLoader *loader, Picture *picture, uint64_t job);
 
 /* ---- Prompts */
 

@@ -18,6 +18,7 @@ enum {
      * would in the end convict a common prompt. Two culprits that take turns are still caught. */
     REMEMBERED_FAILURES = 5,
     REQUEST_BITS = 24,
+    DECODING_SLOT = 0, /* among the workers' names */
 };
 
 /* The entry's state is one record: the count of failures, and whether the last ending was a kill. Its first
@@ -198,8 +199,12 @@ void quarantine_attend(Quarantine *quarantine, uint64_t name) {
     *quarantine->attended = name;
 }
 
+_Atomic uint64_t *quarantine_decoding_slot(Quarantine *quarantine) {
+    return &quarantine->evidence->with_workers[DECODING_SLOT];
+}
+
 static void replace_worker_name(Quarantine *quarantine, uint64_t before, uint64_t after) {
-    for (size_t i = 0; i < COUNT_OF(quarantine->evidence->with_workers); i++)
+    for (size_t i = DECODING_SLOT + 1; i < COUNT_OF(quarantine->evidence->with_workers); i++)
         if (atomic_compare_exchange_strong(&quarantine->evidence->with_workers[i], &(uint64_t){before},
                                            after))
             return;

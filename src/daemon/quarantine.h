@@ -52,6 +52,8 @@ void quarantine_attend(Quarantine *quarantine, uint64_t name);
 /* The same for a worker, which may have two names at a time. Any thread. */
 void quarantine_enter(Quarantine *quarantine, uint64_t name);
 void quarantine_leave(Quarantine *quarantine, uint64_t name);
+/* The same for the engine's thread that decodes images, which stores its job's name here. */
+_Atomic uint64_t *quarantine_decoding_slot(Quarantine *quarantine);
 
 /* Wraps a constraint, so that whichever thread runs it does so like a worker. */
 Constraint *quarantine_watch_constraint(Quarantine *quarantine, uint64_t name, Constraint *constraint);

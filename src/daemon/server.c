@@ -307,6 +307,7 @@ static bool start_engine(Server *server, Error *error) {
         .supervisor = server->supervisor,
         .store = server->store,
         .flight = server->connections.journal ? journal_flight(server->connections.journal) : NULL,
+        .decoding = quarantine_decoding_slot(server->quarantine),
         .cluster = server->cluster,
         .wake = wake_for_engine,
         .wake_context = server,

@@ -303,7 +303,8 @@ static bool start_engine(Engine *engine, Error *error) {
     if (!engine->masks)
         return false;
     EncoderLimits *encoder = &engine->capacity.scheduler.encoder;
-    encoder->loader = encoder->tower ? picture_loader_new(ring, &pool->doorbell, error) : NULL;
+    encoder->loader =
+        encoder->tower ? picture_loader_new(ring, &pool->doorbell, pool->options.decoding, error) : NULL;
     if (encoder->tower && !encoder->loader)
         return false;
     engine->scheduler = scheduler_new(engine->capacity.scheduler, mask_pool_maker(engine->masks));

@@ -8,6 +8,7 @@
 struct PictureLoader {
     void (*wake)(void *context);
     void *context;
+    _Atomic uint64_t *at_work;
     pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
@@ -37,6 +38,7 @@ static void *run_loader(void *argument) {
             abort();
         }
         pthread_mutex_lock(&loader->mutex);
+        atomic_store(loader->at_work, 0);
         loader->tiles = tiles;
         loader->wake(loader->context);
     }
@@ -44,9 +46,10 @@ static void *run_loader(void *argument) {
     return NULL;
 }
 
-PictureLoader *picture_loader_new(void (*wake)(void *context), void *context, Error *error) {
+PictureLoader *picture_loader_new(void (*wake)(void *context), void *context, _Atomic uint64_t *at_work,
+                                  Error *error) {
     PictureLoader *loader = allocate(1, sizeof *loader);
-    *loader = (PictureLoader){.wake = wake, .context = context};
+    *loader = (PictureLoader){.wake = wake, .context = context, .at_work = at_work};
     pthread_mutex_init(&loader->mutex, NULL);
     condition_init(&loader->changed);
     if (thread_start(&loader->thread, "pictures", run_loader, loader, error))
@@ -63,12 +66,13 @@ void picture_loader_free(PictureLoader *loader) {
     pthread_cond_signal(&loader->changed);
     pthread_mutex_unlock(&loader->mutex);
     pthread_join(loader->thread, NULL);
+    atomic_store(loader->at_work, 0);
     picture_release(loader->picture);
     free(loader->tiles);
     free(loader);
 }
 
-const uint8_t *picture_loader_tiles(PictureLoader *loader, Picture *picture) {
+const uint8_t *picture_loader_tiles(PictureLoader *loader, Picture *picture, uint64_t job) {
     if (picture->tiles)
         return picture->tiles;
     pthread_mutex_lock(&loader->mutex);
@@ -79,6 +83,7 @@ const uint8_t *picture_loader_tiles(PictureLoader *loader, Picture *picture) {
         free(loader->tiles);
         loader->tiles = NULL;
         loader->picture = picture_retain(picture);
+        atomic_store(loader->at_work, job);
         pthread_cond_signal(&loader->changed);
     }
     const uint8_t *tiles = has_it ? loader->tiles : NULL;

@@ -42,7 +42,7 @@ static void plan_stages(Encoder *encoder, const Sequence *sequence, const ImageS
     const TowerSpec *tower = encoder->limits.tower;
     const Tiling *tiling = &span->picture->tiling;
     if (encoder->stages == 0) {
-        const uint8_t *tiles = picture_loader_tiles(encoder->limits.loader, span->picture);
+        const uint8_t *tiles = picture_loader_tiles(encoder->limits.loader, span->picture, sequence->job.id);
         if (!tiles)
             return;
         encoder->pixels = tiles + span->tile * tile_bytes(tiling);

@@ -9,7 +9,7 @@ import tiny_drafters
 import tiny_towers
 from drafting import ALWAYS, DRAFTED, ask
 from faulty_harness import ROOMS, SMALL, TOOL, check, faulty, least_room
-from systemd_harness import NO_START_LIMIT, Service
+from systemd_harness import NO_START_LIMIT, Service, run_instead
 
 SETTINGS = SMALL | {"max_context": 4096, "devices": ["cpu"]}
 NO_HEAD, NO_DRAFTS = "drafting by lookup, without the model's own head", "speculation is off"
@@ -21,7 +21,7 @@ def with_room(folder, model, room=AMPLE, **settings):
 
 
 def service_with_room(folder, model, room, **settings):
-    unit = NO_START_LIMIT | {"ExecStart": ["", f"/host{TOOL.resolve()} serve --config /etc/tpd/tpd.json"]}
+    unit = NO_START_LIMIT | run_instead(TOOL)
     return Service(folder, model, unit=unit, environment={"FAULTY_ROOM": str(room)}, **SETTINGS | settings)
 
 

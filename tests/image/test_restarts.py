@@ -8,7 +8,7 @@ import harness
 import parity
 import tiny_towers
 from harness import Wire
-from systemd_harness import NO_START_LIMIT, Service
+from systemd_harness import NO_START_LIMIT, Service, run_instead
 
 CHAT = "/v1/chat/completions"
 BODY = {"messages": [tiny_towers.question()], "seed": 1, "ignore_eos": True, "logprobs": True}
@@ -60,3 +60,14 @@ def test_a_stream_ends_with_the_cause_if_its_images_would_change(service):
         harness.change_config(service.config, max_image_tokens=20)
         service.restart()
         assert "settings for images have changed" in list(events)[-1]["error"]["message"]
+
+
+def test_an_image_that_crashes_its_second_decoding_is_quarantined(tmp_path):
+    model = tiny_towers.write(tmp_path / "model", "qwen3_5")
+    unit = run_instead(harness.BUILD / "tests/image/tool_bad_decoder")
+    with Service(tmp_path, model, unit=unit, prefix_cache=False, cpu_threads=1) as service:
+        assert service.post(CHAT, max_tokens=1, **BODY)  # a worker decodes it the first time
+        status, answer = service.request("POST", CHAT, BODY | {"max_tokens": 1})
+        assert (status, answer["error"]["code"]) == (422, "request_causes_fault")
+        assert len(service.exits()) == 3
+        assert service.post("/v1/completions", prompt="a", max_tokens=1)
