@@ -5,8 +5,9 @@ CFLAGS ?= -O2 -g
 SANITIZE ?=
 # Empty builds without CUDA.
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
-# The Python environment of the tests and linters. It is made, or brought up to date, when needed.
+# The Python environment of the tests and linters. It is made by PYTHON, or brought up to date, when needed.
 VENV ?= $(BUILD)/venv
+PYTHON ?= python3
 # What `make run` serves, and where.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 LISTEN ?= 127.0.0.1:8000

@@ -39,6 +39,8 @@ lint-shell:
 
 lint-tidy: $(LINT_STAMPS)
 
+# The analyser follows pointers all over its heap, which is quicker in huge pages.
+$(BUILD)/lint/%.tidy: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000
 $(BUILD)/lint/%.tidy: % .clang-tidy
 	$(call step,TIDY)$(CC) $(TPD_CPPFLAGS) $(LINT_INCLUDES) -MM -MP -MT $@ -MF $@.d $<
 	@clang-tidy --quiet $< -- -std=c11 -fno-caret-diagnostics $(ANALYSER_FLAGS) $(TPD_CPPFLAGS) $(LINT_INCLUDES)

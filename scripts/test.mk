@@ -44,7 +44,7 @@ $(UNIT_TESTS:=.run): %.run: %
 # The copy records what was installed. Contents decide, not times, so that checkouts can share one VENV.
 install_python = cmp -s $2 $1/requirements.txt || { \
 	echo "tpd: installing the Python packages of $2 in $1" && \
-	{ test -x $1/bin/pip || python3 -m venv $1; } && \
+	{ test -x $1/bin/pip || $(PYTHON) -m venv $1; } && \
 	$1/bin/pip install --quiet --disable-pip-version-check --requirement $2 && cp $2 $1/requirements.txt; }
 
 venv:

@@ -3,6 +3,7 @@
 Also, which tests are `timed`.
 """
 
+import gc
 import os
 import pathlib
 import subprocess
@@ -15,6 +16,16 @@ import tiny
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Where the tests of faults live. They are timed unless they compute with the trained model.
 TIMED_FOLDERS = {"cluster", "comm", "daemon", "engine", "supervise"}
+
+
+def pytest_configure():
+    """Python looks for cycles after every 700 new objects, which took a fifth of its time."""
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so no search for cycles need visit it."""
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):
