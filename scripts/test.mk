@@ -3,8 +3,12 @@
 # How many tests run at once.
 TEST_JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores : 8)))
 
-# Each tests/MODULE/test_*.c is a cmocka program. Each tests/MODULE/tool_*.c is a program for pytest to drive.
+# Each tests/MODULE/test_*.c is a cmocka program.
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(filter-out tests/gpu/%,$(wildcard tests/*/test_*.c)))
+# The slow ones among those that start no thread, in which ThreadSanitizer could find nothing.
+ONE_THREAD_TESTS := $(addprefix $(BUILD)/tests/,sched/% supervise/test_journal daemon/test_quarantine)
+UNIT_TESTS := $(filter-out $(if $(filter thread,$(SANITIZE)),$(ONE_THREAD_TESTS)),$(UNIT_TESTS))
+# Each tests/MODULE/tool_*.c is a program for pytest to drive.
 TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/tool_*.c))
 
 .PHONY: test test-sanitizers test-asan test-tsan test-programs unit-tests sanitized-suite suite venv
