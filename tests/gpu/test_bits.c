@@ -115,6 +115,18 @@ static void products_of_fp8_activations_are_the_same_for_any_number_of_rows(void
     twins_close(twins);
 }
 
+/* A little more than one job for each of 132 multiprocessors, so that most jobs are passed on. */
+static void products_by_stream_k_are_the_same(void **state) {
+    DeviceLimits limits = usual;
+    bool takes_fp8 = (size_t)*state > 0;
+    limits.fp8_activations = takes_fp8 ? SWITCH_ON : SWITCH_OFF;
+    if (takes_fp8)
+        skip_without_fp8_units();
+    Twins *twins = twins_open(TYPE_BF16, limits);
+    check_products(twins, formats[takes_fp8], 17536, 1696 - 32 * takes_fp8, 300);
+    twins_close(twins);
+}
+
 /* ---- Experts */
 
 static Tensor run_experts(Twins *twins, const Experts *experts, Tensor in, Tensor scores) {
@@ -305,6 +317,8 @@ int main(int argc, char **argv) {
         CASE(products_are_the_same_for_any_number_of_rows, 8),
         CASE(products_of_fp8_activations_are_the_same_for_any_number_of_rows, 0),
         CASE(products_of_fp8_activations_are_the_same_for_any_number_of_rows, 1),
+        CASE(products_by_stream_k_are_the_same, 0),
+        CASE(products_by_stream_k_are_the_same, 1),
         CASE(experts_are_the_same_for_any_number_of_rows, 0),
         CASE(experts_are_the_same_for_any_number_of_rows, 1),
         CASE(experts_are_the_same_for_any_number_of_rows, 2),

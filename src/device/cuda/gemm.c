@@ -28,19 +28,26 @@ static const struct GemmKernel *kernel_for(const Gpu *gpu, int rows, bool is_fp8
     return kernel;
 }
 
+bool gpu_gemm_reads_fp8(Gemm gemm) {
+    return gemm.weight.takes_fp8 && !gemv_fp8_makes_rows(gemm.in);
+}
+
 void gpu_gemm(Gpu *gpu, Gemm gemm) {
     const struct GemmKernel *kernel =
         kernel_for(gpu, gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows, gemm.weight.takes_fp8);
+    if (gpu_gemm_reads_fp8(gemm) && !gemm.fp8.elements)
+        LAUNCH(gpu, quantise, gemm.in, gpu->fp8_rows);
     gemm.fp8 = gpu->fp8_rows;
-    if (gemm.weight.takes_fp8 && !gemv_fp8_makes_rows(gemm.in))
-        LAUNCH(gpu, quantise, gemm.in, gemm.fp8);
     /* A lone row of 4-bit weights is bound by arithmetic, so an early start gains more than a deep pipeline.
      */
-    bool takes_turns = gpu->has_pdl && gemm.out.rows == 1 && type_bits(gemm.weight.type) == 4;
+    bool takes_turns =
+        gpu->has_pdl && gemm.experts == 0 && gemm.out.rows == 1 && gemm.weight.type == TYPE_INT4;
     gemm.fills_gap = takes_turns && gpu->has_gap;
-    gpu->has_gap = takes_turns && !gemm.fills_gap;
+    gemm.follows_gemm = gpu->follows_gemm;
     if (!gpu->device.failed)
         gpu_check(gpu, kernel->launch(gpu_launch(gpu), gemm), kernel->doing);
+    gpu->has_gap = takes_turns && !gemm.fills_gap;
+    gpu->follows_gemm = true;
 }
 
 bool gpu_gemm_can_normalize(Tensor in) {
@@ -125,7 +132,6 @@ void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
     gate_up.weight.rows /= held;
     down.weight.rows /= held;
 
-    gpu->has_gap = false;
     LAUNCH(gpu, route, scores, *experts, routes);
     gate_up.reads_sources = kernel_for(gpu, routes.group_rows, false)->reads_sources;
     if (!gate_up.reads_sources) {
@@ -134,7 +140,6 @@ void gpu_moe(Device *device, Tensor out, Tensor in, Tensor scores, const Experts
     }
     gpu_gemm(gpu, gate_up);
     gpu_gemm(gpu, down);
-    gpu->has_gap = false;
     LAUNCH(gpu, combine, out, results, scores, *experts, routes);
 }
 

@@ -21,11 +21,12 @@ Launch gpu_launch(Gpu *gpu) {
                      .scratch = gpu->scratch,
                      .pdl = gpu->has_pdl && gpu->follows_kernel};
     gpu->follows_kernel = true;
+    gpu->has_gap = gpu->follows_gemm = false;
     return launch;
 }
 
 cudaStream_t gpu_stream(Gpu *gpu) {
-    gpu->follows_kernel = gpu->has_gap = false;
+    gpu->follows_kernel = gpu->follows_gemm = gpu->has_gap = false;
     return gpu->stream;
 }
 

@@ -73,6 +73,7 @@ typedef struct Gpu {
     bool has_pdl;
     bool follows_kernel; /* the last thing enqueued was one of our kernels */
     bool has_gap;        /* for the next GEMM: see Gemm.fills_gap */
+    bool follows_gemm;   /* likewise */
     Hardware hardware;
     CollectiveCounters counters;
     KeptBlock kept[KEPT_COUNT];
@@ -223,6 +224,7 @@ enum {
 
 bool gpu_gemm_open(Gpu *gpu);
 bool gpu_gemm_can_normalize(Tensor in);
+bool gpu_gemm_reads_fp8(Gemm gemm);     /* from gpu->fp8_rows */
 Gemm gemm_with_glu(Gemm gemm, Glu glu); /* once it has its bias */
 void gpu_gemm(Gpu *gpu, Gemm gemm);
 void gpu_pack(Device *device, Tensor weight);

@@ -11,14 +11,19 @@ static void reorder(Device *device, Tensor out, Tensor in, const int32_t *order)
     LAUNCH(gpu, reorder, out, in, order);
 }
 
-static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
-    Gpu *gpu = gpu_of(device);
-    if (add_norm->partial.rows <= device->peer_rows) {
+/* Returns `fp8` if that got the result too, and else nothing. */
+static Fp8Rows sum_and_normalize(Gpu *gpu, const AddNorm *add_norm, Fp8Rows fp8) {
+    if (add_norm->partial.rows <= gpu->device.peer_rows) {
         LAUNCH(gpu, peer_sum, *add_norm, gpu->counters, gpu->link.peers);
-        return;
+        return (Fp8Rows){0};
     }
     CollectiveMark mark = gpu_sum_over_ranks(gpu, add_norm->partial);
-    LAUNCH(gpu, add_norm, *add_norm, gpu->counters, mark);
+    LAUNCH(gpu, add_norm, *add_norm, fp8, gpu->counters, mark);
+    return fp8;
+}
+
+static void reduce_add_norm(Device *device, const AddNorm *add_norm) {
+    sum_and_normalize(gpu_of(device), add_norm, (Fp8Rows){0});
 }
 
 /* The GEMM has the norm inside where it can, unless the sum over peer memory does. */
@@ -31,7 +36,7 @@ static void norm_gemm(Gpu *gpu, const AddNorm *add_norm, Gemm gemm) {
     if (gemm.normalizes)
         gemm.mark = gpu_sum_over_ranks(gpu, add_norm->partial);
     else
-        reduce_add_norm(&gpu->device, add_norm);
+        gemm.fp8 = sum_and_normalize(gpu, add_norm, gpu_gemm_reads_fp8(gemm) ? gpu->fp8_rows : (Fp8Rows){0});
     /* A write to the host delays the kernel's end. A lone rank has none to be compared with, and the step's
      * last norm shows its progress soon enough. */
     if (gemm.mark == MARK_BOTH)
@@ -50,7 +55,6 @@ static void norm_glu(Device *device, Tensor out, const AddNorm *add_norm, Tensor
 
 static void normalize(Device *device, Tensor out, Tensor in, Norm norm, float scale) {
     Gpu *gpu = gpu_of(device);
-    gpu->has_gap = false;
     LAUNCH(gpu, normalize, out, in, norm, scale);
 }
 
@@ -63,7 +67,6 @@ static void delta_net(Device *device, Tensor out, Tensor in, Tensor rates, const
                       StepKind kind) {
     Gpu *gpu = gpu_of(device);
     Delta delta = {*layer, recurrence_channels(layer), out, in, rates, gpu->delta_mixed, gpu->delta_rates};
-    gpu->has_gap = false;
     LAUNCH(gpu, convolve, delta);
     LAUNCH(gpu, delta_decode, delta, gpu->options.limits.sequences);
     if (kind == STEP_MIXED)

@@ -38,10 +38,11 @@ bool gpu_peers_open(Gpu *gpu) {
         return true;
 
     Tensor row = tensor_of(NULL, gpu->device.activation_type, 1, gpu->options.limits.hidden);
-    size_t slot_bytes = MAX(elements_size(row.type, row.columns), SAMPLING_DIGITS * sizeof(uint64_t));
-    size_t slots = (size_t)MIN(gpu->hardware.multiprocessors, PEER_MAX_CHANNELS) * 2 * peers->count;
-    peers->slot_packs = (int)(slot_bytes / 16);
-    if (!map_mailbox(gpu, sizeof(Mailbox) + slots * slot_bytes))
+    int slots = MIN(gpu->hardware.multiprocessors, PEER_MAX_CHANNELS) * 2 * peers->count;
+    peers->slot_packs = SAMPLING_DIGITS * sizeof(uint64_t) / 16;
+    peers->sum_packs = (int)round_up((int64_t)elements_size(row.type, row.columns) / 16, 8);
+    peers->first_sum_pack = slots * peers->slot_packs;
+    if (!map_mailbox(gpu, sizeof(Mailbox) + (size_t)slots * (peers->slot_packs + peers->sum_packs) * 16))
         return true; /* which gpu_link_peers() tells */
     if (!gpu_check(gpu, cudaMallocHost((void **)&link->give_up, sizeof *link->give_up),
                    "pinning host memory"))

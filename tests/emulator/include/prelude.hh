@@ -66,6 +66,10 @@ template <typename A, typename B> constexpr std::common_type_t<A, B> max(A a, B 
 #define __clz(a) ((a) ? __builtin_clz(a) : 32)
 #define __umulhi(a, b) ((uint32_t)((uint64_t)(uint32_t)(a) * (uint32_t)(b) >> 32))
 
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
+    return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF);
+}
+
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
     uint32_t result = 0;
     for (int i = 0; i < 4; i++)

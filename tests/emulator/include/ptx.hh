@@ -71,4 +71,20 @@ template <typename Word> void load_shared(Word &word, uint32_t address) {
     memcpy(&word, emulator::shared_at(address, sizeof word), sizeof word);
 }
 
+inline void store_shared(uint32_t address, float value) {
+    *(volatile float *)emulator::shared_at(address, sizeof value) = value;
+}
+
+/* One word at a time, as a bus may carry them. */
+inline void store_words(const void *global, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
+    volatile uint32_t *words = (uint32_t *)global;
+    words[0] = x, words[1] = y, words[2] = z, words[3] = w;
+}
+
+inline void load_words(uint32_t &x, uint32_t &y, uint32_t &z, uint32_t &w, const void *global) {
+    const volatile uint32_t *words = (const uint32_t *)global;
+    emulator::pause();
+    x = words[0], y = words[1], z = words[2], w = words[3];
+}
+
 } // namespace ptx

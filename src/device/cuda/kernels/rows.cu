@@ -38,7 +38,7 @@ __global__ void embed(Pack<T> *out, const Pack<T> *table, int table_rows, int pa
 template <typename T>
 __global__ void __launch_bounds__(NORM_THREADS)
     normalize(Pack<T> *out, const Pack<float> *in, int packs, Norm norm, float scale) {
-    __shared__ float squares[NORM_THREADS / WARP];
+    __shared__ WarpSquares squares;
     let_next_start();
     const Pack<float> *weights = reinterpret_cast<const Pack<float> *>(norm.weight);
     const Pack<float> first_weights = weights[min((int)threadIdx.x, packs - 1)];

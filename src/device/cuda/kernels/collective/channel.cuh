@@ -1,8 +1,9 @@
-/* How a block exchanges messages with the same block of every other rank, through their mailboxes.
+/* How a block of the sampler exchanges messages with the same block of every other rank, through their
+ * mailboxes.
  *
  * In a turn, each writes a message into each mailbox, says so, and waits until all the others have. Two sets
  * of slots alternate: nobody can be two turns ahead, since ending a turn takes everyone's message. All ranks
- * take the same turns on a channel in the same order, whichever kernels those are in. */
+ * take the same turns on a channel in the same order. */
 #pragma once
 
 #include "collective.h"
@@ -23,14 +24,12 @@ struct Channel {
         return slot<Packed>(peers.mailboxes[peer], turn + 1, peers.seats[peer]);
     }
 
-    /* The message that a peer sent in the last turn. The next peer's is peers.slot_packs on. Read it past L1.
-     */
+    /* The message that a peer sent in the last turn. Read it past L1. */
     template <typename Packed> __device__ const Packed *from(int peer) const {
         return slot<Packed>(own(), turn, peer);
     }
 
-    /* The block's last thread calls meanwhile() while others wait for the peers. */
-    template <typename Meanwhile> __device__ void end_turn(Meanwhile meanwhile) {
+    __device__ void end_turn() {
         turn++;
         __syncthreads();
         if (int peer = threadIdx.x; peer < peers.count) {
@@ -38,13 +37,8 @@ struct Channel {
             await(&own()->received[index][peer]);
         } else if (threadIdx.x == blockDim.x - 1) {
             own()->sent[index] = turn;
-            meanwhile();
         }
         __syncthreads();
-    }
-
-    __device__ void end_turn() {
-        end_turn([] {});
     }
 
   private:
@@ -66,7 +60,7 @@ struct Channel {
         for (unsigned spins = 1;; spins++) {
             unsigned seen;
             asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-            if ((int)(seen - turn) >= 0 || (spins % 256 == 0 && *(const volatile unsigned *)peers.give_up))
+            if ((int)(seen - turn) >= 0 || (spins % 256 == 0 && has_given_up(peers)))
                 return;
         }
     }

@@ -46,6 +46,13 @@ struct alignas(8) Barrier {
     }
 };
 
+/* By one thread. Lanes that each took one would go in turn, each after a fence of its own. */
+template <int COUNT> __device__ void init_barriers(Barrier (&barriers)[COUNT], int arrivals) {
+#pragma unroll
+    for (Barrier &barrier : barriers)
+        barrier.init(arrivals);
+}
+
 /* A place in a pipeline whose slots each have their barriers. */
 struct Cursor {
     int slot = 0, phase = 0;

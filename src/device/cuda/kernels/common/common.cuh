@@ -58,18 +58,15 @@ cudaError_t enqueue(Launch launch, Shape shape, void (*kernel)(Parameters...), A
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = launch.stream;
     config.attrs = attributes;
-    return cudaLaunchKernelEx(&config, kernel, arguments...);
+    /* A multiprocessor can change the split between L1 and shared memory only while it is empty. So even a
+     * small kernel asks for the most, or it could hold up the large one that starts beside it. */
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                cudaSharedmemCarveoutMaxShared)
+               ?: cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 template <typename Kernel> cudaError_t allow_shared(Kernel kernel, size_t bytes) {
     return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes);
-}
-
-/* The multiprocessor then keeps all that it can as shared memory, so a neighbour finds the rest of it. */
-template <typename Kernel> cudaError_t allow_most_shared(Kernel kernel, Hardware hardware) {
-    return allow_shared(kernel, hardware.max_shared_bytes)
-               ?: cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                       cudaSharedmemCarveoutMaxShared);
 }
 
 template <typename Kernel> cudaError_t load_now(Kernel kernel) {
@@ -129,6 +126,22 @@ __device__ inline void copy_async(uint32_t shared, const void *global, bool real
                  : "memory");
 }
 
+/* What is used once must not push anything else out of L2. */
+__device__ inline uint64_t cache_policy(bool is_used_once) {
+    uint64_t policy;
+    if (is_used_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ inline void copy_async(uint32_t shared, const void *global, bool real, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared),
+                 "l"(global), "r"(real ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
 __device__ inline void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -140,9 +153,14 @@ template <int PENDING> __device__ void await_copies() {
 
 /* ---- Warps with different jobs */
 
-/* After a shuffle the compiler knows that the warp agrees on it. */
+/* After a shuffle the compiler knows that the warp agrees on a value, and keeps it instead of loading it
+ * again. */
+__device__ inline int held(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 __device__ inline int warp_index() {
-    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    return held(threadIdx.x / WARP);
 }
 
 /* Like __syncthreads(), among so many threads. Barrier 0 is __syncthreads()'s own. */

@@ -41,6 +41,19 @@ __device__ inline void publish_barriers() {
     ON_SM90("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+__device__ inline void meet_cluster() {
+    ON_SM90("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/* At that address in one block of the cluster. */
+__device__ inline void store_in_block(uint32_t shared, int block, float value) {
+    ON_SM90("{ .reg .b32 there;\n"
+            "mapa.shared::cluster.u32 there, %0, %1;\n"
+            "st.relaxed.cluster.shared::cluster.f32 [there], %2; }" ::"r"(shared),
+            "r"(block), "f"(value)
+            : "memory");
+}
+
 __device__ inline void arrive_expecting(Barrier &barrier, int bytes) {
     ON_SM90("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
             : "memory");
@@ -48,16 +61,6 @@ __device__ inline void arrive_expecting(Barrier &barrier, int bytes) {
 
 __device__ inline void prefetch_map(const CUtensorMap &map) {
     ON_SM90("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-/* What is used once must not push anything else out of L2. */
-__device__ inline uint64_t cache_policy(bool is_used_once) {
-    uint64_t policy;
-    if (is_used_once)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
 }
 
 #define TMA_LOAD(RANK) "cp.async.bulk.tensor." #RANK "d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -32,16 +32,6 @@ typedef struct GluTerms {
     float linear, cubic, limit, shift;
 } GluTerms;
 
-/* Activations as launch_quantise() leaves them. */
-typedef struct Fp8Rows {
-    uint8_t *elements; /* [rows][fp8_pitch()], ending in zeroes */
-    float *scales;     /* [rows] */
-} Fp8Rows;
-
-NUMERICS_FUNCTION int fp8_pitch(int columns) {
-    return (columns + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS * CHUNK_COLUMNS;
-}
-
 /* If so, launch_gemv_fp8() quantises `in` by itself. */
 static inline bool gemv_fp8_makes_rows(Tensor in) {
     return in.rows <= GEMV_NORM_MAX_ROWS && in.rows * in.columns <= GEMM_MAX_COLUMNS;
@@ -54,7 +44,7 @@ typedef struct Gemm {
     Epilogue epilogue;
     const float *bias; /* for each weight row, of every expert; may be NULL */
     GluTerms glu;      /* with EPILOGUE_ANY_GLU */
-    Fp8Rows fp8;       /* `in`, where the weights take FP8 */
+    Fp8Rows fp8;       /* `in`, where the weights take FP8; made first if it is empty */
 
     /* With experts, `out` has a row for each place. So has `in`, unless it is read by way of routes.sources.
      */
@@ -71,6 +61,7 @@ typedef struct Gemm {
     /* Only in launch_gemv(): the launch before it was a GEMV of 4-bit weights without this. That one left
      * room on every multiprocessor, in which this one can start early. */
     bool fills_gap;
+    bool follows_gemm; /* rather than a small kernel: see pace_for() */
 } Gemm;
 
 /* Up to GEMV_MAX_ROWS rows, or as many in each group. */

@@ -127,7 +127,9 @@ __global__ void __launch_bounds__(THREADS<ROWS>)
     let_next_start();
 
     int index = blockIdx.y * gridDim.x + blockIdx.x;
-    if (gridDim.z > 1 && !merge_chains<THREADS<ROWS>>(totals, scratch, index, blockIdx.z, chains))
+    if (gridDim.z > 1)
+        store_chain<THREADS<ROWS>>(totals, scratch, index, blockIdx.z, chains);
+    if (gridDim.z > 1 && !merge_chains<THREADS<ROWS>>(totals, scratch, index, 1, chains))
         return;
 #pragma unroll
     for (int tile = 0; tile < 2; tile++) {
@@ -144,8 +146,8 @@ cudaError_t prepare_gemm_mma(DataType type, DataType weight_type, Hardware hardw
     return with_weights(type, weight_type, [&](auto element, auto weights) {
         using T = decltype(element);
         constexpr DataType W = decltype(weights)::value;
-        return allow_most_shared(gemm_mma<T, W, 64>, hardware)
-                   ?: allow_most_shared(gemm_mma<T, W, 128>, hardware);
+        return allow_shared(gemm_mma<T, W, 64>, hardware.max_shared_bytes)
+                   ?: allow_shared(gemm_mma<T, W, 128>, hardware.max_shared_bytes);
     });
 }
 

@@ -10,14 +10,14 @@
 
 namespace {
 
-constexpr int COPYING_WARPS = 4; /* feeders, without TMA */
-constexpr int MOST_THREADS = NORM_THREADS + COPYING_WARPS * WARP;
+constexpr int COPYING_WARPS = 4; /* feeders of each kind, without TMA */
+constexpr int MOST_THREADS = NORM_THREADS + 2 * COPYING_WARPS * WARP;
 
 /* Each begins at a multiple of 128 bytes: this, the slots, activations that the block makes, and the chains'
  * sums. */
 struct alignas(128) Header {
-    Barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
-    float squares[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
+    Pipeline pipeline;
+    WarpSquares squares[GEMV_NORM_MAX_ROWS];
 };
 
 struct Plan : GemvPlan {
@@ -28,110 +28,65 @@ struct Plan : GemvPlan {
 
 /* ---- The feeders */
 
-template <int BITS> class Feeder {
-  public:
-    __device__ Feeder(const Gemm &operands, const Plan &laid_out, Header &shared)
-        : gemm(operands), plan(laid_out), header(shared) {
-    }
+__device__ uint4 zeroes[CHUNK_COLUMNS / PACK]; /* which fill up a row's last chunk */
 
-    /* Activations must wait for the previous kernel, so the first slots get theirs after their weights. */
-    __device__ void run() {
-        int early = 0;
-        for_each_stage([&](const Job &job, int column, int) {
-            if (gemm.normalizes && early >= FIRST_SLOTS)
-                header.filled[early - FIRST_SLOTS].await(0);
-            fetch_weights(job, column, early);
-            return ++early < plan.slots;
-        });
+__device__ uint32_t slot_address(const Plan &plan, Header &header, int slot) {
+    return shared_address(&header + 1) + slot * plan.slot_bytes;
+}
 
-        Cursor at;
-        bool has_waited = gemm.normalizes; /* then the consumers do */
-        for_each_stage([&](const Job &job, int column, int source) {
-            if (early > 0) {
-                early--;
-            } else {
-                header.emptied[at.slot].await(at.phase - 1);
-                fetch_weights(job, column, at.slot);
-            }
-            if (!has_waited)
-                wait_for_previous();
-            has_waited = true;
-            if (!gemm.normalizes)
-                fetch_rows(job, column, source, at.slot);
-            at.advance(plan.slots);
-            return true;
-        });
-        if (!has_waited)
-            wait_for_previous();
-        /* A thread that ended would take its arrivals with it. */
-        commit_copies();
-        await_copies<0>();
-    }
-
-  private:
-    const Gemm &gemm;
-    const Plan &plan;
-    Header &header;
+template <int BITS> __device__ void feed_by_tma(const Gemm &gemm, const Plan &plan, Header &header) {
+    Pipeline &pipeline = header.pipeline;
     const int own = threadIdx.x - plan.first_feeder;
-
-    /* Until `visit` returns false. Lane i tells it where the group's i-th row of activations is. */
-    template <typename Visit> __device__ void for_each_stage(Visit visit) {
-        for (int index = blockIdx.x;; index += gridDim.x) {
-            Job job(gemm, plan, index);
-            if (job.group.count == 0)
-                return;
-            int source = source_row(gemm, job.group.first + min(own % WARP, job.group.count - 1));
-            for (int column = 0; column < gemm.in.columns; column += plan.stage_columns)
-                if (!visit(job, column, source))
-                    return;
-        }
+    if (own == 0) {
+        pipeline.feed_weights_by_tma<BITS>(gemm, plan, slot_address(plan, header, 0));
+    } else if (own >= WARP) {
+        pipeline.feed_rows(gemm, plan, [&](const Job &job, int column, int slot, int source) {
+            const int row = own - WARP, columns = min(plan.stage_columns, gemm.in.columns - column);
+            const int bytes = columns * sizeof(uint16_t),
+                      missing = (-columns & (CHUNK_COLUMNS - 1)) * sizeof(uint16_t);
+            const uint32_t target = slot_address(plan, header, slot) + plan.boxes.size() + row * plan.pitch;
+            if (row == 0)
+                arrive_expecting(pipeline.has_rows[slot], job.group.count * (bytes + missing));
+            __syncwarp();
+            if (row < job.group.count)
+                tma_load(target,
+                         static_cast<const uint16_t *>(gemm.in.data) + (size_t)source * gemm.in.columns +
+                             column,
+                         bytes, pipeline.has_rows[slot]);
+            if (row < job.group.count && missing > 0)
+                tma_load(target + bytes, zeroes, missing, pipeline.has_rows[slot]);
+        });
     }
+}
 
-    __device__ uint32_t address_of(int slot) const {
-        return shared_address(&header + 1) + slot * plan.slot_bytes;
-    }
-
-    __device__ int row_bytes(int column) const {
-        return min(plan.stage_columns, gemm.in.columns - column) * sizeof(uint16_t);
-    }
-
-    __device__ void fetch_weights(const Job &job, int column, int slot) {
-        int upper = band_of(gemm, job.group.expert, job.first_tile, 0);
-        int lower = band_of(gemm, job.group.expert, job.first_tile, 1);
-        if (!plan.uses_tma) {
-            plan.boxes.copy<BITS>(address_of(slot), upper, lower, job.tiles, column, own / WARP,
-                                  COPYING_WARPS);
-            if (gemm.normalizes)
-                header.filled[slot].arrive_after_copies();
-        } else if (own == 0) {
-            int rows = gemm.normalizes ? 0 : job.group.count;
-            arrive_expecting(header.filled[slot], plan.boxes.bytes(job.tiles) + rows * row_bytes(column));
-            plan.boxes.tma<BITS>(plan.maps[plan.tiles - job.tiles], address_of(slot), upper, lower, column,
-                                 header.filled[slot], cache_policy(true));
-        }
-        __syncwarp();
-    }
-
-    __device__ void fetch_rows(const Job &job, int column, int source, int slot) {
-        uint32_t target = address_of(slot) + plan.boxes.size();
-        const uint16_t *in = static_cast<const uint16_t *>(gemm.in.data) + column;
-        if (plan.uses_tma) {
-            if (own < job.group.count)
-                tma_load(target + own * plan.pitch, in + (size_t)source * gemm.in.columns, row_bytes(column),
-                         header.filled[slot]);
-            return;
-        }
-        for (int row = own / WARP; row < job.group.count; row += COPYING_WARPS) {
-            const uint16_t *first = in + (size_t)__shfl_sync(ALL_LANES, source, row) * gemm.in.columns;
-            for (int at = own % WARP * PACK; at < plan.stage_columns; at += WARP * PACK) {
-                bool is_real = column + at < gemm.in.columns;
-                copy_async(target + row * plan.pitch + at * sizeof(uint16_t), first + (is_real ? at : 0),
-                           is_real);
+template <int BITS> __device__ void feed_by_copies(const Gemm &gemm, const Plan &plan, Header &header) {
+    Pipeline &pipeline = header.pipeline;
+    const int warp = (threadIdx.x - plan.first_feeder) / WARP;
+    if (warp < COPYING_WARPS) {
+        pipeline.feed_weights(gemm, plan, [&](const Job &job, int column, int slot) {
+            plan.boxes.copy<BITS>(slot_address(plan, header, slot), job.band(gemm, 0), job.band(gemm, 1),
+                                  job.tiles, column, warp, COPYING_WARPS);
+            pipeline.has_weights[slot].arrive_after_copies();
+        });
+    } else {
+        pipeline.feed_rows(gemm, plan, [&](const Job &job, int column, int slot, int source) {
+            const uint32_t target = slot_address(plan, header, slot) + plan.boxes.size();
+            for (int row = warp - COPYING_WARPS; row < job.group.count; row += COPYING_WARPS) {
+                const uint16_t *first = static_cast<const uint16_t *>(gemm.in.data) + column +
+                                        (size_t)__shfl_sync(ALL_LANES, source, row) * gemm.in.columns;
+                for (int at = threadIdx.x % WARP * PACK; at < plan.stage_columns; at += WARP * PACK) {
+                    bool is_real = column + at < gemm.in.columns;
+                    copy_async(target + row * plan.pitch + at * sizeof(uint16_t), first + (is_real ? at : 0),
+                               is_real);
+                }
             }
-        }
-        header.filled[slot].arrive_after_copies();
+            pipeline.has_rows[slot].arrive_after_copies();
+        });
     }
-};
+    /* A thread that ended would take its arrivals with it. */
+    commit_copies();
+    await_copies<0>();
+}
 
 /* ---- The consumers. N is the number of 8 rows that they take. */
 
@@ -147,10 +102,10 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
         made(row, beyond) = {}; /* the rest of the last chunk */
     wait_for_previous();
 #pragma unroll 1
-    for (row = 0; row < gemm.in.rows; row++)
-        norm.run(
-            row, writes_norm(), header.squares[row], [&](int pack) { return norm.partial(row, pack); },
-            [&](int pack, Pack<T> normed) { made(row, pack) = normed; });
+    for (row = 0; row < gemm.in.rows; row++) {
+        const auto normed = norm.run(row, writes_norm(), header.squares[row]);
+        norm.each(normed.packs, [&](int pack, const Pack<T> &values) { made(row, pack) = values; });
+    }
     meet(NORM_THREADS);
     mark_norm(gemm);
 }
@@ -210,11 +165,11 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
     uint32_t slots = shared_address(&header + 1);
     uint32_t first_row =
         gemm.normalizes ? shared_address(&header) + plan.made_offset : slots + plan.boxes.size();
+    const Strides strides(gemm, plan);
+    const bool are_made = held(gemm.normalizes);
     Cursor at;
-    for (int index = blockIdx.x;; index += gridDim.x) {
-        Job job(gemm, plan, index);
-        if (job.group.count == 0)
-            return;
+    for (Jobs jobs(gemm, plan); jobs.remain();) {
+        const Job job = jobs.take();
         LaneEpilogue epilogue(gemm, job.group.expert, job.first_tile + tile);
         RowFactors<T, W> factors(gemm, job.group.expert, job.first_tile + tile);
         uint32_t rows[N]; /* missing rows repeat the last */
@@ -224,24 +179,27 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
                       lane / 8 * sizeof(uint4);
 
         float sums[N][4] = {};
+        /* Of the chain's next chunk, from the stage's first. */
+        int column = tile < job.tiles ? chain * CHUNK_COLUMNS : gemm.in.columns;
 #pragma unroll 1
-        for (int first = 0; first < gemm.in.columns; first += plan.stage_columns, at.advance(plan.slots)) {
-            uint32_t offset = at.slot * plan.slot_bytes,
-                     rows_offset = gemm.normalizes ? first * sizeof(T) : offset;
-            int end = tile < job.tiles ? min(plan.stage_columns, gemm.in.columns - first) : 0;
-            header.filled[at.slot].await(at.phase);
+        for (int first = 0; first < strides.columns; first += strides.stage, at.advance(strides.slots)) {
+            uint32_t offset = at.slot * strides.slot_bytes,
+                     rows_offset = are_made ? first * sizeof(T) : offset;
+            int end = min(strides.stage, strides.columns - first);
+            header.pipeline.await(at, !are_made);
 #pragma unroll 1
-            for (int column = chain * CHUNK_COLUMNS; column < end; column += plan.chains * CHUNK_COLUMNS)
+            for (; column < end; column += strides.chain)
                 multiply_chunk<HAS_ONE_SCALE>(sums, reader, offset, first, column, rows,
                                               rows_offset + column * sizeof(T));
-            header.emptied[at.slot].arrive_as_warp();
+            header.pipeline.emptied[at.slot].arrive_as_warp();
+            column -= strides.stage;
         }
         if (plan.chains > 1)
             add_chains(sums, plan, header, warp, tile);
         factors.apply(sums);
         if (chain == 0 && tile < job.tiles)
             epilogue.store<T>(gemm, sums, job.group.first, job.group.first + job.group.count);
-        if (plan.chains > 1 && index + (int)gridDim.x < plan.jobs)
+        if (plan.chains > 1 && jobs.remain())
             meet(plan.chains * WARP, 2 + tile); /* the sums have been read */
     }
 }
@@ -253,34 +211,25 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     constexpr int BITS = BITS_IN<W>;
     Header &header = shared_as<Header>();
     int warp = warp_index(), warps = plan.tiles * plan.chains;
-    if (threadIdx.x < MOST_SLOTS) {
-        header.filled[threadIdx.x].init(plan.uses_tma ? 1 : COPYING_WARPS * WARP);
-        header.emptied[threadIdx.x].init(warps);
-        if (plan.uses_tma)
-            publish_barriers();
-    } else if ((int)threadIdx.x == plan.first_feeder && plan.uses_tma) {
-        for (const WeightMaps &maps : plan.maps) {
-            prefetch_map(maps.elements);
-            if (BITS < 16)
-                prefetch_map(maps.scales);
-        }
-    }
+    header.pipeline.init(plan.uses_tma ? 1 : COPYING_WARPS * WARP, warps, plan.uses_tma);
+    if ((int)threadIdx.x == plan.first_feeder && plan.uses_tma)
+        plan.prefetch_maps<BITS>();
     __syncthreads();
     /* The experts' first GEMM lets the second start only after this, so both find the routes made. */
     if (gemm.reads_sources)
         wait_for_previous();
     let_next_start();
 
+    if (warp * WARP >= plan.first_feeder)
+        return plan.uses_tma ? feed_by_tma<BITS>(gemm, plan, header)
+                             : feed_by_copies<BITS>(gemm, plan, header);
     int tile = warp / plan.chains;
     TileReader<T, W> reader(plan.boxes, shared_address(&header + 1), tile);
     asm volatile("" : "+r"(tile));
     reader.pin();
-    bool is_feeder = warp * WARP >= plan.first_feeder;
-    if (gemm.normalizes && !is_feeder)
+    if (gemm.normalizes)
         make_rows<T>(gemm, plan, header);
-    if (is_feeder)
-        Feeder<BITS>(gemm, plan, header).run();
-    else if (warp < warps && !IS_FP4<W> && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
+    if (warp < warps && !IS_FP4<W> && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
         consume<T, W, N, true>(gemm, plan, header, warp, tile, reader);
     else if (warp < warps)
         consume<T, W, N, false>(gemm, plan, header, warp, tile, reader);
@@ -296,9 +245,8 @@ int aligned(int bytes) {
     return blocks_for(bytes, 128) * 128;
 }
 
-/* A stage has so many chunks for each chain. */
 void plan_stage(Plan &plan, const Gemm &gemm, int chunks, int room) {
-    plan.stage_columns = chunks * plan.chains * CHUNK_COLUMNS;
+    plan.stage_columns = chunks * CHUNK_COLUMNS;
     plan.boxes = WeightBoxes(gemm, plan.tiles, plan.stage_columns);
     plan.slot_bytes = plan.boxes.size();
     if (!gemm.normalizes) {
@@ -310,7 +258,7 @@ void plan_stage(Plan &plan, const Gemm &gemm, int chunks, int room) {
 
 /* Of shared memory. That of 4-bit weights leaves room for a GEMV in its gap. */
 int part_for(const Gemm &gemm) {
-    return gemm.fills_gap ? 98 << 10 : type_bits(gemm.weight.type) == 4 ? 128 << 10 : USUAL_PART;
+    return gemm.fills_gap ? 98 << 10 : gemm.weight.type == TYPE_INT4 ? 128 << 10 : USUAL_PART;
 }
 
 /* Returns the size of a block's shared memory. */
@@ -324,22 +272,26 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     int part = min(part_for(gemm), hardware.max_shared_bytes);
 
     int stage_bytes = min((part - made_bytes) / LEAST_SLOTS, STAGE_BYTES);
-    int most_warps = min(CONSUMER_WARPS, max(stage_bytes / chunk_bytes, plan.chains));
+    /* Rows that each job must fetch again ask for few jobs. One made row is better off with wide stages. */
+    int stage_chunks = stage_bytes / chunk_bytes;
+    int most_tiles = gemm.normalizes && plan.rows == 1 ? max(stage_chunks / plan.chains, 1) : stage_chunks;
     plan_jobs(plan, tiles, groups, gemm.experts > 0 ? gemm.routes.likely_groups : groups,
-              most_warps / plan.chains, hardware.multiprocessors);
+              min(most_tiles, CONSUMER_WARPS / plan.chains), hardware.multiprocessors);
     int warps = plan.tiles * plan.chains;
     plan.first_feeder = gemm.normalizes ? NORM_THREADS : warps * WARP;
     int sums_bytes = plan.chains > 1 ? warps * WARP * blocks_for(plan.rows, 8) * sizeof(float4) : 0;
     int fixed_bytes = sizeof(Header) + made_bytes + sums_bytes;
 
-    /* The largest stage that leaves enough slots, and then stages of one size. */
-    int each = max(min(stage_bytes / warps, 2 * BOX_BYTES / plan.chains) / chunk_bytes, 1);
+    /* The largest stage that leaves enough slots, and then stages of one size. Where there is room, a stage
+     * has as many chunks for each chain. */
+    int each = max(min(stage_bytes / plan.tiles, 2 * BOX_BYTES) / chunk_bytes, 1);
     while (plan_stage(plan, gemm, each, part - fixed_bytes), plan.slots < LEAST_SLOTS && each > 1)
         each--;
-    int chain_chunks = blocks_for(chunks, plan.chains), stages = blocks_for(chain_chunks, each);
-    plan_stage(plan, gemm, blocks_for(chain_chunks, stages), part - fixed_bytes);
+    int unit = each >= plan.chains ? plan.chains : 1, units = blocks_for(chunks, unit);
+    plan_stage(plan, gemm, unit * blocks_for(units, blocks_for(units, each / unit)), part - fixed_bytes);
     if (plan.slots < LEAST_SLOTS) /* more than its part, at the price of a later start */
         plan.slots = min((hardware.max_shared_bytes - fixed_bytes) / plan.slot_bytes, LEAST_SLOTS);
+    plan.pace = pace_for(plan, gemm, gemm.normalizes);
     plan.made_offset = sizeof(Header) + plan.slots * plan.slot_bytes;
     plan.sums_offset = plan.made_offset + made_bytes;
     return max(plan.sums_offset + sums_bytes, gemm.fills_gap ? 0 : min(part, HALF));
@@ -359,22 +311,23 @@ cudaError_t prepare_gemv(DataType type, DataType weight_type, Hardware hardware)
     return with_weights(type, weight_type, [&](auto element, auto weights) {
         using T = decltype(element);
         constexpr DataType W = decltype(weights)::value;
-        return allow_most_shared(gemv<T, W, 1>, hardware) ?: allow_most_shared(gemv<T, W, 2>, hardware);
+        return allow_shared(gemv<T, W, 1>, hardware.max_shared_bytes)
+                   ?: allow_shared(gemv<T, W, 2>, hardware.max_shared_bytes);
     });
 }
 
 cudaError_t launch_gemv(Launch launch, Gemm gemm) {
     const Hardware &hardware = launch.hardware;
     Plan plan = {};
-    /* A run of bytes is not filled up with zeroes, as a ragged chunk of activations must be. */
-    plan.uses_tma = hardware.is_hopper && gemm.in.columns % CHUNK_COLUMNS == 0;
+    plan.uses_tma = hardware.is_hopper;
     plan.rows = gemm.experts > 0 ? gemm.routes.group_rows : gemm.out.rows;
     plan.chains = chain_count(gemm);
     size_t shared_bytes = lay_out(plan, gemm, hardware);
     if (plan.slots == 0 || (plan.uses_tma && !plan.map_weights(hardware)))
         return cudaErrorInvalidValue;
     Shape shape = {dim3(min(plan.jobs, hardware.multiprocessors)),
-                   plan.first_feeder + (plan.uses_tma ? 1 : COPYING_WARPS) * WARP, shared_bytes};
+                   plan.first_feeder + (gemm.normalizes ? 1 : 2) * (plan.uses_tma ? 1 : COPYING_WARPS) * WARP,
+                   shared_bytes};
     return with_kernel(gemm.in.type, gemm.weight.type, plan.rows,
                        [&](auto kernel) { return enqueue(launch, shape, kernel, plan, gemm); });
 }

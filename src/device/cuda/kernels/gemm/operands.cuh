@@ -231,28 +231,47 @@ template <typename T, DataType W> class RowFactors {
     float scales[2] = {1, 1};
 };
 
-/* Split-K: each chain of a tile of results has a block of its own, whose first THREADS come here with its
- * sums. True in the one block that goes on, where they are then the totals. */
-template <int THREADS, int N>
-__device__ bool merge_chains(float (&sums)[N][4], SplitScratch scratch, int tile, int chain, int chains) {
-    float4 *parts = reinterpret_cast<float4 *>(scratch.partials) + tile * chains * N * THREADS + threadIdx.x;
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        parts[(chain * N + i) * THREADS] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
-    if (!arrives_last(THREADS, scratch.arrivals + tile, 1, chains))
-        return false;
+/* A tile of results in the scratch, for a block's first THREADS. Each stores and loads its own registers. */
+template <int THREADS, int N> struct StoredSums {
+    float4 *own;
 
-    clear(sums);
-#pragma unroll(N <= 8 ? 4 : 1)
-    for (int other = 0; other < chains; other++) {
+    __device__ StoredSums(SplitScratch scratch, int index)
+        : own(reinterpret_cast<float4 *>(scratch.partials) + index * N * THREADS + threadIdx.x) {
+    }
+
+    __device__ __forceinline__ void store(const float (&sums)[N][4]) const {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            own[i * THREADS] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+    }
+
+    __device__ __forceinline__ void add_to(float (&sums)[N][4]) const {
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            float4 part = __ldcg(parts + (other * N + i) * THREADS);
+            float4 part = __ldcg(own + i * THREADS);
             sums[i][0] += part.x;
             sums[i][1] += part.y;
             sums[i][2] += part.z;
             sums[i][3] += part.w;
         }
     }
+};
+
+/* Split-K: several blocks share the chains of a tile of results, and store the sums of each. */
+template <int THREADS, int N>
+__device__ void store_chain(const float (&sums)[N][4], SplitScratch scratch, int tile, int chain,
+                            int chains) {
+    StoredSums<THREADS, N>(scratch, tile * chains + chain).store(sums);
+}
+
+/* Once the block has stored its `own` chains. True in the one block that goes on, with the totals. */
+template <int THREADS, int N>
+__device__ bool merge_chains(float (&totals)[N][4], SplitScratch scratch, int tile, int own, int chains) {
+    if (!arrives_last(THREADS, scratch.arrivals + tile, own, chains))
+        return false;
+    clear(totals);
+#pragma unroll(N <= 8 ? 4 : 1)
+    for (int chain = 0; chain < chains; chain++)
+        StoredSums<THREADS, N>(scratch, tile * chains + chain).add_to(totals);
     return true;
 }

@@ -36,101 +36,113 @@ template <typename T> __device__ Pack<T> rounded(const Pack<float> &values) {
     return result;
 }
 
-/* For what other GPUs may have written. */
-template <typename T> __device__ Pack<T> load_past_l1(const Pack<T> *pack) {
-    uint4 bits = __ldcg(reinterpret_cast<const uint4 *>(pack));
-    return reinterpret_cast<Pack<T> &>(bits);
-}
-
-/* Each rank's term is `apart` packs after the one before. */
-template <typename T> __device__ Pack<T> sum_of_ranks(const Pack<T> *first, size_t apart, int ranks) {
-    Pack<float> sum = {};
-#pragma unroll 4
-    for (int rank = 0; rank < ranks; rank++)
-        add(sum, load_past_l1(first + rank * apart));
-    return rounded<T>(sum);
-}
-
 /* A block's first so many threads take a row together. */
-constexpr int NORM_THREADS = 512;
+constexpr int NORM_THREADS = 512, NORM_WARPS = NORM_THREADS / WARP;
 
 template <typename Number> __device__ void add_squares(float &total, const Pack<Number> &values) {
     for (Number value : values.at)
         total = fmaf(float(value), float(value), total);
 }
 
-/* What RMSNorm multiplies a row by, given each thread's sum of squares. `squares` is shared memory. */
-__device__ inline float row_scale(float total, float (&squares)[NORM_THREADS / WARP], int columns,
-                                  float epsilon) {
-    if (total = warp_sum(total); threadIdx.x % WARP == 0)
-        squares[threadIdx.x / WARP] = total;
-    meet(NORM_THREADS);
+/* Where the warps of a row tell one another their sums of squares, in shared memory. */
+struct alignas(16) WarpSquares {
+    float of[NORM_WARPS];
+
+    __device__ const WarpSquares &gather(float own) {
+        if (threadIdx.x % WARP == 0)
+            of[threadIdx.x / WARP] = own;
+        meet(NORM_THREADS);
+        return *this;
+    }
+
+    /* Between two gatherings. */
+    __device__ void release() {
+        meet(NORM_THREADS);
+    }
+};
+
+/* What RMSNorm multiplies a row by, given each thread's sum of squares. */
+template <typename Squares>
+__device__ float row_scale(float total, Squares &squares, int columns, float epsilon) {
+    const WarpSquares &all = squares.gather(warp_sum(total));
     total = 0;
 #pragma unroll
-    for (int i = 0; i < NORM_THREADS / WARP; i += 4)
-        total += (squares[i] + squares[i + 1]) + (squares[i + 2] + squares[i + 3]);
+    for (int i = 0; i < NORM_WARPS; i += 4)
+        total += (all.of[i] + all.of[i + 1]) + (all.of[i + 2] + all.of[i + 3]);
     return inverse_rms(total, columns, epsilon);
 }
 
 /* A thread has every NORM_THREADS-th pack, at most OWN of them. Make it before the PDL wait. POST is
  * has_post_steps(), whose registers other models should not pay for. */
 template <typename T, int OWN, bool POST = false> struct RowNorm {
+    struct Normed {
+        Pack<T> packs[OWN];
+    };
+
     const AddNorm &add_norm;
+    const int thread;
     const int packs = add_norm.normed.columns / PACK;
     Pack<float> weights[OWN];
 
-    __device__ explicit RowNorm(const AddNorm &operands) : add_norm(operands) {
+    __device__ explicit RowNorm(const AddNorm &operands, int number = threadIdx.x)
+        : add_norm(operands), thread(number) {
 #pragma unroll
         for (int i = 0; i < OWN; i++)
             weights[i] = reinterpret_cast<const Pack<float> *>(add_norm.norm.weight)[min(own(i), packs - 1)];
     }
 
-    __device__ static int own(int i) {
-        return threadIdx.x + i * NORM_THREADS;
+    __device__ int own(int i) const {
+        return thread + i * NORM_THREADS;
+    }
+
+    /* Calls visit(pack, element) for those of the thread's packs that the row has. */
+    template <typename Element, typename Visit>
+    __device__ __forceinline__ void each(Element (&elements)[OWN], Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < OWN; i++)
+            if (own(i) < packs)
+                visit(own(i), elements[i]);
     }
 
     __device__ Pack<T> partial(int row, int pack) const {
         return static_cast<const Pack<T> *>(add_norm.partial.data)[(size_t)row * packs + pack];
     }
 
-    /* sum = RMSNorm(sum), plus the row `beside` if there is one. */
-    __device__ void normalize_sum(Pack<T> (&sum)[OWN], const Norm &norm, const Pack<T> *beside,
-                                  float (&squares)[NORM_THREADS / WARP]) const {
-        float total = 0;
-#pragma unroll
-        for (int i = 0; i < OWN; i++)
-            add_squares(total, sum[i]);
-        float scale = row_scale(total, squares, add_norm.normed.columns, norm.epsilon);
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            if (own(i) >= packs)
-                break;
-            Pack<float> values = reinterpret_cast<const Pack<float> *>(norm.weight)[own(i)];
-            for (int j = 0; j < PACK; j++)
-                values.at[j] *= float(sum[i].at[j]) * scale;
-            if (beside)
-                add(values, beside[own(i)]);
-            sum[i] = rounded<T>(values);
-        }
-        meet(NORM_THREADS); /* `squares` is free again */
+    __device__ void load_partial(int row, Pack<T> (&sum)[OWN]) const {
+        each(sum, [&](int pack, Pack<T> &values) { values = partial(row, pack); });
     }
 
-    /* sum(pack) gives the ranks' sum, and take(pack, normed) gets the result. With `writes`, so do `after`
-     * and `normed`. Each row needs `squares` of its own in shared memory. */
-    template <typename Sum, typename Take>
-    __device__ void run(int row, bool writes, float (&squares)[NORM_THREADS / WARP], Sum sum,
-                        Take take) const {
+    /* sum = RMSNorm(sum), plus the row `beside` if there is one. */
+    template <typename Squares>
+    __device__ void normalize_sum(Pack<T> (&sum)[OWN], const Norm &norm, const Pack<T> *beside,
+                                  Squares &squares) const {
+        float total = 0;
+        each(sum, [&](int, const Pack<T> &values) { add_squares(total, values); });
+        float scale = row_scale(total, squares, add_norm.normed.columns, norm.epsilon);
+        each(sum, [&](int pack, Pack<T> &result) {
+            Pack<float> values = reinterpret_cast<const Pack<float> *>(norm.weight)[pack];
+            for (int j = 0; j < PACK; j++)
+                values.at[j] *= float(result.at[j]) * scale;
+            if (beside)
+                add(values, beside[pack]);
+            result = rounded<T>(values);
+        });
+        squares.release();
+    }
+
+    /* get_sum(packs) gives the ranks' sum. With `writes`, `after` and `normed` get the results. Each row
+     * needs `squares` of its own. */
+    template <typename Squares, typename GetSum>
+    __device__ __forceinline__ Normed run(int row, bool writes, Squares &squares, GetSum get_sum) const {
         size_t first = (size_t)row * packs;
         Pack<float> values[OWN] = {};
         Pack<T> added[OWN] = {};
         float residual_scale = POST && add_norm.scale ? *add_norm.scale : 1;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            if (own(i) < packs)
-                added[i] = sum(own(i));
-            if (own(i) < packs && add_norm.mode == RESIDUAL_ADD)
-                values[i] = static_cast<const Pack<float> *>(add_norm.before.data)[first + own(i)];
-        }
+        if (add_norm.mode == RESIDUAL_ADD)
+            each(values, [&](int pack, Pack<float> &residual) {
+                residual = static_cast<const Pack<float> *>(add_norm.before.data)[first + pack];
+            });
+        get_sum(added);
         if (POST && add_norm.branch_norm.weight)
             normalize_sum(added, add_norm.branch_norm,
                           static_cast<const Pack<T> *>(add_norm.beside.data) + first, squares);
@@ -139,6 +151,8 @@ template <typename T, int OWN, bool POST = false> struct RowNorm {
         float total = 0;
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
+            if (own(i) >= packs)
+                break;
             add(values[i], added[i]);
             if (POST)
                 for (float &value : values[i].at)
@@ -147,19 +161,25 @@ template <typename T, int OWN, bool POST = false> struct RowNorm {
         }
 
         float scale = row_scale(total, squares, add_norm.normed.columns, add_norm.norm.epsilon);
+        Normed normed = {};
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             if (own(i) >= packs)
                 break;
-            Pack<T> normed;
-            for (int j = 0; j < PACK; j++)
-                normed.at[j] = T(values[i].at[j] * scale * weights[i].at[j]);
-            take(own(i), normed);
+            auto element = [&](int j) { return values[i].at[j] * scale * weights[i].at[j]; };
+            auto pair = [&](int j) { return make_pair<T>(element(2 * j), element(2 * j + 1)); };
+            reinterpret_cast<uint4 &>(normed.packs[i]) = {pair(0), pair(1), pair(2), pair(3)};
             if (writes) {
                 static_cast<Pack<float> *>(add_norm.after.data)[first + own(i)] = values[i];
-                static_cast<Pack<T> *>(add_norm.normed.data)[first + own(i)] = normed;
+                static_cast<Pack<T> *>(add_norm.normed.data)[first + own(i)] = normed.packs[i];
             }
         }
+        return normed;
+    }
+
+    /* The same where `partial` has been summed. */
+    __device__ __forceinline__ Normed run(int row, bool writes, WarpSquares &squares) const {
+        return run(row, writes, squares, [&](Pack<T>(&sum)[OWN]) { load_partial(row, sum); });
     }
 };
 
@@ -174,9 +194,4 @@ template <typename Body> cudaError_t with_row(Tensor normed, bool has_post, Body
                : own == 2 ? with_own(Constant<2>())
                           : with_own(Constant<GPU_MAX_HIDDEN / NORM_THREADS / PACK>());
     });
-}
-
-/* The same for every AddNorm with such rows. */
-template <typename Body> cudaError_t with_any_row(Tensor normed, Body body) {
-    return with_row(normed, false, body) ?: with_row(normed, true, body);
 }

@@ -50,6 +50,11 @@ __device__ inline uint64_t describe_cores(uint32_t address, int apart) {
     return address % (1 << 18) / 16 | apart / 16 << 16;
 }
 
+/* The same operand, so many bytes on. Nothing carries into the high word. */
+__device__ inline uint64_t moved(uint64_t described, uint32_t bytes) {
+    return described >> 32 << 32 | ((uint32_t)described + bytes / 16);
+}
+
 /* Comes between a thread's own writes to shared memory and the wgmmas that read them. */
 __device__ inline void publish_to_wgmma() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

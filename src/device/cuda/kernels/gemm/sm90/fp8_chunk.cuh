@@ -17,7 +17,7 @@ template <typename T> class Fp8Chunk {
         reader.load_scales(scales, offset, first, column);
     }
 
-    /* `rows` describes the chunk's first 32 columns, and `apart` added to it the next. */
+    /* `rows` describes the chunk's first 32 columns, and the next are `apart` bytes on. */
     template <int N>
     __device__ __forceinline__ void multiply(float (&products)[N][4], uint64_t rows, int apart) {
 #pragma unroll
@@ -27,7 +27,7 @@ template <typename T> class Fp8Chunk {
         begin_wgmmas();
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
-            wgmma_fp8(products, slabs[step / 2].words[step % 2], rows + step * apart, step > 0);
+            wgmma_fp8(products, slabs[step / 2].words[step % 2], moved(rows, step * apart), step > 0);
         commit_wgmmas();
         await_wgmmas<0>();
         pin(products);

@@ -6,7 +6,10 @@
  * turn.
  *
  * Where jobs are many, two blocks form a cluster and each fetches half of the rows for both; that saves
- * power, which is the limit there. Where they are few, each chain is a job of its own (split-K). */
+ * power, which is the limit there. Where they are few, several jobs share out the chains (split-K).
+ *
+ * Where a last turn would leave blocks idle, the last two turns' chunks are shared out evenly (stream-K). One
+ * block then goes on from another's sums, so their order stays what it was. */
 #include "fp8_chunk.cuh"
 
 namespace {
@@ -14,7 +17,8 @@ namespace {
 constexpr int TILES = CONSUMERS / WARP;
 constexpr int WRITERS = WARPGROUP - WARP;
 constexpr int LEAST_ROWS = 32, MOST_ROWS = 256;
-/* A thread has registers for the sums of a chain and the totals of those before it only up to here. */
+/* A thread has registers for the sums of a chain and the totals of those before it only up to here. Beyond,
+ * the totals wait in the scratch. */
 constexpr int MOST_WALKING_ROWS = 128;
 constexpr int ROW_BYTES = SLAB_COLUMNS * sizeof(uint16_t);
 
@@ -56,9 +60,10 @@ struct Plan {
     int groups;
     int cluster; /* blocks, with neighbouring tiles and the same rows */
     int chains;
-    int splits; /* 1, or the chains */
-    int spans;  /* of a cluster's tiles */
-    int jobs;   /* for all clusters */
+    int splits;      /* a divisor of those */
+    int spans;       /* of a cluster's tiles */
+    int jobs;        /* for all clusters */
+    int whole_turns; /* before stream-K begins */
 };
 
 /* Jobs that read the same weights run together. */
@@ -67,17 +72,33 @@ struct Job {
     int number;          /* the same for all splits */
     int first_tile;
     int first_chain, end_chain;
+    int first_column = 0, end_column;
 
-    __device__ Job(const Gemm &gemm, const Plan &plan, int turn) {
-        int index = (turn * gridDim.x + blockIdx.x) / plan.cluster;
+    __device__ Job(const Gemm &gemm, const Plan &plan, int turn) : end_column(gemm.in.columns) {
+        int index = turn < plan.whole_turns ? (turn * gridDim.x + blockIdx.x) / plan.cluster
+                                            : take_share(plan, turn - plan.whole_turns);
         number = index / plan.splits;
         int of_rows = gemm.experts > 0 ? number / plan.spans : number % plan.groups;
         int span = gemm.experts > 0 ? number % plan.spans : number / plan.groups;
         first_tile = (span * plan.cluster + blockIdx.x % plan.cluster) * TILES;
-        first_chain = index % plan.splits;
-        end_chain = plan.splits > 1 ? first_chain + 1 : plan.chains;
+        first_chain = index % plan.splits * (plan.chains / plan.splits);
+        end_chain = first_chain + plan.chains / plan.splits;
         if (index < plan.jobs)
             group = row_group(gemm, of_rows, plan.rows);
+    }
+
+  private:
+    /* Returns the job's index. A cluster takes the pieces of its share backwards, so that the beginning of a
+     * job is done long before the next cluster comes to its end. */
+    __device__ int take_share(const Plan &plan, int piece) {
+        const int clusters = gridDim.x / plan.cluster, own = blockIdx.x / plan.cluster;
+        const int done = plan.whole_turns * clusters, chunks = blocks_for(end_column, CHUNK_COLUMNS);
+        const int all = (plan.jobs - done) * chunks, begin = all * own / clusters,
+                  end = all * (own + 1) / clusters;
+        const int job = (end - 1) / chunks - piece;
+        first_column = max(begin - job * chunks, 0) * CHUNK_COLUMNS;
+        end_column = min((end - job * chunks) * CHUNK_COLUMNS, end_column);
+        return job < begin / chunks ? plan.jobs : done + job;
     }
 };
 
@@ -90,7 +111,7 @@ template <int COLUMNS, typename Visit> __device__ void walk(const Gemm &gemm, co
         if (job.group.count == 0)
             return;
         for (int chain = job.first_chain; chain < job.end_chain; chain++)
-            for (int chunk = chain * CHUNK_COLUMNS; chunk < gemm.in.columns;
+            for (int chunk = job.first_column + chain * CHUNK_COLUMNS; chunk < job.end_column;
                  chunk += plan.chains * CHUNK_COLUMNS)
 #pragma unroll 1
                 for (int column = chunk; column < chunk + CHUNK_COLUMNS; column += COLUMNS)
@@ -175,19 +196,26 @@ template <typename T, typename L> class Consumer {
             Job job(gemm, plan, turn);
             if (job.group.count == 0)
                 return hand_over({0, -1, 0}, [](uint32_t) {});
-            Sums totals = {};
-            if constexpr (ROWS > MOST_WALKING_ROWS) {
-                multiply_chain(totals, job.first_chain);
-            } else {
-                Sums sums = {};
+            Sums totals = {}, apart = {};
+            Sums &sums = ROWS > MOST_WALKING_ROWS ? totals : apart;
+            if (job.first_column > 0)
+                take_over(sums, scratch);
 #pragma unroll 1
-                for (int chain = job.first_chain; chain < job.end_chain; chain++) {
-                    multiply_chain(sums, chain);
+            for (int chain = job.first_chain; chain < job.end_chain; chain++) {
+                multiply_chain(sums, job.first_column + chain * CHUNK_COLUMNS, job.end_column,
+                               job.first_column > 0);
+                if (plan.splits > 1)
+                    store_chain<CONSUMERS>(sums, scratch, job.number, chain, plan.chains);
+                else if constexpr (ROWS > MOST_WALKING_ROWS)
+                    carry(sums, {scratch, (int)blockIdx.x}, chain);
+                else
                     add_chain(totals, sums);
-                }
             }
-            if (plan.splits == 1 ||
-                merge_chains<CONSUMERS>(totals, scratch, job.number, job.first_chain, plan.chains))
+            if (job.end_column < gemm.in.columns)
+                pass_on(totals, scratch);
+            else if (plan.splits == 1 ||
+                     merge_chains<CONSUMERS>(totals, scratch, job.number, job.end_chain - job.first_chain,
+                                             plan.chains))
                 finish(job, totals);
         }
     }
@@ -200,6 +228,35 @@ template <typename T, typename L> class Consumer {
     const int tile = warp_index();
     const TileReader<T, W> reader = {plan.boxes, shared_address(shared.slots[0].weights), tile};
     Cursor at, result;
+
+    /* Makes a chain's sums the totals so far. */
+    __device__ __forceinline__ void carry(Sums &sums, StoredSums<CONSUMERS, ROWS / 8> earlier, int chain) {
+        if (chain > 0)
+            earlier.add_to(sums);
+        if (chain + 1 < plan.chains)
+            earlier.store(sums);
+    }
+
+    /* To the next cluster's block, which cannot have started before this one. */
+    __device__ __forceinline__ void pass_on(const Sums &sums, SplitScratch scratch) {
+        StoredSums<CONSUMERS, ROWS / 8>(scratch, blockIdx.x).store(sums);
+        meet(CONSUMERS);
+        if (threadIdx.x == 0)
+            asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(scratch.arrivals + blockIdx.x), "r"(1)
+                         : "memory");
+    }
+
+    /* Into zeroes. */
+    __device__ __forceinline__ void take_over(Sums &sums, SplitScratch scratch) {
+        unsigned *flag = scratch.arrivals + blockIdx.x - plan.cluster;
+        if (threadIdx.x == 0) {
+            for (unsigned seen = 0; !seen;)
+                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+            *flag = 0;
+        }
+        meet(CONSUMERS);
+        StoredSums<CONSUMERS, ROWS / 8>(scratch, blockIdx.x - plan.cluster).add_to(sums);
+    }
 
     /* Both blocks of a cluster write into a slot, so both hear that it is free. */
     __device__ void release(int slot) {
@@ -224,9 +281,9 @@ template <typename T, typename L> class Consumer {
 
     /* Half a slab is dequantised while wgmma works on the half before. Two
      * sets of registers take turns with the weights, one for each slab of a chunk. */
-    __device__ __forceinline__ void dequantise_and_multiply(Sums &sums, int chain) {
+    __device__ __forceinline__ void dequantise_and_multiply(Sums &sums, int chunk, int end, bool goes_on) {
         constexpr int STEPS = SLAB_STEPS / 2;
-        int chunk = chain * CHUNK_COLUMNS, previous = -1; /* the slot whose last wgmmas are still running */
+        int previous = -1; /* the slot whose last wgmmas are still running */
         Slab<T, W> weights[2];
         load(weights[0], chunk, 0);
         pin(sums);
@@ -243,7 +300,7 @@ template <typename T, typename L> class Consumer {
 #pragma unroll
                     for (int i = 0; i < STEPS; i++)
                         pin(operands[i] = weights[slab].step(step + i));
-                    bool adds = slab + step > 0 || previous >= 0;
+                    bool adds = slab + step > 0 || previous >= 0 || goes_on;
                     if (step == SLAB_STEPS - STEPS) { /* the slab before this one is done */
                         if (slab % L::SLABS == 0 && (slab > 0 || previous >= 0))
                             release(previous);
@@ -253,7 +310,7 @@ template <typename T, typename L> class Consumer {
                         }
                         if (slab == 0)
                             load(weights[1], chunk, 1);
-                        else if (next_chunk < gemm.in.columns)
+                        else if (next_chunk < end)
                             load(weights[0], next_chunk, 0);
                     }
                     begin_wgmmas();
@@ -265,27 +322,27 @@ template <typename T, typename L> class Consumer {
                 }
             }
             chunk = next_chunk;
-        } while (chunk < gemm.in.columns);
+        } while (chunk < end);
         await_wgmmas<0>();
         pin(sums);
         release(previous);
     }
 
     /* While one warpgroup adds a chunk's products to its sums, the other has the tensor cores. */
-    __device__ __forceinline__ void multiply_fp8(Sums &sums, int chain) {
+    __device__ __forceinline__ void multiply_fp8(Sums &sums, int column, int end, bool goes_on) {
         constexpr int PIECE = ROWS < 128 ? ROWS : 128; /* rows, for which there are registers */
         float products[PIECE / 8][4] = {};
-        clear(sums);
+        if (!goes_on)
+            clear(sums);
 #pragma unroll 1
-        for (int column = chain * CHUNK_COLUMNS; column < gemm.in.columns;
-             column += plan.chains * CHUNK_COLUMNS, at.advance(shared.SLOTS)) {
+        for (; column < end; column += plan.chains * CHUNK_COLUMNS, at.advance(shared.SLOTS)) {
             uint64_t rows = describe(shared_address(shared.slots[at.slot].rows), ATOM_BYTES);
             Fp8Chunk<T> chunk;
             shared.filled[at.slot].await(at.phase);
             chunk.load(reader, at.slot * sizeof shared.slots[0], column, 0);
 #pragma unroll
             for (int first = 0; first < ROWS; first += PIECE) {
-                chunk.multiply(products, rows + first * ROW_BYTES / 16, 2);
+                chunk.multiply(products, moved(rows, first * ROW_BYTES), 32);
                 if (first + PIECE == ROWS)
                     release(at.slot);
                 chunk.add(sums + first / 8, products);
@@ -293,11 +350,12 @@ template <typename T, typename L> class Consumer {
         }
     }
 
-    __device__ __forceinline__ void multiply_chain(Sums &sums, int chain) {
+    /* A chain's chunks from column `first` on. Unless it `goes_on`, the sums begin at zero. */
+    __device__ __forceinline__ void multiply_chain(Sums &sums, int first, int end, bool goes_on) {
         if constexpr (L::FP8)
-            multiply_fp8(sums, chain);
+            multiply_fp8(sums, first, end, goes_on);
         else
-            dequantise_and_multiply(sums, chain);
+            dequantise_and_multiply(sums, first, end, goes_on);
     }
 
     template <typename Fill> __device__ __forceinline__ void hand_over(int3 place, Fill fill) {
@@ -347,21 +405,15 @@ template <typename T, typename L> class Consumer {
     }
 };
 
-__device__ void meet_cluster() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 template <typename T, typename L>
 __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
     gemm_wgmma(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm, SplitScratch scratch) {
     auto &shared = shared_as<Shared<L>>();
-    if (threadIdx.x < shared.SLOTS) {
-        shared.filled[threadIdx.x].init(1);
-        shared.emptied[threadIdx.x].init(plan.cluster * TILES);
-        if (threadIdx.x < shared.RESULTS) {
-            shared.handed[threadIdx.x].init(CONSUMERS);
-            shared.written[threadIdx.x].init(WRITERS);
-        }
+    if (threadIdx.x == 0) {
+        init_barriers(shared.filled, 1);
+        init_barriers(shared.emptied, plan.cluster * TILES);
+        init_barriers(shared.handed, CONSUMERS);
+        init_barriers(shared.written, WRITERS);
         publish_barriers();
     } else if (threadIdx.x == CONSUMERS) {
         prefetch_map(plan.maps.elements);
@@ -396,8 +448,19 @@ int duration(const Gemm &gemm, const Plan &plan, int multiprocessors) {
     int rows = gemm.weight.takes_fp8 ? plan.rows / 2 : plan.rows; /* in 16 bits, that cost as much */
     int bytes = elements_size(gemm.weight.type, 2 * TILES * BAND_ROWS * CHUNK_COLUMNS) + 2 * rows * ROW_BYTES;
     int chunk = max(max(7 * rows + 250, bytes / 55), 500);
-    int merging = plan.splits > 1 ? 3000 + 8 * (plan.splits + 1) * plan.rows : 0;
+    int merging = plan.splits > 1 ? 3000 + 8 * (plan.chains + plan.chains / plan.splits) * plan.rows
+                  : plan.rows > MOST_WALKING_ROWS ? 4500 * (plan.chains - 1)
+                                                  : 0;
     return blocks_for(plan.jobs, multiprocessors) * (chunks * chunk + 500 + merging) + 6 * plan.rows;
+}
+
+int count_whole_turns(const Gemm &gemm, const Plan &plan, int multiprocessors) {
+    int passing = gemm.weight.takes_fp8 ? 8 : 4; /* chunks, that cost as much as passing sums on */
+    int clusters = multiprocessors / plan.cluster, idle = -plan.jobs % clusters + clusters;
+    bool gains = plan.jobs > clusters && idle < clusters &&
+                 idle * blocks_for(gemm.in.columns, CHUNK_COLUMNS) > passing * clusters;
+    return gains && plan.chains == 1 && gemm.experts == 0 && plan.rows >= 128 ? plan.jobs / clusters - 1
+                                                                              : INT32_MAX;
 }
 
 Plan choose_plan(const Gemm &gemm, int multiprocessors) {
@@ -406,13 +469,12 @@ Plan choose_plan(const Gemm &gemm, int multiprocessors) {
     plan.spans = blocks_for(tile_count(gemm), TILES);
     int shortest = INT32_MAX;
     for (plan.rows = LEAST_ROWS; plan.rows <= MOST_ROWS; plan.rows *= 2) {
-        for (int splits : {1, plan.chains}) {
-            plan.splits = splits;
+        for (plan.splits = 1; plan.splits <= plan.chains; plan.splits++) {
             plan.groups = group_count(gemm, plan.rows);
-            plan.jobs = plan.spans * plan.groups * splits;
-            size_t scratch = (size_t)plan.jobs * plan.rows * 2 * TILES * BAND_ROWS * sizeof(float);
-            bool fits = splits > 1 ? scratch <= SPLIT_SCRATCH_BYTES
-                                   : plan.chains == 1 || plan.rows <= MOST_WALKING_ROWS;
+            plan.jobs = plan.spans * plan.groups * plan.splits;
+            size_t stored = plan.splits > 1 ? plan.spans * plan.groups * plan.chains : multiprocessors;
+            bool fits = plan.chains % plan.splits == 0 &&
+                        stored * plan.rows * 2 * TILES * BAND_ROWS * sizeof(float) <= SPLIT_SCRATCH_BYTES;
             if (!fits || (gemm.experts > 0 && plan.rows != gemm.routes.group_rows))
                 continue;
             int cycles = duration(gemm, plan, multiprocessors);
@@ -426,6 +488,7 @@ Plan choose_plan(const Gemm &gemm, int multiprocessors) {
     best.spans = blocks_for(best.spans, best.cluster);
     best.jobs = best.spans * best.groups * best.splits;
     best.fetched_rows = best.cluster == 2 ? best.rows : min(best.rows, gemm.in.rows);
+    best.whole_turns = count_whole_turns(gemm, best, multiprocessors);
     return best;
 }
 

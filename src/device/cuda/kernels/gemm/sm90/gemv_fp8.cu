@@ -11,13 +11,13 @@ namespace {
 
 constexpr int WARPGROUPS = NORM_THREADS / WARPGROUP, GROUP_TILES = WARPGROUP / WARP;
 static_assert(FP8_MAX_CHAINS <= WARPGROUPS);
-static_assert(GEMV_NORM_MAX_ROWS <= 8, "only the kernel with N = 1 makes rows");
+static_assert(GEMV_NORM_MAX_ROWS == 2, "the kernel with N = 1 makes one row or two");
 
 /* It is followed by the slots, each of activations and then weights, by made rows, and by the chains' sums.
  */
 struct alignas(ATOM_BYTES) Header {
-    Barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
-    float squares[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
+    Pipeline pipeline;
+    WarpSquares squares[GEMV_NORM_MAX_ROWS];
     uint32_t maxima[GEMV_NORM_MAX_ROWS][CONSUMER_WARPS];
     float scales[GEMV_NORM_MAX_ROWS];
 };
@@ -28,39 +28,11 @@ struct Plan : GemvPlan {
     int rows_bytes; /* of a slot; 0 where the block makes its rows */
 };
 
-__device__ void feed(const Gemm &gemm, const Plan &plan, Header &header) {
-    auto for_each_stage = [&](auto visit) {
-        for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x)
-            for (int column = 0; column < gemm.in.columns; column += plan.stage_columns)
-                if (!visit(Job(gemm, plan, index), column))
-                    return;
-    };
-    auto address_of = [&](int slot) { return shared_address(&header + 1) + slot * plan.slot_bytes; };
-    auto fetch_weights = [&](const Job &job, int column, int slot) {
-        arrive_expecting(header.filled[slot], plan.boxes.bytes(job.tiles) + plan.rows_bytes);
-        plan.boxes.tma<8>(plan.maps[plan.tiles - job.tiles], address_of(slot) + plan.rows_bytes,
-                          band_of(gemm, 0, job.first_tile, 0), band_of(gemm, 0, job.first_tile, 1), column,
-                          header.filled[slot], cache_policy(true));
-    };
-    int early = 0;
-    for_each_stage([&](const Job &job, int column) {
-        if (plan.rows_bytes == 0 && early >= FIRST_SLOTS)
-            header.filled[early - FIRST_SLOTS].await(0);
-        fetch_weights(job, column, early);
-        return ++early < plan.slots;
-    });
-    wait_for_previous();
-    Cursor at;
-    for_each_stage([&](const Job &job, int column) {
-        if (early-- <= 0) {
-            header.emptied[at.slot].await(at.phase - 1);
-            fetch_weights(job, column, at.slot);
-        }
-        if (plan.rows_bytes > 0)
-            tma_load(address_of(at.slot), plan.in, {0, column / CHUNK_COLUMNS}, header.filled[at.slot],
-                     cache_policy(false));
-        at.advance(plan.slots);
-        return true;
+__device__ void feed_rows(const Gemm &gemm, const Plan &plan, Header &header) {
+    header.pipeline.feed_rows(gemm, plan, [&](const Job &, int column, int slot, int) {
+        arrive_expecting(header.pipeline.has_rows[slot], plan.rows_bytes);
+        tma_load(shared_address(&header + 1) + slot * plan.slot_bytes, plan.in, {0, column / CHUNK_COLUMNS},
+                 header.pipeline.has_rows[slot], cache_policy(false));
     });
 }
 
@@ -86,30 +58,15 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
         wait_for_previous();
 #pragma unroll 1
         for (int row = 0; row < plan.rows; row++) {
-            Pack<T> first = {}, second = {};
-            norm.run(
-                row, writes_norm(), header.squares[row], [&](int pack) { return norm.partial(row, pack); },
-                [&](int pack, Pack<T> normed) {
-                    /* Whole, or each element would take a register. */
-                    const uint4 bits = reinterpret_cast<uint4 &>(normed);
-                    if (pack == (int)threadIdx.x)
-                        reinterpret_cast<uint4 &>(first) = bits;
-                    else
-                        reinterpret_cast<uint4 &>(second) = bits;
-                });
-            auto each = [&](auto visit) {
-                if (norm.own(0) < packs)
-                    visit(norm.own(0), first);
-                if (norm.own(1) < packs)
-                    visit(norm.own(1), second);
-            };
+            const auto normed = norm.run(row, writes_norm(), header.squares[row]);
+            auto each = [&](auto visit) { norm.each(normed.packs, visit); };
             end_row(row, quantise_row<T>(header.maxima[row], each, take_for(row)));
         }
     } else {
         wait_for_previous();
 #pragma unroll 1
         for (int row = 0; row < plan.rows; row++)
-            end_row(row, quantise_row<T>(header.maxima[row], gemm.in, row, take_for(row)));
+            end_row(row, quantise_row<T>(header.maxima[row], StoredRow<T>(gemm.in, row), take_for(row)));
     }
     publish_to_wgmma();
     meet(NORM_THREADS);
@@ -128,39 +85,39 @@ __device__ void add_chains(float (&sums)[N][4], const Plan &plan, Header &header
     meet(plan.warps * WARP, 2); /* the next job may overwrite them */
 }
 
-template <typename T, int N>
+/* MADE is the number of rows that the block has made, if it has. */
+template <typename T, int N, int MADE>
 __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int warp) {
     const int chain = warp / GROUP_TILES % plan.chains;
     const int tile = warp / GROUP_TILES / plan.chains * GROUP_TILES + warp % GROUP_TILES;
     const uint32_t slots = shared_address(&header + 1);
     const TileReader<T, TYPE_FP8> reader(plan.boxes, slots + plan.rows_bytes, min(tile, plan.tiles - 1));
-    const bool are_made = N == 1 && plan.rows_bytes == 0;
-    const uint64_t rows = are_made
-                              ? describe_cores(shared_address(&header) + plan.made_offset, 16 * plan.rows)
-                              : describe(slots, ATOM_BYTES);
+    const uint64_t rows = MADE ? describe_cores(shared_address(&header) + plan.made_offset, 16 * MADE)
+                               : describe(slots, ATOM_BYTES);
+    const Strides strides(gemm, plan);
     Cursor at;
     for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x) {
         const Job job(gemm, plan, index);
         float sums[N][4] = {}, products[N][4] = {};
 #pragma unroll 1
-        for (int first = 0; first < gemm.in.columns; first += plan.stage_columns, at.advance(plan.slots)) {
-            uint32_t offset = at.slot * plan.slot_bytes;
-            int end = min(plan.stage_columns, gemm.in.columns - first);
-            header.filled[at.slot].await(at.phase);
+        for (int first = 0; first < strides.columns; first += strides.stage, at.advance(strides.slots)) {
+            uint32_t offset = at.slot * strides.slot_bytes;
+            int end = min(strides.stage, strides.columns - first);
+            header.pipeline.await(at, !MADE);
 #pragma unroll 1
-            for (int column = chain * CHUNK_COLUMNS; column < end; column += plan.chains * CHUNK_COLUMNS) {
+            for (int column = chain * CHUNK_COLUMNS; column < end; column += strides.chain) {
                 Fp8Chunk<T> chunk;
                 chunk.load(reader, offset, first, column);
-                uint32_t along = are_made ? (first + column) * plan.rows : offset + column * 8 * N;
-                chunk.multiply(products, rows + along / 16, are_made ? 2 * plan.rows : 2);
+                uint32_t along = MADE ? (first + column) * MADE : offset + column * 8 * N;
+                chunk.multiply(products, moved(rows, along), MADE ? 32 * MADE : 32);
                 chunk.add(sums, products);
             }
-            header.emptied[at.slot].arrive_as_warp();
+            header.pipeline.emptied[at.slot].arrive_as_warp();
         }
         if (plan.chains > 1)
             add_chains(sums, plan, header, chain);
         if (chain == 0 && tile < job.tiles) {
-            scale_rows(sums, are_made ? header.scales : gemm.fp8.scales, plan.rows);
+            scale_rows(sums, MADE ? header.scales : gemm.fp8.scales, plan.rows);
             LaneEpilogue(gemm, 0, job.first_tile + tile).store<T>(gemm, sums, 0, plan.rows);
         }
     }
@@ -171,38 +128,35 @@ template <typename T, int N>
 __global__ void __launch_bounds__(1024, 1)
     gemv_fp8(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {
     Header &header = shared_as<Header>();
-    if (threadIdx.x < MOST_SLOTS) {
-        header.filled[threadIdx.x].init(1);
-        header.emptied[threadIdx.x].init(plan.warps);
-        publish_barriers();
-    } else if (threadIdx.x == NORM_THREADS) {
-        for (const WeightMaps &maps : plan.maps) {
-            prefetch_map(maps.elements);
-            prefetch_map(maps.scales);
-        }
-    }
+    header.pipeline.init(1, plan.warps, true);
+    if (threadIdx.x == NORM_THREADS)
+        plan.prefetch_maps<8>();
+    else if (threadIdx.x == NORM_THREADS + WARP)
+        prefetch_map(plan.in);
     __syncthreads();
     let_next_start();
     const int warp = warp_index();
     if (threadIdx.x == NORM_THREADS)
-        feed(gemm, plan, header);
+        header.pipeline.feed_weights_by_tma<8>(gemm, plan, shared_address(&header + 1) + plan.rows_bytes);
+    else if (threadIdx.x == NORM_THREADS + WARP)
+        feed_rows(gemm, plan, header);
     if (N == 1 && warp < CONSUMER_WARPS && plan.rows_bytes == 0)
         make_rows<T>(gemm, plan, header);
-    if (warp < plan.warps)
-        consume<T, N>(gemm, plan, header, warp);
+    if (warp >= plan.warps)
+        return;
+    if (N > 1 || plan.rows_bytes > 0)
+        consume<T, N, 0>(gemm, plan, header, warp);
+    else if (plan.rows == 1)
+        consume<T, N, 1>(gemm, plan, header, warp);
+    else
+        consume<T, N, GEMV_NORM_MAX_ROWS>(gemm, plan, header, warp);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(NORM_THREADS) quantise(const __grid_constant__ Tensor in, Fp8Rows fp8) {
-    __shared__ uint32_t maxima[NORM_THREADS / WARP];
     let_next_start();
     wait_for_previous();
-    uint2 *out = reinterpret_cast<uint2 *>(fp8.elements + (size_t)blockIdx.x * fp8_pitch(in.columns));
-    float scale = quantise_row<T>(maxima, in, blockIdx.x, [&](int pack, uint2 bytes) { out[pack] = bytes; });
-    if (int pack = in.columns / PACK + threadIdx.x; pack < fp8_pitch(in.columns) / PACK)
-        out[pack] = {};
-    if (threadIdx.x == 0)
-        fp8.scales[blockIdx.x] = scale;
+    quantise_into<T>(fp8, in.columns, StoredRow<T>(in, blockIdx.x));
 }
 
 /* Returns the size of a block's shared memory. */
@@ -217,9 +171,11 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     const int sums_bytes = plan.chains > 1 ? plan.warps * WARP * eights * sizeof(float4) : 0;
     const int fixed_bytes = sizeof(Header) + made_bytes + sums_bytes, room = USUAL_PART - fixed_bytes;
 
-    /* The largest stage that leaves a slot to spare, and then stages of one size. */
+    /* The largest stage that leaves a slot to spare, unless that is a lone chunk, and then stages of one
+     * size. */
     int chunk_bytes = plan.tiles * 2 * (band_bytes(8, CHUNK_COLUMNS) + BAND_SCALE_BYTES) + chunk_rows_bytes;
-    int most = min(room / (LEAST_SLOTS + 1) / chunk_bytes, BOX_BYTES / band_bytes(8, CHUNK_COLUMNS));
+    int most = min(max(room / (LEAST_SLOTS + 1) / chunk_bytes, min(room / LEAST_SLOTS / chunk_bytes, 2)),
+                   BOX_BYTES / band_bytes(8, CHUNK_COLUMNS));
     int chain_chunks = blocks_for(blocks_for(gemm.in.columns, CHUNK_COLUMNS), plan.chains);
     int chunks = plan.chains * blocks_for(chain_chunks, blocks_for(chain_chunks, max(most / plan.chains, 1)));
     plan.stage_columns = chunks * CHUNK_COLUMNS;
@@ -227,6 +183,7 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     plan.rows_bytes = chunks * chunk_rows_bytes;
     plan.slot_bytes = blocks_for(plan.rows_bytes + plan.boxes.size(), ATOM_BYTES) * ATOM_BYTES;
     plan.slots = min(max(room / plan.slot_bytes, LEAST_SLOTS), MOST_SLOTS);
+    plan.pace = pace_for(plan, gemm, makes_rows);
     plan.made_offset = sizeof(Header) + plan.slots * plan.slot_bytes;
     plan.sums_offset = plan.made_offset + made_bytes;
     return max(plan.sums_offset + sums_bytes, HALF);
@@ -237,7 +194,7 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
 cudaError_t prepare_gemv_fp8(DataType type, DataType, Hardware hardware) {
     return with_type(type, [&](auto element) {
         using T = decltype(element);
-        return allow_most_shared(gemv_fp8<T, 1>, hardware) ?: allow_most_shared(gemv_fp8<T, 2>, hardware) ?: load_now(quantise<T>);
+        return allow_shared(gemv_fp8<T, 1>, hardware.max_shared_bytes) ?: allow_shared(gemv_fp8<T, 2>, hardware.max_shared_bytes) ?: load_now(quantise<T>);
     });
 }
 
@@ -252,7 +209,8 @@ cudaError_t launch_gemv_fp8(Launch launch, Gemm gemm) {
                      {pitch / CHUNK_COLUMNS, CHUNK_COLUMNS, plan.stage_columns / CHUNK_COLUMNS}},
                     true))
         return cudaErrorInvalidValue;
-    Shape shape = {dim3(min(plan.jobs, hardware.multiprocessors)), NORM_THREADS + WARP, shared_bytes};
+    Shape shape = {dim3(min(plan.jobs, hardware.multiprocessors)),
+                   NORM_THREADS + (plan.rows_bytes > 0 ? 2 : 1) * WARP, shared_bytes};
     return with_type(gemm.in.type, [&](auto element) {
         using T = decltype(element);
         return enqueue(launch, shape, plan.rows > 8 ? gemv_fp8<T, 2> : gemv_fp8<T, 1>, plan, gemm);
