@@ -32,13 +32,13 @@ static Division division_of(const Gpu *gpu, int index, ListKind kind) {
     };
 }
 
-static bool has_prefill_kernel(AttentionShape shape) {
-    return shape.head_size <= PREFILL_MAX_HEAD_SIZE;
+static bool has_prefill_kernel(const Division *division) {
+    return attention_has_prefill(division->gpu->hardware, division->shape.head_size);
 }
 
 /* Whether so many rows of one prompt go to a prefill kernel. */
 static bool suit_prefill(const Division *division, int rows) {
-    return has_prefill_kernel(division->shape) && rows * division->group_heads > SHORT_QUERIES;
+    return has_prefill_kernel(division) && rows * division->group_heads > SHORT_QUERIES;
 }
 
 /* How many entries a step of this many rows can fill. */
@@ -48,8 +48,7 @@ static int most_entries(const Division *division, int rows, StepKind kind) {
         return kind == STEP_MIXED && suit_prefill(division, rows) ? whole + division->spare_parts : 0;
     int singles = MIN(rows, division->gpu->options.limits.sequences) *
                   (int)divide_up(division->group_heads, DECODE_QUERIES);
-    int chunks =
-        has_prefill_kernel(division->shape) ? STEP_MAX_PREFILLS * SHORT_QUERIES / DECODE_QUERIES : whole;
+    int chunks = has_prefill_kernel(division) ? STEP_MAX_PREFILLS * SHORT_QUERIES / DECODE_QUERIES : whole;
     int round_rows = STEP_MAX_ROUNDS * (MAX_DRAFTS + 1); /* in a drafter's blocks */
     int rounds = MIN(rows, round_rows) * division->group_heads / DECODE_QUERIES;
     return singles + (kind == STEP_MIXED ? chunks + rounds : 0) + division->spare_parts;
@@ -95,7 +94,10 @@ static int cut_context(const Division *division, Context context, int parts, Att
     int count = 1;
     work[0] = whole;
     for (int part = 1; part < parts; part++) {
-        Segment first = segment_at(context.begin + (int)((int64_t)units * part / parts) * SHORTEST_SEGMENT);
+        int even = context.begin + (int)((int64_t)units * part / parts) * SHORTEST_SEGMENT;
+        Segment first = segment_at(even);
+        if (even - first.begin > first.end - even && first.end < context.end)
+            first = segment_at(first.end);
         if (first.begin <= MAX(work[count - 1].first_key, context.begin) || last - first.index + 2 > room)
             continue;
         work[count - 1].end_key = first.begin;
@@ -153,6 +155,10 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
     Gpu *gpu = gpu_of(device);
     Attend attend = {out, qkv, *attention, .score_scale = (float)M_LOG2E * attention_score_scale(attention),
                      .stores = kind == STEP_DECODE && !attention->only_reads};
+    if (!attend.stores)
+        LAUNCH(gpu, rope_store, qkv, attention_to_store(attention));
+    if (attention->only_stores)
+        return;
     int shape =
         find_attention(&gpu->options.limits, (AttentionShape){attention->heads, attention->kv_heads,
                                                               attention->head_size, attention->window});
@@ -161,10 +167,7 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
                     MAX_ATTENTION_SHAPES);
         return;
     }
-    gpu->has_gap = false;
-    if (!attend.stores)
-        LAUNCH(gpu, rope_store, qkv, attention_to_store(attention));
-    for (ListKind list = 0; !attention->only_stores && list < LIST_KINDS; list++) {
+    for (ListKind list = 0; list < LIST_KINDS; list++) {
         const Division division = division_of(gpu, shape, list);
         attend.work = gpu->attention_work + gpu->lists[shape][list].first;
         attend.work_count = most_entries(&division, out.rows, kind);
@@ -180,7 +183,8 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
 static bool load_kernels(Gpu *gpu, int head_size) {
     Device *device = &gpu->device;
     bool has_fp8_cache = gpu->options.limits.has_fp8_cache;
-    cudaError_t status = prepare_attention_mma(device->activation_type, has_fp8_cache, head_size);
+    cudaError_t status =
+        prepare_attention_mma(device->activation_type, has_fp8_cache, head_size, gpu->hardware);
     if (status == cudaErrorNotSupported)
         device_fail(
             device, ERROR_INVALID, "the model's head size is %d, and the GPU kernels take %s", head_size,

@@ -10,9 +10,9 @@
 #include "device/cuda/kernels/launch.h"
 
 enum {
-    DECODE_QUERIES = 16,         /* in one block */
-    PREFILL_THREADS = 256,       /* that hold results */
-    PREFILL_MAX_HEAD_SIZE = 256, /* the decode kernel takes prompts for larger heads */
+    DECODE_QUERIES = 16,              /* in one block */
+    PREFILL_THREADS = 256,            /* that hold results */
+    PREFILL_SHARED_BYTES = 176 << 10, /* for heads of 512; the others need no more than any GPU has */
 };
 
 /* The first position that one sees. */
@@ -20,9 +20,9 @@ NUMERICS_FUNCTION int first_seen(int position, int window) {
     return window > 0 && position >= window ? position + 1 - window : 0;
 }
 
-/* In one block. Two sets of warps share the columns of the largest heads. */
+/* In one block. Sets of warps share the columns of large heads, 128 for each. */
 NUMERICS_FUNCTION int prefill_queries(int head_size) {
-    return head_size > 128 ? 64 : 128;
+    return head_size > 128 ? 128 * 128 / head_size : 128;
 }
 
 /* What one segment gives one query: its weighted values, then its largest score and its weights' total. */
@@ -69,8 +69,14 @@ typedef struct Attend {
  */
 LAUNCHER cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 
+/* Otherwise the decode kernel takes prompts too. */
+static inline bool attention_has_prefill(Hardware hardware, int head_size) {
+    return head_size <= 256 || hardware.max_shared_bytes >= PREFILL_SHARED_BYTES;
+}
+
 /* cudaErrorNotSupported if there is no kernel for such heads. */
-LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size);
+LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size,
+                                           Hardware hardware);
 LAUNCHER cudaError_t launch_attend_decode(Launch launch, Attend attend);
 LAUNCHER cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend);
 

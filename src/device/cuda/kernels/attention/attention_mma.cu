@@ -25,7 +25,7 @@ template <typename T, typename C, int D>
 __global__ void __launch_bounds__(PREFILL_THREADS)
     attend_prefill(const __grid_constant__ Attend attend, const Step *step, SplitScratch scratch) {
     using Own = PrefillWarps<T, C, D>;
-    static_assert(Own::THREADS == PREFILL_THREADS);
+    static_assert(Own::THREADS == PREFILL_THREADS && sizeof(typename Own::Shared) <= PREFILL_SHARED_BYTES);
     let_next_start();
     const Queries<T> queries = {attend, step};
     if (queries.count == 0)
@@ -126,29 +126,27 @@ __device__ void turn_row(const Queries<T> &queries, bool stores, DecodeWarps<T, 
     const StepToken *token = &queries.step->tokens[queries.first_row];
     int warp = warp_index(), kv_index = token->kv_index[attention.group];
     HeadKind kind = warp == 0 ? HEAD_KEY : HEAD_VALUE;
-    const Rope<T, D> rope(attention, HEAD_QUERY, token);
-    const Rope<T, D> kv_rope(attention, kind, token);
+    const typename Rope<T, D>::Norm norm(attention, HEAD_QUERY), kv_norm(attention, kind);
+    const Rope<T, D> rope(attention, token);
     const T *first = queries.source(0);
-    warps.start_fetching();
+    const T *own = head_in<T>(queries.attend.qkv, attention, queries.first_row, kind, blockIdx.x);
     wait_for_previous();
 
-    typename Rope<T, D>::Head heads[OWN] = {};
-    auto fresh = kv_rope.load(head_in<T>(queries.attend.qkv, attention, queries.first_row, kind, blockIdx.x));
+    typename Rope<T, D>::Head heads[OWN] = {}, fresh = rope.load(attention, own);
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         if (warp + i * WARPS < queries.count)
-            heads[i] = rope.load(first + (warp + i * WARPS) * D);
+            heads[i] = rope.load(attention, first + (warp + i * WARPS) * D);
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
         if (warp + i * WARPS >= queries.count)
             break;
-        rope.turn(heads[i]);
-        heads[i].store(warps.shared.queries[warp + i * WARPS]);
+        rope.turn(heads[i], HEAD_QUERY, norm).store(warps.shared.queries[warp + i * WARPS]);
     }
     if (stores && warp < 2) {
-        kv_rope.turn(fresh);
-        fresh.store(warps.shared.fresh[warp]);
-        fresh.store(cache_entry<C>(attention, kv_index, kind, blockIdx.x));
+        const auto turned = rope.turn(fresh, kind, kv_norm);
+        turned.store(warps.shared.fresh[warp]);
+        turned.store(cache_entry<C>(attention, kv_index, kind, blockIdx.x));
     }
 }
 
@@ -166,13 +164,13 @@ __global__ void __launch_bounds__(DecodeWarps<T, C, D>::THREADS, D > 256 ? 2 : 3
     const DecodePartials<D> partials = {part.partials(scratch), queries.count};
 
     Own warps(queries, part.walk, {seen.begin, seen.end - attend.stores});
-    if (attend.stores) {
-        turn_row(queries, part.walk.begin < seen.end && part.walk.end == seen.end, warps);
-    } else {
+    if (!attend.stores)
         wait_for_previous();
-        warps.start_fetching();
+    warps.start_fetching();
+    if (attend.stores)
+        turn_row(queries, part.walk.begin < seen.end && part.walk.end == seen.end, warps);
+    else
         warps.load_queries();
-    }
     auto folded = walk_part(warps, part, attend.stores ? seen.end - 1 : -1,
                             [&](int index, const auto &weights, const auto &outputs) {
                                 partials.store(index, warps.first_column, weights, outputs);
@@ -197,10 +195,9 @@ cudaError_t with_kernel(bool decodes, DataType type, bool has_fp8_cache, int hea
         using T = decltype(element);
         using C = decltype(cached);
         constexpr int D = decltype(size)::value;
-        if constexpr (D <= PREFILL_MAX_HEAD_SIZE)
-            if (!decodes)
-                return body(attend_prefill<T, C, D>, PREFILL_THREADS,
-                            sizeof(typename PrefillWarps<T, C, D>::Shared));
+        if (!decodes)
+            return body(attend_prefill<T, C, D>, PREFILL_THREADS,
+                        sizeof(typename PrefillWarps<T, C, D>::Shared));
         using Own = DecodeWarps<T, C, D>;
         return body(attend_decode<T, C, D>, Own::THREADS, sizeof(typename Own::Shared));
     });
@@ -218,10 +215,12 @@ cudaError_t launch_attend(bool decodes, Launch launch, const Attend &attend) {
 
 } // namespace
 
-cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size) {
+cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size, Hardware hardware) {
     auto prepare = [](auto kernel, int, size_t bytes) { return allow_shared(kernel, bytes); };
-    return with_kernel(true, type, has_fp8_cache, head_size, prepare)
-               ?: with_kernel(false, type, has_fp8_cache, head_size, prepare);
+    cudaError_t status = with_kernel(true, type, has_fp8_cache, head_size, prepare);
+    if (attention_has_prefill(hardware, head_size))
+        status = status ?: with_kernel(false, type, has_fp8_cache, head_size, prepare);
+    return status;
 }
 
 cudaError_t launch_attend_decode(Launch launch, Attend attend) {

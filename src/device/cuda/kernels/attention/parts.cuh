@@ -5,39 +5,42 @@
 
 #include "queries.cuh"
 
-/* This block's. */
+/* This block's. It copies what it needs, since a load after the PDL wait would queue behind the next kernel's
+ * weights. */
 struct Part {
-    const AttentionWork *work;
+    const int number, count, second_segment;
+    const size_t first_float;
     Span walk; /* begins a block of keys; it may be empty where the host knew only a bound of the length */
     int partial_count;
 
-    __device__ Part(const AttentionWork *own, Span seen, int block_keys)
-        : work(own), walk{max(own->first_key, seen.begin / block_keys * block_keys),
-                          min(own->end_key, seen.end)},
+    __device__ Part(const AttentionWork *work, Span seen, int block_keys)
+        : number(work->part), count(work->part_count), second_segment(work->second_segment),
+          first_float(work->first_float + (size_t)blockIdx.x * work->head_floats),
+          walk{max(work->first_key, seen.begin / block_keys * block_keys), min(work->end_key, seen.end)},
           partial_count(max(partial_of(seen.end - 1) + 1, 1)) {
     }
 
     __device__ bool is_first() const {
-        return work->part == 0;
+        return number == 0;
     }
 
     __device__ bool is_whole() const {
-        return work->part_count == 1;
+        return count == 1;
     }
 
     /* Of the segment at a position in a later part. */
     __device__ int partial_of(int position) const {
-        return segment_at(position).index - work->second_segment + 1;
+        return segment_at(position).index - second_segment + 1;
     }
 
     /* This KV head's. */
     __device__ float *partials(SplitScratch scratch) const {
-        return scratch.partials + work->first_float + (size_t)blockIdx.x * work->head_floats;
+        return scratch.partials + first_float;
     }
 
     __device__ bool is_last_to_finish(int threads, SplitScratch scratch) const {
-        unsigned *arrivals = scratch.arrivals + (blockIdx.y - work->part) * gridDim.x + blockIdx.x;
-        return arrives_last(threads, arrivals, 1, work->part_count);
+        unsigned *arrivals = scratch.arrivals + (blockIdx.y - number) * gridDim.x + blockIdx.x;
+        return arrives_last(threads, arrivals, 1, count);
     }
 };
 

@@ -1,7 +1,7 @@
 /* The heart of the attention kernels on mma.sync: a block's warps take its queries through blocks of keys.
  *
  * Each warp has 16 queries and a share of the result's columns. Keys and values come by cp.async in tiles of
- * half a block. Where all warps have the same queries each also scores a quarter of the keys, and they
+ * half a block. Where four warps have the same queries each also scores a quarter of the keys, and they
  * exchange the weights. */
 #pragma once
 
@@ -10,14 +10,17 @@
 
 template <typename T, typename C, int D, int QUERIES> class Warps {
   public:
-    static constexpr bool EXCHANGES = QUERIES == DECODE_QUERIES;
+    static constexpr bool DECODES = QUERIES == DECODE_QUERIES, EXCHANGES = DECODES || D > 256;
     static constexpr int COLUMN_WARPS = EXCHANGES ? 4 : D > 128 ? 2 : 1;
     static constexpr int THREADS = QUERIES / 16 * COLUMN_WARPS * WARP;
     static constexpr int N = D / COLUMN_WARPS / 8;
     static constexpr int KEYS = key_block(D), TILE_KEYS = KEYS / 2;
     static constexpr int PAIRS = CACHE_PAIRS<C>;
     /* Some GPUs give a block only 99 KiB. */
-    static constexpr int SLOTS = !EXCHANGES ? 3 : D > 256 ? 2 * PAIRS : 2 + 2 * PAIRS;
+    static constexpr int SLOTS = !EXCHANGES           ? 3
+                                 : DECODES && D > 256 ? 2 * PAIRS
+                                 : D > 256            ? 4
+                                                      : 2 + 2 * PAIRS;
     /* Padded, so that the eight rows of an ldmatrix fall in different banks. */
     using Row = C[D + CACHE_PACK<C>];
 
@@ -31,7 +34,7 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
         Row tiles[SLOTS][TILE_KEYS];
         T queries[QUERIES][D + PACK];
         Row fresh[2]; /* a key and a value that are not in the cache yet */
-        Exchange exchange;
+        Exchange exchanges[EXCHANGES ? QUERIES / 16 : 1];
     };
 
     Shared &shared = shared_as<Shared>();
@@ -47,8 +50,12 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
           next_page(page_for(0)) {
     }
 
+    /* Absent queries are zeroes and get weights of zero, which saves power: with many streams that is the
+     * limit. */
     __device__ void start_fetching() {
-#pragma unroll
+        if (queries.count < QUERIES && threadIdx.x < D / PACK)
+            reinterpret_cast<uint4 *>(shared.queries[queries.count])[threadIdx.x] = {};
+#pragma unroll 1
         for (int i = 0; i < SLOTS; i++)
             fetch();
     }
@@ -86,35 +93,39 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
     const Span walk, cached;
     const Span spans[2];
     int next_page; /* it is read a turn before its copy starts */
-    int fetched = 0, slot = 0;
+    unsigned fetched = 0, slot = 0;
 
     __device__ static int lane() {
         return threadIdx.x % WARP;
     }
 
     /* Of the page that this thread helps to copy. Each block has two tiles of keys, then two of values. */
-    __device__ int position_for(int tile) const {
+    __device__ int position_for(unsigned tile) const {
         return walk.begin + tile / 4 * KEYS + tile % 2 * TILE_KEYS + threadIdx.x / PAGE_THREADS * PAGE_TOKENS;
     }
 
-    __device__ int page_for(int tile) const {
-        return __ldg(pages + max(min(position_for(tile), cached.end - 1), cached.begin) / PAGE_TOKENS);
+    __device__ int page_for(unsigned tile) const {
+        return __ldg(pages +
+                     (unsigned)max(min(position_for(tile), cached.end - 1), cached.begin) / PAGE_TOKENS);
     }
 
     /* Other positions become zeroes: they may hold a NaN, and a weight of 0 would not cancel it. */
     __device__ void fetch() {
-        if (walk.begin + fetched / 4 * KEYS < walk.end) {
+        if (walk.begin + (int)(fetched / 4 * KEYS) < walk.end) {
             const C *page = cache_entry<C>(queries.attend.attention, next_page * PAGE_TOKENS,
                                            fetched % 4 < 2 ? HEAD_KEY : HEAD_VALUE, blockIdx.x);
             int first = position_for(fetched) - cached.begin;
             uint32_t target =
                 shared_address(shared.tiles[fetched % SLOTS][threadIdx.x / PAGE_THREADS * PAGE_TOKENS]);
             next_page = page_for(fetched + 1);
+            const unsigned own = threadIdx.x % PAGE_THREADS;
 #pragma unroll
-            for (int i = 0; i < PAGE_TOKENS * ROW_PACKS / PAGE_THREADS; i++) {
-                int pack = i * PAGE_THREADS + threadIdx.x % PAGE_THREADS, key = pack / ROW_PACKS;
-                copy_async(target + (pack + key) * sizeof(uint4), page + pack * CACHE_PACK<C>,
-                           (unsigned)(first + key) < (unsigned)(cached.end - cached.begin));
+            for (unsigned pack = 0; pack < PAGE_TOKENS * ROW_PACKS; pack += PAGE_THREADS) {
+                /* In two parts, of which the first is a constant and the second seldom changes. */
+                unsigned key = pack / ROW_PACKS + (pack % ROW_PACKS + own) / ROW_PACKS;
+                copy_async(target + (pack + own + key) * sizeof(uint4),
+                           reinterpret_cast<const uint4 *>(page) + own + pack,
+                           first + key < (unsigned)(cached.end - cached.begin), cache_policy(DECODES));
             }
         }
         fetched++;
@@ -130,7 +141,7 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
 
     template <int COUNT> __device__ void release_tiles() {
         __syncthreads();
-#pragma unroll
+#pragma unroll 1
         for (int i = 0; i < COUNT; i++)
             fetch();
         slot = (slot + COUNT) % SLOTS;
@@ -149,8 +160,8 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
 
     template <int TILES> __device__ __forceinline__ void score(float (*scores)[4], uint32_t keys) {
         keys += lane() % 8 * sizeof(Row) + lane() / 8 * sizeof(uint4);
-        uint32_t own = shared_address(
-            &shared.queries[min(first_query + lane() % 16, queries.count - 1)][lane() / 16 * 8]);
+        uint32_t own =
+            shared_address(&shared.queries[min(first_query + lane() % 16, queries.count)][lane() / 16 * 8]);
 #pragma unroll
         for (int column = 0; column < D; column += 32 * PAIRS) {
             uint4 steps[2 * PAIRS];
@@ -211,8 +222,8 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
     __device__ __forceinline__ void take_block_together(Softmax<D> &softmax, float (&outputs)[N][4],
                                                         int first, int fresh) {
         constexpr int QUARTER = Softmax<D>::QUARTER;
-        Exchange &exchange = shared.exchange;
-        int warp = threadIdx.x / WARP;
+        Exchange &exchange = shared.exchanges[DECODES ? 0 : first_query / 16];
+        int warp = threadIdx.x / WARP % COLUMN_WARPS;
         float scores[QUARTER][4] = {};
         uint32_t keys = await_tiles<2>();
         insert_fresh(fresh, HEAD_KEY);
@@ -226,7 +237,8 @@ template <typename T, typename C, int D, int QUERIES> class Warps {
 #pragma unroll
         for (int query = 0; query < 2; query++) {
             float4 tops = reinterpret_cast<float4 &>(exchange.tops[query][lane()]);
-            softmax.raise(query, fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)));
+            bool is_absent = first_query + lane() / 4 + 8 * query >= queries.count;
+            softmax.raise(query, is_absent ? -NO_SCORE : fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)));
             exchange.sums[query][lane()][warp] = softmax.exponentiate(query, scores);
         }
 #pragma unroll

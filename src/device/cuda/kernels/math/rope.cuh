@@ -39,81 +39,124 @@ __device__ inline float2 turn_of(float angle) {
     return {__cosf(angle), __sinf(angle)};
 }
 
-/* For heads of one kind at one position, by a warp. A lane has every WARP-th of the D elements, and reads the
- * one that each turns with too. Values do not turn. Make it before the PDL wait. */
-template <typename T, int D> class Rope {
-  public:
+/* For one load of so many bytes, or as few as can be. */
+constexpr size_t alignment_for(size_t bytes) {
+    return bytes % 16 == 0 ? 16 : bytes & -bytes;
+}
+
+/* A warp takes a head, and a lane has these neighbouring elements of it. */
+template <typename Number, int D> struct alignas(alignment_for(D / WARP * sizeof(Number))) LanePart {
     static constexpr int OWN = D / WARP;
+    Number at[OWN];
 
-    struct Head {
-        T own[OWN], partners[OWN];
+    __device__ static int element(int i) {
+        return threadIdx.x % WARP * OWN + i;
+    }
 
-        template <typename C> __device__ void store(C *target) const {
+    __device__ static LanePart of(const Number *head) {
+        return *reinterpret_cast<const LanePart *>(head + element(0));
+    }
+
+    template <typename C> __device__ void store(C *head) const {
+        if constexpr (std::is_same_v<C, Number>) {
+            *reinterpret_cast<LanePart *>(head + element(0)) = *this;
+        } else {
 #pragma unroll
             for (int i = 0; i < OWN; i++)
-                target[place_in_cache<C>(element(i))] = C(own[i]);
+                head[place_in_cache<C>(element(i))] = C(at[i]);
+        }
+    }
+};
+
+/* Those elements, and the ones that they turn with. */
+template <typename Number, int D> struct WithPartners { LanePart<Number, D> own, partners; };
+
+/* For the heads at one position. Make it before the PDL wait, but after any Norm: it waits for its loads, and
+ * a Norm does not. */
+template <typename T, int D> class Rope {
+  public:
+    using Head = WithPartners<T, D>;
+    static constexpr int OWN = D / WARP;
+
+    /* Of one kind of head. */
+    struct Norm {
+        const bool applies;
+        WithPartners<float, D> weights;
+
+        __device__ Norm(const Attention &attention, HeadKind kind)
+            : applies(kind == HEAD_VALUE ? attention.normalizes_values : attention.normalizes) {
+#pragma unroll
+            for (int i = 0; i < OWN; i++)
+                weights.own.at[i] = weights.partners.at[i] = 1;
+            if (applies && kind != HEAD_VALUE)
+                weights = load(attention, kind == HEAD_QUERY ? attention.query_norm : attention.key_norm);
         }
     };
 
-    __device__ Rope(const Attention &attention, HeadKind kind, const StepToken *token)
-        : half(kind == HEAD_VALUE ? 0 : attention.rotary / 2),
-          normalizes(kind == HEAD_VALUE ? attention.normalizes_values : attention.normalizes),
-          epsilon(attention.epsilon) {
-        const float *weights = kind == HEAD_QUERY ? attention.query_norm : attention.key_norm;
+    __device__ Rope(const Attention &attention, const StepToken *token) : epsilon(attention.epsilon) {
+        const int half = attention.rotary / 2;
+        const StepToken row = *token;
+        auto pair = [&](int i) { return element(i) < 2 * half ? min(element(i), partner(i, half)) : 0; };
+        const auto frequencies = half > 0 ? gather(attention.frequencies, half, pair) : LanePart<float, D>();
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
-            float2 factor = {1, 0};
-            if (element(i) < 2 * half) {
-                int pair = min(element(i), partner(i));
-                factor = turn_of((float)rope_position(token, &attention, pair) * attention.frequencies[pair]);
-                factor = {factor.x * attention.amplitude,
-                          (element(i) < half ? -factor.y : factor.y) * attention.amplitude};
-            }
-            factors[i] = normalizes && kind != HEAD_VALUE
-                             ? float2{factor.x * weights[element(i)], factor.y * weights[partner(i)]}
-                             : factor;
+            float2 turn = turn_of((float)rope_position(&row, &attention, pair(i)) * frequencies.at[i]);
+            turns[i] = {turn.x * attention.amplitude,
+                        (element(i) < half ? -turn.y : turn.y) * attention.amplitude};
+            turns[i] = element(i) < 2 * half ? turns[i] : float2{1, 0};
         }
-        if (kind == HEAD_QUERY && attention.query_growth > 0)
-            growth += attention.query_growth * logf((float)(1 + token->position / attention.growth_period));
+        if (attention.query_growth > 0)
+            growth += attention.query_growth * logf((float)(1 + row.position / attention.growth_period));
     }
 
-    __device__ Head load(const T *source) const {
-        Head head;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            head.own[i] = source[element(i)];
-            head.partners[i] = source[partner(i)];
-        }
-        return head;
+    template <typename Number>
+    __device__ static WithPartners<Number, D> load(const Attention &attention, const Number *head) {
+        const int half = attention.rotary / 2;
+        return {LanePart<Number, D>::of(head), gather(head, half, [&](int i) { return partner(i, half); })};
     }
 
-    __device__ void turn(Head &head) const {
-        float scale = growth;
-        if (normalizes) {
+    /* Values do not turn. */
+    __device__ LanePart<T, D> turn(const Head &head, HeadKind kind, const Norm &norm) const {
+        float scale = kind == HEAD_QUERY ? growth : 1;
+        if (norm.applies) {
             float squares = 0;
-            for (T value : head.own)
+            for (T value : head.own.at)
                 squares = fmaf(float(value), float(value), squares);
             scale *= inverse_rms(warp_sum(squares), D, epsilon);
         }
+        LanePart<T, D> result;
 #pragma unroll
-        for (int i = 0; i < OWN; i++)
-            head.own[i] =
-                T(fmaf(float(head.partners[i]), factors[i].y, float(head.own[i]) * factors[i].x) * scale);
+        for (int i = 0; i < OWN; i++) {
+            float turned = fmaf(float(head.partners.at[i]), turns[i].y * norm.weights.partners.at[i],
+                                float(head.own.at[i]) * (turns[i].x * norm.weights.own.at[i]));
+            result.at[i] = T((kind == HEAD_VALUE ? float(head.own.at[i]) : turned) * scale);
+        }
+        return result;
     }
 
   private:
-    const int half;
-    const bool normalizes;
     const float epsilon;
-    float growth = 1;
-    float2 factors[OWN]; /* of an element and of its partner, apart from the norm's scale */
+    float growth = 1;  /* of queries */
+    float2 turns[OWN]; /* the factors of an element and of its partner */
 
     __device__ static int element(int i) {
-        return i * WARP + threadIdx.x % WARP;
+        return LanePart<T, D>::element(i);
     }
 
-    __device__ int partner(int i) const {
+    __device__ static int partner(int i, int half) {
         return element(i) + (element(i) < half ? half : element(i) < 2 * half ? -half : 0);
+    }
+
+    /* In one load, where no lane has elements of both halves. */
+    template <typename Number, typename IndexOf>
+    __device__ static LanePart<Number, D> gather(const Number *all, int half, IndexOf index_of) {
+        if (half % OWN == 0)
+            return *reinterpret_cast<const LanePart<Number, D> *>(all + index_of(0));
+        LanePart<Number, D> part;
+#pragma unroll
+        for (int i = 0; i < OWN; i++)
+            part.at[i] = all[index_of(i)];
+        return part;
     }
 };
 

@@ -52,8 +52,17 @@ __device__ void feed(const CUtensorMap &map, const int32_t *pages, Span seen, Sp
     }
 }
 
+/* A block's keys or its values. The consumers want them in this order: keys 0, keys 1, values 0, keys 2... */
+struct Delivery {
+    int kind, block;
+
+    __device__ explicit Delivery(int turn)
+        : kind(turn > 0 && turn % 2 == 0), block(kind ? turn / 2 - 1 : (turn + 1) / 2) {
+    }
+};
+
 /* A thread has some packs of one key or value. Each lands where the first of its two widened packs belongs.
- */
+ * One delivery is widened while the next is on its way. */
 template <typename T, int D>
 __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span seen, Span walk,
                          Shared<D> &shared) {
@@ -62,40 +71,49 @@ __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span 
     static_assert(PAGE_THREADS == 2 * ROW_PACKS);
     const int own = threadIdx.x % WARPGROUP, page_key = own / PAGE_THREADS * PAGE_TOKENS;
     const int pack = own % ROW_PACKS, first_key = page_key + own / ROW_PACKS % 2;
+    const int blocks = blocks_for(walk.end - walk.begin, KEYS);
     auto place_of = [&](int i) {
         int key = first_key + 2 * i;
         return key / 8 * ROWS_APART<D> + pack / 4 * ATOM_BYTES + swizzled(key, pack % 4 * 2);
     };
-    int first = walk.begin, next_page = page_at(pages, seen, first + page_key);
-    wait_for_previous();
-    for (Cursor at; first < walk.end; first += KEYS, at.advance(SLOTS)) {
-        int page = next_page;
-        next_page = page_at(pages, seen, first + KEYS + page_key);
-#pragma unroll 1
-        for (int kind = 0; kind < 2; kind++) {
-            const Fp8 *source = cache_entry<Fp8>(attention, max(page, 0) * PAGE_TOKENS,
-                                                 HeadKind(HEAD_KEY + kind), blockIdx.x);
-            char *block = shared.blocks[kind][at.slot];
-            shared.emptied[kind][at.slot].await(at.phase - 1);
+    auto page_for = [&](Delivery next) {
+        return page_at(pages, seen, walk.begin + next.block * KEYS + page_key);
+    };
+    auto fetch = [&](Delivery next, int page) {
+        const Fp8 *source = cache_entry<Fp8>(attention, max(page, 0) * PAGE_TOKENS,
+                                             HeadKind(HEAD_KEY + next.kind), blockIdx.x);
+        shared.emptied[next.kind][next.block % SLOTS].await(next.block / SLOTS - 1);
 #pragma unroll
-            for (int i = 0; i < OWN; i++)
-                copy_async(shared_address(block) + place_of(i),
-                           source + (i * PAGE_THREADS + own % PAGE_THREADS) * CACHE_PACK<Fp8>, page >= 0);
-            commit_copies();
-            await_copies<0>();
+        for (int i = 0; i < OWN; i++)
+            copy_async(shared_address(shared.blocks[next.kind][next.block % SLOTS]) + place_of(i),
+                       source + (i * PAGE_THREADS + own % PAGE_THREADS) * CACHE_PACK<Fp8>, page >= 0);
+    };
+    auto widen = [&](Delivery landed) {
+        char *block = shared.blocks[landed.kind][landed.block % SLOTS];
 #pragma unroll 2
-            for (int i = 0; i < OWN; i++) {
-                const uint4 bytes = reinterpret_cast<uint4 &>(block[place_of(i)]);
+        for (int i = 0; i < OWN; i++) {
+            const uint4 bytes = reinterpret_cast<uint4 &>(block[place_of(i)]);
 #pragma unroll
-                for (int half = 0; half < 2; half++) {
-                    auto pair = [&](uint32_t word) { return widen_pair<T, Fp8>(word, half); };
-                    reinterpret_cast<uint4 &>(block[place_of(i) ^ half * 16]) = {
-                        pair(bytes.x), pair(bytes.y), pair(bytes.z), pair(bytes.w)};
-                }
+            for (int half = 0; half < 2; half++) {
+                auto pair = [&](uint32_t word) { return widen_pair<T, Fp8>(word, half); };
+                reinterpret_cast<uint4 &>(block[place_of(i) ^ half * 16]) = {pair(bytes.x), pair(bytes.y),
+                                                                             pair(bytes.z), pair(bytes.w)};
             }
-            publish_to_wgmma();
-            shared.filled[kind][at.slot].arrive_as_warp();
         }
+        publish_to_wgmma();
+        shared.filled[landed.kind][landed.block % SLOTS].arrive_as_warp();
+    };
+    int page = page_for(Delivery(0));
+    wait_for_previous();
+#pragma unroll 1
+    for (int turn = 0; turn <= 2 * blocks + 1; turn++) {
+        if (Delivery(turn).block < blocks)
+            fetch(Delivery(turn), page);
+        commit_copies();
+        page = page_for(Delivery(turn + 1));
+        await_copies<1>();
+        if (turn > 0 && Delivery(turn - 1).block < blocks)
+            widen(Delivery(turn - 1));
     }
 }
 
@@ -247,9 +265,11 @@ __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
     if (queries.count == 0)
         return leave_without_work();
     auto &shared = shared_as<Shared<D>>();
-    if (threadIdx.x < 2 * SLOTS) {
-        shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(WIDENS ? WARPGROUP / WARP : 1);
-        shared.emptied[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(CONSUMERS / WARP);
+    if (threadIdx.x == 0) {
+        for (int kind = 0; kind < 2; kind++) {
+            init_barriers(shared.filled[kind], WIDENS ? WARPGROUP / WARP : 1);
+            init_barriers(shared.emptied[kind], CONSUMERS / WARP);
+        }
         publish_barriers();
     }
     __syncthreads();
