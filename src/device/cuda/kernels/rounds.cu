@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int THREADS = 8 * WARP;
+constexpr int THREADS = 8 * WARP, JOIN_THREADS = 1024;
 
 /* After the first thread has moved the block's round. */
 __device__ void follow_length(const Rounds &rounds) {
@@ -87,16 +87,17 @@ __global__ void __launch_bounds__(THREADS)
 
 /* A block takes a row. */
 template <typename T, typename In>
-__global__ void __launch_bounds__(THREADS)
-    join(T *out, int out_columns, const In *in, int in_columns, int first_column, Norm norm) {
-    __shared__ float sums[THREADS / WARP];
+__global__ void __launch_bounds__(JOIN_THREADS)
+    join(T *__restrict__ out, int out_columns, const In *in, int in_columns, int first_column, Norm norm) {
+    __shared__ float sums[JOIN_THREADS / WARP];
     let_next_start();
     wait_for_previous();
     in += (size_t)blockIdx.x * in_columns;
     float scale = 1;
     if (norm.weight) {
         float squares = 0;
-        for (int i = threadIdx.x; i < in_columns; i += THREADS)
+#pragma unroll 5
+        for (int i = threadIdx.x; i < in_columns; i += JOIN_THREADS)
             squares = fmaf(float(in[i]), float(in[i]), squares);
         squares = warp_sum(squares);
         if (threadIdx.x % WARP == 0)
@@ -108,7 +109,8 @@ __global__ void __launch_bounds__(THREADS)
         scale = inverse_rms(squares, in_columns, norm.epsilon);
     }
     int end = min(in_columns, out_columns - first_column);
-    for (int i = max(-first_column, 0) + threadIdx.x; i < end; i += THREADS)
+#pragma unroll 5
+    for (int i = max(-first_column, 0) + threadIdx.x; i < end; i += JOIN_THREADS)
         out[(size_t)blockIdx.x * out_columns + first_column + i] =
             T(float(in[i]) * scale * (norm.weight ? norm.weight[i] : 1));
 }
@@ -163,7 +165,7 @@ cudaError_t launch_join(Launch launch, Tensor out, Tensor in, int first_column, 
     return with_type(out.type, [&](auto element) {
         using T = decltype(element);
         auto from = [&](auto *rows) {
-            return enqueue(launch, {dim3(in.rows), THREADS}, join<T, std::decay_t<decltype(*rows)>>,
+            return enqueue(launch, {dim3(in.rows), JOIN_THREADS}, join<T, std::decay_t<decltype(*rows)>>,
                            (T *)out.data, out.columns, rows, in.columns, first_column, norm);
         };
         return in.type == TYPE_F32 ? from((const float *)in.data) : from((const T *)in.data);

@@ -158,9 +158,11 @@ template <typename T> class Carrier {
     }
 };
 
-/* Takes the block's part of a state through the sequence's rows. It has the PDL wait inside. */
-template <typename T>
-__device__ __forceinline__ void advance(const Delta &delta, const StepSequence &sequence) {
+/* Takes the block's part of a state through the sequence's rows. before_rows() comes between loading the
+ * state and reading those. */
+template <typename T, typename BeforeRows>
+__device__ __forceinline__ void advance(const Delta &delta, const StepSequence &sequence,
+                                        BeforeRows before_rows) {
     extern __shared__ Token tokens[]; /* [RUN], or one for sequences of one row */
     const Recurrence &layer = delta.layer;
     int pair = threadIdx.x / LANES, own = blockIdx.x * BLOCK_VALUES + 2 * pair;
@@ -174,7 +176,7 @@ __device__ __forceinline__ void advance(const Delta &delta, const StepSequence &
         if (sequence.state_before != NO_STATE && own < layer.value_size)
             rows[i].load(state_row(sequence.state_before, i), layer.key_size);
     Carrier<T> carrier(delta, sequence);
-    wait_for_previous();
+    before_rows();
 
     carrier.load(0);
     for (int first = 0; first < sequence.row_count; first += RUN) {
@@ -213,7 +215,7 @@ __global__ void __launch_bounds__(THREADS, 4)
         return;
     }
     const StepSequence sequence = step->sequences[index];
-    advance<T>(delta, sequence);
+    advance<T>(delta, sequence, [] { wait_for_previous(); });
 }
 
 /* The round's blocks share out the channels. `delta.in` has the records' inputs. */
@@ -231,18 +233,23 @@ template <typename T> __device__ void commit_inputs(const Delta &delta, const St
     }
 }
 
+/* The layers' commits follow one another, and the first does not start early. None reads what another writes,
+ * so they run side by side. One block waits, lest the next kernel take this one's end for the previous one's.
+ */
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 4)
     delta_commit(const __grid_constant__ Delta delta, const Step *step) {
     let_next_start();
-    if ((int)blockIdx.z >= step->round_count || step->rounds[blockIdx.z].draft_count == 0) {
-        if (blockIdx.z == 0)
-            wait_for_previous();
-        return;
+#pragma unroll 1
+    for (int round = 0; round < step->round_count; round++) {
+        if (step->rounds[round].draft_count == 0)
+            continue;
+        const StepSequence sequence = round_to_commit(step, round);
+        advance<T>(delta, sequence, [] { __syncthreads(); });
+        commit_inputs<T>(delta, sequence);
     }
-    const StepSequence sequence = round_to_commit(step, blockIdx.z);
-    advance<T>(delta, sequence);
-    commit_inputs<T>(delta, sequence);
+    if (blockIdx.x == 0 && blockIdx.y == 0)
+        wait_for_previous();
 }
 
 /* A prompt's blocks are bound by arithmetic, and few. Asking for this much keeps them two to a
@@ -282,7 +289,7 @@ cudaError_t launch_delta_commit(Launch launch, Recurrence layer, int channels, D
     delta.in = tensor_of(records.inputs, type, STEP_MAX_ROUND_ROWS, channels);
     delta.mixed = records.mixed;
     delta.token_rates = records.token_rates;
-    dim3 grid(blocks_for(layer.value_size, BLOCK_VALUES), layer.value_heads, STEP_MAX_ROUNDS);
+    dim3 grid(blocks_for(layer.value_size, BLOCK_VALUES), layer.value_heads);
     return with_type(type, [&](auto element) {
         return enqueue(launch, {grid, THREADS, RUN * sizeof(Token)}, delta_commit<decltype(element)>, delta,
                        launch.step);
