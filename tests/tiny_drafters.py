@@ -29,6 +29,7 @@ TARGETS["windows"] = TARGETS["dense"] | {
     "sliding_window": 24,
     "max_window_layers": 2,
 }
+TARGETS["large_head"] = TARGETS["hybrid"] | {"vocab_size": 8192, "intermediate_size": 4608}
 # It has two layers of each kind, and a hidden size whose root is not a bf16 number.
 GEMMA = tiny_families.GEMMA | tiny_families.KEYS_AS_VALUES | {"global_head_dim": 128, "num_hidden_layers": 4}
 TARGETS["gemma"] = GEMMA | {

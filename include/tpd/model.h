@@ -59,6 +59,8 @@ void model_pack(Model *model);
 
 /* The forward pass over the device's current step, in parts so that each has graphs of its own sizes. */
 void model_run_layers(Model *model, int rows, StepKind kind);
+/* Instead, where nothing reads the step's results: it ends once the last layer has written its cache. */
+void model_fill_cache(Model *model, int rows);
 void model_run_head(Model *model, int samples);
 void model_run_sampler(Model *model, int samples); /* only this needs the logit edits */
 
@@ -69,13 +71,15 @@ void model_settle_rounds(Model *model);
 /* Brings a drafter's cache up to the step's rows. */
 void model_run_context(Model *model, int rows);
 bool model_has_context(const Model *model); /* whether there is such a cache */
+/* Instead of model_run_context(), before a pass that does not begin with the drafter's layers. */
+void model_run_first_turn(Model *model, int rows);
 
 /* The pass in which a drafter makes the proposals that a step asks for. All zeroes if it asks for none. */
 typedef struct PassShape {
     int rows;
     int samples;
     int turns;               /* each runs the drafter's layers, and then proposes */
-    bool begins_with_layers; /* otherwise the first turn takes its hidden rows from model_run_context() */
+    bool begins_with_layers; /* otherwise the first turn takes its hidden rows from model_run_first_turn() */
 } PassShape;
 
 PassShape model_pass_shape(const Model *model, const Step *step);

@@ -28,17 +28,27 @@ static void settle_rounds(Model *model, int rows) {
 
 static void (*const parts[GRAPH_PART_COUNT])(Model *model, int rows) = {
     [GRAPH_MIXED] = run_mixed,           [GRAPH_DECODE] = run_decode,
-    [GRAPH_HEAD] = model_run_head,       [GRAPH_SAMPLER] = model_run_sampler,
-    [GRAPH_ROUNDS] = settle_rounds,      [GRAPH_CONTEXT] = model_run_context,
+    [GRAPH_FILL] = model_fill_cache,     [GRAPH_HEAD] = model_run_head,
+    [GRAPH_SAMPLER] = model_run_sampler, [GRAPH_ROUNDS] = settle_rounds,
+    [GRAPH_CONTEXT] = model_run_context, [GRAPH_FIRST_TURN] = model_run_first_turn,
     [GRAPH_DRAFTER] = model_run_drafter, [GRAPH_PROPOSALS] = model_run_proposals,
 };
+
+static bool drafts_from_step(const Rank *rank, const Step *step) {
+    PassShape shape = model_pass_shape(rank->model, step);
+    return shape.turns > 0 && !shape.begins_with_layers;
+}
 
 /* How many rows the step gives each part; 0 where it does not run. */
 static int rows_for(const Rank *rank, const Step *step, GraphPart part) {
     bool only_decodes = step->decode_count == step->sequence_count;
+    bool only_fills = !only_decodes && step->token_count == rank->pool->limits.tokens &&
+                      step->sample_count == 0 && !model_has_context(rank->model);
     switch (part) {
     case GRAPH_MIXED:
-        return only_decodes ? 0 : step->token_count;
+        return only_decodes || only_fills ? 0 : step->token_count;
+    case GRAPH_FILL:
+        return only_fills ? step->token_count : 0;
     case GRAPH_DECODE:
         return only_decodes ? step->token_count : 0;
     case GRAPH_HEAD:
@@ -47,7 +57,9 @@ static int rows_for(const Rank *rank, const Step *step, GraphPart part) {
     case GRAPH_ROUNDS:
         return step->record_count > 0 || model_pass_shape(rank->model, step).rows > 0;
     case GRAPH_CONTEXT:
-        return model_has_context(rank->model) ? step->token_count : 0;
+        return model_has_context(rank->model) && !drafts_from_step(rank, step) ? step->token_count : 0;
+    case GRAPH_FIRST_TURN:
+        return drafts_from_step(rank, step) ? step->token_count : 0;
     case GRAPH_DRAFTER:
         return model_pass_shape(rank->model, step).rows;
     case GRAPH_PROPOSALS:
@@ -84,14 +96,19 @@ void graphs_choose_sizes(Rank *rank) {
     rank->graphs[GRAPH_MIXED] =
         sizes_between(limits->drafts > 0 ? SMALLEST_ROUND : SMALLEST_CHUNK, limits->tokens);
     rank->graphs[GRAPH_DECODE] = sizes_between(1, limits->sequences);
+    if (!model_has_context(rank->model))
+        rank->graphs[GRAPH_FILL] = sizes_between(limits->tokens, limits->tokens);
     rank->graphs[GRAPH_HEAD] = rank->graphs[GRAPH_SAMPLER] = sizes_between(1, limits->samples);
     if (limits->drafts > 0)
         rank->graphs[GRAPH_ROUNDS] = sizes_between(1, 1);
     if (!rank->pass)
         return;
-    int block = checkpoint_architecture(rank->pool->options.checkpoint)->drafter.block;
+    const DrafterSpec *drafter = &checkpoint_architecture(rank->pool->options.checkpoint)->drafter;
+    int block = drafter->block;
     if (model_has_context(rank->model))
         rank->graphs[GRAPH_CONTEXT] = sizes_between(SMALLEST_ROUND, limits->tokens);
+    if (drafter->kind == DRAFTER_MTP)
+        rank->graphs[GRAPH_FIRST_TURN] = rank->graphs[GRAPH_CONTEXT];
     rank->graphs[GRAPH_DRAFTER] = sizes_between(1, MIN(STEP_MAX_ROUNDS * MAX(block, 1), limits->samples));
     rank->graphs[GRAPH_PROPOSALS] =
         sizes_between(1, MIN(block > 0 ? STEP_MAX_ROUND_ROWS : STEP_MAX_ROUNDS, limits->samples));
@@ -193,18 +210,19 @@ static void run(Rank *rank, const Step *step, GraphPart part) {
 }
 
 void graphs_begin_step(Rank *rank, const Step *step) {
-    graphs_prepare(rank, step);
     rank->device->ops->begin_step(rank->device, step);
     if (rank->tower)
         tower_encode(rank->tower, step);
     run(rank, step, GRAPH_DECODE);
     run(rank, step, GRAPH_MIXED);
+    run(rank, step, GRAPH_FILL);
     run(rank, step, GRAPH_HEAD);
 }
 
 static void run_drafter(Rank *rank, const Step *step) {
     PassShape shape = model_pass_shape(rank->model, step);
     run(rank, step, GRAPH_CONTEXT);
+    run(rank, step, GRAPH_FIRST_TURN);
     if (shape.turns == 0)
         return;
     model_plan_pass(rank->model, step, rank->pass);

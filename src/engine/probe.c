@@ -42,6 +42,7 @@ bool probe_collective(Rank *rank, void *context, Error *error) {
 }
 
 static void run_smallest_graphs(Rank *rank, const Step *step) {
+    graphs_prepare(rank, step);
     graphs_begin_step(rank, step);
     graphs_end_step(rank, step, NULL, NULL);
 }

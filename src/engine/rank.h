@@ -37,10 +37,12 @@ typedef struct Task {
 typedef enum GraphPart {
     GRAPH_MIXED,
     GRAPH_DECODE,
+    GRAPH_FILL, /* a full step from the middle of a prompt */
     GRAPH_HEAD,
     GRAPH_SAMPLER,
     GRAPH_ROUNDS,
-    GRAPH_CONTEXT, /* these three with a drafter that has weights */
+    GRAPH_CONTEXT, /* these four with a drafter that has weights */
+    GRAPH_FIRST_TURN,
     GRAPH_DRAFTER,
     GRAPH_PROPOSALS,
     GRAPH_PART_COUNT,

@@ -60,12 +60,11 @@ static Tensor run_own_layers(const Model *model, int rows, StepKind kind, Activa
 
 /* ---- The passes */
 
-static void run_mtp(const Model *model, Tensor hidden, StepKind kind) {
+static void join_for_mtp(const Model *model, Tensor hidden) {
     join(model, 1, hidden, norm_of(model, first_layer(model), WEIGHT_HIDDEN_NORM));
     run_embedding(model, hidden.rows);
     join(model, 0, sum_and_normalize(model, hidden.rows, WEIGHT_EMBEDDING_NORM), (Norm){0});
     project_joined(model, hidden.rows);
-    run_own_layers(model, hidden.rows, kind, ACTIVATION_NORMED);
 }
 
 /* The same model, whose rows between layers are as wide as the assistant's. */
@@ -108,11 +107,25 @@ static Tensor run_assistant_logits(const Model *model, int samples) {
 static void store_context(const Model *model, int rows) {
     project_joined(model, rows);
     Tensor context = sum_and_normalize(model, rows, WEIGHT_HIDDEN_NORM);
-    for (int layer = first_layer(model); layer < model->architecture->layer_count; layer++) {
-        Attention attention = attention_of(model, layer);
-        attention.only_stores = true;
-        run_heads(model, layer, (Projection){.in = context}, &attention, STEP_MIXED);
-    }
+    for (int layer = first_layer(model); layer < model->architecture->layer_count; layer++)
+        store_drafter_heads(model, layer, (Projection){.in = context});
+}
+
+static void join_step_for_mtp(const Model *model, int rows) {
+    model->device->ops->shift_tokens(model->device);
+    join_for_mtp(model, activation(model, ACTIVATION_NORMED, rows));
+}
+
+/* The head has one layer. */
+static void store_mtp_context(const Model *model, int rows) {
+    AddNorm into = add_norm_of(model, rows, first_layer(model), WEIGHT_ATTENTION_NORM);
+    join_step_for_mtp(model, rows);
+    store_drafter_heads(model, first_layer(model), (Projection){.add_norm = &into});
+}
+
+void model_run_first_turn(Model *model, int rows) {
+    join_step_for_mtp(model, rows);
+    run_own_layers(model, rows, STEP_MIXED, ACTIVATION_NORMED);
 }
 
 bool model_has_context(const Model *model) {
@@ -123,8 +136,7 @@ bool model_has_context(const Model *model) {
 void model_run_context(Model *model, int rows) {
     switch (model->architecture->drafter.kind) {
     case DRAFTER_MTP:
-        model->device->ops->shift_tokens(model->device);
-        run_mtp(model, activation(model, ACTIVATION_NORMED, rows), STEP_MIXED);
+        store_mtp_context(model, rows);
         break;
     case DRAFTER_DFLASH:
         store_context(model, rows);
@@ -138,7 +150,8 @@ void model_run_context(Model *model, int rows) {
 void model_run_drafter(Model *model, int rows) {
     switch (model->architecture->drafter.kind) {
     case DRAFTER_MTP:
-        run_mtp(model, activation(model, ACTIVATION_SELECTED, rows), STEP_DECODE);
+        join_for_mtp(model, activation(model, ACTIVATION_SELECTED, rows));
+        run_own_layers(model, rows, STEP_DECODE, ACTIVATION_NORMED);
         break;
     case DRAFTER_DFLASH:
         run_embedding(model, rows);
@@ -154,7 +167,11 @@ void model_run_drafter(Model *model, int rows) {
 
 void model_run_proposals(Model *model, int samples) {
     const DrafterSpec *spec = &model->architecture->drafter;
-    Tensor logits = (spec->kind == DRAFTER_ASSISTANT ? run_assistant_logits : run_logits)(model, samples);
+    bool has_head = model->weights[first_layer(model)][WEIGHT_HEAD].rows > 0;
+    Tensor logits =
+        spec->kind == DRAFTER_ASSISTANT
+            ? run_assistant_logits(model, samples)
+            : run_logits(model, model_weight(model, has_head ? first_layer(model) : 0, WEIGHT_HEAD), samples);
     Selector selector = {.rank = spec->selector_rank};
     if (selector.rank > 0) {
         const Projection to_context = {.in = activation(model, ACTIVATION_SELECTED, samples),

@@ -85,6 +85,8 @@ Tensor project(const Model *model, int layer, Projection projection) {
     Device *device = model->device;
     const Placement *placed = &model->weights[layer][projection.weight];
     Tensor matrix = model_weight(model, layer, projection.weight);
+    if (projection.rows.count > 0)
+        matrix = rows_of(matrix, projection.rows.first, projection.rows.count);
     Tensor in = projection.add_norm ? projection.add_norm->normed : projection.in;
     Tensor out = activation_of_width(model, projection.out, in.rows, matrix.rows / (projection.glu ? 2 : 1));
     if (projection.add_norm && !placed->order) {
@@ -114,7 +116,7 @@ void project_to_partial(const Model *model, int layer, Tensor in, Weight which, 
 
 /* ---- The first half of a layer */
 
-Attention attention_of(const Model *model, int layer) {
+static Attention attention_of(const Model *model, int layer) {
     const Architecture *architecture = model->architecture;
     AttentionSpec spec = attention_of_rank(architecture->layers[layer].attention, model->rank_count);
     return (Attention){
@@ -147,15 +149,35 @@ Attention attention_of(const Model *model, int layer) {
     };
 }
 
-Tensor run_heads(const Model *model, int layer, Projection from, const Attention *attention, StepKind kind) {
+static Tensor run_heads(const Model *model, int layer, Projection from, const Attention *attention,
+                        StepKind kind) {
     from.weight = WEIGHT_QKV;
     from.bias = vector(model, layer, WEIGHT_QKV_BIAS);
+    if (from.bias)
+        from.bias += from.rows.first;
     from.out = ACTIVATION_QKV;
     Tensor qkv = project(model, layer, from); /* [rows][queries, keys, values, gates] */
     Tensor attended =
         activation_of_width(model, ACTIVATION_ATTENDED, qkv.rows, attention->heads * attention->head_size);
     model->device->ops->attend(model->device, attended, qkv, attention, kind);
     return attended;
+}
+
+/* By the whole product, since a part of it would be summed in another order. */
+static void store_heads(const Model *model, int layer, Projection from) {
+    Attention attention = attention_of(model, layer);
+    attention.only_stores = true;
+    run_heads(model, layer, from, &attention, STEP_MIXED);
+}
+
+void store_drafter_heads(const Model *model, int layer, Projection from) {
+    Attention attention = attention_of(model, layer);
+    from.rows =
+        (IndexRange){attention.heads * attention.head_size, 2 * attention.kv_heads * attention.head_size};
+    attention.heads = 0;
+    attention.gated = false;
+    attention.only_stores = true;
+    run_heads(model, layer, from, &attention, STEP_MIXED);
 }
 
 static void run_attention(const Model *model, int layer, int rows, StepKind kind) {
@@ -301,36 +323,54 @@ void run_embedding(const Model *model, int rows) {
         model_share(model, 0, AXIS_VOCABULARY).own.first, embedding_scale(model->architecture));
 }
 
-void model_run_layers(Model *model, int rows, StepKind kind) {
-    Device *device = model->device;
+static void run_first_layers(const Model *model, int count, int rows, StepKind kind) {
     run_embedding(model, rows);
     if (model->uses_features)
-        device->ops->tower->place_features(device, activation(model, ACTIVATION_PARTIAL, rows),
-                                           model->features);
-    for (int layer = 0; layer < own_layer_count(model->architecture); layer++)
+        model->device->ops->tower->place_features(model->device, activation(model, ACTIVATION_PARTIAL, rows),
+                                                  model->features);
+    for (int layer = 0; layer < count; layer++)
         run_layer(model, layer, rows, kind);
-    AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
-    device->ops->reduce_add_norm(device, &last);
-    /* A wrong sum in any layer stays in that rank's residual. */
-    if (model->rank_count > 1)
-        device->ops->hash_rows(device, last.after);
 }
 
-Tensor run_logits(const Model *model, int samples) {
+/* A wrong sum in any layer stays in that rank's residual. */
+static void hash_residual(const Model *model, int rows) {
+    if (model->rank_count > 1)
+        model->device->ops->hash_rows(model->device, activation(model, ACTIVATION_RESIDUAL, rows));
+}
+
+void model_run_layers(Model *model, int rows, StepKind kind) {
+    run_first_layers(model, own_layer_count(model->architecture), rows, kind);
+    AddNorm last = add_norm_of(model, rows, 0, WEIGHT_FINAL_NORM);
+    model->device->ops->reduce_add_norm(model->device, &last);
+    hash_residual(model, rows);
+}
+
+void model_fill_cache(Model *model, int rows) {
+    int last = own_layer_count(model->architecture) - 1;
+    run_first_layers(model, last, rows, STEP_MIXED);
+    AddNorm into = add_norm_of(model, rows, last, WEIGHT_ATTENTION_NORM);
+    if (model->architecture->layers[last].mixer == MIXER_ATTENTION)
+        store_heads(model, last, (Projection){.add_norm = &into});
+    else
+        run_delta_net(model, last, rows, STEP_MIXED);
+    hash_residual(model, rows);
+}
+
+Tensor run_logits(const Model *model, Tensor head, int samples) {
     Device *device = model->device;
     const DeviceOps *ops = device->ops;
     Tensor selected = activation(model, ACTIVATION_SELECTED, samples); /* [samples][hidden] */
     Tensor logits = activation(model, ACTIVATION_LOGITS, samples);     /* [samples][vocabulary_rows] */
 
     ops->select(device, selected, activation(model, ACTIVATION_NORMED, model->limits.tokens));
-    ops->matmul(device, logits, selected, model_weight(model, 0, WEIGHT_HEAD), NULL);
+    ops->matmul(device, logits, selected, head, NULL);
     if (model->architecture->logit_cap > 0)
         ops->soft_cap(device, logits, model->architecture->logit_cap);
     return logits;
 }
 
 void model_run_head(Model *model, int samples) {
-    run_logits(model, samples);
+    run_logits(model, model_weight(model, 0, WEIGHT_HEAD), samples);
 }
 
 void model_run_sampler(Model *model, int samples) {

@@ -8,6 +8,7 @@ typedef struct Projection {
     const AddNorm *add_norm; /* gives the input; without it, `in` does */
     Tensor in;
     Weight weight;
+    IndexRange rows; /* of the weight; none stands for all */
     const float *bias;
     const Glu *glu; /* NULL for a plain product */
     Activation out;
@@ -20,15 +21,14 @@ Tensor activation(const Model *model, Activation which, int rows);
 Norm norm_of(const Model *model, int layer,
              Weight which); /* its weight is NULL where there is no such norm */
 AddNorm add_norm_of(const Model *model, int rows, int layer, Weight norm);
-Attention attention_of(const Model *model, int layer);
 
 Tensor project(const Model *model, int layer, Projection projection);
 void project_to_partial(const Model *model, int layer, Tensor in, Weight which, const float *bias);
-/* From the input, which is all that `from` says, to the heads' results. */
-Tensor run_heads(const Model *model, int layer, Projection from, const Attention *attention, StepKind kind);
+/* From the input, which is all that `from` says, to the keys and values in the cache. */
+void store_drafter_heads(const Model *model, int layer, Projection from);
 void run_layer(const Model *model, int layer, int rows, StepKind kind);
 void run_embedding(const Model *model, int rows);
-Tensor run_logits(const Model *model, int samples);
+Tensor run_logits(const Model *model, Tensor head, int samples);
 
 /* ---- drafters.c */
 

@@ -52,7 +52,7 @@ typedef enum Weight {
     WEIGHT_SELECTOR,
     WEIGHT_PREDECESSORS,
     WEIGHT_SUCCESSORS,
-    WEIGHT_WIDEN, /* an assistant's result to the model's width; it has a head of its own too */
+    WEIGHT_WIDEN, /* an assistant's result to the model's width. A drafter may have a head too. */
     /* The model has one, which is kept with layer 0's. */
     WEIGHT_EMBEDDING,
     WEIGHT_FINAL_NORM,

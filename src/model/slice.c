@@ -1,4 +1,5 @@
 /* Reads a slice: its padding, the rearrangements that a family's files need, and the change of type. */
+#include <math.h>
 #include <string.h>
 
 #include "model/slice.h"
@@ -66,11 +67,51 @@ static bool read_floats(const Slice *slice, Rectangle area, Destination out, Err
     return true;
 }
 
+/* It is a bf16, so that no device rounds it again, and brings the largest weight to at most 127. */
+static float rounding_scale(const float *group) {
+    float largest = 0x1p-100f;
+    for (int i = 0; i < ROUNDED_GROUP; i++)
+        largest = MAX(fabsf(group[i]), largest);
+    int exponent;
+    float fraction = frexpf(largest / 127, &exponent);
+    return ldexpf(ceilf(fraction * 256) / 256, exponent);
+}
+
+/* Floats as TYPE_INT8: their elements, or their scales. */
+static bool read_rounded(const Slice *slice, Rectangle area, Destination out, Error *error) {
+    enum {
+        ZERO_POINT = 128
+    };
+    const Slice widened = {.matrix = slice->matrix, .type = TYPE_F32};
+    AUTO_FREE float *weights = allocate(area.columns.count, sizeof *weights);
+    for (int row = 0; row < area.rows.count; row++) {
+        Rectangle one = {{area.rows.first + row, 1}, area.columns};
+        if (!read_floats(&widened, one, (Destination){weights, area.columns.count * sizeof *weights}, error))
+            return false;
+        uint8_t *target = (uint8_t *)out.data + row * out.row_bytes;
+        for (int first = 0; first < area.columns.count; first += ROUNDED_GROUP) {
+            float scale = rounding_scale(weights + first), inverse = 1 / scale;
+            if (slice->content == SLICE_SCALES) {
+                memcpy(target + first / ROUNDED_GROUP * sizeof scale, &scale, sizeof scale);
+                target[first / ROUNDED_GROUP * sizeof scale] = ZERO_POINT;
+                continue;
+            }
+            for (int i = first; i < first + ROUNDED_GROUP; i++) {
+                float steps = weights[i] * inverse;
+                target[i] = (uint8_t)((fabsf(steps) < 127.5f ? steps : 0) + ZERO_POINT + 0.5f);
+            }
+        }
+    }
+    return true;
+}
+
 /* ---- Areas of the stored matrix */
 
 static bool read_area(const Slice *slice, Rectangle area, Destination out, Error *error) {
     const StoredMatrix *matrix = &slice->matrix;
     const ColumnOrder *order = slice->order;
+    if (slice->type == TYPE_INT8 && !type_is_quantised(matrix->type))
+        return read_rounded(slice, area, out, error);
     switch (slice->content) {
     case SLICE_ORDER:
         memcpy(out.data, order->columns, out.row_bytes);

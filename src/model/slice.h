@@ -3,6 +3,10 @@
 
 #include "model/unpack.h"
 
+enum {
+    ROUNDED_GROUP = 128
+};
+
 /* Which part of a Tensor a slice is. */
 typedef enum SliceContent {
     SLICE_ELEMENTS,
@@ -16,7 +20,7 @@ typedef struct Slice {
     Rectangle stored; /* may be empty */
     int rows;         /* those stored, then zeroes */
     int columns;      /* likewise */
-    DataType type;    /* the stored one, or any that is not quantised */
+    DataType type;    /* the stored one, any that is not quantised, or TYPE_INT8 in groups of ROUNDED_GROUP */
     SliceContent content;
     int scale_group;          /* SLICE_SCALES: the columns that share a word */
     const ColumnOrder *order; /* NULL, or what the stored columns become */

@@ -237,6 +237,31 @@ static bool place_layer(Model *model, const Checkpoint *checkpoint, int layer, c
             follow_recipes(model, &site, convolution_recipes, error));
 }
 
+/* Each draft reads the whole head, and only has to be a good guess. So a drafter that has no head gets a copy
+ * of the model's in 8 bits, where that adds little to the weights and is too large for the caches. */
+static void place_coarse_head(Model *model) {
+    enum {
+        LEAST_ELEMENTS = 1 << 20,
+        MOST_SHARE = 20, /* one in so many */
+    };
+    const Placement head = model->weights[0][WEIGHT_HEAD];
+    size_t elements = (size_t)head.rows * head.columns, first = model->slice_count;
+    const Slice *stored = model->slices;
+    while (stored->offset != head.offset)
+        stored++;
+    if (type_is_quantised(stored->matrix.type) || head.columns % ROUNDED_GROUP != 0 ||
+        elements < LEAST_ELEMENTS || elements > model->memory.weights / MOST_SHARE)
+        return;
+
+    Placement *copy = &model->weights[own_layer_count(model->architecture)][WEIGHT_HEAD];
+    *copy = place(&model->memory.weights, TYPE_INT8, head.rows, head.columns);
+    copy->group = ROUNDED_GROUP;
+    add_slice(model, *stored);
+    model->slices[first].type = copy->type;
+    model->slices[first].offset = copy->offset;
+    copy->scales_offset = place_scales(model, (IndexRange){(int)first, 1}, *copy, SLICE_SCALES);
+}
+
 static bool place_drafter(Model *model, const Checkpoint *checkpoint, Error *error) {
     const DrafterSpec *drafter = &model->architecture->drafter;
     const Site site = {.checkpoint = checkpoint,
@@ -247,7 +272,11 @@ static bool place_drafter(Model *model, const Checkpoint *checkpoint, Error *err
         if (!place_layer(model, checkpoint, site.layer + i, prefix, error))
             return false;
     }
-    return follow_recipes(model, &site, drafter_recipes(drafter->kind), error);
+    if (!follow_recipes(model, &site, drafter_recipes(drafter->kind), error))
+        return false;
+    if (drafter->kind == DRAFTER_MTP || drafter->kind == DRAFTER_DFLASH)
+        place_coarse_head(model);
+    return true;
 }
 
 bool place_weights(Model *model, const Checkpoint *checkpoint, Error *error) {

@@ -28,6 +28,11 @@ void __wrap_model_run_layers(Model *model, int rows, StepKind kind) {
     recorded_rows = rows;
 }
 
+void __wrap_model_fill_cache(Model *model, int rows);
+void __wrap_model_fill_cache(Model *model, int rows) {
+    recorded_rows = rows;
+}
+
 void __wrap_model_run_head(Model *model, int samples);
 void __wrap_model_run_head(Model *model, int samples) {
     recorded_rows = STEP_MAX_TOKENS; /* so that it holds any step */
@@ -142,12 +147,14 @@ static void rig_free(Rig *rig) {
     assert_int_equal(mistakes, 0);
 }
 
-/* Behind the step before, as the engine does. The sequences decode if each has one row. */
+/* Behind the step before, as the engine does. The sequences decode if each has one row, and none stands for
+ * one that samples nothing. */
 static void post_step(RankPool *pool, int sequences, int rows) {
     wait_for_ranks(pool, STEPS_IN_FLIGHT - 1);
     Step *step = rank_pool_task(pool, pool->posted)->step;
     step->token_count = rows;
-    step->sequence_count = step->sample_count = sequences;
+    step->sequence_count = MAX(sequences, 1);
+    step->sample_count = sequences;
     step->decode_count = rows == sequences ? sequences : 0;
     rank_pool_post(pool, TASK_STEP, NULL);
 }
@@ -172,7 +179,8 @@ static void no_rank_captures_while_another_runs_a_step(void **state) {
     Rig *rig = rig_new();
     for (int i = 0; i < 64; i++)
         post_step(&rig->pool, 1 + i / 4, i % 2 ? 1 + i / 4 : 4 + 4 * i);
-    assert_int_equal(graphs_captured(rig), 20); /* five sizes of each part */
+    post_step(&rig->pool, 0, 256);
+    assert_int_equal(graphs_captured(rig), 21); /* five sizes of each part, and the one that only fills */
     assert_true(graphs_are_complete(&rig->pool.ranks[0]));
     rig_free(rig);
 }

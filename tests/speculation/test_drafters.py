@@ -87,6 +87,20 @@ def test_a_mistake_in_an_assistant_is_noticed(tmp_path, name, spoil):
     assert continuation == expected["continuation"] and largest_error(expected, logits) > 0.1
 
 
+def test_a_large_head_drafts_in_8_bits(tmp_path):
+    """One rank's head is large enough for that, and the halves of two ranks are not."""
+    model = tiny_drafters.write_target(tmp_path / "model", "large_head")
+    (tokens, _, coarse), (same_tokens, _, exact) = (
+        drafting.observe(tmp_path / str(ranks), model, devices=["cpu"] * ranks, cpu_threads=1)
+        for ranks in (1, 2)
+    )
+    firsts = [key for key in coarse.keys() & exact.keys() if key[1] == 0]  # later ones follow other drafts
+    errors = np.array([coarse[key] - exact[key] for key in firsts])
+    assert tokens == same_tokens and len(errors) > 100
+    # Rounding to steps of 1/127 of the largest weight, which is 1.7 to 3 deviations, errs by 0.4 to 0.7%.
+    assert 0.002 < errors.std() / np.std([exact[key] for key in firsts]) < 0.01
+
+
 def check(folder, model, /, **speculation):
     config = harness.write_config(folder, model, harness.free_port(), speculation=speculation)
     return subprocess.run(
