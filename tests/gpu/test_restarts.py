@@ -62,7 +62,7 @@ def test_so_do_those_of_each_other_kind_of_model(kind, ranks, wide_models, tmp_p
         wide_models(kind),
         ranks,
         tokens=2500,
-        kv_cache_tokens=32768,
+        kv_cache_tokens=131072,  # so that a hybrid's snapshots have room too
         max_context=4096,
         max_sequences=8,
     )
