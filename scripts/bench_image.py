@@ -42,7 +42,6 @@ def with_tower(model: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
     tokenizer = make_checkpoint.tokenizer(layout.text_config(config)["vocab_size"], *WORDS)
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "chat_template.jinja").write_text("".join(WORDS))
     return folder
 
 

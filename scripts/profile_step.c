@@ -12,16 +12,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/sampling.h"
 #include "tpd/model.h"
 
 enum {
-    CACHE_TOKENS = 1 << 18,
+    MOST_TOKENS = 1 << 18,
     RECURRENT_SEQUENCES = 64, /* their states are large */
 };
 
-static struct {
-    int ranks, only_whole, fp8_activations, fp8_cache;
-} chosen = {.ranks = 1};
+static struct { int ranks, only_whole, fp8_activations, fp8_cache; } chosen = {.ranks = 1};
 
 static const struct {
     const char *name;
@@ -45,17 +44,23 @@ static bool is_used(size_t offset, const DeviceLimits *limits) {
 static void skip(void) {
 }
 
+/* The staging buffers are few, and keep what they were given. */
 static void *allocate_noise(Device *device, size_t bytes) {
-    AUTO_FREE uint16_t *noise = allocate(UPLOAD_MAX_BYTES, 1);
-    for (uint32_t i = 0; i < UPLOAD_MAX_BYTES / sizeof *noise; i++)
-        noise[i] = (i * i * 2654435761u >> 16 & 0x80FF) | 0x3C00; /* bf16 of about 1/64, either sign */
+    enum {
+        FILLED_PIECES = 4
+    };
     char *memory = device->ops->allocate(device, bytes);
-    for (size_t at = 0; memory && at < bytes; at += UPLOAD_MAX_BYTES)
-        device_upload(device, memory + at, noise, MIN(bytes - at, (size_t)UPLOAD_MAX_BYTES));
+    for (size_t at = 0; memory && at < bytes; at += UPLOAD_MAX_BYTES) {
+        size_t piece = MIN(bytes - at, (size_t)UPLOAD_MAX_BYTES);
+        uint16_t *noise = device->ops->upload_begin(device, memory + at, piece);
+        for (size_t i = 0; at / UPLOAD_MAX_BYTES < FILLED_PIECES && i < piece / sizeof *noise; i++)
+            noise[i] = (sampling_mix(at + i) & 0x80FF) | 0x3C00; /* bf16 of about 1/64, either sign */
+        device->ops->upload_end(device);
+    }
     return memory;
 }
 
-static int first_state;
+static int first_state, cache_tokens;
 
 static void write_step(Step *step, int sequences, int rows, int length) {
     step->token_count = step->page_count = 0;
@@ -65,8 +70,11 @@ static void write_step(Step *step, int sequences, int rows, int length) {
         step->sequences[i] = (StepSequence){step->token_count, rows,           length, {step->page_count},
                                             first_state + i,   first_state + i};
         for (int at = length - rows; at < length; at++)
-            step->tokens[step->token_count++] = (StepToken){
-                .id = at, .slot = i, .position = at, .kv_index = {step->page_count * PAGE_TOKENS + at}};
+            step->tokens[step->token_count++] =
+                (StepToken){.id = (at + 97 * i) % 32768,
+                            .slot = i,
+                            .position = at,
+                            .kv_index = {step->page_count * PAGE_TOKENS + at}};
         for (int at = 0; at < length; at += PAGE_TOKENS, step->page_count++)
             step->pages[step->page_count] = step->page_count;
         step->samples[i] = (StepSample){.row = step->token_count - 1, .slot = i, .given = NO_TOKEN};
@@ -108,9 +116,9 @@ static bool profile(Device *device, Model *model, const DeviceLimits *limits, co
     if (sscanf(shape, "%4dx%4d@%6d", &sequences, &rows, &length) != 3 || sequences < 1 || rows < 1 ||
         length < rows || sequences > (rows == 1 ? limits->sequences : STEP_MAX_PREFILLS) ||
         sequences * rows > (device->peer_rows ?: limits->tokens) || length > limits->context ||
-        sequences * round_up(length, PAGE_TOKENS) > CACHE_TOKENS)
+        sequences * round_up(length, PAGE_TOKENS) > cache_tokens)
         return fail(error, ERROR_USAGE, "%s is not a step that fits, such as 64x1@1024", shape);
-    AUTO_FREE Step *step = allocate(1, step_size(CACHE_TOKENS / PAGE_TOKENS));
+    AUTO_FREE Step *step = allocate(1, step_size(cache_tokens / PAGE_TOKENS));
     write_step(step, sequences, rows, length);
 
     const DeviceOps *real = device->ops;
@@ -171,7 +179,10 @@ static bool run(const char *folder, int ranks, char **shapes, Error *error) {
 
     ModelMemory needs = model_memory(model);
     /* The states come after the pages. */
-    first_state = (int)divide_up(CACHE_TOKENS / PAGE_TOKENS, needs.layout.page_groups[0].pages_per_block);
+    int each = needs.layout.page_groups[0].pages_per_block;
+    size_t room = (device->ops->memory(device).free - needs.weights) / 2;
+    first_state = (int)MIN(divide_up(MOST_TOKENS / PAGE_TOKENS, each), (int64_t)(room / needs.block));
+    cache_tokens = first_state * each * PAGE_TOKENS;
     int blocks = first_state + (needs.layout.has_states ? options.limits.sequences : 0);
     ModelBuffers buffers = {
         .weights = allocate_noise(device, needs.weights),
