@@ -87,4 +87,4 @@ sanitized-suite:
 	@$(MAKE) suite; passed=$$?; if grep -r '' $(REPORTS) --no-filename; then exit 1; fi; exit $$passed
 
 # These are tpd itself, with some of its functions wrapped.
-$(addprefix $(BUILD)/tests/,speculation/tool_drafts cluster/tool_nccl_host engine/tool_slow_masks image/tool_bad_decoder): $(BUILD)/src/cli/main.c.o
+$(addprefix $(BUILD)/tests/,speculation/tool_drafts gpu/tool_wrong_sum cluster/tool_nccl_host engine/tool_slow_masks image/tool_bad_decoder): $(BUILD)/src/cli/main.c.o

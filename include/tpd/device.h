@@ -56,6 +56,7 @@ typedef struct DeviceLimits {
     Recurrence recurrence;    /* its sizes alone; all 0 without recurrent layers */
     Switch fp8_activations;   /* off without FP8 weights; automatic only if the checkpoint declares them */
     unsigned quantised_types; /* a bit for each DataType that config.json declares */
+    bool has_drafter;         /* with weights, whose head may be TYPE_INT8 whatever is declared */
     int reordered;            /* the widest that reorder() gives to a quantised product; 0 without any */
     int vocabulary_rows;      /* this rank's, with padding */
 } DeviceLimits;

@@ -54,6 +54,7 @@ void model_limits(const Architecture *architecture, int rank_count, DeviceLimits
         .page_groups = count_page_groups(architecture),
         .hidden = architecture->hidden,
         .quantised_types = architecture->quantisation.types | architecture->drafter.quantised_types,
+        .has_drafter = architecture->drafter.kind != DRAFTER_NONE,
         .vocabulary_rows = share_of(architecture, 0, AXIS_VOCABULARY, 0, rank_count).padded,
     };
     for (int layer = 0; layer < architecture->layer_count; layer++)

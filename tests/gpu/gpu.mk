@@ -18,7 +18,9 @@ test-gpu:
 
 TWIN_TESTS := $(patsubst tests/gpu/test_%.c,$(BUILD)/test-%,$(wildcard tests/gpu/test_*.c))
 gpu-programs: all sm80-library $(TWIN_TESTS) $(BUILD)/read-bandwidth $(BUILD)/profile-step \
-	$(BUILD)/tests/speculation/tool_drafts
+	$(BUILD)/tests/speculation/tool_drafts $(BUILD)/tests/gpu/tool_wrong_sum
+
+$(BUILD)/tests/gpu/tool_wrong_sum: TPD_LDFLAGS += -Wl,--wrap=backend_load
 
 # A newer GPU compiles its PTX, and then runs what an A100 does.
 sm80-library:

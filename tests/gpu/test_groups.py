@@ -38,6 +38,22 @@ def test_a_wedge_ends_within_the_bound_with_the_right_blame(
     assert seconds < DRILLS["wedge"].bound(WATCHDOG)
 
 
+@pytest.mark.parametrize(("group_settings", "rows"), [(2, 1), (4, 16), (8, 64)], indirect=["group_settings"])
+def test_a_wrong_sum_keeps_the_daemon_from_ready(rows, group_settings, tiny_model, tmp_path):
+    """The path through peer memory is dropped, and then NCCL's is wrong too."""
+    library = str(harness.BUILD / "libtpd-cuda.so")
+    group_settings["environment"] |= {"WRONG_ROWS": str(rows), "TPD_CUDA_LIBRARY": library}
+    daemon = harness.Daemon(tmp_path, tiny_model, wait=False, **SMALL, **group_settings)
+    daemon.command[0] = harness.BUILD / "tests/gpu/tool_wrong_sum"
+    with daemon:
+        incident = incident_of(daemon)
+    assert (
+        "peer_all_reduce is not used" in daemon.log() and f"a test sum of {rows} row" in incident["message"]
+    )
+    assert (incident["cause"], incident["stage"]) == ("bad_result", "starting")
+    assert incident["rank"] == len(group_settings["devices"]) - 1
+
+
 def test_the_links_are_right_at_every_size(group_settings, tiny_model, tmp_path):
     environment = os.environ | group_settings.pop("environment") | {"TPD_FORCE_PEERS": "0"}
     command = [

@@ -190,7 +190,8 @@ bool gpu_gemm_open(Gpu *gpu) {
         open_moe(gpu);
     if (limits->fp8_activations != SWITCH_OFF)
         open_fp8(gpu);
-    for (size_t i = 0; limits->quantised_types && i < COUNT_OF(quantised); i++)
-        load_kernels(gpu, quantised[i], false);
+    for (size_t i = 0; i < COUNT_OF(quantised); i++)
+        if (limits->quantised_types || (quantised[i] == TYPE_INT8 && limits->has_drafter))
+            load_kernels(gpu, quantised[i], false);
     return load_kernels(gpu, gpu->device.activation_type, false);
 }
