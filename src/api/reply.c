@@ -272,5 +272,5 @@ const AnswerDelta *reply_deltas(const Reply *reply, ReplySpan span, size_t *coun
 const ScoredToken *reply_alternatives(const Reply *reply, size_t index, size_t *count) {
     size_t start = index > 0 ? reply->events[index - 1].top_end : 0;
     *count = reply->events[index].top_end - start;
-    return reply->top + start;
+    return *count > 0 ? reply->top + start : NULL;
 }

@@ -134,7 +134,7 @@ static bool read_gemma(Settings settings, TowerSpec *tower, Error *error) {
         .position_side = 10240,
         .rules = {.rows = both_ways && strcmp(both_ways, "vision") == 0 ? ROWS_SEE_AHEAD : ROWS_AS_TEXT,
                   .rule = SIZE_FILL_AREA},
-        .words = {"<|image|>", "<|image>", "<image|>"},
+        .words = {"<|image|>", "<|image>", "<image|>", .is_templated = false},
         .patches = {.side = 16, .merge = 3, .frames = 1, .channels_last = true},
         .norm = NORM_RMS,
         .epsilon = 1e-6f,
