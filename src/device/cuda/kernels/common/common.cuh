@@ -18,9 +18,9 @@ __host__ __device__ constexpr int blocks_for(int items, int per_block) {
     return (items + per_block - 1) / per_block;
 }
 
-/* ---- PDL. Every kernel calls both. Before wait_for_previous() it may read only what no kernel of this
- * step writes, or that the kernel before had waited for when it let this one start. It may write nothing that
- * another kernel uses. Without PDL, neither call does anything. */
+/* ---- PDL. Every kernel calls both, in one block at least. Before wait_for_previous() it may read only what
+ * no kernel of this step writes, or that the kernel before had waited for when it let this one start. It may
+ * write nothing that a kernel which is still running uses. Without PDL, neither call does anything. */
 
 __device__ inline void let_next_start() {
 #if __CUDA_ARCH__ >= 900
