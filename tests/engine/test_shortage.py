@@ -50,9 +50,10 @@ def needs(tmp_path_factory, hybrid):
 
 def test_auto_gives_up_the_head_and_then_all_drafts_and_answers_alike(tmp_path, hybrid, needs):
     answers = []
+    two_letters = {ord("a"): 100, ord("b"): 100}  # so that the answer repeats, and lookup has matches
     for method, warning in ("lookup", NO_HEAD), ("off", NO_DRAFTS):
         with with_room(tmp_path, hybrid, needs[method]) as daemon:
-            answers.append(ask(daemon, max_tokens=12))
+            answers.append(ask(daemon, max_tokens=30, logit_bias=two_letters))
             assert warning in daemon.log()
             assert (daemon.metric(DRAFTED) > 0) == (method == "lookup")
     assert answers[0] == answers[1]
