@@ -1,5 +1,6 @@
 """`tpd check --gpu-memory` on the config.json files of published models."""
 
+import copy
 import dataclasses
 import json
 import re
@@ -149,7 +150,7 @@ def test_a_host_of_a_group_plans_for_its_own_ranks(tmp_path):
 def test_a_model_that_does_not_fit_is_told_what_it_needs(flags, tmp_path):
     result = check(config_alone(tmp_path, "meta-llama--Meta-Llama-3.1-70B"), *flags)
     assert result.returncode == EX_UNAVAILABLE
-    assert "for weights and activations" in result.stderr and "another process" not in result.stderr
+    assert "for weights and activations" in result.stderr and result.stderr.endswith("or add devices\n")
 
 
 def test_gemmas_whole_context_needs_room_only_in_its_global_layers(tmp_path):
@@ -174,10 +175,33 @@ def test_it_plans_for_gpus_only(tiny_model):
     assert check(tiny_model, "--gpu-memory=8", "--devices=cpu").returncode == EX_USAGE
 
 
-@published
+def with_head(folder):
+    config = copy.deepcopy(make_checkpoint.SHAPES["qwen3.5-27b"])
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def test_a_head_for_drafts_is_planned_unless_the_context_needs_its_room(tmp_path):
-    folder, gpu = config_alone(tmp_path, "Qwen--Qwen3.5-27B"), "--devices=cuda:0"
+    folder, gpu = with_head(tmp_path), "--devices=cuda:0"
     ([whole], _), ([headless], _) = (plan(folder, gpu, "--gpu-memory=96", *more) for more in ([], [NO_HEAD]))
-    assert whole["weights"] - headless["weights"] == pytest.approx(2 * 0.425e9, abs=0.02 * GIB)
-    assert plan(folder, gpu, "--gpu-memory=60") == plan(folder, gpu, "--gpu-memory=60", NO_HEAD)
-    assert "drafts by mtp" in check(folder, gpu, "--gpu-memory=60", "--set=speculation.method=mtp").stdout
+    # The head's own weights, and its copy of the LM head: a byte for each weight, and four for each 128.
+    expected = 2 * 0.425e9 + 248320 * 5120 * (1 + 4 / 128)
+    assert whole["weights"] - headless["weights"] == pytest.approx(expected, abs=0.02 * GIB)
+    assert plan(folder, gpu, "--gpu-memory=62") == plan(folder, gpu, "--gpu-memory=62", NO_HEAD)
+
+
+@pytest.mark.parametrize(("gibibytes", "fits"), [(60, False), (62, True)])
+def test_a_head_that_was_left_out_is_offered_only_where_it_fits(gibibytes, fits, tmp_path):
+    flags = [with_head(tmp_path), "--devices=cuda:0", f"--gpu-memory={gibibytes}"]
+    said = check(*flags).stderr
+    assert "drafting by lookup" in said and ("to use it anyway" in said) == fits
+    assert ("drafts by mtp" in check(*flags, "--set=speculation.method=mtp").stdout) == fits
+
+
+def test_a_plan_that_just_fails_blames_the_share_and_no_other_process(tmp_path):
+    flags = [with_head(tmp_path), "--devices=cuda:0", "--gpu-memory=60", "--set=speculation.method=mtp"]
+    result = check(*flags)
+    assert result.returncode == EX_UNAVAILABLE
+    assert "raise gpu_memory_fraction" in result.stderr and "another process" not in result.stderr
+    assert check(*flags, "--set=gpu_memory_fraction=0.95").returncode == 0

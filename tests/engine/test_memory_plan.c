@@ -51,6 +51,19 @@ static void a_predecessors_memory_is_reported_as_occupied(void **state) {
     assert_true(occupied);
 }
 
+static void an_idle_gpu_is_never_reported_as_occupied(void **state) {
+    const Config config = {.gpu_memory_fraction = 0.75};
+    HostSizes host = host_with(&config, 0);
+    int refusals = 0;
+    for (size_t mebibytes = 8 << 10; mebibytes < 20 << 10; mebibytes += 64) {
+        host.ranks[0].memory = plan_idle_gpu(mebibytes << 20);
+        bool occupied = false;
+        refusals += !plan_memory(&host, &(MemoryPlan){0}, &occupied, &(Error){0});
+        assert_false(occupied);
+    }
+    assert_in_range(refusals, 1, 191); /* the sizes cross the edge */
+}
+
 static void the_context_is_what_fits_beside_two_states_or_behind_windows(void **state) {
     const Config config = {.gpu_memory_fraction = 0.75};
     HostSizes host = host_with(&config, 78);
@@ -114,6 +127,7 @@ int main(void) {
         cmocka_unit_test(a_restart_does_not_put_a_tower_in_the_reserve),
         cmocka_unit_test(another_process_takes_nothing_from_the_share_while_both_fit),
         cmocka_unit_test(a_predecessors_memory_is_reported_as_occupied),
+        cmocka_unit_test(an_idle_gpu_is_never_reported_as_occupied),
         cmocka_unit_test(the_context_is_what_fits_beside_two_states_or_behind_windows),
         cmocka_unit_test(a_kept_cache_keeps_its_size_while_the_rest_fits_beside_it),
     };

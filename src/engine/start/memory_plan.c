@@ -162,10 +162,23 @@ static double gibibytes(int64_t bytes) {
     return (double)bytes / (1 << 30);
 }
 
+/* What even an idle GPU lacks is ours, however little more would do. */
+static bool is_held_by_another(Budget budget, int64_t blocks) {
+    return budget.free < (int64_t)plan_idle_gpu(budget.total).free &&
+           blocks_within(budget, budget.total - MIN_GPU_RESERVE) >= blocks;
+}
+
+static const char *remedy_for(const RankSizes *rank, Budget budget, int64_t blocks) {
+    budget.reserve = MIN_GPU_RESERVE;
+    return rank->device.kind == DEVICE_CUDA && blocks_within(budget, budget.free) >= blocks
+               ? "raise gpu_memory_fraction, or lower max_context or kv_cache_tokens"
+               : "lower max_context or kv_cache_tokens, or add devices";
+}
+
 static bool report_shortage(const HostSizes *host, const RankSizes *rank, int64_t blocks, int tokens,
                             bool *occupied, Error *error) {
     Budget budget = budget_of(host, rank);
-    *occupied = blocks_within(budget, budget.total - MIN_GPU_RESERVE) >= blocks;
+    *occupied = is_held_by_another(budget, blocks);
     return fail(
         error, ERROR_UNAVAILABLE,
         "%s has %.2f of %.2f GiB free, but needs %.2f for weights and activations, %.2f for a KV cache "
@@ -173,8 +186,7 @@ static bool report_shortage(const HostSizes *host, const RankSizes *rank, int64_
         device_label(rank->device).text, gibibytes(budget.free), gibibytes(budget.total),
         gibibytes(budget.fixed), gibibytes(blocks * budget.block), (long long)round_up(tokens, PAGE_TOKENS),
         gibibytes(budget.reserve),
-        *occupied ? "another process holds the rest"
-                  : "lower max_context or kv_cache_tokens, or add devices");
+        *occupied ? "another process holds the rest" : remedy_for(rank, budget, blocks));
 }
 
 bool plan_memory(const HostSizes *host, MemoryPlan *plan, bool *occupied, Error *error) {

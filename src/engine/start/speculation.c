@@ -88,11 +88,13 @@ const Checkpoint *speculation_fit(HostSizes host, const Checkpoint *checkpoint) 
     int with = context_with(host, checkpoint), without = context_with(host, least);
     if (with > 0 && with >= LEAST_CONTEXT_KEPT * without)
         return checkpoint;
-    if (without > 0)
+    if (with > 0)
         log_info(
             "drafting by lookup: the model's own head would leave a context of %d tokens instead of %d; to "
             "use it anyway, set speculation.method to \"mtp\"",
             with, without);
+    else if (without > 0)
+        log_info("drafting by lookup: there is no room for the model's own head");
     return least;
 }
 
