@@ -77,8 +77,7 @@ static void count_notes(Record notes, Usage *usage) {
                    choice < MAX_CHOICES) {
             usage->output += event.kind == EVENT_TOKEN;
             if (!has_heard[choice] && choice % choices_per_prompt == 0)
-                usage->cached +=
-                    MIN((size_t)event.cached_tokens, prompt_lengths[choice / choices_per_prompt]);
+                usage->cached += reply_cached_tokens(&event, prompt_lengths[choice / choices_per_prompt]);
             has_heard[choice] = true;
         }
     }

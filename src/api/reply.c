@@ -197,10 +197,13 @@ static void end_after_prompt(Reply *reply) {
         reply->end = END_LENGTH;
 }
 
+size_t reply_cached_tokens(const Event *first, size_t prompt_length) {
+    return MIN((size_t)first->cached_tokens, prompt_length);
+}
+
 void reply_push(Reply *reply, const Event *event) {
-    /* After a restart, the engine's count is of a longer job. */
     if (!reply->has_heard_engine)
-        reply->cached_tokens = MIN((size_t)event->cached_tokens, reply->prompt->count);
+        reply->cached_tokens = reply_cached_tokens(event, reply->prompt->count);
     reply->has_heard_engine = true;
     if (event->kind == EVENT_TOKEN) {
         push_generated_token(reply, event);

@@ -73,6 +73,8 @@ void reply_free(Reply *reply);
 /* Adds one event, or none for a token of a prompt that is not echoed. Not for FINISH_NOT_FINITE, nor once the
  * reply has ended. */
 void reply_push(Reply *reply, const Event *event);
+/* Only a reply's first event counts: after a restart, the engine's count is of a longer job. */
+size_t reply_cached_tokens(const Event *first, size_t prompt_length);
 
 /* The events from `first` up to `end`: one for a chunk of a stream, all for a whole answer. */
 typedef struct ReplySpan {

@@ -59,9 +59,9 @@ static bool fit_kept_cache(Startup *startup, Error *error) {
         if ((attempt > 0 && !await_freed_memory(startup, error)) ||
             !rank_pool_call(startup->pool, measure_memory, startup, NULL, error))
             return false;
-        HostSizes host = startup_sizes(startup);
-        startup->has_cache = plan_around_cache(&host, startup->kept_blocks, &startup->plan);
-        host.ranks[0].tower = tower_to_allocate(startup, host.ranks[0].has_weights);
+        HostSizes host = startup_sizes(startup), bare = host;
+        bare.ranks[0].tower = 0;
+        startup->has_cache = plan_around_cache(&bare, startup->kept_blocks, &startup->plan);
         if (startup->has_cache && startup->tower && host.config->images == SWITCH_ON)
             startup->has_cache = plan_with_tower(&host, true, &startup->plan, &(Error){0});
         if (startup->has_cache) {
@@ -165,7 +165,6 @@ static bool plan_new_cache(Startup *startup, double deadline, Error *error) {
     RankPool *pool = startup->pool;
     for (bool has_settled = false; rank_pool_call(pool, measure_memory, startup, NULL, error);) {
         HostSizes host = startup_sizes(startup);
-        host.ranks[0].tower = tower_to_allocate(startup, host.ranks[0].has_weights);
         if (plan_required(&host, &startup->plan, &(bool){false}, error)) {
             plan_warn_of_short_context(&host, startup->plan);
             return true;

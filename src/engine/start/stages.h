@@ -56,7 +56,7 @@ struct Startup {
 bool startup_stage(Startup *startup, const char *status, RankCall *call, Error *error);
 /* Pauses, and says whether to try again what failed with `error`. */
 bool startup_wait_for_gpu(Startup *startup, double deadline, const Error *error);
-/* With the memory that was last measured, and without a tower. */
+/* With the memory that was last measured. */
 HostSizes startup_sizes(const Startup *startup);
 RankCall startup_lay_out_model;
 

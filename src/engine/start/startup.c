@@ -178,6 +178,7 @@ HostSizes startup_sizes(const Startup *startup) {
             .needs = model_memory(pool->ranks[i].model),
             .has_weights = startup->ranks[i].weights_adopted,
         };
+    host.ranks[0].tower = tower_to_allocate(startup, host.ranks[0].has_weights);
     return host;
 }
 

@@ -78,7 +78,6 @@ bool tower_fit(Startup *startup, Error *error) {
     if (!startup->tower)
         return true;
     HostSizes host = startup_sizes(startup);
-    host.ranks[0].tower = tower_to_allocate(startup, host.ranks[0].has_weights);
     return plan_with_tower(&host, startup->has_cache, &startup->plan, &startup->no_tower) ||
            go_without(startup, error);
 }
