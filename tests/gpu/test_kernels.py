@@ -1,5 +1,6 @@
 """The kernels against their CPU twins and one another, plainly and under compute-sanitizer."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -27,17 +28,23 @@ def test_each_kernel_agrees_with_its_twins(program, kernels, as_an_a100):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_kernels_are_clean_under_compute_sanitizer(program):
+def test_kernels_are_clean_under_compute_sanitizer(program, tmp_path):
     assert shutil.which("compute-sanitizer"), "compute-sanitizer, from the CUDA Toolkit, is not on the PATH"
     command = ["timeout", "600", "compute-sanitizer", "--error-exitcode", "9", "--print-limit", "5", "--tool"]
-    runs = {
-        (tool, kernels): subprocess.Popen(
-            [*command, tool, BUILD / program], env=os.environ | {"TPD_GPU_KERNELS": kernels}
-        )
-        for tool in ("memcheck", "racecheck", "synccheck")
-        for kernels in ("", "portable")
-    }
-    assert {name: run.wait() for name, run in runs.items()} == dict.fromkeys(runs, 0)
+    runs = {}
+    for tool, kernels in itertools.product(["memcheck", "racecheck", "synccheck"], ["", "portable"]):
+        report = tmp_path / f"{tool} of the {kernels or 'best'} kernels"
+        with report.open("w") as output:
+            runs[report] = subprocess.Popen(
+                [*command, tool, BUILD / program],
+                env=os.environ | {"TPD_GPU_KERNELS": kernels},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+    failed = [report for report, run in runs.items() if run.wait() != 0]
+    for report in failed:
+        print(f"{report.name} ended with {runs[report].returncode}:\n{report.read_text()}")
+    assert [report.name for report in failed] == []
 
 
 def test_an_unknown_set_of_kernels_is_refused_by_name():
