@@ -124,15 +124,17 @@ int known_sum_capture(Rank *rank, KnownSum sum) {
 double known_sum_time(Rank *rank, KnownSum sum, int graph) {
     Device *device = rank->device;
     double fastest = INFINITY;
+    bool have_arrived = true;
     for (int round = 0; round < TIMED_ROUNDS; round++) {
         double start = clock_seconds();
         if (device->has_graphs)
             device->ops->replay(device, graph);
         else
             enqueue_sums(rank, sum, TIMED_SUMS);
-        if (arrives(rank, sum) &&
+        have_arrived &= arrives(rank, sum);
+        if (have_arrived &&
             device->ops->download(device, &(float){0}, rank->known_sum.after.data, sizeof(float)))
             fastest = fmin(fastest, clock_seconds() - start);
     }
-    return fastest / TIMED_SUMS;
+    return have_arrived ? fastest / TIMED_SUMS : INFINITY;
 }

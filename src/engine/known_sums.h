@@ -37,6 +37,7 @@ static inline int next_sum_size(int rows, int factor, int largest) {
 
 bool known_sums_prepare(Rank *rank, Error *error);
 SumCheck known_sum_check(Rank *rank, KnownSum sum);
-/* The seconds that one takes. Capturing may allocate, so a barrier stands between these two. */
+/* The seconds that one takes; infinite if any was lost. Capturing may allocate, so a barrier stands between
+ * these two. */
 int known_sum_capture(Rank *rank, KnownSum sum);
 double known_sum_time(Rank *rank, KnownSum sum, int graph);

@@ -59,6 +59,7 @@ def test_a_wrong_sum_in_a_step_shows_in_the_hidden_rows(ranks, rows, blamed, tmp
             {},
             "warning: peer_all_reduce is not used: a test sum of 1 row never",
         ),
+        (like_cards(2), "peers-lost-later", {}, "not used: a test sum of 1 row never"),
         ("apart:90:80 apart:90:80", "", {}, "tpd: peer_all_reduce is not used: the GPUs cannot reach"),
         ("apart:90:80 apart:90:80", "", {"peer_all_reduce": True}, "warning: peer_all_reduce is not used"),
         (like_cards(2), "", {"environment": {"NCCL_P2P_DISABLE": "1"}}, "not used: NCCL_P2P_DISABLE is set"),

@@ -58,6 +58,8 @@ static int link_peers(Device *device, Device *const *all) {
 }
 
 static bool await_peers(Device *device, double patience_s) {
+    static _Thread_local int waits;
+    has_lost_peers |= ++waits > 2 && has_defect("peers-lost-later"); /* after a check and a timed round */
     return !has_lost_peers;
 }
 

@@ -71,6 +71,8 @@ static bool try_sum(Rank *rank, void *context, Error *error) {
     RankStartup *own = &startup->ranks[rank->index];
     own->sum_trial.outcome = known_sum_check(rank, startup->tried).outcome;
     own->sum_trial.seconds = is_forced() ? 0 : known_sum_time(rank, startup->tried, own->sum_graph);
+    if (isinf(own->sum_trial.seconds))
+        own->sum_trial.outcome = MAX(own->sum_trial.outcome, SUM_LOST);
     return rank_device_ok(rank, error);
 }
 
