@@ -161,11 +161,11 @@ cudaError_t prepare_peer_sum(Tensor row) {
 
 cudaError_t launch_peer_sum(Launch launch, AddNorm add_norm, CollectiveCounters counters, Peers peers) {
     int rows = add_norm.normed.rows, channels = min(rows, peers.channels);
-    Way way =
-        peers.count > 2 && rows * peers.count > ONE_SHOT_MOST_TERMS ? TWO_SHOTS
-        : launch.hardware.is_hopper && rows <= min(channels, launch.hardware.multiprocessors / CLUSTER_BLOCKS)
-            ? ONE_SHOT_BY_CLUSTERS
-            : ONE_SHOT;
+    /* Every block of a cluster waits, and so counts against the room that is left for an awaited rank. */
+    bool has_clusters = launch.hardware.is_hopper && rows * CLUSTER_BLOCKS <= peers.channels;
+    Way way = peers.count > 2 && rows * peers.count > ONE_SHOT_MOST_TERMS ? TWO_SHOTS
+              : has_clusters                                              ? ONE_SHOT_BY_CLUSTERS
+                                                                          : ONE_SHOT;
     int blocks = way == ONE_SHOT_BY_CLUSTERS ? CLUSTER_BLOCKS : 1;
     Shape shape = {dim3(channels * blocks), NORM_THREADS / blocks,
                    ClusterSquares::MOST_NORMS * sizeof(WarpSquares), blocks};

@@ -237,7 +237,8 @@ template <typename T, typename L> class Consumer {
             earlier.store(sums);
     }
 
-    /* To the next cluster's block, which cannot have started before this one. */
+    /* To the next cluster's block. It is assumed not to start before this one: GPUs start blocks in order,
+     * although CUDA does not promise it. */
     __device__ __forceinline__ void pass_on(const Sums &sums, SplitScratch scratch) {
         StoredSums<CONSUMERS, ROWS / 8>(scratch, blockIdx.x).store(sums);
         meet(CONSUMERS);
