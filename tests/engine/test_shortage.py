@@ -79,6 +79,12 @@ def test_a_restart_chooses_as_the_first_start_did_and_keeps_its_memory(tmp_path,
         assert "drafts by mtp" in restart_with_room(service, AMPLE)
 
 
+def test_giving_up_lookup_keeps_the_weights(tmp_path, hybrid, needs):
+    with service_with_room(tmp_path, hybrid, needs["lookup"]) as service:
+        log = restart_with_room(service, needs["off"])
+        assert NO_DRAFTS in log and "(kept and verified)" in log
+
+
 def test_a_kept_cache_and_a_kept_tower_give_way(tmp_path):
     model = tiny_towers.write(tmp_path / "model", "idefics3")
     least = least_room(with_room(tmp_path, model, images=False))

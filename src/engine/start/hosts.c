@@ -70,9 +70,11 @@ static bool meet(Startup *startup, CommId *id, Error *error) {
         log_info("another host has room for a KV cache of only %zu tokens",
                  plan_cache_tokens(&needs, agreed.blocks));
     }
-    if (agreed.drafts < pool->limits.drafts)
+    /* Not before the plan: a host must find its own shortage, or its restarts would not remember it. */
+    if (startup->plan.blocks > 0 && agreed.drafts < pool->limits.drafts) {
         log_warning("speculation is off: another host has too little memory free for it");
-    pool->limits.drafts = (int)agreed.drafts;
+        pool->limits.drafts = (int)agreed.drafts;
+    }
     if (agreed.capability != startup->capability)
         log_warning("the GPUs are unlike those of another host, so all take the kernels that every card has");
     startup->capability = agreed.capability;

@@ -153,8 +153,10 @@ static bool make_room(Startup *startup, int yields, Error *error) {
         remember_yields(&pool->options, startup->yields, startup->yields + yields);
     else
         log_warning("loading the weights afresh: the vision tower that was kept with them leaves no room");
+    const Checkpoint *before = pool->options.checkpoint;
     yield(startup, yields, NO_ROOM_TO_DRAFT);
-    return rank_pool_call(pool, weights_give_up, startup, NULL, error) &&
+    bool keeps_weights = yields > 0 && pool->options.checkpoint == before; /* lookup has none */
+    return (keeps_weights || rank_pool_call(pool, weights_give_up, startup, NULL, error)) &&
            rank_pool_call(pool, startup_lay_out_model, startup, NULL, error) &&
            await_freed_memory(startup, error);
 }
