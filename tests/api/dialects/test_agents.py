@@ -311,7 +311,7 @@ def nginx(tmp_path, daemon):
     """Runs the manual's recipe. Returns a function that posts a body through it, over TLS."""
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
     if not program or not shutil.which("openssl"):
-        pytest.skip("nginx or openssl is not installed")
+        harness.lack("nginx or openssl is not installed")
     making = "openssl req -x509 -newkey ed25519 -nodes -keyout tpd.key -out tpd.crt -subj /CN=localhost"
     subprocess.run(making.split(), cwd=tmp_path, capture_output=True, check=True)
     port = harness.free_port()
