@@ -175,7 +175,7 @@ static void the_soft_cap_agrees_and_hides_no_overflow(void **state) {
     Pair odd = pair_from(twins, ROLE_F32, 1, 8, (float[8]){INFINITY, -INFINITY, NAN, 1e30f});
     ON_BOTH(twins, soft_cap, logits.on[side], 30);
     ON_BOTH(twins, soft_cap, odd.on[side], 30);
-    assert_twins_agree(twins, logits, 3, 0x1p-5f); /* each library's tanhf() may be two last places off */
+    assert_twins_agree(twins, logits, 3, 0);
     EACH_SIDE (side) {
         AUTO_FREE float *found = pair_download(twins, odd, side);
         assert_true(found[0] == INFINITY && found[1] == -INFINITY && isnan(found[2]) && found[3] == 30);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "device/cpu/internal.h"
+#include "device/soft_cap.h"
 
 void cpu_normalize(float *out, const float *in, int count, Norm norm) {
     double squares = 0;
@@ -74,14 +75,12 @@ typedef struct CapWork {
     float cap;
 } CapWork;
 
-/* An overflow must reach the sampler. */
 static void cap_row(void *context, int row, int thread) {
     (void)thread;
     const CapWork *work = context;
     float *logits = row_of(work->logits, row);
     for (int i = 0; i < work->logits.columns; i++)
-        if (isfinite(logits[i]))
-            logits[i] = work->cap * tanhf(logits[i] / work->cap);
+        logits[i] = soft_capped(logits[i], work->cap);
 }
 
 void cpu_soft_cap(Device *device, Tensor logits, float cap) {

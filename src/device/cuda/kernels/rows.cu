@@ -1,5 +1,6 @@
 /* Kernels that treat each row by itself: embedding, normalising, capping, selecting, permuting and
  * reordering. */
+#include "device/soft_cap.h"
 #include "kernels.h"
 #include "math/add_norm.cuh"
 
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(NORM_THREADS)
     }
 }
 
-/* The grid is (rows, packs of a row / COPY_THREADS). An overflow must reach the sampler. */
+/* The grid is (rows, packs of a row / COPY_THREADS). */
 __global__ void soft_cap(Pack<float> *logits, int packs, float cap) {
     let_next_start();
     wait_for_previous();
@@ -67,7 +68,7 @@ __global__ void soft_cap(Pack<float> *logits, int packs, float cap) {
         return;
     Pack<float> values = logits[(size_t)blockIdx.x * packs + index];
     for (float &value : values.at)
-        value = fabsf(value) < INFINITY ? cap * tanhf(value / cap) : value;
+        value = soft_capped(value, cap);
     logits[(size_t)blockIdx.x * packs + index] = values;
 }
 
