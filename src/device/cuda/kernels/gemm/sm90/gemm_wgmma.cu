@@ -32,6 +32,14 @@ template <DataType WEIGHTS, int GROUP_ROWS, bool ARE_FP8> struct Tiling {
     static constexpr int COLUMNS = SLABS * SLAB_COLUMNS;
     static constexpr int IN_BYTES = FP8 ? 1 : 2;
     static constexpr int BOXES = COLUMNS * IN_BYTES / ROW_BYTES; /* of rows */
+
+    /* An expert's last group is often short. Then only the first half of the rows is fetched and multiplied.
+     */
+    static constexpr bool HALVES = ROWS == 128 && !FP8;
+
+    __device__ static bool takes_half(const RowGroup &group) {
+        return HALVES && group.count <= ROWS / 2;
+    }
 };
 
 template <typename L> struct alignas(ATOM_BYTES) Slot {
@@ -123,8 +131,8 @@ template <int COLUMNS, typename Visit> __device__ void walk(const Gemm &gemm, co
 template <typename L> __device__ void feed(const Gemm &gemm, const Plan &plan, Shared<L> &shared) {
     constexpr int ROWS = L::ROWS, SLOTS = Shared<L>::SLOTS;
     auto fetch_weights = [&](const Job &job, int column, int slot) {
-        arrive_expecting(shared.filled[slot],
-                         plan.boxes.bytes(TILES) + L::BOXES * plan.fetched_rows * ROW_BYTES);
+        int rows = plan.cluster == 2 && L::takes_half(job.group) ? ROWS / 2 : plan.fetched_rows;
+        arrive_expecting(shared.filled[slot], plan.boxes.bytes(TILES) + L::BOXES * rows * ROW_BYTES);
         plan.boxes.tma<L::BITS>(plan.maps, shared_address(shared.slots[slot].weights),
                                 band_of(gemm, job.group.expert, job.first_tile, 0),
                                 band_of(gemm, job.group.expert, job.first_tile, 1), column,
@@ -149,11 +157,11 @@ template <typename L> __device__ void feed(const Gemm &gemm, const Plan &plan, S
         for (int box = 0; box < L::BOXES; box++) {
             uint32_t rows = shared_address(shared.slots[at.slot].rows[box]);
             int2 corner = {column * L::IN_BYTES + box * ROW_BYTES, job.group.first};
-            if (int own = blockIdx.x % 2 * ROWS / 2; plan.cluster == 2)
+            if (int own = blockIdx.x % 2 * ROWS / 2; plan.cluster == 1)
+                tma_load(rows, plan.in, corner, shared.filled[at.slot]);
+            else if (own == 0 || !L::takes_half(job.group))
                 tma_load_for_both(rows + own * ROW_BYTES, plan.in, {corner.x, corner.y + own},
                                   shared.filled[at.slot]);
-            else
-                tma_load(rows, plan.in, corner, shared.filled[at.slot]);
         }
         at.advance(SLOTS);
         return true;
@@ -202,8 +210,7 @@ template <typename T, typename L> class Consumer {
                 take_over(sums, scratch);
 #pragma unroll 1
             for (int chain = job.first_chain; chain < job.end_chain; chain++) {
-                multiply_chain(sums, job.first_column + chain * CHUNK_COLUMNS, job.end_column,
-                               job.first_column > 0);
+                multiply_chain(sums, job, chain);
                 if (plan.splits > 1)
                     store_chain<CONSUMERS>(sums, scratch, job.number, chain, plan.chains);
                 else if constexpr (ROWS > MOST_WALKING_ROWS)
@@ -282,7 +289,9 @@ template <typename T, typename L> class Consumer {
 
     /* Half a slab is dequantised while wgmma works on the half before. Two
      * sets of registers take turns with the weights, one for each slab of a chunk. */
-    __device__ __forceinline__ void dequantise_and_multiply(Sums &sums, int chunk, int end, bool goes_on) {
+    template <int N>
+    __device__ __forceinline__ void dequantise_and_multiply(float (&sums)[N][4], int chunk, int end,
+                                                            bool goes_on) {
         constexpr int STEPS = SLAB_STEPS / 2;
         int previous = -1; /* the slot whose last wgmmas are still running */
         Slab<T, W> weights[2];
@@ -351,10 +360,15 @@ template <typename T, typename L> class Consumer {
         }
     }
 
-    /* A chain's chunks from column `first` on. Unless it `goes_on`, the sums begin at zero. */
-    __device__ __forceinline__ void multiply_chain(Sums &sums, int first, int end, bool goes_on) {
+    /* The job's chunks of a chain. Unless it goes on from another block's, the sums begin at zero. */
+    __device__ __forceinline__ void multiply_chain(Sums &sums, const Job &job, int chain) {
+        using Half = float[L::HALVES ? ROWS / 16 : ROWS / 8][4];
+        const int first = job.first_column + chain * CHUNK_COLUMNS, end = job.end_column;
+        const bool goes_on = job.first_column > 0;
         if constexpr (L::FP8)
             multiply_fp8(sums, first, end, goes_on);
+        else if (L::takes_half(job.group))
+            dequantise_and_multiply(reinterpret_cast<Half &>(sums), first, end, goes_on);
         else
             dequantise_and_multiply(sums, first, end, goes_on);
     }
