@@ -30,6 +30,8 @@ static void products_agree(void **state) {
         Twins *twins = twins_open(types[t], usual);
         for (size_t p = 0; p < COUNT_OF(products); p++) {
             int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
+            if (is_left_out(rows, outputs, depth))
+                continue;
             Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
             Pair weight = pair_random(twins, ROLE_WEIGHT, outputs, depth, 2 / sqrtf((float)depth));
             Pair both = pair_random(twins, ROLE_WEIGHT, 2 * outputs, depth, 2 / sqrtf((float)depth));

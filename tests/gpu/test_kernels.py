@@ -34,10 +34,14 @@ def test_kernels_are_clean_under_compute_sanitizer(program, tmp_path):
     runs = {}
     for tool, kernels in itertools.product(["memcheck", "racecheck", "synccheck"], ["", "portable"]):
         report = tmp_path / f"{tool} of the {kernels or 'best'} kernels"
+        variables = {"TPD_GPU_KERNELS": kernels}
+        if (tool, kernels) == ("racecheck", "portable"):
+            # It looks within a block, and larger products only add blocks, at minutes of CPU time each.
+            variables["TPD_TEST_LARGEST_PRODUCT"] = "2e8"
         with report.open("w") as output:
             runs[report] = subprocess.Popen(
                 [*command, tool, BUILD / program],
-                env=os.environ | {"TPD_GPU_KERNELS": kernels},
+                env=os.environ | variables,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )

@@ -74,6 +74,8 @@ typedef struct Product {
 static void check_products(Twins *twins, DataType type, const Product *products, size_t count) {
     for (size_t p = 0; p < count; p++) {
         int rows = products[p].rows, outputs = products[p].outputs, depth = products[p].depth;
+        if (is_left_out(rows, outputs, depth))
+            continue;
         Format format = {type, products[p].group};
         Pair in = pair_random(twins, ROLE_ACTIVATION, rows, depth, 2);
         Pair weight = make_weights(twins, format, outputs, depth);
@@ -88,21 +90,18 @@ static void check_products(Twins *twins, DataType type, const Product *products,
     }
 }
 
-static void check_fused_products(Twins *twins, DataType type, int rows, int width) {
-    enum {
-        OUTPUTS = 512
-    };
-    Pair weight = make_weights(twins, (Format){type, 32}, OUTPUTS, width);
-    Pair bias = pair_random(twins, ROLE_F32, 1, OUTPUTS, 1);
-    Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, OUTPUTS, NAN);
-    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, OUTPUTS / 2, NAN);
+static void check_fused_products(Twins *twins, DataType type, int rows, int width, int outputs) {
+    Pair weight = make_weights(twins, (Format){type, 32}, outputs, width);
+    Pair bias = pair_random(twins, ROLE_F32, 1, outputs, 1);
+    Pair biased = pair_random(twins, ROLE_ACTIVATION, rows, outputs, NAN);
+    Pair gated = pair_random(twins, ROLE_ACTIVATION, rows, outputs / 2, NAN);
     AddNorms first = make_add_norms(twins, rows, width, RESIDUAL_START);
     AddNorms second = make_add_norms(twins, rows, width, RESIDUAL_ADD);
     uint64_t left = twins->progress[SIDE_GPU]->left;
     ON_BOTH(twins, norm_matmul, biased.on[side], &first.on[side], weight.on[side], bias.on[side].data);
     ON_BOTH(twins, norm_glu, gated.on[side], &second.on[side], weight.on[side], (Glu){0});
-    expect_twins_agree(twins, biased, rows, OUTPUTS, 4, "%s after a norm, %d rows", type_name(type), rows);
-    expect_twins_agree(twins, gated, rows, OUTPUTS / 2, 6, "%s GLU after a norm, %d rows", type_name(type),
+    expect_twins_agree(twins, biased, rows, outputs, 4, "%s after a norm, %d rows", type_name(type), rows);
+    expect_twins_agree(twins, gated, rows, outputs / 2, 6, "%s GLU after a norm, %d rows", type_name(type),
                        rows);
     expect_twins_agree(twins, first.normed, rows, width, 1.01f, "its norm");
     expect_twins_agree(twins, first.after, rows, width, 0, "first residual");
@@ -145,10 +144,11 @@ static void quantised_products_agree(void **state) {
     Twins *twins = twins_open(activations_of(state), usual);
     DataType type = weights_of(state);
     check_products(twins, type, products, COUNT_OF(products));
-    check_fused_products(twins, type, 1, 2080);
-    check_fused_products(twins, type, 1, 8192);
-    check_fused_products(twins, type, 1, 8224);
-    check_fused_products(twins, type, 2, 96);
+    check_fused_products(twins, type, 1, 2080, 512);
+    check_fused_products(twins, type, 1, 8192, 512);
+    check_fused_products(twins, type, 1, 8224, 512);
+    check_fused_products(twins, type, 2, 96, 512);
+    check_fused_products(twins, type, 1, 96, 36000); /* more warps multiply than make the row */
     twins_close(twins);
 }
 

@@ -72,6 +72,14 @@ void skip_without_fp8_units(void) {
     }
 }
 
+bool is_left_out(int rows, int outputs, int depth) {
+    const char *limit = getenv("TPD_TEST_LARGEST_PRODUCT");
+    if (!limit || (double)rows * outputs * depth <= strtod(limit, NULL))
+        return false;
+    print_message("%d x %d x %d is beyond TPD_TEST_LARGEST_PRODUCT\n", rows, outputs, depth);
+    return true;
+}
+
 float random_value(void) {
     static uint64_t state = 1;
     state = state * 6364136223846793005u + 1442695040888963407u;

@@ -48,6 +48,8 @@ typedef enum Role {
 Twins *twins_open(DataType type, DeviceLimits limits);
 void twins_close(Twins *twins);
 void skip_without_fp8_units(void);
+/* True, with a message, for a product of more multiplications than TPD_TEST_LARGEST_PRODUCT. */
+bool is_left_out(int rows, int outputs, int depth);
 
 /* Seeded, and uniform between -1 and 1. */
 float random_value(void);

@@ -4,8 +4,8 @@
  *  1. Each formula has one definition, in math/. The compiler fuses nothing (--fmad=false).
  *  2. The tensor cores take 16 columns at a time, in their order. mma.sync and wgmma then give equal bits,
  *     and columns of zeroes change nothing. In FP8 they differ, so there every kernel uses wgmma.
- *  3. A GEMM deals the chunks of its columns out to gemm_chains() chains, like cards. Each chain is summed
- * from zero in rising order, and then the chains are added in rising order.
+ *  3. A GEMM deals the chunks of its columns out to chains, like cards; their number depends only on the
+ *     matrix. Each chain is summed from zero in rising order, and then the chains are added in rising order.
  *  4. Attention cuts a sequence into segments at fixed positions. Each starts a fresh softmax, which takes in
  *     key_block() keys at a time. The segments are then folded in rising order.
  *  5. The delta rule takes one token at a time, in prompts too.

@@ -12,6 +12,9 @@ namespace {
 
 constexpr int COPYING_WARPS = 4; /* feeders of each kind, without TMA */
 constexpr int MOST_THREADS = NORM_THREADS + 2 * COPYING_WARPS * WARP;
+constexpr int DEQUANTISING_WARPS = MOST_THREADS / WARP - 2; /* with TMA's two feeders */
+
+constexpr int ROWS_MADE = 15; /* a barrier, beyond those of the tiles */
 
 /* Each begins at a multiple of 128 bytes: this, the slots, activations that the block makes, and the chains'
  * sums. */
@@ -106,8 +109,6 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
         const auto normed = norm.run(row, writes_norm(), header.squares[row]);
         norm.each(normed.packs, [&](int pack, const Pack<T> &values) { made(row, pack) = values; });
     }
-    meet(NORM_THREADS);
-    mark_norm(gemm);
 }
 
 /* `rows` are the addresses that the lane gives ldmatrix for the chunk's first 32 columns, less `rows_offset`.
@@ -179,6 +180,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
                       lane / 8 * sizeof(uint4);
 
         float sums[N][4] = {};
+        const int refilled_end = strides.refilled_end(!jobs.remain());
         /* Of the chain's next chunk, from the stage's first. */
         int column = tile < job.tiles ? chain * CHUNK_COLUMNS : gemm.in.columns;
 #pragma unroll 1
@@ -191,7 +193,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
             for (; column < end; column += strides.chain)
                 multiply_chunk<HAS_ONE_SCALE>(sums, reader, offset, first, column, rows,
                                               rows_offset + column * sizeof(T));
-            header.pipeline.emptied[at.slot].arrive_as_warp();
+            header.pipeline.release(at, first < refilled_end);
             column -= strides.stage;
         }
         if (plan.chains > 1)
@@ -227,8 +229,12 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     TileReader<T, W> reader(plan.boxes, shared_address(&header + 1), tile);
     asm volatile("" : "+r"(tile));
     reader.pin();
-    if (gemm.normalizes)
-        make_rows<T>(gemm, plan, header);
+    if (gemm.normalizes) {
+        if (warp < NORM_WARPS)
+            make_rows<T>(gemm, plan, header);
+        meet(plan.first_feeder, ROWS_MADE);
+        mark_norm(gemm);
+    }
     if (warp < warps && !IS_FP4<W> && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
         consume<T, W, N, true>(gemm, plan, header, warp, tile, reader);
     else if (warp < warps)
@@ -275,10 +281,13 @@ int lay_out(Plan &plan, const Gemm &gemm, const Hardware &hardware) {
     /* Rows that each job must fetch again ask for few jobs. One made row is better off with wide stages. */
     int stage_chunks = stage_bytes / chunk_bytes;
     int most_tiles = gemm.normalizes && plan.rows == 1 ? max(stage_chunks / plan.chains, 1) : stage_chunks;
+    /* 4-bit weights are bound by arithmetic, which one job of many warps overlaps better than two of few. */
+    bool dequantises = plan.uses_tma && has_4_bits(gemm.weight);
     plan_jobs(plan, tiles, groups, gemm.experts > 0 ? gemm.routes.likely_groups : groups,
-              min(most_tiles, CONSUMER_WARPS / plan.chains), hardware.multiprocessors);
+              min(most_tiles, (dequantises ? DEQUANTISING_WARPS : CONSUMER_WARPS) / plan.chains),
+              hardware.multiprocessors);
     int warps = plan.tiles * plan.chains;
-    plan.first_feeder = gemm.normalizes ? NORM_THREADS : warps * WARP;
+    plan.first_feeder = max(warps * WARP, gemm.normalizes ? NORM_THREADS : 0);
     int sums_bytes = plan.chains > 1 ? warps * WARP * blocks_for(plan.rows, 8) * sizeof(float4) : 0;
     int fixed_bytes = sizeof(Header) + made_bytes + sums_bytes;
 

@@ -102,7 +102,7 @@ struct Pipeline {
         } else if (threadIdx.x == WARP) {
             init_barriers(has_rows, feeder_arrivals);
         } else if (threadIdx.x == 2 * WARP) {
-            init_barriers(emptied, consumer_warps);
+            init_barriers(emptied, consumer_warps * WARP);
         }
         if (uses_tma)
             publish_barriers();
@@ -165,6 +165,14 @@ struct Pipeline {
         }
     }
 
+    /* By every consumer thread. One lane could stand for its warp, but compute-sanitizer's racecheck would
+     * then report the others' reads. Nobody waits for a block's last slots, and there the arrivals would
+     * delay the epilogue. */
+    __device__ void release(Cursor at, bool is_refilled) {
+        if (is_refilled)
+            emptied[at.slot].arrive();
+    }
+
     __device__ void await(Cursor at, bool needs_rows) {
         has_weights[at.slot].await(at.phase);
         if (needs_rows)
@@ -190,6 +198,11 @@ struct Strides {
         : columns(held(gemm.in.columns)), stage(held(plan.stage_columns)),
           chain(held(plan.chains * CHUNK_COLUMNS)), slots(held(plan.slots)),
           slot_bytes(held(plan.slot_bytes)) {
+    }
+
+    /* The slots of a job's stages that begin before this column are filled again. */
+    __device__ int refilled_end(bool is_last_job) const {
+        return is_last_job ? columns - slots * stage : columns;
     }
 };
 

@@ -5,8 +5,15 @@
 #include "device/cuda/kernels/math/dequantise.cuh"
 #include "device/cuda/kernels/math/epilogue.cuh"
 
+inline bool has_4_bits(const Tensor &weight) {
+    return elements_size(weight.type, 2) == 1;
+}
+
 inline int chain_count(const Gemm &gemm) {
     int chains = gemm.experts > 0 ? 1 : gemm_chains(gemm.weight.rows, gemm.weight.columns);
+    /* Dequantising is the cost of 4 bits, and three chains would load a multiprocessor's four schedulers
+     * unevenly. */
+    chains += chains == 3 && has_4_bits(gemm.weight);
     return gemm.weight.takes_fp8 ? min(chains, (int)FP8_MAX_CHAINS) : chains;
 }
 

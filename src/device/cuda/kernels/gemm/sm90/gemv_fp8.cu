@@ -99,6 +99,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
     for (int index = blockIdx.x; index < plan.jobs; index += gridDim.x) {
         const Job job(gemm, plan, index);
         float sums[N][4] = {}, products[N][4] = {};
+        const int refilled_end = strides.refilled_end(index + (int)gridDim.x >= plan.jobs);
 #pragma unroll 1
         for (int first = 0; first < strides.columns; first += strides.stage, at.advance(strides.slots)) {
             uint32_t offset = at.slot * strides.slot_bytes;
@@ -112,7 +113,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
                 chunk.multiply(products, moved(rows, along), MADE ? 32 * MADE : 32);
                 chunk.add(sums, products);
             }
-            header.pipeline.emptied[at.slot].arrive_as_warp();
+            header.pipeline.release(at, first < refilled_end);
         }
         if (plan.chains > 1)
             add_chains(sums, plan, header, chain);
