@@ -39,6 +39,7 @@ INSTRUCTIONS = {
     r"ex2\.approx\.ftz": "{0} = ptx::flushed(exp2f({1}))",
     r"rcp\.approx\.ftz": "{0} = ptx::flushed(1 / {1})",
     r"tanh\.approx": "{0} = tanhf({1})",
+    r"prmt\.b32 %0, %1, 0, %2": "{0} = ptx::permute_bytes({inputs})",
     r"lop3.*(?P<table>0x\w+);": "{0} = ptx::logic({inputs}, {table})",
 }
 TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[():]')

@@ -13,7 +13,8 @@ typedef struct Division {
     const Gpu *gpu;
     AttentionShape shape;
     ListKind kind;
-    int group_heads;   /* that share a KV head */
+    int group_heads; /* that share a KV head */
+    bool uses_wgmma;
     int block_queries; /* at most */
     int spare_parts;   /* how many entries fill the GPU; splitting contexts adds no more than these */
 } Division;
@@ -22,12 +23,14 @@ static Division division_of(const Gpu *gpu, int index, ListKind kind) {
     AttentionShape shape = gpu->options.limits.attentions[index];
     /* So many on each multiprocessor keep the tensor cores busy, or memory. */
     int blocks_each = kind == LIST_PREFILL ? 1 : gpu->options.limits.has_fp8_cache ? 3 : 2;
+    bool uses_wgmma = kind == LIST_PREFILL && attention_has_wgmma(gpu->hardware, shape.head_size);
     return (Division){
         .gpu = gpu,
         .shape = shape,
         .kind = kind,
         .group_heads = shape.heads / shape.kv_heads,
-        .block_queries = kind == LIST_PREFILL ? prefill_queries(shape.head_size) : DECODE_QUERIES,
+        .uses_wgmma = uses_wgmma,
+        .block_queries = kind == LIST_PREFILL ? prefill_queries(shape.head_size, uses_wgmma) : DECODE_QUERIES,
         .spare_parts = MAX(blocks_each * gpu->hardware.multiprocessors / shape.kv_heads, 1),
     };
 }
@@ -86,8 +89,9 @@ static Context context_of(const Division *division, const StepSequence *sequence
 static int cut_context(const Division *division, Context context, int parts, AttentionWork whole,
                        int64_t *used, AttentionWork *work) {
     int head_size = division->shape.head_size, kv_heads = division->shape.kv_heads;
-    int each = division->kind == LIST_PREFILL ? prefill_partial_floats(head_size)
-                                              : whole.query_count * partial_floats(head_size);
+    int each = division->kind == LIST_PREFILL
+                   ? prefill_partial_floats(prefill_columns(head_size, division->uses_wgmma))
+                   : whole.query_count * partial_floats(head_size);
     int64_t room = ((int64_t)(division->gpu->scratch_bytes / sizeof(float)) - *used) / kv_heads / each;
     int units = (int)divide_up(context.end - context.begin, SHORTEST_SEGMENT),
         last = segment_at(whole.sequence.length - 1).index; /* some rows see later ones */
@@ -153,7 +157,12 @@ int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind k
 
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
-    Attend attend = {out, qkv, *attention, .score_scale = (float)M_LOG2E * attention_score_scale(attention),
+    float widened = widened_cache_scale(out.type, attention->has_fp8_cache);
+    Attend attend = {out,
+                     qkv,
+                     *attention,
+                     .score_scale = (float)M_LOG2E * attention_score_scale(attention) * widened,
+                     .value_scale = widened,
                      .stores = kind == STEP_DECODE && !attention->only_reads};
     if (!attend.stores)
         LAUNCH(gpu, rope_store, qkv, attention_to_store(attention));
@@ -173,7 +182,7 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
         attend.work_count = most_entries(&division, out.rows, kind);
         if (list == LIST_DECODE)
             LAUNCH(gpu, attend_decode, attend);
-        else if (attend.work_count > 0 && attention_has_wgmma(gpu->hardware, attention->head_size))
+        else if (attend.work_count > 0 && division.uses_wgmma)
             LAUNCH(gpu, attend_prefill_wgmma, attend);
         else if (attend.work_count > 0)
             LAUNCH(gpu, attend_prefill_mma, attend);
@@ -183,8 +192,7 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
 static bool load_kernels(Gpu *gpu, int head_size) {
     Device *device = &gpu->device;
     bool has_fp8_cache = gpu->options.limits.has_fp8_cache;
-    cudaError_t status =
-        prepare_attention_mma(device->activation_type, has_fp8_cache, head_size, gpu->hardware);
+    cudaError_t status = prepare_attention_mma(device->activation_type, has_fp8_cache, head_size);
     if (status == cudaErrorNotSupported)
         device_fail(
             device, ERROR_INVALID, "the model's head size is %d, and the GPU kernels take %s", head_size,
@@ -206,8 +214,9 @@ bool gpu_attention_open(Gpu *gpu) {
         }
     }
     /* Prefill splits contexts where its blocks would fill half of the GPU at most. */
+    int columns = prefill_columns(limits->head_size, attention_has_wgmma(gpu->hardware, limits->head_size));
     size_t wanted = (size_t)(segment_at(limits->context).index + 1) * gpu->hardware.multiprocessors / 2 *
-                    prefill_partial_floats(limits->head_size) * sizeof(float);
+                    prefill_partial_floats(columns) * sizeof(float);
     gpu->scratch_bytes =
         MAX(MIN(wanted, gpu_memory(&gpu->device).total / MEMORY_FOR_SCRATCH), (size_t)SPLIT_SCRATCH_BYTES);
     return !gpu->device.failed;

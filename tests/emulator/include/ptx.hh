@@ -67,6 +67,16 @@ inline uint32_t logic(uint32_t a, uint32_t b, uint32_t c, unsigned table) {
     return result;
 }
 
+/* Of one word. Each digit of `choices` names a byte, or with 8 added that byte's sign. */
+inline uint32_t permute_bytes(uint32_t word, uint32_t choices) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++, choices >>= 4) {
+        int8_t byte = word >> 8 * (choices & 3);
+        result |= (uint32_t)(uint8_t)(choices & 8 ? byte >> 7 : byte) << 8 * i;
+    }
+    return result;
+}
+
 template <typename Word> void load_shared(Word &word, uint32_t address) {
     memcpy(&word, emulator::shared_at(address, sizeof word), sizeof word);
 }

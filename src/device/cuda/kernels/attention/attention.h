@@ -10,9 +10,10 @@
 #include "device/cuda/kernels/launch.h"
 
 enum {
-    DECODE_QUERIES = 16,              /* in one block */
-    PREFILL_THREADS = 256,            /* that hold results */
-    PREFILL_SHARED_BYTES = 176 << 10, /* for heads of 512; the others need no more than any GPU has */
+    DECODE_QUERIES = 16,   /* in one block */
+    PREFILL_THREADS = 256, /* that hold results */
+    PREFILL_ROWS = 128,    /* of those: 16 for each warp */
+    MMA_PREFILL_MAX_HEAD_SIZE = 256,
 };
 
 /* The first position that one sees. */
@@ -20,9 +21,15 @@ NUMERICS_FUNCTION int first_seen(int position, int window) {
     return window > 0 && position >= window ? position + 1 - window : 0;
 }
 
-/* In one block. Sets of warps share the columns of large heads, 128 for each. */
-NUMERICS_FUNCTION int prefill_queries(int head_size) {
-    return head_size > 128 ? 128 * 128 / head_size : 128;
+/* Of the results, in one warp. Two sets of warps share those of a larger head. */
+NUMERICS_FUNCTION int prefill_columns(int head_size, bool uses_wgmma) {
+    int most = uses_wgmma ? 256 : 128;
+    return head_size < most ? head_size : most;
+}
+
+/* In one block. */
+NUMERICS_FUNCTION int prefill_queries(int head_size, bool uses_wgmma) {
+    return PREFILL_ROWS * prefill_columns(head_size, uses_wgmma) / head_size;
 }
 
 /* What one segment gives one query: its weighted values, then its largest score and its weights' total. */
@@ -31,8 +38,13 @@ NUMERICS_FUNCTION int partial_floats(int head_size) {
 }
 
 /* What one segment gives a block of a prefill kernel. */
-NUMERICS_FUNCTION int prefill_partial_floats(int head_size) {
-    return prefill_queries(head_size) * head_size + 4 * PREFILL_THREADS;
+NUMERICS_FUNCTION int prefill_partial_floats(int columns) {
+    return PREFILL_ROWS * columns + 4 * PREFILL_THREADS;
+}
+
+/* By how much the elements of a cache are too small once they are widened: see math/fp8.cuh. */
+static inline float widened_cache_scale(DataType activations, bool has_fp8_cache) {
+    return !has_fp8_cache ? 1 : activations == TYPE_F16 ? 0x1p8f : 0x1p120f;
 }
 
 /* One block's work, for each KV head. The host lays these out for each step. A device may then shorten the
@@ -59,7 +71,8 @@ typedef struct Attend {
     Attention attention;
     const AttentionWork *work;
     int work_count;
-    float score_scale; /* in units of log 2 */
+    float score_scale; /* to units of log 2, from products with widened keys */
+    float value_scale; /* widened_cache_scale() */
     /* Only in launch_attend_decode(), if every sequence has one row: it does launch_rope_store()'s work too.
      */
     bool stores;
@@ -69,20 +82,19 @@ typedef struct Attend {
  */
 LAUNCHER cudaError_t launch_rope_store(Launch launch, Tensor qkv, Attention attention);
 
+static inline bool attention_has_wgmma(Hardware hardware, int head_size) {
+    return hardware.is_hopper && head_size >= 128;
+}
+
 /* Otherwise the decode kernel takes prompts too. */
 static inline bool attention_has_prefill(Hardware hardware, int head_size) {
-    return head_size <= 256 || hardware.max_shared_bytes >= PREFILL_SHARED_BYTES;
+    return head_size <= MMA_PREFILL_MAX_HEAD_SIZE || attention_has_wgmma(hardware, head_size);
 }
 
 /* cudaErrorNotSupported if there is no kernel for such heads. */
-LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size,
-                                           Hardware hardware);
+LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_decode(Launch launch, Attend attend);
 LAUNCHER cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend);
-
-static inline bool attention_has_wgmma(Hardware hardware, int head_size) {
-    return hardware.is_hopper && (head_size == 128 || head_size == 256);
-}
 
 LAUNCHER cudaError_t prepare_attention_wgmma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_prefill_wgmma(Launch launch, Attend attend);

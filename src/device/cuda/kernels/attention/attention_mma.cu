@@ -1,9 +1,11 @@
 /* Attention on mma.sync: decode on every GPU, and prefill where there is no wgmma kernel. */
+#include <algorithm>
+
 #include "warps.cuh"
 
 namespace {
 
-template <typename T, typename C, int D> using PrefillWarps = Warps<T, C, D, prefill_queries(D)>;
+template <typename T, typename C, int D> using PrefillWarps = Warps<T, C, D, prefill_queries(D, false)>;
 template <typename T, typename C, int D> using DecodeWarps = Warps<T, C, D, DECODE_QUERIES>;
 
 /* Takes the block's queries through its part. Returns their result where that is the whole context. */
@@ -12,7 +14,7 @@ __device__ __forceinline__ Folded<Own::N> walk_part(Own &warps, const Part &part
     Folded<Own::N> folded;
     warps.run(fresh, [&](int position, const auto &weights, const auto &outputs) {
         if (part.is_first())
-            folded.add(weights, outputs);
+            folded.add(weights, [&](int n) { return as_four(outputs[n]); });
         else
             store(part.partial_of(position), weights, outputs);
     });
@@ -25,13 +27,13 @@ template <typename T, typename C, int D>
 __global__ void __launch_bounds__(PREFILL_THREADS)
     attend_prefill(const __grid_constant__ Attend attend, const Step *step, SplitScratch scratch) {
     using Own = PrefillWarps<T, C, D>;
-    static_assert(Own::THREADS == PREFILL_THREADS && sizeof(typename Own::Shared) <= PREFILL_SHARED_BYTES);
+    static_assert(Own::THREADS == PREFILL_THREADS);
     let_next_start();
     const Queries<T> queries = {attend, step};
     if (queries.count == 0)
         return leave_without_work();
     const Part part(queries.work, queries.span(), Own::KEYS);
-    const PrefillPartials<D> partials(part, scratch);
+    const PrefillPartials<Own::N> partials(part, scratch);
     Own warps(queries, part.walk, queries.span());
     wait_for_previous();
     warps.start_fetching();
@@ -188,6 +190,13 @@ __global__ void __launch_bounds__(DecodeWarps<T, C, D>::THREADS, D > 256 ? 2 : 3
                                          sizeof warps.shared / sizeof(float), store);
 }
 
+/* Two blocks of so many bytes keep memory busy. Where a multiprocessor could take a third, some would, and
+ * end late. */
+template <typename T, typename C, int D> constexpr size_t decode_shared_bytes() {
+    using Shared = typename DecodeWarps<T, C, D>::Shared;
+    return sizeof(Shared::tiles) < 64 << 10 ? sizeof(Shared) : std::max<size_t>(sizeof(Shared), 77 << 10);
+}
+
 /* Calls `body` with the kernel, its threads and the size of its shared memory. */
 template <typename Body>
 cudaError_t with_kernel(bool decodes, DataType type, bool has_fp8_cache, int head_size, Body body) {
@@ -195,11 +204,13 @@ cudaError_t with_kernel(bool decodes, DataType type, bool has_fp8_cache, int hea
         using T = decltype(element);
         using C = decltype(cached);
         constexpr int D = decltype(size)::value;
-        if (!decodes)
+        using Own = DecodeWarps<T, C, D>;
+        if (decodes)
+            return body(attend_decode<T, C, D>, Own::THREADS, decode_shared_bytes<T, C, D>());
+        if constexpr (D <= MMA_PREFILL_MAX_HEAD_SIZE)
             return body(attend_prefill<T, C, D>, PREFILL_THREADS,
                         sizeof(typename PrefillWarps<T, C, D>::Shared));
-        using Own = DecodeWarps<T, C, D>;
-        return body(attend_decode<T, C, D>, Own::THREADS, sizeof(typename Own::Shared));
+        return cudaErrorNotSupported;
     });
 }
 
@@ -215,10 +226,10 @@ cudaError_t launch_attend(bool decodes, Launch launch, const Attend &attend) {
 
 } // namespace
 
-cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size, Hardware hardware) {
+cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size) {
     auto prepare = [](auto kernel, int, size_t bytes) { return allow_shared(kernel, bytes); };
     cudaError_t status = with_kernel(true, type, has_fp8_cache, head_size, prepare);
-    if (attention_has_prefill(hardware, head_size))
+    if (head_size <= MMA_PREFILL_MAX_HEAD_SIZE)
         status = status ?: with_kernel(false, type, has_fp8_cache, head_size, prepare);
     return status;
 }

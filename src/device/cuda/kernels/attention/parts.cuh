@@ -45,10 +45,10 @@ struct Part {
 };
 
 /* The prefill kernels' partials: each thread stores and loads its own registers. */
-template <int D> class PrefillPartials {
+template <int N> class PrefillPartials {
   public:
-    static constexpr int N = (D < 128 ? D : 128) / 8;
-    static_assert((N + 1) * PREFILL_THREADS * 4 == prefill_partial_floats(D));
+    static constexpr int FLOATS = prefill_partial_floats(8 * N);
+    static_assert((N + 1) * PREFILL_THREADS * 4 == FLOATS);
 
     __device__ PrefillPartials(const Part &own, SplitScratch split) : part(own), scratch(split) {
     }
@@ -58,7 +58,7 @@ template <int D> class PrefillPartials {
         float4 *own = at(index);
 #pragma unroll
         for (int n = 0; n < N; n++)
-            own[n * PREFILL_THREADS] = {outputs[n][0], outputs[n][1], outputs[n][2], outputs[n][3]};
+            own[n * PREFILL_THREADS] = as_four(outputs[n]);
         own[N * PREFILL_THREADS] = {weights[0].largest, weights[0].total, weights[1].largest,
                                     weights[1].total};
     }
@@ -71,14 +71,8 @@ template <int D> class PrefillPartials {
 #pragma unroll 1
         for (int index = 0; index < part.partial_count; index++) {
             const float4 *own = at(index), both = __ldcg(own + N * PREFILL_THREADS);
-            float outputs[N][4];
-#pragma unroll
-            for (int n = 0; n < N; n++) {
-                float4 four = __ldcg(own + n * PREFILL_THREADS);
-                outputs[n][0] = four.x, outputs[n][1] = four.y, outputs[n][2] = four.z,
-                outputs[n][3] = four.w;
-            }
-            folded.add({{both.x, both.y}, {both.z, both.w}}, outputs);
+            folded.add({{both.x, both.y}, {both.z, both.w}},
+                       [&](int n) { return __ldcg(own + n * PREFILL_THREADS); });
         }
         return true;
     }
@@ -88,7 +82,6 @@ template <int D> class PrefillPartials {
     const SplitScratch scratch;
 
     __device__ float4 *at(int index) const {
-        return reinterpret_cast<float4 *>(part.partials(scratch) + index * prefill_partial_floats(D)) +
-               threadIdx.x;
+        return reinterpret_cast<float4 *>(part.partials(scratch) + index * FLOATS) + threadIdx.x;
     }
 };

@@ -57,7 +57,8 @@ template <typename T> struct Queries {
         uint32_t pairs[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            pairs[i] = attended_pair(pair_of(i).x, pair_of(i).y, folded, gates ? gates + i * apart : nullptr);
+            pairs[i] = attended_pair(pair_of(i).x, pair_of(i).y, folded, attend.value_scale,
+                                     gates ? gates + i * apart : nullptr);
 #pragma unroll
         for (int i = 0; i < N; i++)
             *reinterpret_cast<uint32_t *>(out + i * apart) = pairs[i];

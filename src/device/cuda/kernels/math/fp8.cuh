@@ -1,7 +1,7 @@
 /* FP8 (e4m3) for what a step computes, and the KV cache's two kinds of element.
  *
- * A cache of FP8 has no scales, and saturates at 448. Kernels widen its elements to T, which is exact, and
- * then work as with a cache of T. */
+ * A cache of FP8 has no scales, and saturates at 448. Kernels widen its elements to T, which loses
+ * nothing, and then work as with a cache of T. */
 #pragma once
 
 #include <cuda_fp8.h>
@@ -32,14 +32,14 @@ template <typename C> __device__ int place_in_cache(int column) {
     return sizeof(C) == 1 ? column / 16 * 16 + column % 8 * 2 + column / 8 % 2 : column;
 }
 
-/* A word's `index`-th pair, as T. Shifted into T's places, an element is its value over a power of two. */
+/* A word's `index`-th pair, as T. Shifted into T's places, an element is its value over a power of two, which
+ * attention makes up for in its sums: the tensor cores keep subnormal numbers. */
 template <typename T, typename C> __device__ uint32_t widen_pair(uint32_t word, int index) {
     if constexpr (sizeof(C) == 1) {
-        constexpr int SHIFT = IS_HALF<T> ? 1 : 4;
-        constexpr uint32_t FACTORS = IS_HALF<T> ? 0x5C005C00 : 0x7B807B80; /* 2^8, and 2^120 */
-        uint32_t high = index == 0 ? word << 8 : word;
-        uint32_t placed = (high & 0x80008000) | (high >> SHIFT & 0x7F007F00 >> SHIFT);
-        word = bits_of(__hmul2(two_of<T>(placed), two_of<T>(FACTORS)));
+        constexpr int LOWEST = IS_HALF<T> ? 7 : 4; /* the place of an element's lowest bit */
+        uint32_t extended;                         /* each byte by its sign */
+        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(index == 0 ? 0xA280 : 0xB391));
+        word = extended << LOWEST & (0x8000u | 0x7Fu << LOWEST) * 0x10001u;
     }
     return word;
 }

@@ -135,16 +135,39 @@ struct Fold {
     }
 };
 
+/* For both of a lane's queries, and so for a tile of its outputs. */
+struct TileFold {
+    const Fold upper, lower;
+
+    __device__ TileFold(Weights (&folded)[2], const Weights (&segment)[2])
+        : upper(folded[0], segment[0]), lower(folded[1], segment[1]) {
+    }
+
+    __device__ float4 operator()(float4 folded, float4 segment) const {
+        return {upper(folded.x, segment.x), upper(folded.y, segment.y), lower(folded.z, segment.z),
+                lower(folded.w, segment.w)};
+    }
+};
+
+__device__ inline float4 as_four(const float (&tile)[4]) {
+    return {tile[0], tile[1], tile[2], tile[3]};
+}
+
+__device__ inline void set_four(float (&tile)[4], float4 four) {
+    tile[0] = four.x, tile[1] = four.y, tile[2] = four.z, tile[3] = four.w;
+}
+
 /* A warp's queries over the segments so far. */
 template <int N> struct Folded {
     Weights weights[2];
     float outputs[N][4] = {};
 
-    __device__ __forceinline__ void add(const Weights (&next)[2], const float (&values)[N][4]) {
-        const Fold folds[2] = {{weights[0], next[0]}, {weights[1], next[1]}};
+    /* tile_of(n) gives the segment's outputs. */
+    template <typename TileOf> __device__ __forceinline__ void add(const Weights (&next)[2], TileOf tile_of) {
+        const TileFold fold(weights, next);
 #pragma unroll
-        for (int i = 0; i < 4 * N; i++)
-            outputs[i / 4][i % 4] = folds[i % 4 / 2](outputs[i / 4][i % 4], values[i / 4][i % 4]);
+        for (int n = 0; n < N; n++)
+            set_four(outputs[n], fold(as_four(outputs[n]), tile_of(n)));
     }
 };
 
@@ -155,8 +178,9 @@ __device__ inline void add_sink(Weights &folded, float sink) {
 
 /* Two neighbouring elements of the result, once all segments are folded. `gates` are theirs, or NULL. */
 template <typename T>
-__device__ uint32_t attended_pair(float first, float second, Weights folded, const T *gates) {
-    float scale = __frcp_rn(folded.total);
+__device__ uint32_t attended_pair(float first, float second, Weights folded, float value_scale,
+                                  const T *gates) {
+    float scale = __frcp_rn(folded.total) * value_scale;
     float2 pair = {first * scale, second * scale};
     if (gates) {
         float2 gate = split_pair<T>(__ldca(reinterpret_cast<const uint32_t *>(gates)));

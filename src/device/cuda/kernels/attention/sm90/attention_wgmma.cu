@@ -1,26 +1,27 @@
-/* Prefill attention on Hopper, for heads of 128 and 256.
+/* Prefill attention on Hopper, for heads of 128, 256 and 512.
  *
  * A feeder warp has TMA bring the pages; a cache of FP8 is widened by the whole feeding warpgroup. Each of
- * two warpgroups has 64 queries and 128 columns of their results, so with heads of 256 both have the same
- * queries. A warpgroup takes the softmax of one block of keys while wgmma adds the values of the block
- * before. That leaves no registers for the folded segments, which wait in shared memory. */
+ * two warpgroups has 64 queries and up to 256 columns of their results, so with heads of 512 both have the
+ * same queries. A warpgroup takes the softmax of one block of keys while wgmma adds the values of the block
+ * before. That leaves no registers for the folded segments. They wait in shared memory, or for heads above
+ * 128, which leave no room there, in local memory. */
 #include "device/cuda/kernels/attention/parts.cuh"
 #include "device/cuda/kernels/common/sm90/wgmma.cuh"
 
 namespace {
 
-constexpr int COLUMNS = 128, N = COLUMNS / 8;
-constexpr int SLOTS = 2;
+template <int D> constexpr int SLOTS = D > 256 ? 1 : 2;
+template <int D> constexpr bool FOLDS_IN_SHARED = D == 128;
 static_assert(CONSUMERS == PREFILL_THREADS);
 
 /* Queries, keys and values lie as [8 rows][64 columns] of atoms. */
 template <int D> constexpr int ROWS_APART = D / 64 * ATOM_BYTES;
 
 template <int D> struct Shared {
-    char queries[prefill_queries(D) / 8 * ROWS_APART<D>];
-    char blocks[2][SLOTS][key_block(D) / 8 * ROWS_APART<D>]; /* of keys, and of values */
-    float4 folded[N][CONSUMERS];
-    Barrier filled[2][SLOTS], emptied[2][SLOTS];
+    char queries[prefill_queries(D, true) / 8 * ROWS_APART<D>];
+    char blocks[2][SLOTS<D>][key_block(D) / 8 * ROWS_APART<D>]; /* of keys, and of values */
+    float4 folded[FOLDS_IN_SHARED<D> ? D / 8 : 1][CONSUMERS];
+    Barrier filled[2][SLOTS<D>], emptied[2][SLOTS<D>];
 };
 
 /* -1 for a page that no query sees. It arrives as zeroes. */
@@ -36,7 +37,7 @@ __device__ void feed(const CUtensorMap &map, const int32_t *pages, Span seen, Sp
     auto page_for = [&](int first) { return page_at(pages, seen, first + lane % PAGES * PAGE_TOKENS); };
     int first = walk.begin, next_page = page_for(first);
     wait_for_previous();
-    for (Cursor at; first < walk.end; first += KEYS, at.advance(SLOTS)) {
+    for (Cursor at; first < walk.end; first += KEYS, at.advance(SLOTS<D>)) {
         int page = next_page;
         next_page = page_for(first + KEYS);
 #pragma unroll
@@ -62,18 +63,18 @@ struct Delivery {
 };
 
 /* A thread has some packs of one key or value. Each lands where the first of its two widened packs belongs.
- * One delivery is widened while the next is on its way. */
+ * Where there are two slots, one delivery is widened while the next is on its way. */
 template <typename T, int D>
 __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span seen, Span walk,
                          Shared<D> &shared) {
     constexpr int KEYS = key_block(D), PAGE_THREADS = WARPGROUP * PAGE_TOKENS / KEYS;
     constexpr int ROW_PACKS = D / CACHE_PACK<Fp8>, OWN = PAGE_TOKENS * ROW_PACKS / PAGE_THREADS;
-    static_assert(PAGE_THREADS == 2 * ROW_PACKS);
+    constexpr int KEYS_APART = PAGE_THREADS / ROW_PACKS, LAG = SLOTS<D> - 1;
     const int own = threadIdx.x % WARPGROUP, page_key = own / PAGE_THREADS * PAGE_TOKENS;
-    const int pack = own % ROW_PACKS, first_key = page_key + own / ROW_PACKS % 2;
+    const int pack = own % ROW_PACKS, first_key = page_key + own / ROW_PACKS % KEYS_APART;
     const int blocks = blocks_for(walk.end - walk.begin, KEYS);
     auto place_of = [&](int i) {
-        int key = first_key + 2 * i;
+        int key = first_key + KEYS_APART * i;
         return key / 8 * ROWS_APART<D> + pack / 4 * ATOM_BYTES + swizzled(key, pack % 4 * 2);
     };
     auto page_for = [&](Delivery next) {
@@ -82,14 +83,14 @@ __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span 
     auto fetch = [&](Delivery next, int page) {
         const Fp8 *source = cache_entry<Fp8>(attention, max(page, 0) * PAGE_TOKENS,
                                              HeadKind(HEAD_KEY + next.kind), blockIdx.x);
-        shared.emptied[next.kind][next.block % SLOTS].await(next.block / SLOTS - 1);
+        shared.emptied[next.kind][next.block % SLOTS<D>].await(next.block / SLOTS<D> - 1);
 #pragma unroll
         for (int i = 0; i < OWN; i++)
-            copy_async(shared_address(shared.blocks[next.kind][next.block % SLOTS]) + place_of(i),
+            copy_async(shared_address(shared.blocks[next.kind][next.block % SLOTS<D>]) + place_of(i),
                        source + (i * PAGE_THREADS + own % PAGE_THREADS) * CACHE_PACK<Fp8>, page >= 0);
     };
     auto widen = [&](Delivery landed) {
-        char *block = shared.blocks[landed.kind][landed.block % SLOTS];
+        char *block = shared.blocks[landed.kind][landed.block % SLOTS<D>];
 #pragma unroll 2
         for (int i = 0; i < OWN; i++) {
             const uint4 bytes = reinterpret_cast<uint4 &>(block[place_of(i)]);
@@ -101,7 +102,7 @@ __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span 
             }
         }
         publish_to_wgmma();
-        shared.filled[landed.kind][landed.block % SLOTS].arrive_as_warp();
+        shared.filled[landed.kind][landed.block % SLOTS<D>].arrive_as_warp();
     };
     int page = page_for(Delivery(0));
     wait_for_previous();
@@ -111,9 +112,9 @@ __device__ void feed_fp8(const Attention &attention, const int32_t *pages, Span 
             fetch(Delivery(turn), page);
         commit_copies();
         page = page_for(Delivery(turn + 1));
-        await_copies<1>();
-        if (turn > 0 && Delivery(turn - 1).block < blocks)
-            widen(Delivery(turn - 1));
+        await_copies<LAG>();
+        if (turn >= LAG && Delivery(turn - LAG).block < blocks)
+            widen(Delivery(turn - LAG));
     }
 }
 
@@ -123,7 +124,10 @@ template <typename T, int D> class Consumer {
     }
 
     __device__ __forceinline__ void run(const Part &part, SplitScratch scratch) {
-        const PrefillPartials<D> partials(part, scratch);
+        const PrefillPartials<N> partials(part, scratch);
+        float4 local[FOLDS_IN_SHARED<D> ? 1 : N];
+        /* An index that the compiler cannot know keeps them out of registers. */
+        float4 *earlier = FOLDS_IN_SHARED<D> ? &shared.folded[0][threadIdx.x] : local + held(0);
         const int own = first_query + threadIdx.x % WARP / 4;
         const Span spans[2] = {queries.span_of(own), queries.span_of(own + 8)};
         load_queries();
@@ -143,7 +147,7 @@ template <typename T, int D> class Consumer {
 #pragma unroll 1
         for (first += KEYS; first < part.walk.end; first += KEYS) {
             Cursor before = at;
-            at.advance(SLOTS);
+            at.advance(SLOTS<D>);
             start_scores(scores, at);
             start_values(outputs, weights, before);
             bool begins = first == segment_end;
@@ -158,7 +162,7 @@ template <typename T, int D> class Consumer {
             shared.emptied[1][before.slot].arrive_as_warp();
             if (begins) {
                 if (part.is_first())
-                    fold<false>(ended, outputs);
+                    fold<false>(earlier, ended, outputs);
                 else
                     partials.store(part.partial_of(first - 1), ended, outputs);
                 segment_end = segment_at(first).end;
@@ -170,7 +174,7 @@ template <typename T, int D> class Consumer {
         softmax.finish(ended);
         await_wgmmas<0>();
         pin(outputs);
-        fold<true>(ended, outputs); /* in a later part, into nothing, which is exact */
+        fold<true>(earlier, ended, outputs); /* in a later part, into nothing, which is exact */
         if (part.is_whole())
             return queries.store(first_query, first_column, folded, outputs);
         partials.store(part.is_first() ? 0 : part.partial_of(part.walk.end - 1), folded, outputs);
@@ -179,21 +183,22 @@ template <typename T, int D> class Consumer {
     }
 
   private:
-    static constexpr int KEYS = key_block(D);
+    static constexpr int KEYS = key_block(D), COLUMNS = prefill_columns(D, true), N = COLUMNS / 8;
     const Queries<T> &queries;
     Shared<D> &shared;
     const int first_query = (D > COLUMNS ? warp_index() % 4 : warp_index()) * 16;
     const int first_column = D > COLUMNS ? warp_index() / 4 * COLUMNS : 0;
+    /* In registers, where they allow. Reading them for each block costs power, which is the limit. */
+    static constexpr bool HOLDS_QUERIES = D == 128;
+    uint4 held_queries[HOLDS_QUERIES ? D / 16 : 1];
     Weights folded[2];
+    bool has_folded = false;
 
     __device__ void load_queries() {
-        constexpr int PACKS = D / PACK, THREADS_EACH = CONSUMERS / prefill_queries(D);
+        constexpr int PACKS = D / PACK, THREADS_EACH = CONSUMERS / prefill_queries(D, true);
         int query = threadIdx.x / THREADS_EACH;
         const uint4 *source = reinterpret_cast<const uint4 *>(queries.source(query));
         uint32_t target = shared_address(shared.queries) + query / 8 * ROWS_APART<D>;
-#pragma unroll
-        for (int n = 0; n < N; n++)
-            shared.folded[n][threadIdx.x] = {};
         wait_for_previous();
 #pragma unroll
         for (int i = 0; i < PACKS / THREADS_EACH; i++) {
@@ -204,18 +209,30 @@ template <typename T, int D> class Consumer {
         await_copies<0>();
         publish_to_wgmma();
         meet(CONSUMERS);
+#pragma unroll
+        for (int step = 0, lane = threadIdx.x % WARP; HOLDS_QUERIES && step < D / 16; step++)
+            held_queries[step] =
+                load_matrices(shared_address(shared.queries) + (first_query + lane % 16) / 8 * ROWS_APART<D> +
+                              step / 4 * ATOM_BYTES + swizzled(lane, step % 4 * 2 + lane / 16));
+    }
+
+    /* With large heads, the compiler would keep every step's descriptor from block to block, and spill. */
+    __device__ static uint64_t describe_anew(const char *rows) {
+        return describe(D > 128 ? held(shared_address(rows)) : shared_address(rows), ROWS_APART<D>);
     }
 
     __device__ __forceinline__ void start_scores(float (&scores)[KEYS / 8][4], Cursor at) {
-        uint64_t own =
-            describe(shared_address(shared.queries) + first_query / 64 * 8 * ROWS_APART<D>, ROWS_APART<D>);
-        uint64_t keys = describe(shared_address(shared.blocks[0][at.slot]), ROWS_APART<D>);
+        uint64_t own = describe_anew(shared.queries + first_query / 64 * 8 * ROWS_APART<D>);
+        uint64_t keys = describe_anew(shared.blocks[0][at.slot]);
         shared.filled[0][at.slot].await(at.phase);
         begin_wgmmas();
 #pragma unroll
         for (int step = 0; step < D / 16; step++) {
-            int offset = (step / 4 * ATOM_BYTES + step % 4 * 16 * sizeof(T)) / 16;
-            wgmma<T>(scores, own + offset, keys + offset, step > 0);
+            int offset = step / 4 * ATOM_BYTES + step % 4 * 16 * sizeof(T);
+            if constexpr (HOLDS_QUERIES)
+                wgmma<T>(scores, held_queries[step], moved(keys, offset), step > 0);
+            else
+                wgmma<T>(scores, moved(own, offset), moved(keys, offset), step > 0);
         }
         commit_wgmmas();
     }
@@ -229,7 +246,7 @@ template <typename T, int D> class Consumer {
         begin_wgmmas();
 #pragma unroll
         for (int step = 0; step < KEYS / 16; step++)
-            wgmma<T, true>(outputs, weights[step], values + step * 2 * ROWS_APART<D> / 16, true);
+            wgmma<T, true>(outputs, weights[step], moved(values, step * 2 * ROWS_APART<D>), true);
         commit_wgmmas();
     }
 
@@ -243,15 +260,25 @@ template <typename T, int D> class Consumer {
 
     /* The last segment leaves the result in `outputs`. */
     template <bool IS_LAST>
-    __device__ __forceinline__ void fold(const Weights (&ended)[2], float (&outputs)[N][4]) {
-        const Fold upper(folded[0], ended[0]), lower(folded[1], ended[1]);
+    __device__ __forceinline__ void fold(float4 *earlier, const Weights (&ended)[2], float (&outputs)[N][4]) {
+        constexpr int APART = FOLDS_IN_SHARED<D> ? CONSUMERS : 1, AT_ONCE = 8;
+        const TileFold with(folded, ended);
 #pragma unroll
-        for (int n = 0; n < N; n++) {
-            float4 sums = shared.folded[n][threadIdx.x];
-            sums = {upper(sums.x, outputs[n][0]), upper(sums.y, outputs[n][1]), lower(sums.z, outputs[n][2]),
-                    lower(sums.w, outputs[n][3])};
-            (IS_LAST ? reinterpret_cast<float4 &>(outputs[n]) : shared.folded[n][threadIdx.x]) = sums;
+        for (int first = 0; first < N; first += AT_ONCE) {
+            float4 sums[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                sums[i] = has_folded ? earlier[(first + i) * APART] : float4{};
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                sums[i] = with(sums[i], as_four(outputs[first + i]));
+                if (IS_LAST)
+                    set_four(outputs[first + i], sums[i]);
+                else
+                    earlier[(first + i) * APART] = sums[i];
+            }
         }
+        has_folded = true;
     }
 };
 
@@ -291,7 +318,7 @@ __global__ void __launch_bounds__(SPECIALISED_THREADS, 1)
 template <typename Body>
 cudaError_t with_kernel(DataType type, bool has_fp8_cache, int head_size, Body body) {
     return with_cache(type, has_fp8_cache, head_size, [&](auto element, auto cached, auto size) {
-        if constexpr (constexpr int D = decltype(size)::value; D == COLUMNS || D == 2 * COLUMNS)
+        if constexpr (constexpr int D = decltype(size)::value; D >= 128)
             return body(attend_prefill<decltype(element), decltype(cached), D>, sizeof(Shared<D>));
         else
             return cudaErrorNotSupported;
