@@ -295,6 +295,8 @@ def write_weights(folder: pathlib.Path, config: layout.Config, seeder: Seeder | 
                 writing.popleft().result()
         for shard in writing:
             shard.result()
+    if seeder:
+        seeder.torch.cuda.empty_cache()  # a daemon may want the GPU's memory next
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
