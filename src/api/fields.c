@@ -47,7 +47,7 @@ bool field_choice(const json_t *object, const char *key, const char *const *choi
 bool field_tokens(const json_t *list, const char *key, int vocabulary, TokenList *tokens, Problem *problem) {
     if (!json_is_array(list))
         return reject(problem, PROBLEM_INVALID, key, "%s must be a list of token ids", key);
-    for (size_t i = 0; i < json_array_size(list); i++) {
+    for (size_t i = 0, count = json_array_size(list); i < count; i++) {
         const json_t *id = json_array_get(list, i);
         if (!json_is_integer_within(id, 0, vocabulary - 1))
             return reject(problem, PROBLEM_INVALID, key,

@@ -10,7 +10,8 @@
 
 enum {
     MAX_FILE_BYTES = 256 << 20,
-    NODE_BYTES = 80, /* what jansson allocates for a value, or for a member of an object */
+    SAFE_DIGITS = 18, /* of which any integer fits jansson's */
+    NODE_BYTES = 80,  /* what jansson allocates for a value, or for a member of an object */
 };
 
 /* The length of the longest prefix that is, or could grow into, one character. At least 1. */
@@ -77,6 +78,7 @@ static bool decode_utf16(const char *bytes, size_t length, Buffer *text, Error *
 }
 
 typedef struct Rewriter {
+    const char *unwritten; /* from here to `at`, the text stays as it is */
     const char *at;
     const char *end;
     Buffer *output;
@@ -88,18 +90,22 @@ static bool looking_at(const Rewriter *rewriter, const char *word) {
     return (size_t)(rewriter->end - rewriter->at) >= length && memcmp(rewriter->at, word, length) == 0;
 }
 
+/* Puts `replacement` in the place of the next `length` bytes. */
+static void substitute(Rewriter *rewriter, size_t length, const char *replacement) {
+    buffer_append(rewriter->output, rewriter->unwritten, rewriter->at - rewriter->unwritten);
+    buffer_append_string(rewriter->output, replacement);
+    rewriter->unwritten = rewriter->at += length;
+}
+
 static bool replace(Rewriter *rewriter, const char *word, const char *replacement) {
     if (!looking_at(rewriter, word))
         return false;
-    rewriter->at += strlen(word);
-    buffer_append_string(rewriter->output, replacement);
+    substitute(rewriter, strlen(word), replacement);
     return true;
 }
 
-static void copy(Rewriter *rewriter, size_t length) {
-    length = MIN(length, (size_t)(rewriter->end - rewriter->at));
-    buffer_append(rewriter->output, rewriter->at, length);
-    rewriter->at += length;
+static void keep(Rewriter *rewriter, size_t length) {
+    rewriter->at += MIN(length, (size_t)(rewriter->end - rewriter->at));
 }
 
 /* The value of the \uXXXX that starts `offset` bytes ahead, or -1. */
@@ -112,38 +118,46 @@ static int32_t escaped_unit(const Rewriter *rewriter, ptrdiff_t offset) {
 }
 
 static void rewrite_string(Rewriter *rewriter) {
-    copy(rewriter, 1);
+    keep(rewriter, 1);
     while (rewriter->at < rewriter->end && *rewriter->at != '"') {
         const char *plain = rewriter->at;
         while (plain < rewriter->end && *plain != '"' && *plain != '\\')
             plain++;
         int32_t unit = escaped_unit(rewriter, 0);
         if (plain > rewriter->at) {
-            copy(rewriter, plain - rewriter->at);
+            keep(rewriter, plain - rewriter->at);
         } else if (!is_surrogate(unit)) {
-            copy(rewriter, 2);
+            keep(rewriter, 2);
         } else if (is_surrogate_pair(unit, escaped_unit(rewriter, 6))) {
-            copy(rewriter, 12);
+            keep(rewriter, 12);
         } else {
-            rewriter->at += 6;
-            buffer_append_string(rewriter->output, "\\ufffd");
+            substitute(rewriter, 6, "\\ufffd");
         }
     }
-    copy(rewriter, 1);
+    keep(rewriter, 1);
 }
 
+static bool is_in_number(char byte) {
+    return (byte >= '0' && byte <= '9') || byte == '+' || byte == '-' || byte == '.' || byte == 'e' ||
+           byte == 'E';
+}
+
+/* An integer that is too large becomes a real. */
 static void rewrite_number(Rewriter *rewriter) {
     const char *after = rewriter->at;
-    while (after < rewriter->end && *after && strchr("0123456789+-.eE", *after))
+    while (after < rewriter->end && is_in_number(*after))
         after++;
-    size_t start = rewriter->output->length;
-    copy(rewriter, after - rewriter->at);
+    size_t length = after - rewriter->at;
+    keep(rewriter, length);
+    if (length <= SAFE_DIGITS)
+        return;
 
+    substitute(rewriter, 0, "");
     char *unparsed;
     errno = 0;
-    (void)strtoll(rewriter->output->data + start, &unparsed, 10);
+    (void)strtoll(rewriter->output->data + rewriter->output->length - length, &unparsed, 10);
     if (errno == ERANGE && *unparsed == '\0')
-        buffer_append_string(rewriter->output, ".0");
+        substitute(rewriter, 0, ".0");
 }
 
 static bool rewrite(Rewriter *rewriter, JsonLimits limits, Error *error) {
@@ -165,8 +179,9 @@ static bool rewrite(Rewriter *rewriter, JsonLimits limits, Error *error) {
         else if (next == 'N' && replace(rewriter, "NaN", "null"))
             rewriter->has_nan = true;
         else if (!(next == 'I' && replace(rewriter, "Infinity", "1.7976931348623157e308")))
-            copy(rewriter, 1);
+            keep(rewriter, 1);
     }
+    substitute(rewriter, 0, "");
     return true;
 }
 
@@ -198,6 +213,7 @@ static json_t *parse(const char *text, size_t length, JsonLimits limits, bool *h
         rewriter.at = decoded.data;
         rewriter.end = decoded.data + decoded.length;
     }
+    rewriter.unwritten = rewriter.at;
     replace(&rewriter, "\xEF\xBB\xBF", "");
     if (!rewrite(&rewriter, limits, error))
         return NULL;

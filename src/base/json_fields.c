@@ -9,6 +9,8 @@ static bool is_number_within(const json_t *value, double low, double high) {
 }
 
 bool json_is_integer_within(const json_t *value, int low, int high) {
+    if (json_is_integer(value))
+        return json_integer_value(value) >= low && json_integer_value(value) <= high;
     return is_number_within(value, low, high) && floor(json_number_value(value)) == json_number_value(value);
 }
 

@@ -74,14 +74,26 @@ static int hash_piece(const char *bytes, size_t length, void *hash) {
     return 0;
 }
 
+/* Printing a long list of token ids would take as long as reading it did. */
+static void hash_value(const json_t *value, XXH64_state_t *hash) {
+    if (!json_is_array(value) && !json_is_integer(value)) {
+        json_dump_callback(value, hash_piece, hash, JSON_COMPACT | JSON_ENCODE_ANY | JSON_SORT_KEYS);
+        return;
+    }
+    size_t count = json_array_size(value);
+    const json_int_t number = json_is_array(value) ? ~(json_int_t)count : json_integer_value(value);
+    XXH64_update(hash, &number, sizeof number);
+    for (size_t i = 0; i < count; i++)
+        hash_value(json_array_get(value, i), hash);
+}
+
 uint64_t quarantine_content_of_document(const json_t *document) {
     static const char *const members[] = {"prompt", "messages", "input", "tokens"};
     XXH64_state_t hash;
     XXH64_reset(&hash, 0);
     for (size_t i = 0; i < COUNT_OF(members); i++)
         if (json_member(document, members[i]))
-            json_dump_callback(json_member(document, members[i]), hash_piece, &hash,
-                               JSON_COMPACT | JSON_ENCODE_ANY | JSON_SORT_KEYS);
+            hash_value(json_member(document, members[i]), &hash);
     return XXH64_digest(&hash);
 }
 

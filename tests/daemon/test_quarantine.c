@@ -179,6 +179,10 @@ static void test_a_document_is_known_by_its_prompt_alone(void **state) {
     assert_true(content ==
                 content_of("{\"seed\":1,\"messages\":[{\"content\":\"\\u0061\",\"role\":\"user\"}]}"));
     assert_true(content != content_of("{\"messages\": [{\"role\": \"user\", \"content\": \"b\"}]}"));
+    content = content_of("{\"prompt\": [[1, 2], [3]]}");
+    assert_true(content == content_of("{\"n\":2,\"prompt\":[[1,2],[3]]}"));
+    assert_true(content != content_of("{\"prompt\": [[1], [2, 3]]}"));
+    assert_true(content != content_of("{\"prompt\": [[1, 2], [4]]}"));
 }
 
 #define IN_UNIT(test) cmocka_unit_test_setup_teardown(test, start_unit, stop_unit)
