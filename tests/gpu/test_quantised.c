@@ -148,7 +148,13 @@ static void quantised_products_agree(void **state) {
     check_fused_products(twins, type, 1, 8192, 512);
     check_fused_products(twins, type, 1, 8224, 512);
     check_fused_products(twins, type, 2, 96, 512);
-    check_fused_products(twins, type, 1, 96, 36000); /* more warps multiply than make the row */
+    twins_close(twins);
+}
+
+/* With 4 bits, more warps multiply than make the row. */
+static void products_of_many_warps_agree(void **state) {
+    Twins *twins = twins_open(activations_of(state), usual);
+    check_fused_products(twins, weights_of(state), 1, 96, 36000);
     twins_close(twins);
 }
 
@@ -184,6 +190,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ALL_TYPES(every_element_is_exact),
         ALL_TYPES(quantised_products_agree),
+        ALL_TYPES(products_of_many_warps_agree),
         ALL_TYPES(prompt_products_agree),
         CASE(reordering_agrees, 0),
         CASE(reordering_agrees, 1),

@@ -14,12 +14,11 @@ constexpr int COPYING_WARPS = 4; /* feeders of each kind, without TMA */
 constexpr int MOST_THREADS = NORM_THREADS + 2 * COPYING_WARPS * WARP;
 constexpr int DEQUANTISING_WARPS = MOST_THREADS / WARP - 2; /* with TMA's two feeders */
 
-constexpr int ROWS_MADE = 15; /* a barrier, beyond those of the tiles */
-
 /* Each begins at a multiple of 128 bytes: this, the slots, activations that the block makes, and the chains'
  * sums. */
 struct alignas(128) Header {
     Pipeline pipeline;
+    Barrier has_made; /* its rows, for consumers that take no part in that */
     WarpSquares squares[GEMV_NORM_MAX_ROWS];
 };
 
@@ -108,6 +107,18 @@ template <typename T> __device__ void make_rows(const Gemm &gemm, const Plan &pl
     for (row = 0; row < gemm.in.rows; row++) {
         const auto normed = norm.run(row, writes_norm(), header.squares[row]);
         norm.each(normed.packs, [&](int pack, const Pack<T> &values) { made(row, pack) = values; });
+    }
+}
+
+/* One bar.sync of all consumers would do, but racecheck then reports hazards now and then. */
+__device__ void await_made_rows(Header &header, int warp, int warps) {
+    if (warp < NORM_WARPS)
+        meet(NORM_THREADS);
+    if (warps > NORM_WARPS) {
+        if (warp < NORM_WARPS)
+            header.has_made.arrive();
+        else
+            header.has_made.await(0);
     }
 }
 
@@ -214,6 +225,8 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     Header &header = shared_as<Header>();
     int warp = warp_index(), warps = plan.tiles * plan.chains;
     header.pipeline.init(plan.uses_tma ? 1 : COPYING_WARPS * WARP, warps, plan.uses_tma);
+    if (threadIdx.x == 2 * WARP)
+        header.has_made.init(NORM_THREADS);
     if ((int)threadIdx.x == plan.first_feeder && plan.uses_tma)
         plan.prefetch_maps<BITS>();
     __syncthreads();
@@ -232,7 +245,7 @@ __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     if (gemm.normalizes) {
         if (warp < NORM_WARPS)
             make_rows<T>(gemm, plan, header);
-        meet(plan.first_feeder, ROWS_MADE);
+        await_made_rows(header, warp, warps);
         mark_norm(gemm);
     }
     if (warp < warps && !IS_FP4<W> && (BITS == 16 || gemm.weight.group % CHUNK_COLUMNS == 0))
