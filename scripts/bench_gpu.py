@@ -105,19 +105,11 @@ def prefill_rate(server: Server, tokens: int = 4096, rounds: int = 5) -> float:
 
 
 def prefill(server: Server) -> str:
-    rate, products = prefill_rate(server), server.baseline("products")
-    return f"{rate:,.0f} tokens/s, {rate / products:.1%} of the products alone ({products:,.0f})"
+    return f"{prefill_rate(server):,.0f} tokens/s"
 
 
 def long_prefill(server: Server) -> str:
     return f"{prefill_rate(server, 32000, 2):,.0f} tokens/s"
-
-
-def other_kind(server: Server) -> str:
-    """For the models that have no row of their own for each of these."""
-    lines = [one_stream(server), *(f"{n} streams: {many_streams(server, n)}" for n in (2, 8, 64))]
-    lines += [f"prefill: {prefill_rate(server):,.0f} tokens/s", f"prefill of 32,000: {long_prefill(server)}"]
-    return "\n  ".join(lines)
 
 
 def next_turn(server: Server, cached: int = 100_000, new: int = 200) -> str:
@@ -207,18 +199,39 @@ ROWS: dict[str, tuple[str, Callable[[Server], str]]] = {
     "prefix": (LARGE, prefix),
     "schema": (LARGE, constrained),
     "footprint": (LARGE, footprint),
+    "products": (LARGE, lambda server: f"{server.baseline('products'):,.0f} tokens/s, by cuBLAS"),
     "transformers": (LARGE, lambda server: f"{server.baseline('compiled'):,.1f} tokens/s, compiled"),
-    "fp8": (f"{LARGE}-fp8", other_kind),
-    "4-bit": (f"{LARGE}-awq", other_kind),
-    "hybrid": ("qwen3.5-27b", other_kind),
-    "nvfp4": ("qwen3.8-27b-nvfp4", other_kind),
-    "hybrid-fp8": ("qwen3.5-27b-fp8", other_kind),
-    "experts": ("qwen3-30b-a3b", other_kind),
-    "gemma": ("gemma-4-31b", other_kind),
-    "gemma-experts": ("gemma-4-26b-a4b", other_kind),
-    "gpt-oss": ("gpt-oss-120b", other_kind),
 }
-OWN_ROWS = {"start", "footprint", "transformers"}  # these say nothing of another server
+OTHER_MODELS = {
+    "fp8": f"{LARGE}-fp8",
+    "4-bit": f"{LARGE}-awq",
+    "hybrid": "qwen3.5-27b",
+    "nvfp4": "qwen3.8-27b-nvfp4",
+    "hybrid-fp8": "qwen3.5-27b-fp8",
+    "experts": "qwen3-30b-a3b",
+    "gemma": "gemma-4-31b",
+    "gemma-experts": "gemma-4-26b-a4b",
+    "gpt-oss": "gpt-oss-120b",
+}
+OTHER_WORK: dict[str, Callable[[Server], str]] = {
+    "1-stream": one_stream,
+    **{name: ROWS[name][1] for name in ("2-streams", "8-streams", "64-streams")},
+    "prefill": prefill,
+    "long-prefill": long_prefill,
+}
+ROWS |= {
+    f"{model}/{name}": (shape, work)
+    for model, shape in OTHER_MODELS.items()
+    for name, work in OTHER_WORK.items()
+}
+OWN_ROWS = {"start", "footprint", "products", "transformers"}  # these say nothing of another server
+
+
+def rows_named(text: str) -> list[str]:
+    """One row, or all of a model's."""
+    if rows := [name for name in [*SHARES, *ROWS] if text in (name, name.split("/")[0])]:
+        return rows
+    raise argparse.ArgumentTypeError(f"there is no row named {text}")
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -228,7 +241,10 @@ def pair(text: str) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join([*SHARES, *ROWS])}; all by default")
+    names = ", ".join(dict.fromkeys(name.split("/")[0] for name in [*SHARES, *ROWS]))
+    parser.add_argument(
+        "rows", nargs="*", type=rows_named, help=f"any of {names}, or one such as fp8/prefill; all by default"
+    )
     parser.add_argument("--folder", type=pathlib.Path, default=SCRIPTS.parent / "build" / "checkpoints")
     parser.add_argument("--build", type=pathlib.Path, default=SCRIPTS.parent / "build")
     pairs: dict[str, Any] = {"type": pair, "action": "append", "default": []}
@@ -240,17 +256,15 @@ def main() -> None:
         help="an OpenAI-compatible server that serves that checkpoint; it takes turns with tpd",
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - set(SHARES) - set(ROWS):
-        parser.error(f"there is no row named {unknown.pop()}")
 
     card, bandwidth = subprocess.check_output([arguments.build / "read-bandwidth"], text=True).splitlines()
     print(f"{card} reads {float(bandwidth) / 1e9:,.0f} GB/s", flush=True)
-    rows = arguments.rows or [*SHARES, *ROWS]
+    rows = list(itertools.chain(*arguments.rows)) or [*SHARES, *ROWS]
     for name in filter(SHARES.__contains__, rows):
         print(f"{name}: {share_of_group(arguments.build, *SHARES[name], float(bandwidth))}", flush=True)
-    for shape, names in itertools.groupby(filter(ROWS.__contains__, rows), lambda name: ROWS[name][0]):
+    for shape, own_rows in itertools.groupby(filter(ROWS.__contains__, rows), lambda name: ROWS[name][0]):
         with serve(arguments, shape, float(bandwidth)) as server:
-            for name in names:
+            for name in own_rows:
                 print(f"{name}: {ROWS[name][1](server)}", flush=True)
                 for url in (url for own, url in arguments.beside if own == shape and name not in OWN_ROWS):
                     peer = dataclasses.replace(server, url=url)

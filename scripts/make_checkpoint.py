@@ -15,11 +15,12 @@ import json
 import math
 import pathlib
 import string
-from typing import Any
+from typing import Any, BinaryIO
 
 import checkpoint_layout as layout
 
 WRITERS = 8
+PIECE_BYTES = 16 << 20
 
 LLAMA3: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
@@ -258,6 +259,14 @@ class Seeder:
         }
 
 
+def write_tensor(file: BinaryIO, tensor: Any) -> None:
+    """In pieces, through pinned memory, which a GPU fills many times faster than any other."""
+    torch = importlib.import_module("torch")
+    staging = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=tensor.is_cuda)
+    for piece in tensor.reshape(-1).view(torch.uint8).split(PIECE_BYTES):
+        file.write(staging[: len(piece)].copy_(piece).numpy())
+
+
 def write_shard(path: pathlib.Path, parts: dict[str, layout.Stored], tensors: dict[str, Any]) -> None:
     """Leaves holes if there are no tensors. The widest types go first, which aligns them all."""
     names = sorted(parts, key=lambda name: -layout.TYPE_BYTES[parts[name].type])
@@ -271,9 +280,7 @@ def write_shard(path: pathlib.Path, parts: dict[str, layout.Stored], tensors: di
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names if tensors else []:
-            file.write(
-                tensors.pop(name).reshape(-1).view(importlib.import_module("torch").uint8).cpu().numpy()
-            )
+            write_tensor(file, tensors.pop(name))
         file.truncate(8 + len(text) + end)
     path.chmod(0o644)
 
