@@ -215,15 +215,23 @@ bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange col
 
 bool checkpoint_read_as(const StoredTensor *tensor, int64_t width, IndexRange rows, IndexRange columns,
                         void *destination, size_t stride, Error *error) {
-    size_t element = tensor->element_bytes;
+    enum {
+        SHORT_ROW_BYTES = 1 << 10 /* these are read many at a time, since a call would cost more than a row */
+    };
+    char stored[16 * SHORT_ROW_BYTES];
+    size_t element = tensor->element_bytes, row_bytes = width * element, wanted = columns.count * element;
     bool contiguous = columns.count == width && stride == (size_t)columns.count;
-    int rows_in_run = contiguous ? rows.count : 1;
-    for (int row = 0; row < rows.count; row += rows_in_run) {
+    bool gathers = !contiguous && row_bytes > 0 && row_bytes <= SHORT_ROW_BYTES;
+    int most = contiguous ? rows.count : gathers ? (int)(sizeof stored / row_bytes) : 1;
+    for (int row = 0; row < rows.count; row += most) {
+        size_t count = MIN(most, rows.count - row);
         int64_t first = (rows.first + row) * width + columns.first;
-        if (!safetensors_read(tensor->file, (char *)destination + row * stride * element,
-                              element * rows_in_run * columns.count,
+        char *target = (char *)destination + row * stride * element;
+        if (!safetensors_read(tensor->file, gathers ? stored : target, (count - 1) * row_bytes + wanted,
                               tensor->offset + first * (int64_t)element, error))
             return false;
+        for (size_t i = 0; gathers && i < count; i++)
+            memcpy(target + i * stride * element, stored + i * row_bytes, wanted);
     }
     return true;
 }
