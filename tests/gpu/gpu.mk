@@ -4,7 +4,7 @@
 # The system's Python where it has the packages, which are large; else an environment that test-gpu makes.
 GPU_VENV := $(BUILD)/gpu-venv
 HAS_GPU_PACKAGES = $(shell python3 -c 'import importlib.util as u; \
-	print(all(map(u.find_spec, ["pytest", "torch", "transformers"])))' 2>/dev/null)
+	print(all(map(u.find_spec, ["pytest", "xdist", "torch", "transformers"])))' 2>/dev/null)
 GPU_PYTHON ?= $(if $(filter True,$(HAS_GPU_PACKAGES)),python3,$(GPU_VENV)/bin/python)
 
 .PHONY: test-gpu gpu-programs gpu-suite sm80-library
@@ -34,6 +34,11 @@ $(TWIN_TESTS): $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
 $(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS) $(BUILD)/flags/link
 	$(LINK)
 
+# How many tests share the GPU. Each may take 15 GB of it. Those marked `timed` always have it to themselves.
+GPU_TEST_JOBS ?= 1
+run_gpu_pytest = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest -p xdist.plugin -rfEsP \
+	tests/gpu tests/supervise/test_matrix.py -m '$1' --numprocesses=$2 --dist=worksteal || test $$? = 5
+
 # Builds nothing, so the programs may come from another machine.
 gpu-suite:
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest -rP tests/gpu tests/supervise/test_matrix.py
+	$(call run_gpu_pytest,not timed,$(GPU_TEST_JOBS)); shared=$$?; $(call run_gpu_pytest,timed,0) && exit $$shared

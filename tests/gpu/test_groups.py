@@ -20,6 +20,7 @@ def test_sums_and_draws_agree_with_the_host(group_settings):
     subprocess.run([harness.BUILD / "test-ranks"], check=True, timeout=300, env=environment)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("peers", [True, False], ids=["peer-memory", "nccl"])
 @pytest.mark.parametrize(("rank", "phase"), [(0, "prefill"), (5, "decode"), (7, "any")])
 @pytest.mark.parametrize("group_settings", [8], indirect=True)
