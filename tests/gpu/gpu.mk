@@ -34,11 +34,13 @@ $(TWIN_TESTS): $(BUILD)/test-%: $(BUILD)/tests/gpu/test_%.c.o \
 $(BUILD)/profile-step: $(BUILD)/scripts/profile_step.c.o $(HOST_OBJECTS) $(BUILD)/flags/link
 	$(LINK)
 
-# How many tests share the GPU. Each may take 15 GB of it. Those marked `timed` always have it to themselves.
+# How many tests share the GPU. Each may take 15 GB of it.
 GPU_TEST_JOBS ?= 1
 run_gpu_pytest = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TPD_BUILD=$(BUILD) $(GPU_PYTHON) -m pytest -p xdist.plugin -rfEsP \
-	tests/gpu tests/supervise/test_matrix.py -m '$1' --numprocesses=$2 --dist=worksteal || test $$? = 5
+	tests/gpu tests/supervise/test_matrix.py -m '$1' --numprocesses=$2 --dist=worksteal
 
-# Builds nothing, so the programs may come from another machine.
+# Builds nothing, so the programs may come from another machine. PYTEST_ADDOPTS may leave one of the two runs
+# without a test, which is status 5.
 gpu-suite:
-	$(call run_gpu_pytest,not timed,$(GPU_TEST_JOBS)); shared=$$?; $(call run_gpu_pytest,timed,0) && exit $$shared
+	$(call run_gpu_pytest,not (whole_gpu or timed),$(GPU_TEST_JOBS)); shared=$$?; \
+		$(call run_gpu_pytest,whole_gpu or timed,0); case $$shared$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac

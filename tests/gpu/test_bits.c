@@ -215,6 +215,7 @@ static const struct {
       .rotary = 512,
       .normalizes_values = true,
       .values_are_keys = true}},
+    {TYPE_BF16, 2368, {.heads = 2, .kv_heads = 1, .head_size = 512, .rotary = 512, .has_fp8_cache = true}},
 };
 
 static void attention_is_the_same_in_any_chunks(void **state) {
@@ -333,6 +334,7 @@ int main(int argc, char **argv) {
         CASE(attention_is_the_same_in_any_chunks, 6),
         CASE(attention_is_the_same_in_any_chunks, 7),
         CASE(attention_is_the_same_in_any_chunks, 8),
+        CASE(attention_is_the_same_in_any_chunks, 9),
         cmocka_unit_test(recurrence_is_the_same_in_any_chunks),
         cmocka_unit_test(draws_are_the_same_for_any_number_of_rows),
     };

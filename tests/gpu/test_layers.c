@@ -92,6 +92,8 @@ static const struct {
       .amplitude = 1,
       .query_growth = 0.1f,
       .growth_period = 100}},
+    {TYPE_BF16,
+     {.heads = 2, .kv_heads = 1, .head_size = 256, .rotary = 256, .amplitude = 1, .has_fp8_cache = true}},
 };
 
 /* Single rows, then chunks: at the start of a sequence, deep inside one, and short ones. */
@@ -366,6 +368,7 @@ int main(int argc, char **argv) {
         CASE(attention_agrees, 14),
         CASE(attention_agrees, 15),
         CASE(attention_agrees, 16),
+        CASE(attention_agrees, 17),
         CASE(recurrence_agrees_from_step_to_step, 0),
         CASE(recurrence_agrees_from_step_to_step, 1),
         CASE(recurrence_agrees_from_step_to_step, 2),

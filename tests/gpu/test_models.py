@@ -94,7 +94,7 @@ def test_each_family_agrees_alone_and_in_a_crowd(
     assert_within_tolerance(*errors(folders(family), sequences))
 
 
-@pytest.mark.timed  # it takes all of the GPU's memory
+@pytest.mark.whole_gpu
 def test_a_wrong_rope_base_is_outside_the_tolerance(folders, tmp_path, assert_within_tolerance):
     wrong = tiny.write(tmp_path / "wrong", "llama3", rope_theta=400000.0)
     with Daemon(tmp_path, wrong, devices=["cuda:0"], max_sequences=1) as daemon:
@@ -146,7 +146,7 @@ def test_each_size_of_group_agrees_with_equal_bits_on_both_paths(kind, group_set
     assert ours["mean"] <= 1.25 * theirs["mean"] and ours["largest"] <= 2 * theirs["largest"]
 
 
-@pytest.mark.timed
+@pytest.mark.whole_gpu
 def test_two_daemons_share_a_gpu_by_their_fractions(wide_model, tmp_path):
     settings = {"devices": ["cuda:0"], "gpu_memory_fraction": 0.25}
     (tmp_path / "second").mkdir()

@@ -151,10 +151,13 @@ static void quantised_products_agree(void **state) {
     twins_close(twins);
 }
 
-/* With 4 bits, more warps multiply than make the row. */
+/* With 4 bits, more warps multiply than make the rows, and the last product has four chains for three. */
 static void products_of_many_warps_agree(void **state) {
+    static const Product products[] = {{1, 18000, 1152, 128}, {9, 18000, 96, 32}, {1, 5120, 2048, 128}};
     Twins *twins = twins_open(activations_of(state), usual);
     check_fused_products(twins, weights_of(state), 1, 96, 36000);
+    check_fused_products(twins, weights_of(state), 2, 96, 36000);
+    check_products(twins, weights_of(state), products, COUNT_OF(products));
     twins_close(twins);
 }
 
@@ -190,7 +193,9 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ALL_TYPES(every_element_is_exact),
         ALL_TYPES(quantised_products_agree),
-        ALL_TYPES(products_of_many_warps_agree),
+        CASE(products_of_many_warps_agree, 2),
+        CASE(products_of_many_warps_agree, 7),
+        CASE(products_of_many_warps_agree, 8),
         ALL_TYPES(prompt_products_agree),
         CASE(reordering_agrees, 0),
         CASE(reordering_agrees, 1),

@@ -48,7 +48,7 @@ def check_restarts(folder, model, ranks, tokens, **settings):
         assert "kept KV cache" not in service.log()  # only warnings say that
 
 
-@pytest.mark.timed
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_streams_go_on_with_the_kept_weights_and_cache(ranks, model, tmp_path):
     check_restarts(tmp_path, model, ranks, tokens=600)

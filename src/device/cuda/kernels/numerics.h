@@ -1,7 +1,8 @@
 /* The one arithmetic of the GPU kernels. A row's bits depend on its tokens, the model, the rank count and the
  * kind of GPU: not on the rows beside it, nor on which kernel their number chose. These rules make it so.
  *
- *  1. Each formula has one definition, in math/. The compiler fuses nothing (--fmad=false).
+ *  1. Each formula has one definition, in math/. The compiler fuses nothing (--fmad=false), and
+ *     flushes nothing to zero: attention over an FP8 cache counts on subnormal numbers.
  *  2. The tensor cores take 16 columns at a time, in their order. mma.sync and wgmma then give equal bits,
  *     and columns of zeroes change nothing. In FP8 they differ, so there every kernel uses wgmma.
  *  3. A GEMM deals the chunks of its columns out to chains, like cards; their number depends only on the

@@ -217,7 +217,7 @@ __device__ void consume(const Gemm &gemm, const Plan &plan, Header &header, int 
     }
 }
 
-/* The bound is for more threads than it has, which leaves registers for the kernel beside it. */
+/* The bound is for more threads than most launches have, which leaves registers for the kernel beside it. */
 template <typename T, DataType W, int N>
 __global__ void __launch_bounds__(N == 1 ? 1024 : MOST_THREADS, 1)
     gemv(const __grid_constant__ Plan plan, const __grid_constant__ Gemm gemm) {

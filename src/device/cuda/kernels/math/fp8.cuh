@@ -1,7 +1,8 @@
 /* FP8 (e4m3) for what a step computes, and the KV cache's two kinds of element.
  *
  * A cache of FP8 has no scales, and saturates at 448. Kernels widen its elements to T, which loses
- * nothing, and then work as with a cache of T. */
+ * nothing but leaves them too small by a power of two. Attention's sums are then too, and often subnormal,
+ * until its scales make up for that. */
 #pragma once
 
 #include <cuda_fp8.h>
@@ -32,8 +33,7 @@ template <typename C> __device__ int place_in_cache(int column) {
     return sizeof(C) == 1 ? column / 16 * 16 + column % 8 * 2 + column / 8 % 2 : column;
 }
 
-/* A word's `index`-th pair, as T. Shifted into T's places, an element is its value over a power of two, which
- * attention makes up for in its sums: the tensor cores keep subnormal numbers. */
+/* A word's `index`-th pair, shifted into T's places. */
 template <typename T, typename C> __device__ uint32_t widen_pair(uint32_t word, int index) {
     if constexpr (sizeof(C) == 1) {
         constexpr int LOWEST = IS_HALF<T> ? 7 : 4; /* the place of an element's lowest bit */

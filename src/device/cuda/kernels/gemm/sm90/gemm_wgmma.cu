@@ -33,8 +33,8 @@ template <DataType WEIGHTS, int GROUP_ROWS, bool ARE_FP8> struct Tiling {
     static constexpr int IN_BYTES = FP8 ? 1 : 2;
     static constexpr int BOXES = COLUMNS * IN_BYTES / ROW_BYTES; /* of rows */
 
-    /* An expert's last group is often short. Then only the first half of the rows is fetched and multiplied.
-     */
+    /* An expert's last group is often short. Then only the first half of the rows is multiplied, and a
+     * cluster fetches no more. */
     static constexpr bool HALVES = ROWS == 128 && !FP8;
 
     __device__ static bool takes_half(const RowGroup &group) {
