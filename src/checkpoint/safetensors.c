@@ -216,12 +216,12 @@ bool checkpoint_read(const StoredTensor *tensor, IndexRange rows, IndexRange col
 bool checkpoint_read_as(const StoredTensor *tensor, int64_t width, IndexRange rows, IndexRange columns,
                         void *destination, size_t stride, Error *error) {
     enum {
-        SHORT_ROW_BYTES = 1 << 10 /* these are read many at a time, since a call would cost more than a row */
+        SHORT_ROW_BYTES = 1 << 10 /* whole ones are read many at a time: a call costs more than a row */
     };
     char stored[16 * SHORT_ROW_BYTES];
     size_t element = tensor->element_bytes, row_bytes = width * element, wanted = columns.count * element;
-    bool contiguous = columns.count == width && stride == (size_t)columns.count;
-    bool gathers = !contiguous && row_bytes > 0 && row_bytes <= SHORT_ROW_BYTES;
+    bool are_whole = columns.count == width, contiguous = are_whole && stride == (size_t)columns.count;
+    bool gathers = are_whole && !contiguous && row_bytes > 0 && row_bytes <= SHORT_ROW_BYTES;
     int most = contiguous ? rows.count : gathers ? (int)(sizeof stored / row_bytes) : 1;
     for (int row = 0; row < rows.count; row += most) {
         size_t count = MIN(most, rows.count - row);
