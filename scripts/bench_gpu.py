@@ -243,7 +243,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = ", ".join(dict.fromkeys(name.split("/")[0] for name in [*SHARES, *ROWS]))
     parser.add_argument(
-        "rows", nargs="*", type=rows_named, help=f"any of {names}, or one such as fp8/1-stream; all by default"
+        "rows", nargs="*", type=rows_named, help=f"any of {names}, or one like fp8/1-stream; all by default"
     )
     parser.add_argument("--folder", type=pathlib.Path, default=SCRIPTS.parent / "build" / "checkpoints")
     parser.add_argument("--build", type=pathlib.Path, default=SCRIPTS.parent / "build")
