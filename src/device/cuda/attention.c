@@ -157,7 +157,7 @@ int gpu_divide_attention(const Gpu *gpu, const Step *step, int shape, ListKind k
 
 void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attention, StepKind kind) {
     Gpu *gpu = gpu_of(device);
-    float widened = widened_cache_scale(out.type, attention->has_fp8_cache);
+    float widened = attention->has_fp8_cache ? widened_fp8_scale(out.type == TYPE_F16) : 1;
     Attend attend = {out,
                      qkv,
                      *attention,
@@ -192,13 +192,15 @@ void gpu_attend(Device *device, Tensor out, Tensor qkv, const Attention *attenti
 static bool load_kernels(Gpu *gpu, int head_size) {
     Device *device = &gpu->device;
     bool has_fp8_cache = gpu->options.limits.has_fp8_cache;
-    cudaError_t status = prepare_attention_mma(device->activation_type, has_fp8_cache, head_size);
+    cudaError_t status = prepare_attend_decode(device->activation_type, has_fp8_cache, head_size);
     if (status == cudaErrorNotSupported)
         device_fail(
             device, ERROR_INVALID, "the model's head size is %d, and the GPU kernels take %s", head_size,
             has_fp8_cache ? "64, 128, 256 or 512 with kv_cache_type fp8" : "32, 64, 96, 128, 256 or 512");
     if (attention_has_wgmma(gpu->hardware, head_size))
-        status = status ?: prepare_attention_wgmma(device->activation_type, has_fp8_cache, head_size);
+        status = status ?: prepare_attend_prefill_wgmma(device->activation_type, has_fp8_cache, head_size);
+    else if (attention_has_prefill(gpu->hardware, head_size))
+        status = status ?: prepare_attend_prefill_mma(device->activation_type, has_fp8_cache, head_size);
     return gpu_check(gpu, status, "loading kernels");
 }
 

@@ -8,11 +8,12 @@
 #pragma once
 
 #include "device/cuda/kernels/launch.h"
+#include "device/cuda/kernels/math/fp8.h"
 
 enum {
-    DECODE_QUERIES = 16,   /* in one block */
-    PREFILL_THREADS = 256, /* that hold results */
-    PREFILL_ROWS = 128,    /* of those: 16 for each warp */
+    DECODE_QUERIES = 16,                      /* in one block */
+    PREFILL_THREADS = 256,                    /* that hold results */
+    PREFILL_ROWS = PREFILL_THREADS / 32 * 16, /* 16 for each warp */
     MMA_PREFILL_MAX_HEAD_SIZE = 256,
 };
 
@@ -42,11 +43,6 @@ NUMERICS_FUNCTION int prefill_partial_floats(int columns) {
     return PREFILL_ROWS * columns + 4 * PREFILL_THREADS;
 }
 
-/* By how much the elements of a cache are too small once they are widened: see math/fp8.cuh. */
-static inline float widened_cache_scale(DataType activations, bool has_fp8_cache) {
-    return !has_fp8_cache ? 1 : activations == TYPE_F16 ? 0x1p8f : 0x1p120f;
-}
-
 /* One block's work, for each KV head. The host lays these out for each step. A device may then shorten the
  * sequence of an entry for the decode kernel. */
 typedef struct __align__(16) AttentionWork {
@@ -72,7 +68,7 @@ typedef struct Attend {
     const AttentionWork *work;
     int work_count;
     float score_scale; /* to units of log 2, from products with widened keys */
-    float value_scale; /* widened_cache_scale() */
+    float value_scale; /* widened_fp8_scale(), or 1 for a cache of 16 bits */
     /* Only in launch_attend_decode(), if every sequence has one row: it does launch_rope_store()'s work too.
      */
     bool stores;
@@ -92,9 +88,11 @@ static inline bool attention_has_prefill(Hardware hardware, int head_size) {
 }
 
 /* cudaErrorNotSupported if there is no kernel for such heads. */
-LAUNCHER cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size);
+LAUNCHER cudaError_t prepare_attend_decode(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_decode(Launch launch, Attend attend);
+
+LAUNCHER cudaError_t prepare_attend_prefill_mma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend);
 
-LAUNCHER cudaError_t prepare_attention_wgmma(DataType type, bool has_fp8_cache, int head_size);
+LAUNCHER cudaError_t prepare_attend_prefill_wgmma(DataType type, bool has_fp8_cache, int head_size);
 LAUNCHER cudaError_t launch_attend_prefill_wgmma(Launch launch, Attend attend);

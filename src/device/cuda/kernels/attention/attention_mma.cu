@@ -224,18 +224,23 @@ cudaError_t launch_attend(bool decodes, Launch launch, const Attend &attend) {
                        });
 }
 
+cudaError_t prepare_attend(bool decodes, DataType type, bool has_fp8_cache, int head_size) {
+    return with_kernel(decodes, type, has_fp8_cache, head_size,
+                       [](auto kernel, int, size_t bytes) { return allow_shared(kernel, bytes); });
+}
+
 } // namespace
 
-cudaError_t prepare_attention_mma(DataType type, bool has_fp8_cache, int head_size) {
-    auto prepare = [](auto kernel, int, size_t bytes) { return allow_shared(kernel, bytes); };
-    cudaError_t status = with_kernel(true, type, has_fp8_cache, head_size, prepare);
-    if (head_size <= MMA_PREFILL_MAX_HEAD_SIZE)
-        status = status ?: with_kernel(false, type, has_fp8_cache, head_size, prepare);
-    return status;
+cudaError_t prepare_attend_decode(DataType type, bool has_fp8_cache, int head_size) {
+    return prepare_attend(true, type, has_fp8_cache, head_size);
 }
 
 cudaError_t launch_attend_decode(Launch launch, Attend attend) {
     return launch_attend(true, launch, attend);
+}
+
+cudaError_t prepare_attend_prefill_mma(DataType type, bool has_fp8_cache, int head_size) {
+    return prepare_attend(false, type, has_fp8_cache, head_size);
 }
 
 cudaError_t launch_attend_prefill_mma(Launch launch, Attend attend) {

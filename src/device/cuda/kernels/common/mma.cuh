@@ -24,6 +24,15 @@ __device__ inline void multiply_add<__nv_bfloat16>(float (&c)[4], uint4 a, uint3
     MMA("bf16");
 }
 
+/* A lane's part of c, as one load or store takes it. */
+__device__ inline float4 as_four(const float (&tile)[4]) {
+    return {tile[0], tile[1], tile[2], tile[3]};
+}
+
+__device__ inline void set_four(float (&tile)[4], float4 four) {
+    tile[0] = four.x, tile[1] = four.y, tile[2] = four.z, tile[3] = four.w;
+}
+
 /* ldmatrix: four 8 by 8 matrices. Lanes 8i to 8i + 7 give the shared addresses of the i-th one's rows. */
 __device__ inline uint4 load_matrices(uint32_t row) {
     uint4 m;

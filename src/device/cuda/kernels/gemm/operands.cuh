@@ -6,7 +6,7 @@
 #include "device/cuda/kernels/math/epilogue.cuh"
 
 inline bool has_4_bits(const Tensor &weight) {
-    return elements_size(weight.type, 2) == 1;
+    return type_bits(weight.type) == 4;
 }
 
 inline int chain_count(const Gemm &gemm) {
@@ -249,7 +249,7 @@ template <int THREADS, int N> struct StoredSums {
     __device__ __forceinline__ void store(const float (&sums)[N][4]) const {
 #pragma unroll
         for (int i = 0; i < N; i++)
-            own[i * THREADS] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+            own[i * THREADS] = as_four(sums[i]);
     }
 
     __device__ __forceinline__ void add_to(float (&sums)[N][4]) const {

@@ -7,6 +7,7 @@
 
 #include "device/cuda/kernels/common/mma.cuh"
 #include "device/cuda/kernels/gemm/gemm.h"
+#include "fp8.cuh"
 
 constexpr int CORE_BYTES = BAND_ROWS * 16;
 constexpr int BAND_SCALE_BYTES = BAND_ROWS * sizeof(uint32_t); /* for one group */
@@ -31,30 +32,29 @@ template <typename T, DataType W> struct Dequantiser;
 /* The first pair lies in its places, and the second in two pieces in the bits left over. FP8's two NaNs
  * become 480 and -480. A packed scale is in the low half of its word. */
 template <typename T> struct Dequantiser<T, TYPE_FP8> {
-    static constexpr int LOWEST = IS_HALF<T> ? 7 : 4; /* the place of an element's lowest bit */
-    static constexpr uint32_t PLACES = (0x8000u | 0x7Fu << LOWEST) * 0x10001u;
+    static constexpr int LOWEST = FP8_LOWEST<T>;
     static constexpr uint32_t FIRST_PIECE = IS_HALF<T> ? 0x3F803F80 : 0x80F080F0;
 
     __device__ static uint32_t pack(uint32_t word, int index, uint32_t first, uint32_t second) {
-        uint32_t bytes = first | second << 16, placed = (bytes & 0x00800080) << 8 | (bytes & 0x007F007F)
-                                                                                        << LOWEST;
+        uint32_t bytes = first | second << 16;
+        uint32_t placed = (bytes & 0x00800080) << 8 | (bytes & 0x007F007F) << LOWEST;
         uint32_t rest = placed & ~FIRST_PIECE;
         return word | (index == 0 ? placed
                                   : (placed & FIRST_PIECE) >> LOWEST | (IS_HALF<T> ? rest >> 1 : rest << 4));
     }
 
     __device__ static uint32_t pack_scale(float stored) {
-        return make_pair<T>(stored * (IS_HALF<T> ? 0x1p8f : 0x1p120f), 0);
+        return make_pair<T>(stored * widened_fp8_scale(IS_HALF<T>), 0);
     }
 
     __device__ static uint32_t pair(uint32_t word, int index, uint32_t packed_scale) {
-        if (index ==
-            1) /* the bits of a where c has a one, and else of b; the compiler would take two instructions */
+        /* The bits of a where c has a one, and else of b. The compiler would take two instructions. */
+        if (index == 1)
             asm("lop3.b32 %0, %1, %2, %3, 0xE4;"
                 : "=r"(word)
                 : "r"(word << LOWEST), "r"(IS_HALF<T> ? word << 1 : word >> 4), "n"(FIRST_PIECE));
         T scale = two_of<T>(packed_scale).x;
-        return bits_of(__hmul2(two_of<T>(word & PLACES), TwoOf<T>(scale, scale)));
+        return bits_of(__hmul2(two_of<T>(word & FP8_PLACES<T>), TwoOf<T>(scale, scale)));
     }
 };
 

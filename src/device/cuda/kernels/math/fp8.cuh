@@ -8,6 +8,7 @@
 #include <cuda_fp8.h>
 
 #include "device/cuda/kernels/common/common.cuh"
+#include "fp8.h"
 
 struct Fp8 {
     uint8_t bits;
@@ -33,13 +34,16 @@ template <typename C> __device__ int place_in_cache(int column) {
     return sizeof(C) == 1 ? column / 16 * 16 + column % 8 * 2 + column / 8 % 2 : column;
 }
 
+/* The place of an element's lowest bit in T, and those of all its bits in a pair of T. */
+template <typename T> constexpr int FP8_LOWEST = IS_HALF<T> ? 7 : 4;
+template <typename T> constexpr uint32_t FP8_PLACES = (0x8000u | 0x7Fu << FP8_LOWEST<T>)*0x10001u;
+
 /* A word's `index`-th pair, shifted into T's places. */
 template <typename T, typename C> __device__ uint32_t widen_pair(uint32_t word, int index) {
     if constexpr (sizeof(C) == 1) {
-        constexpr int LOWEST = IS_HALF<T> ? 7 : 4; /* the place of an element's lowest bit */
-        uint32_t extended;                         /* each byte by its sign */
+        uint32_t extended; /* each byte by its sign */
         asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(index == 0 ? 0xA280 : 0xB391));
-        word = extended << LOWEST & (0x8000u | 0x7Fu << LOWEST) * 0x10001u;
+        word = extended << FP8_LOWEST<T> & FP8_PLACES<T>;
     }
     return word;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "device/cuda/kernels/common/mma.cuh"
 
 /* The positions that a query sees. */
 struct Span {
@@ -148,14 +149,6 @@ struct TileFold {
                 lower(folded.w, segment.w)};
     }
 };
-
-__device__ inline float4 as_four(const float (&tile)[4]) {
-    return {tile[0], tile[1], tile[2], tile[3]};
-}
-
-__device__ inline void set_four(float (&tile)[4], float4 four) {
-    tile[0] = four.x, tile[1] = four.y, tile[2] = four.z, tile[3] = four.w;
-}
 
 /* A warp's queries over the segments so far. */
 template <int N> struct Folded {

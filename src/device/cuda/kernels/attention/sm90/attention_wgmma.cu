@@ -327,7 +327,7 @@ cudaError_t with_kernel(DataType type, bool has_fp8_cache, int head_size, Body b
 
 } // namespace
 
-cudaError_t prepare_attention_wgmma(DataType type, bool has_fp8_cache, int head_size) {
+cudaError_t prepare_attend_prefill_wgmma(DataType type, bool has_fp8_cache, int head_size) {
     return with_kernel(type, has_fp8_cache, head_size,
                        [](auto kernel, size_t bytes) { return prepare_specialised(kernel, bytes); });
 }
