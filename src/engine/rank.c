@@ -85,12 +85,13 @@ static bool start(Rank *rank, const Task *task) {
     return task->kind != TASK_EXIT;
 }
 
+/* No peer waits for this, and freeing a GPU may take longer than a stall. The stop's deadline bounds it. */
 static void close_device(Rank *rank) {
+    hand_back(rank);
     if (rank->model)
         model_free(rank->model);
     if (rank->device)
         rank->device->ops->close(rank->device);
-    hand_back(rank);
 }
 
 void *rank_run(void *argument) {

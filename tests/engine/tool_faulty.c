@@ -97,6 +97,12 @@ static DeviceMemory memory(Device *device) {
     return found;
 }
 
+static void close_device(Device *device) {
+    while (has_defect("slow-close"))
+        sleep_seconds(0.01);
+    sound->close(device);
+}
+
 static Device *open_faulty(const DeviceOptions *options, Error *error) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     static DeviceOps faulty;
@@ -118,6 +124,7 @@ static Device *open_faulty(const DeviceOptions *options, Error *error) {
         faulty.keep_adopt = keep_adopt;
         faulty.keep_release = keep_release;
         faulty.memory = memory;
+        faulty.close = close_device;
     }
     pthread_mutex_unlock(&mutex);
     device->ops = &faulty;
