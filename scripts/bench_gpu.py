@@ -38,6 +38,7 @@ class Server:
     build: pathlib.Path
     model: pathlib.Path
     bandwidth: float
+    cache_bits: int
     url: str
     pid: int
     start_seconds: float
@@ -58,7 +59,7 @@ class Server:
     def limit(self, streams: int, context: float) -> float:
         """Steps a second, if reading the bytes that a step needs were all."""
         config = make_checkpoint.SHAPES[self.model.name]
-        return self.bandwidth / checkpoint_layout.step_bytes(config, streams, context)
+        return self.bandwidth / checkpoint_layout.step_bytes(config, streams, context, self.cache_bits)
 
     def baseline(self, name: str) -> float:
         return float(subprocess.check_output([sys.executable, SCRIPTS / "baselines.py", name, self.model]))
@@ -74,8 +75,9 @@ def serve(arguments: argparse.Namespace, shape: str, bandwidth: float) -> Iterat
         "request_log": "false",
         "speculation.method": "off",  # seeded models repeat themselves, which lookup would exploit
     } | dict(arguments.set)
+    cache_bits = 8 if settings.get("kv_cache_type") == "fp8" else 16
     with serving.serve(arguments.build / "tpd", model=model, **settings) as daemon:
-        yield Server(arguments.build, model, bandwidth, *daemon)
+        yield Server(arguments.build, model, bandwidth, cache_bits, *daemon)
 
 
 def one_stream(server: Server, tokens_in: int = 128, tokens_out: int = 512) -> str:

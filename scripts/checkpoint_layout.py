@@ -269,8 +269,8 @@ def stored(config: Config, name: str, shape: tuple[int, ...]) -> dict[str, Store
     return {name: Stored("F32" if name.endswith(F32_ENDINGS) else floats, shape)}
 
 
-def step_bytes(config: Config, streams: int = 1, context: float = 0) -> float:
-    """What a step of decoding must read: weights as they are stored, 16-bit KV caches and f32 states.
+def step_bytes(config: Config, streams: int = 1, context: float = 0, cache_bits: int = 16) -> float:
+    """What a step of decoding must read: weights as they are stored, KV caches and f32 states.
 
     An untied embedding is not counted. Of the experts, those count that even routing is expected to choose.
     """
@@ -285,9 +285,8 @@ def step_bytes(config: Config, streams: int = 1, context: float = 0) -> float:
         if name.endswith("k_proj.weight"):
             types = text.get("layer_types")
             slides = types and types[int(name.split(".")[-4])] == "sliding_attention"
-            total += (
-                streams * (min(context, text["sliding_window"]) if slides else context) * 2 * shape[0] * 2
-            )
+            seen = min(context, text["sliding_window"]) if slides else context
+            total += streams * seen * 2 * shape[0] * cache_bits / 8
         if name.endswith("in_proj_z.weight"):
             total += streams * shape[0] * text["linear_key_head_dim"] * 4
     return total

@@ -79,6 +79,11 @@ def test_a_step_reads_only_the_window_of_a_layer_that_has_one():
     assert two - one == 1024 * (800 << 10) + 32000 * (80 << 10)
 
 
+def test_a_step_reads_half_as_much_of_an_fp8_cache():
+    wide, narrow = (checkpoint_layout.step_bytes(SHAPES["llama-3.1-8b"], 8, 1000, bits) for bits in (16, 8))
+    assert wide - narrow == 8 * 1000 * (64 << 10)
+
+
 def test_a_step_reads_quantised_weights_as_they_are_stored():
     matrices = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
     plain, fp8, awq = (
