@@ -11,7 +11,7 @@
 #include <stdint.h>
 #include <sys/param.h> /* MIN, MAX */
 
-#define TPD_VERSION "0.1.0"
+#define TPD_VERSION "0.2.0"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CLEANUP(function) __attribute__((cleanup(function)))
